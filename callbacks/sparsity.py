@@ -34,6 +34,8 @@ class SparsityLogger(Reporter):
             "sparsity/sparse_layers": sum(sparse),
             "sparsity/log10_firing_rate": Histogram(logs.histogram(torch.tensor(_EDGES)).hist.int().tolist(), _EDGES),
         }
+        if statistics.silu_share:
+            row["sparsity/silu_share"] = statistics.silu_share
         for name, values in {"nonzeros": nonzeros, "dead": dead, "sparse_path": sparse}.items():
             row |= {f"{name}/layer_{layer:02d}": value for layer, value in enumerate(values)}
         return row

@@ -29,16 +29,16 @@ class Coefficient:
 
     def value(self, steps_done: int) -> Tensor:
         settings = self._settings
-        if steps_done < settings.start_step:
+        if steps_done < settings._first_step:
             return torch.zeros_like(self.steered)
         if settings.coefficient is None:
             return self.steered
-        ramp = min(1.0, (steps_done - settings.start_step + 1) / max(settings.warmup_steps, 1))
+        ramp = min(1.0, (steps_done - settings._first_step + 1) / max(settings.warmup_steps, 1))
         return torch.full_like(self.steered, settings.coefficient * ramp)
 
     def steer(self, nonzeros: Tensor, steps_done: int) -> None:
         """Take in the non-zeros per token of the step that followed `steps_done` others."""
-        if self._settings.coefficient is not None or steps_done < self._settings.start_step:
+        if self._settings.coefficient is not None or steps_done < self._settings._first_step:
             return
         error = (nonzeros / self._settings.target).clamp(min=1e-3).log()
         trend = (_SMOOTHING * (error - self.level)).nan_to_num(0.0)

@@ -38,6 +38,8 @@ class StepStatistics(NamedTuple):
     """What `l1` was weighted by."""
     paths: list[str]
     """The path that each block ran on."""
+    silu_share: float = 0.0
+    """How much of the activation was SiLU."""
 
 
 class SparsityController:
@@ -60,23 +62,39 @@ class SparsityController:
         settings.check_width(sum(block.intermediate_size for block in blocks) / len(blocks))
         if settings.coefficient is None and settings.warmup_steps:
             log.warning("sparsity.warmup_steps is for a fixed coefficient. A steered one starts small by itself.")
-        for block in blocks:
-            block.path = "dense" if settings.path == "auto" else settings.path
-        device = blocks[0].up_proj.weight.device
+        self._changing = [block for block in blocks if block.silu_share]
+        if self._changing and settings.relu_steps is None:
+            raise UserError("These blocks start from SiLU. Set relu_steps to the length of their change to ReLU.")
+        if settings.relu_steps and not self._changing:
+            log.warning("No block starts from SiLU, so sparsity.relu_steps only delays the penalty.")
+        device = blocks[0]._relu_proj.weight.device
         self._neurons = torch.tensor([block.intermediate_size for block in blocks], device=device)
         self._hidden = torch.tensor([block.hidden_size for block in blocks], device=device)
-        self._gated = torch.tensor([block.gate_proj is not None for block in blocks], device=device)
+        self._gated = torch.tensor([block._layers()[0] is not None for block in blocks], device=device)
         self._exists = torch.arange(int(self._neurons.max()), device=device) < self._neurons[:, None]
         self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
         self._coefficient, self._chooser = Coefficient(settings, device), PathChooser(blocks)
         self._seed, self._steps = seed, 0
         self._sums: Tensor | None = None  # [blocks, width + 3]: firing counts, tokens, Σ l1, calls
+        self._follow_change()
+        for block in blocks:
+            block.path = "sparse" if settings.path == "sparse" and not block.silu_share else "dense"
 
-    def attach(self, loss: Tensor) -> Tensor:
+    def _follow_change(self) -> bool:
+        """Bring the activation to where it belongs after the steps so far. Returns whether SiLU is still in it."""
+        share = self.settings._silu_share(self._steps)
+        for block in self._changing:
+            block._set_silu_share(share)
+            if not share and self.settings.path == "sparse":
+                block.path = "sparse"
+        return bool(share and self._changing)
+
+    def attach(self, loss: Tensor, share: float | Tensor = 1.0) -> Tensor:
         """Return `loss` with its value unchanged, and with the L1 term's gradient joined to its own.
 
         The term is the coefficient times the mean over blocks of `l1`. Scale the result, not the
-        argument, for accumulation or fp16. This also counts the forward pass in the step's statistics.
+        argument, for accumulation or fp16; if `loss` is divided already, `share` does the same for the
+        term. This also counts the forward pass in the step's statistics.
         """
         if loss.numel() != 1:
             raise UserError(f"The loss must be a single number, but it has shape {tuple(loss.shape)}.")
@@ -86,7 +104,7 @@ class SparsityController:
         l1 = torch.stack([block.l1 for block in blocks]) * tokens
         sums = torch.column_stack([firing, tokens, l1, torch.ones_like(tokens)])
         self._sums = sums if self._sums is None else self._sums + sums
-        weight = self._coefficient.value(self._steps) / len(blocks)
+        weight = self._coefficient.value(self._steps) * (share / len(blocks))
         return ArmPenalty.apply(loss, weight, [block._penalty_weight for block in blocks])
 
     def step(self, optimizer: torch.optim.Optimizer | None = None) -> StepStatistics:
@@ -108,12 +126,15 @@ class SparsityController:
             l1=(l1 / tokens).mean().float(),
             coefficient=self._coefficient.value(self._steps),
             paths=[block.path for block in self.blocks],
+            silu_share=max(block.silu_share for block in self.blocks),
         )
         # A frozen gate can neither thin out nor be changed.
         trainable = [index for index, block in enumerate(self.blocks) if block._relu_proj.weight.requires_grad]
         if trainable:
             self._coefficient.steer(torch.stack([statistics.nonzeros[i] for i in trainable]).mean(), self._steps)
         self._steps += 1
+        if self._follow_change():
+            return statistics
         if self.settings.revive and self._steps % self.settings.revive_every == 0:
             for index in trainable:
                 block, seed = self.blocks[index], hash((self._seed, self._steps, index)) % 2**63
@@ -141,6 +162,7 @@ class SparsityController:
         device = self._silent_tokens.device
         self._steps, self._silent_tokens = state["steps"], state["silent_tokens"].to(device)
         self._coefficient.steered, self._coefficient.level = state["coefficient"].to(device), state["level"].to(device)
+        self._follow_change()
         if self.settings.path == "auto":
             if state["path_news"]:
                 self._chooser.post(torch.tensor(state["path_news"], dtype=torch.float32, device=device))

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from sparsetrain.nn.shards import shard_of, whole_shape
 from sparsetrain.nn.sparse_ffn import SparseFFN
+from sparsetrain.ops.dtypes import wide_dtype
 
 _INIT_STD = 0.02
 
@@ -17,12 +19,14 @@ def revive(block: SparseFFN, dead: Tensor, strength: float, seed: int, optimizer
     """
     gate = block._relu_proj
     generator = torch.Generator(dead.device).manual_seed(seed)
-    fresh = torch.empty_like(gate.weight).normal_(0.0, _INIT_STD, generator=generator)
-    rows = [(gate.weight, fresh, dead[:, None])]
+    fresh = torch.empty(whole_shape(gate.weight), dtype=wide_dtype(gate.weight.dtype), device=dead.device)
+    rows = [(gate.weight, fresh.normal_(0.0, _INIT_STD, generator=generator), dead[:, None])]
     if gate.bias is not None:
-        rows.append((gate.bias, torch.zeros_like(gate.bias), dead))
+        rows.append((gate.bias, fresh.new_zeros(len(dead)), dead))
     for parameter, goal, where in rows:
-        parameter.lerp_(goal, where.to(parameter.dtype) * strength)
-        for moment in optimizer.state.get(parameter, {}).values() if optimizer else ():
-            if isinstance(moment, Tensor) and moment.shape == parameter.shape:
-                moment.masked_fill_(where, 0)
+        shard = shard_of(parameter, optimizer)
+        where, dtype = shard.take(where), shard.weights.dtype
+        shard.weights.lerp_(shard.take(goal).to(dtype), where.to(dtype) * strength)
+        for moment in shard.moments.values():
+            moment.masked_fill_(where, 0)
+        shard.publish()

@@ -15,6 +15,7 @@ class SparsitySettings:
         coefficient: A fixed L1 coefficient. If given, `target` is not used.
         start_step: Steps without any penalty.
         warmup_steps: Steps over which a fixed coefficient then rises from zero.
+        relu_steps: Steps over which blocks that start from SiLU change to ReLU. The penalty waits for their end.
         path: `auto` moves each block to whichever path is faster; `dense` and `sparse` force one.
         dead_after_tokens: A neuron is dead once it has been silent for this many tokens.
         revive: Whether dead neurons' gate rows are drawn anew.
@@ -26,11 +27,20 @@ class SparsitySettings:
     coefficient: float | None = None
     start_step: int = 0
     warmup_steps: int = 0
+    relu_steps: int | None = None
     path: str = "auto"
     dead_after_tokens: int = 1_000_000
     revive: bool = False
     revive_strength: float = 0.1
     revive_every: int = 1
+
+    @property
+    def _first_step(self) -> int:
+        """How many steps have no penalty."""
+        return max(self.start_step, self.relu_steps or 0)
+
+    def _silu_share(self, steps_done: int) -> float:
+        return max(1 - steps_done / self.relu_steps, 0.0) if self.relu_steps else 0.0
 
     def check(self) -> None:
         """Raise `UserError` for a value out of range."""
@@ -41,6 +51,7 @@ class SparsitySettings:
             coefficient=(self.coefficient is None or 0 <= self.coefficient < math.inf, "zero or more"),
             start_step=(self.start_step >= 0, "zero or more"),
             warmup_steps=(self.warmup_steps >= 0, "zero or more"),
+            relu_steps=(self.relu_steps is None or self.relu_steps >= 0, "zero (at once) or more"),
             path=one_of(self.path, ("auto", "dense", "sparse")),
             dead_after_tokens=(self.dead_after_tokens > 0, "positive"),
             revive_strength=(0 < self.revive_strength <= 1, "above 0 and at most 1"),

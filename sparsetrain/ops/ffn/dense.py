@@ -8,6 +8,12 @@ from sparsetrain.ops.dtypes import wide_dtype
 from sparsetrain.ops.ffn.block import FfnOutput, check_arguments, mean_over_tokens
 
 
+def _activate(gate: Tensor, silu_share: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the activation, and where the ReLU fires."""
+    relu = gate.relu()
+    return relu if silu_share is None else silu_share * F.silu(gate) + (1 - silu_share) * relu, relu != 0
+
+
 def dense_ffn(
     x: Tensor,
     gate: Tensor | None,
@@ -18,17 +24,18 @@ def dense_ffn(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     mask: Tensor | None = None,
+    silu_share: Tensor | None = None,
 ) -> FfnOutput:
-    """Compute what `sparse_ffn` does, in plain dense torch."""
+    """Compute what `sparse_ffn` does, in plain dense torch. The scalar `silu_share` blends SiLU into the ReLU."""
     check_arguments(x, [gate, up, down, gate_bias, up_bias, down_bias], mask)
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     if gate is None:
-        hidden = active = F.linear(rows, up, up_bias).relu()
+        hidden, fired = _activate(F.linear(rows, up, up_bias), silu_share)
     else:
-        active = F.linear(rows, gate, gate_bias).relu()
+        active, fired = _activate(F.linear(rows, gate, gate_bias), silu_share)
         hidden = active * F.linear(rows, up, up_bias)
     y = F.linear(hidden, down, down_bias)
-    per_token, fired = hidden.abs().sum(1, dtype=wide_dtype(hidden.dtype)), active != 0
+    per_token = hidden.abs().sum(1, dtype=wide_dtype(hidden.dtype))
     counted = None if mask is None else mask.reshape(-1) != 0
     if counted is not None:
         per_token, fired = torch.where(counted, per_token, 0), fired & counted[:, None]
