@@ -1,0 +1,165 @@
+"""Load a folder or a Hub name as a stock `transformers` model. Code that comes with a model is never run."""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import cached_file
+
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import user_path
+from sparsetrain.common.progress import console
+from sparsetrain.models.activation import refuse_changing
+from sparsetrain.models.twell_checkpoint import is_twell, stock_config, stock_tensors
+
+GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")  # which follow tokenizer.json to the letter
+
+_HUB_NAME = re.compile(r"((?P<owner>\w[\w.-]*)/)?\w[\w.-]*")
+_NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")  # the latter may be Hub kernels
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """Turn whatever goes wrong into one `UserError`, without the library's own report before it."""
+    logs = transformers.logging
+    verbosity, hide_bars = logs.get_verbosity(), logs.is_progress_bar_enabled() and not console.is_terminal
+    logs.set_verbosity_error()
+    if hide_bars:
+        logs.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # from the Hub client, the config classes, the JSON reader or a Rust library
+        reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
+        raise UserError(f"{failure}: {reason}.") from error
+    finally:
+        logs.set_verbosity(verbosity)
+        if hide_bars:
+            logs.enable_progress_bar()
+
+
+def _locate(source: str | Path) -> str:
+    """What exists on disk wins over a model of that name, and a mistyped path never goes to the Hub."""
+    path = user_path(source)
+    if path.is_file():
+        raise UserError(f"{source} is a file. Name the model's folder, which holds config.json.")
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise UserError(f"{source} is no model folder: it has no config.json.")
+        return str(path)
+    found = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if not found or (found["owner"] and Path(found["owner"]).exists()):
+        raise UserError(f"No model found: {source} does not exist.")
+    return found[0]
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    remote = f"No model found: {name} is no local folder, and the Hub gave no such model"
+    with explaining(f"Cannot read {name}/config.json" if Path(name).is_dir() else remote):
+        values = json.loads(Path(cached_file(name, "config.json") or "").read_bytes())
+    if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
+        raise UserError(f"The config.json of {name} names no model_type.")
+    return {key: value for key, value in values.items() if not _NAMES_CODE.fullmatch(key)}
+
+
+def _architecture(name: str, values: dict[str, Any]) -> PreTrainedConfig:
+    refuse_changing(values, name)
+    family = values["model_type"]
+    if not is_twell(values) and family not in transformers.CONFIG_MAPPING:
+        raise UserError(f"{name} is of type {family!r}, which transformers lacks. We never run a model's own code.")
+    with explaining(f"The config.json of {name} makes no model"):
+        config = stock_config(values) if is_twell(values) else AutoConfig.for_model(**values)
+    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"{name} is of type {family!r}, which is no causal language model.")
+    return config
+
+
+def load_architecture(source: str | Path) -> PreTrainedConfig:
+    """Return the config of the model that `load_model` would give, without reading its weights."""
+    name = _locate(source)
+    return _architecture(name, _read_config(name))
+
+
+def _optional_file(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _read_tensors(name: str) -> dict[str, torch.Tensor]:
+    files = {"model.safetensors"}
+    if index := _optional_file(name, "model.safetensors.index.json"):
+        files = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return {key: tensor for file in files for key, tensor in load_file(cached_file(name, file) or "").items()}
+
+
+def _check_tensors(name: str, found: dict[str, Any]) -> None:
+    """`transformers` fills what it could not load with random numbers."""
+    if mismatched := sorted(found["mismatched_keys"]):
+        key, stored, wanted = mismatched[0]
+        raise UserError(f"{name} does not fit its config: {key} has shape {tuple(stored)}, not {tuple(wanted)}.")
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(f"{name} lacks {len(missing)} tensor(s) that its config calls for, such as {missing[0]}.")
+    # Old checkpoints carry attention masks and rotary tables.
+    if unused := sorted(key for key in found["unexpected_keys"] if key.endswith(("weight", "proj.bias", "GATE"))):
+        log.warning("%s has %d tensor(s) that its config has no use for, such as %s.", name, len(unused), unused[0])
+
+
+def load_model(
+    source: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """Return the causal language model in a folder or on the Hub, in eval mode. `dtype` defaults to the stored one."""
+    name = _locate(source)
+    values = _read_config(name)
+    config = _architecture(name, values)
+    options = {
+        "config": config,
+        "dtype": dtype or "auto",
+        "weights_only": True,
+        "trust_remote_code": False,
+        "use_kernels": False,
+        "ignore_mismatched_sizes": True,  # refused below, by name
+        "output_loading_info": True,
+    }
+    kind: Any = transformers.AutoModelForCausalLM
+    with explaining(f"Cannot load the weights of {name}, which may be missing or damaged"):
+        if is_twell(values):
+            tensors = stock_tensors(_read_tensors(name), values, config)
+            kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model, found = kind.from_pretrained(None, state_dict=tensors, **options)
+            if _optional_file(name, "generation_config.json"):
+                model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+        else:
+            model, found = kind.from_pretrained(name, **options)
+    _check_tensors(name, found)
+    if is_twell(values) and values.get("hidden_act") != "relu":
+        log.warning("%s is in the TwELL authors' format: it computes ReLU, whatever its config says.", name)
+    return model.to(device)
+
+
+def load_model_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
+    """Return the tokenizer that lies beside a model."""
+    name = _locate(source)
+    values = _read_config(name)
+    config = _architecture(name, values)
+    with explaining(f"Cannot load the tokenizer of {name}"):
+        # Some model types overrule the tokenizer's own class, which is right only for that family's vocabulary.
+        if is_twell(values) or get_tokenizer_config(name).get("tokenizer_class") in GENERIC_TOKENIZERS:
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
+        else:
+            config.name_or_path = name
+            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise UserError(f"The tokenizer of {name} has no fast version (tokenizer.json).")
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what a family's class makes of no files
+        raise UserError(f"{name} has no tokenizer. Save the model's tokenizer into that folder.")
+    return tokenizer
