@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from models.tiny import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
@@ -15,6 +16,7 @@ LAYERS = [
     "nn",
     "models",
     "data",
+    "inference",
     "callbacks",
     "training",
     "bench",
@@ -31,10 +33,22 @@ def test_imports_point_up(layer):
         assert not re.search(r"^\s*(from|import) (lightning|deepspeed)", source, re.MULTILINE)
 
 
+def run_examples(page):
+    namespace = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+        exec(example, namespace)
+
+
 def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    namespace = {}
-    for example in examples:
-        exec(example, namespace)
+    run_examples("python.md")
     assert (tmp_path / "runs/mine/metrics.jsonl").is_file()
+
+
+def test_the_hugging_face_examples_run(tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    monkeypatch.chdir(tmp_path)
+    for part in (tiny_model("llama", "silu"), tiny_tokenizer()):
+        part.save_pretrained("HuggingFaceTB/SmolLM2-135M")  # a folder wins over the Hub
+    run_examples("hugging-face.md")
+    assert '"hidden_act": "relu"' in (tmp_path / "models/mine/config.json").read_text()

@@ -1,0 +1,33 @@
+"""`sparsetrain eval`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+
+def evaluate(
+    source: Annotated[str, typer.Argument(metavar="MODEL", help="A run, a Hugging Face folder or a Hub name.")],
+    data: Annotated[str, typer.Option(metavar="PATH", help="A file, a folder, a glob or a Hugging Face dataset.")],
+    seq_len: Annotated[int | None, typer.Option(min=1, help="[default: 2048, or the model's positions]")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Score only this many sequences, from the start.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="[default: up to 4096 tokens' worth]")] = None,
+    text_field: Annotated[str, typer.Option(help="The field or column that holds the text.")] = "text",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto (bf16 on a GPU, fp32 on a CPU), fp32, bf16 or fp16.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a sentence.")] = False,
+) -> None:
+    """Measure a causal language model's perplexity on a text."""
+    from sparsetrain.data.stream import Text
+    from sparsetrain.inference import evaluate as evaluation
+    from sparsetrain.inference.placement import choose_device, choose_dtype
+    from sparsetrain.models.load import load_model, load_model_tokenizer
+
+    place = choose_device(device)
+    precision = choose_dtype(dtype, place)
+    text = Text(data, text_field)
+    tokenizer, model = load_model_tokenizer(source), load_model(source, device=place, dtype=precision)
+    result = evaluation.evaluate(model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size)
+    facts = {"model": source, "data": data, "device": str(place), "dtype": str(precision).removeprefix("torch.")}
+    print(json.dumps(dataclasses.asdict(result) | facts, indent=2) if as_json else result)

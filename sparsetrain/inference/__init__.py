@@ -1,0 +1,1 @@
+"""Evaluation of any causal language model. Internal."""

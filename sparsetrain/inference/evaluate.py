@@ -1,0 +1,112 @@
+"""Perplexity of any causal language model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.progress import progress
+from sparsetrain.data.stream import Text
+from sparsetrain.data.tokens import Encoder
+from sparsetrain.inference.logits import plain_head, summed_loss
+
+_SEQ_LEN = 2048
+_TOKENS_PER_BATCH = 4096
+_LARGEST_LOSS = 700.0  # whose exponential is still a float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    perplexity: float
+    loss: float
+    """In nats, the mean over `tokens`."""
+    tokens: int
+    sequences: int
+    seq_len: int
+
+    def __str__(self) -> str:
+        return (
+            f"Perplexity {self.perplexity:,.3f} (loss {self.loss:.4f}) on {self.tokens:,} tokens, "
+            f"in {self.sequences:,} sequence(s) of up to {self.seq_len:,}."
+        )
+
+
+def choose_seq_len(model: Any, asked: int | None) -> int:
+    config = model.config.get_text_config()
+    limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    positions = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if asked and positions and asked > positions:
+        raise UserError(f"--seq-len is {asked:,}, but the model has only {positions:,} positions.")
+    return asked or min(_SEQ_LEN, positions or _SEQ_LEN)
+
+
+def _batches(tokens: np.ndarray, start: int, seq_len: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Inputs and labels. Each token is a label once; the tail is a shorter batch of its own, so nothing is padded."""
+    at = 0
+    while at < len(tokens):
+        length = min(seq_len, len(tokens) - at)
+        end = at + min(batch_size, (len(tokens) - at) // length) * length
+        span = torch.from_numpy(np.append(tokens[at - 1] if at else start, tokens[at:end]).astype(np.int64))
+        yield span[:-1].view(-1, length), span[1:].view(-1, length)
+        at = end
+
+
+@torch.no_grad()
+def perplexity(model: Any, tokens: np.ndarray, start: int, seq_len: int, batch_size: int | None = None) -> Evaluation:
+    """Score every token once, in sequences that do not overlap. The first is predicted from `start`."""
+    modes = {module: module.training for module in model.modules()}
+    total, done = 0.0, 0
+    try:
+        head = plain_head(model.eval())
+        batch_size = batch_size or (1 if head is None else max(_TOKENS_PER_BATCH // seq_len, 1))
+        with progress("Evaluating", len(tokens)) as bar:
+            for inputs, labels in _batches(tokens, start, seq_len, batch_size):
+                total += summed_loss(model, head, inputs.to(model.device), labels.to(model.device))
+                done += labels.numel()
+                if not total / done < _LARGEST_LOSS:
+                    raise UserError(f"The loss is {total / done:g}. The weights are damaged, or need --dtype fp32.")
+                bar.update(done, f"perplexity {math.exp(total / done):,.2f}")
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError("Out of memory. Lower --batch-size or --seq-len.") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return Evaluation(math.exp(total / done), total / done, done, math.ceil(done / seq_len), seq_len)
+
+
+def evaluate(
+    model: Any,
+    tokenizer: PreTrainedTokenizerFast,
+    text: Text,
+    *,
+    seq_len: int | None = None,
+    samples: int | None = None,
+    batch_size: int | None = None,
+) -> Evaluation:
+    """Score `text`, or its first `samples` sequences. End tokens count between documents, but not after the last."""
+    seq_len, vocabulary = choose_seq_len(model, seq_len), len(model.get_input_embeddings().weight)
+    if tokenizer.eos_token_id is None:
+        raise UserError("The model's tokenizer has no end token, and documents are separated by it.")
+    encoder, limit = Encoder(tokenizer), samples and samples * seq_len
+    too_large = UserError(f"The tokenizer has {encoder.size:,} tokens, but the model only {vocabulary:,}.")
+    if tokenizer.vocab_size > vocabulary:
+        raise too_large
+    tokens = text.tokens(encoder, limit)
+    if len(tokens) != limit:
+        tokens = tokens[:-1]
+    if not len(tokens):
+        raise UserError("The tokenizer finds no token in this text.")
+    start = getattr(model.config.get_text_config(), "bos_token_id", None)
+    if start not in tokenizer.all_special_ids:  # a config's default may name an ordinary token
+        start = encoder.end
+    if max(int(tokens.max()), start) >= vocabulary:  # added tokens beyond the model do no harm until they are met
+        raise too_large
+    return perplexity(model, tokens, start, seq_len, batch_size)
