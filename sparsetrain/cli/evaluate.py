@@ -1,7 +1,9 @@
 """`sparsetrain eval`."""
 
+import contextlib
 import dataclasses
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -26,8 +28,9 @@ def evaluate(
 
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
-    text = Text(data, text_field)
-    tokenizer, model = load_model_tokenizer(source), load_model(source, device=place, dtype=precision)
-    result = evaluation.evaluate(model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size)
+    with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
+        text = Text(data, text_field)
+        tokenizer, model = load_model_tokenizer(source), load_model(source, device=place, dtype=precision)
+        result = evaluation.evaluate(model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size)
     facts = {"model": source, "data": data, "device": str(place), "dtype": str(precision).removeprefix("torch.")}
     print(json.dumps(dataclasses.asdict(result) | facts, indent=2) if as_json else result)
