@@ -10,6 +10,11 @@ from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.callbacks.reporter import Reporter, Row, is_logged
 
 
+def _engine(trainer: Trainer) -> Any:
+    """DeepSpeed's, if there is one. It keeps the gradients out of `.grad`, and takes their norm itself."""
+    return getattr(trainer.strategy, "deepspeed_engine", None)
+
+
 class LossLogger(Reporter):
     """Log the task's loss and the L1 term apart, perplexity, the learning rate and the gradient norm.
 
@@ -24,13 +29,14 @@ class LossLogger(Reporter):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
-        if is_logged(trainer, trainer.global_step + 1):
+        self._optimizer_metrics = {"train/lr": optimizer.param_groups[0]["lr"]}
+        if _engine(trainer) is None and is_logged(trainer, trainer.global_step + 1):
             gradients = [parameter.grad for parameter in pl_module.parameters() if parameter.grad is not None]
             norm = torch.nn.utils.get_total_norm(gradients)
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             if scaler is not None and optimizer.defaults.get("fused"):
                 norm = norm / scaler.get_scale()  # a fused optimizer unscales only inside its step
-            self._optimizer_metrics = {"train/grad_norm": norm, "train/lr": optimizer.param_groups[0]["lr"]}
+            self._optimizer_metrics["train/grad_norm"] = norm
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.global_step != self._step:
@@ -42,6 +48,8 @@ class LossLogger(Reporter):
 
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
         values = dict(self._optimizer_metrics)
+        if (engine := _engine(trainer)) is not None and (norm := engine.get_global_grad_norm()) is not None:
+            values["train/grad_norm"] = norm
         if self._losses:
             loss = trainer.strategy.reduce(torch.stack(self._losses).mean(), reduce_op="mean")
             values = {"train/loss": loss, "train/perplexity": loss.double().exp()} | values

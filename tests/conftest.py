@@ -39,3 +39,12 @@ def kernel_device(monkeypatch):
         return "cuda"
     monkeypatch.setattr(function, "kernel_obstacle", lambda *_: None)
     return "cpu"
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    from rank_group import RankGroup
+
+    group = RankGroup(2, tmp_path_factory)
+    yield group
+    group.close()

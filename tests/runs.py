@@ -6,15 +6,33 @@ from pathlib import Path
 
 from wandb.proto.wandb_internal_pb2 import Record
 
+from sparsetrain.training.checkpoint_files import read_checkpoint
 from sparsetrain.training.config import load_config
+from sparsetrain.training.ranks import ALONE
 from sparsetrain.training.run import train
 
 
-def smoke(folder, *overrides):
+def smoke(folder, *overrides, ranks=ALONE):
     """Train the smoke preset, on the CPU unless told otherwise, and return its metrics."""
     usual = [f"run.dir={folder}", "train.accelerator=cpu", "train.steps=6", "wandb.mode=disabled"]
-    train(load_config("smoke", [*usual, *overrides]))
+    train(load_config("smoke", [*usual, *overrides]), ranks)
     return rows(folder)
+
+
+def last_checkpoint(folder):
+    return read_checkpoint(max(Path(folder, "checkpoints").glob("*.ckpt")))
+
+
+def weights(folder):
+    return dict(last_checkpoint(folder)["state_dict"])
+
+
+def moments(folder):
+    return last_checkpoint(folder)["optimizer_states"][0]["state"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def rows(folder):

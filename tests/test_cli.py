@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from runs import rows
+from runs import last_checkpoint, rows
 
 PROGRAM = [sys.executable, "-m", "sparsetrain"]
 
@@ -35,7 +35,7 @@ def test_a_mistake_is_one_line_and_starts_no_work(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_says_so_and_fails(tmp_path, number):
+def test_an_interrupted_run_saves_says_so_and_fails(tmp_path, number):
     command = [*PROGRAM, "train", "smoke", "train.steps=100000", "train.accelerator=cpu", "wandb.mode=disabled"]
 
     def reset():  # a suite started in the background passes on an ignored SIGINT
@@ -47,7 +47,9 @@ def test_an_interrupted_run_says_so_and_fails(tmp_path, number):
         process.send_signal(number)
         errors = process.communicate(timeout=120)[1]
     assert process.returncode == 128 + number
-    assert "Repeat the command" in errors
+    step = rows(tmp_path / "runs/smoke")[-1]["step"]
+    assert f"Saved step {step} and stopped. Repeat the command" in errors
+    assert last_checkpoint(tmp_path / "runs/smoke")["global_step"] == step
     assert "Traceback" not in errors
 
 

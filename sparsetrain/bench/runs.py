@@ -8,12 +8,14 @@ from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.data.corpus import Corpus, prepare_corpus
-from sparsetrain.training.checkpoints import read_checkpoint
+from sparsetrain.data.corpus import Corpus
+from sparsetrain.training.checkpoint_files import joined, open_checkpoint
+from sparsetrain.training.cluster import planned_size
 from sparsetrain.training.config import load_config
+from sparsetrain.training.export import open_model
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.run import architecture_for
+from sparsetrain.training.origin import Origin
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 
@@ -23,34 +25,40 @@ class Subject:
     config: Config
     corpus: Corpus
     architecture: PreTrainedConfig
-    checkpoint: dict[str, Any] | None
+    weights: dict[str, Any] | None
 
     def module(self, ffn: str, compile: bool | None) -> LanguageModel:
         """The same weights, with `sparse` or `relu` blocks."""
         config = copy.deepcopy(self.config)
         config.model.ffn, config.train.compile = ffn, compile
         module = LanguageModel(config, self.architecture, self.corpus.train, choose_hardware(config.train))
-        if self.checkpoint is not None:
+        if self.weights is not None:
             try:
-                module.load_state_dict(self.checkpoint["state_dict"])
+                module.load_state_dict(self.weights)
             except RuntimeError as error:
                 raise UserError("These settings describe another model than the run's checkpoint holds.") from error
         return module
 
 
 def load_subject(source: str, overrides: list[str]) -> Subject:
-    checkpoint = None
+    """A benchmark has one rank, whatever the run had."""
+    alone, weights, step = ["train.devices=null", "train.nodes=null"], None, 0
     if user_path(source).is_dir():
         folder = RunFolder(source)
-        config, (_, path) = folder.config(overrides), folder.last_checkpoint()
+        config, (step, path) = folder.config([*alone, *overrides]), folder.last_checkpoint()
         if path is None:
             raise UserError(f"{source} has no checkpoint yet.")
-        checkpoint = read_checkpoint(path)
+        config.run.dir, weights = source, joined(open_checkpoint(path)["state_dict"])
     else:
-        config = load_config(source, overrides)
-    if config.model.ffn == "silu":
+        config = load_config(source, [*alone, *overrides])
+    if planned_size(config.train) > 1:
+        raise UserError("A benchmark runs on one device. Leave out train.devices and train.nodes, and any launcher.")
+    if config.model.ffn == "silu" or step < (config.sparsity.relu_steps or 0):
         raise UserError(f"{source} is a SiLU model, which has no zeros to skip.")
-    corpus = prepare_corpus(config.data, config.run.seed, config.train.batch_size)
-    return Subject(
-        config, corpus, architecture_for(config, corpus.vocab_size, corpus.tokenizer.eos_token_id), checkpoint
-    )
+    origin = Origin(config)
+    corpus = origin.corpus()
+    architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
+    if weights is None and config.model.pretrained is not None:
+        weights = {f"model.{name}": tensor for name, tensor in open_model(config.model.pretrained).state_dict().items()}
+    config.sparsity.relu_steps = None
+    return Subject(config, corpus, architecture, weights)

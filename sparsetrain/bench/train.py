@@ -14,6 +14,7 @@ from sparsetrain.common.progress import progress
 from sparsetrain.common.timing import now, peak_memory
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.run import fit
+from sparsetrain.training.zero import check_zero
 
 _WARMUP = 6  # steps in which blocks settle on their path and compile
 _LOSS_TOLERANCE = 2e-3
@@ -70,9 +71,10 @@ def bench_train(source: str, overrides: list[str], steps: int) -> Report:
     subject = load_subject(source, overrides)
     config, hardware = subject.config, choose_hardware(subject.config.train)
     config.optim.lr, config.train.steps, config.sparsity.revive = 0.0, _WARMUP + steps, False
+    check_zero(config.train, hardware, 1)
     order = ["relu", "sparse", "sparse", "relu"]  # so that drifting clocks favour neither
     rounds: dict[str, list[_Stopwatch]] = {"relu": [], "sparse": []}
-    with progress("Measuring", len(order)) as bar:
+    with hardware.meet(), progress("Measuring", len(order)) as bar:
         for done, ffn in enumerate(order):
             bar.update(done, ffn)
             rounds[ffn].append(_time_steps(subject, ffn))
@@ -88,5 +90,6 @@ def bench_train(source: str, overrides: list[str], steps: int) -> Report:
     else:  # a process has only one peak
         del columns["peak_memory_gib"], dense["peak_memory_gib"], sparse["peak_memory_gib"]
     setup = {"precision": hardware.precision, "compiled": hardware.compile, "tokens_per_step": tokens}
+    setup["strategy"] = hardware.strategy
     agree = abs(sparse["loss"] - dense["loss"]) <= _LOSS_TOLERANCE * abs(dense["loss"])
     return Report(hardware.device, setup, columns, rows, summary, None if agree else "the two models' losses differ")

@@ -24,13 +24,13 @@ def evaluate(
     from sparsetrain.data.stream import Text
     from sparsetrain.inference import evaluate as evaluation
     from sparsetrain.inference.placement import choose_device, choose_dtype
-    from sparsetrain.models.load import load_model, load_model_tokenizer
+    from sparsetrain.training.export import open_model, open_tokenizer
 
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
         text = Text(data, text_field)
-        tokenizer, model = load_model_tokenizer(source), load_model(source, device=place, dtype=precision)
+        tokenizer, model = open_tokenizer(source), open_model(source, place, precision)
         result = evaluation.evaluate(model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size)
     facts = {"model": source, "data": data, "device": str(place), "dtype": str(precision).removeprefix("torch.")}
     print(json.dumps(dataclasses.asdict(result) | facts, indent=2) if as_json else result)

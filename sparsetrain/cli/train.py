@@ -17,15 +17,21 @@ Overrides = Annotated[
 def train(
     config: ConfigName,
     overrides: Overrides = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the resolved config, then stop.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config and a memory estimate.")] = False,
 ) -> None:
     """Train a model, or continue the one in run.dir."""
     from sparsetrain.training.config import load_config
 
     loaded = load_config(config, overrides or [])
-    from sparsetrain.training import run
+    if dry_run:
+        from sparsetrain.training.dry_run import describe
 
-    print(run.dry_run(loaded) if dry_run else run.train(loaded))
+        print(describe(loaded))
+        return
+    from sparsetrain.training.launch import launch
+
+    if summary := launch(loaded):
+        print(summary)
 
 
 def prepare(config: ConfigName, overrides: Overrides = None) -> None:
@@ -33,8 +39,8 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     from sparsetrain.training.config import load_config
 
     loaded = load_config(config, overrides or [])
-    from sparsetrain.training import run
+    from sparsetrain.training.origin import Origin
 
-    corpus = run.prepare(loaded)
+    corpus = Origin(loaded).corpus()
     for name, tokens, folder in zip(loaded.data.paths, corpus.tokens, corpus.caches, strict=True):
         print(f"{name}: {tokens:,} tokens in {folder}")

@@ -24,11 +24,20 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder. A kill cannot leave half of it under its name."""
+    _remove(path.replace(_temporary_name(path)))
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or a new folder, which becomes `path` if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+    temporary = _temporary_name(path)
     try:
         yield temporary
         for file in temporary.rglob("*") if temporary.is_dir() else [temporary]:

@@ -14,7 +14,7 @@ from sparsetrain.data.mixture import Mixture, count_sequences
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.data.sources import find_source
 from sparsetrain.data.tokenizer import load_tokenizer, train_tokenizer
-from sparsetrain.data.tokens import Encoder, open_tokens, write_tokens
+from sparsetrain.data.tokens import Encoder, cached_tokens, open_tokens
 
 _TOKENIZER_SAMPLE = 2**26  # characters
 
@@ -33,24 +33,23 @@ class Corpus:
     """Changes when any token does."""
 
 
-def prepare_corpus(settings: DataSettings, seed: int, batch_size: int) -> Corpus:
-    """Tokenize whatever is not cached yet, and hold out the end of each source."""
+def prepare_corpus(
+    settings: DataSettings, seed: int, batch_size: int, tokenizer: PreTrainedTokenizerFast | None = None
+) -> Corpus:
+    """Tokenize whatever is not cached yet, and hold out the end of each source. `tokenizer` replaces the settings'."""
     if not settings.paths:
         raise UserError("No text given. Add data.path=FILE, a folder, a glob or a Hugging Face dataset's name.")
     cache, limit, seq_len = Cache(settings.cache_dir), settings.max_tokens, settings.seq_len
     sources = [find_source(name, settings.text_field) for name in settings.paths]
-    tokenizer = None if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+    if tokenizer is None and settings.tokenizer is not None:
+        tokenizer = load_tokenizer(settings.tokenizer)
     contents = [source.fingerprint(cache) for source in sources]
     if tokenizer is None:
         sample = min(_TOKENIZER_SAMPLE, 4 * limit * len(sources)) if limit else _TOKENIZER_SAMPLE
         build = partial(train_tokenizer, sources, settings.vocab_size, sample)
         tokenizer = load_tokenizer(cache.folder("tokenizers", digest(contents, settings.vocab_size, sample), build))
     encoder = Encoder(tokenizer)
-    keys = [digest(content, encoder.fingerprint, limit) for content in contents]
-    caches = [
-        cache.folder("tokens", key, partial(write_tokens, source, encoder, limit))
-        for source, key in zip(sources, keys, strict=True)
-    ]
+    caches = [cached_tokens(cache, *found, encoder, limit) for found in zip(sources, contents, strict=True)]
     arrays, fingerprints = zip(*map(open_tokens, caches), strict=True)
     train, held_out = _split(list(arrays), settings, batch_size)
     weights = settings.weights or [count_sequences(len(tokens), seq_len) for tokens in train]

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.data.cache import Cache, digest
+from sparsetrain.data.cache import Cache
 from sparsetrain.data.sources import find_source
-from sparsetrain.data.tokens import Encoder, open_tokens, write_tokens
+from sparsetrain.data.tokens import Encoder, cached_tokens, open_tokens
 
 
 @contextlib.contextmanager
@@ -32,7 +31,6 @@ class Text:
 
     def tokens(self, encoder: Encoder, limit: int | None = None) -> np.ndarray:
         """The first `limit` tokens, with the end token after each document. Training shares the cache entry."""
-        build = partial(write_tokens, self._source, encoder, limit)
         with _naming_the_option():
-            folder = self._cache.folder("tokens", digest(self._content, encoder.fingerprint, limit), build)
+            folder = cached_tokens(self._cache, self._source, self._content, encoder, limit)
         return open_tokens(folder)[0]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import write_json
 from sparsetrain.common.progress import progress
 from sparsetrain.common.versions import read_stamped, stamp
-from sparsetrain.data.cache import digest
+from sparsetrain.data.cache import Cache, digest
 from sparsetrain.data.documents import Piece
 from sparsetrain.data.sources import Source
 
@@ -82,3 +83,9 @@ def open_tokens(folder: Path) -> tuple[np.ndarray, str]:
     if not file.is_file() or file.stat().st_size != facts["tokens"] * np.dtype(facts["dtype"]).itemsize:
         raise UserError(f"The token cache {folder} is damaged. Delete that folder, and it will be built again.")
     return np.memmap(file, facts["dtype"], "r"), facts["sha256"]
+
+
+def cached_tokens(cache: Cache, source: Source, content: str, encoder: Encoder, limit: int | None) -> Path:
+    """Return the folder for `open_tokens`, tokenizing only if it is new. `content` is the source's fingerprint."""
+    key = digest(content, encoder.fingerprint, limit)
+    return cache.folder("tokens", key, partial(write_tokens, source, encoder, limit))

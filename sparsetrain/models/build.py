@@ -34,3 +34,7 @@ def build_model(config: PreTrainedConfig, sparse: bool, device: torch.device) ->
     for layer in model.model.layers if sparse else ():
         layer.mlp = sparse_block(layer.mlp)
     return model
+
+
+def count_parameters(config: PreTrainedConfig) -> int:
+    return sum(parameter.numel() for parameter in build_model(config, False, torch.device("meta")).parameters())

@@ -1,5 +1,6 @@
 """The Hugging Face config of a model to be trained. It always names the true activation."""
 
+import copy
 import json
 from typing import Any
 
@@ -66,4 +67,31 @@ def model_config(settings: ModelSettings, vocab_size: int, end_token: int, seq_l
     heads, shared = config.num_attention_heads, config.num_key_value_heads
     if shared <= 0 or heads % shared:
         raise UserError(f"model.config: num_key_value_heads is {shared}, which does not divide the {heads} heads.")
+    return config
+
+
+def continued_config(
+    settings: ModelSettings, pretrained: PreTrainedConfig, to_relu: bool, seq_len: int
+) -> PreTrainedConfig:
+    """Return the config that a pretrained model has at the end of its run. `to_relu` is the consent to a change."""
+    name, family = settings.pretrained, pretrained.model_type
+    if family not in _FAMILIES:
+        raise UserError(f"model.pretrained: {name} has model_type {family!r}. We train {', '.join(_FAMILIES)}.")
+    if getattr(pretrained, "quantization_config", None):
+        raise UserError(f"model.pretrained: {name} is quantized. Name the model that it was made from.")
+    found = "silu" if pretrained.hidden_act == "swish" else pretrained.hidden_act
+    wanted = "silu" if settings.ffn == "silu" else "relu"
+    if found not in ("silu", "relu"):
+        raise UserError(f"model.pretrained: {name} computes {found}. We continue from SiLU and ReLU models.")
+    if found == "relu" and (to_relu or wanted == "silu"):
+        raise UserError(f"{name} computes ReLU already. Set model.ffn=sparse or relu, and sparsity.relu_steps=null.")
+    if found != wanted and not to_relu:
+        raise UserError(
+            f"{name} computes SiLU, and ReLU in its place harms it until it has trained on. To change it gradually, "
+            "set model.ffn=sparse and sparsity.relu_steps to a number of steps (0 swaps at once). "
+            "To keep SiLU, set model.ffn=silu."
+        )
+    config = copy.deepcopy(pretrained)
+    config.hidden_act, config.dtype = wanted, None
+    config.max_position_embeddings = max(seq_len, config.max_position_embeddings)
     return config

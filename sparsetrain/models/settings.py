@@ -11,6 +11,8 @@ class ModelSettings:
     gated: bool = True
     config: str | None = None
     """A Hugging Face config file, or its folder. It replaces the sizes below."""
+    pretrained: str | None = None
+    """A Hugging Face folder or Hub name, a run or a checkpoint, to start from. It replaces all keys but `ffn`."""
     hidden_size: int = 768
     intermediate_size: int = 2048
     layers: int = 12
@@ -26,6 +28,7 @@ class ModelSettings:
             self,
             "model",
             ffn=one_of(self.ffn, ("sparse", "relu", "silu")),
+            config=(self.config is None or self.pretrained is None, "null if model.pretrained is set"),
             hidden_size=(self.hidden_size > 0, "positive"),
             intermediate_size=(self.intermediate_size > 0, "positive"),
             layers=(self.layers > 0, "positive"),

@@ -18,8 +18,10 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def _moments(state: dict[str, Any], like: Tensor) -> dict[str, Tensor]:
-    return {name: value for name, value in state.items() if isinstance(value, Tensor) and value.shape == like.shape}
+def _moments(optimizer: Any, updated: Tensor, part: Any = ...) -> dict[str, Tensor]:
+    """A part of each tensor in which `optimizer` keeps one number for each of `updated`."""
+    state = {} if optimizer is None else optimizer.state.get(updated, {})
+    return {name: value[part] for name, value in state.items() if getattr(value, "shape", None) == updated.shape}
 
 
 class Shard(NamedTuple):
@@ -56,21 +58,25 @@ def _stage_3(parameter: Any) -> Shard:
     group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
     flat, start = zero.fp32_partitioned_groups_flat[group], size * zero._get_param_partition_rank(parameter)
     part = slice(offset, offset + max(min(size, parameter.ds_numel - start), 0))  # the last ranks hold padding
-    moments = _moments(zero._sub_group_optimizer(group).state.get(flat, {}), flat)
-    return Shard(parameter, start, flat.data[part], {name: moment[part] for name, moment in moments.items()})
+    return Shard(parameter, start, flat.data[part], _moments(zero._sub_group_optimizer(group), flat, part))
 
 
-def shard_of(parameter: Any, optimizer: torch.optim.Optimizer | None = None) -> Shard:
-    """Under ZeRO the optimizer is found through the parameter."""
-    if hasattr(parameter, "ds_id"):
-        return _stage_3(parameter)
-    if not hasattr(parameter, "_hp_mapping"):
-        return Shard(
-            parameter, None, parameter, _moments(optimizer.state.get(parameter, {}) if optimizer else {}, parameter)
-        )
+def _stage_1_or_2(parameter: Any, optimizer: Any) -> Shard:
     if (mapping := parameter._hp_mapping) is None:  # other ranks hold all of it
         return Shard(parameter, 0, torch.empty(0), {})
-    return Shard(parameter, mapping.lp_fragment_address.start, mapping.hp_fragment.data, mapping.optim_fragment or {})
+    # Not through the mapping's own links to the moments, which ZeRO makes for the first parameter group only.
+    flat = optimizer and optimizer.param_groups[mapping.param_group_index]["params"][0]
+    place = mapping.hp_fragment_address
+    moments = _moments(optimizer, flat, slice(place.start, place.start + place.numel))
+    return Shard(parameter, mapping.lp_fragment_address.start, mapping.hp_fragment.data, moments)
+
+
+def shard_of(parameter: Tensor, optimizer: torch.optim.Optimizer | None = None) -> Shard:
+    if hasattr(parameter, "ds_id"):
+        return _stage_3(parameter)
+    if hasattr(parameter, "_hp_mapping"):
+        return _stage_1_or_2(parameter, optimizer)
+    return Shard(parameter, None, parameter, _moments(optimizer, parameter))
 
 
 def saving_by_reference(parameters: Iterable[Tensor | None]) -> contextlib.AbstractContextManager[None]:

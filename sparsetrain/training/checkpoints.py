@@ -1,7 +1,5 @@
-"""Checkpoints: written whole or not at all, never with a NaN in them, and read without unpickling code."""
+"""When a run saves, never with a NaN in it, and what it needs besides tensors to continue exactly."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,57 +7,37 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from sparsetrain.callbacks.reporter import Reporter, Row
-from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import atomic
-from sparsetrain.common.versions import check_format, stamp
+from sparsetrain.common.files import remove, user_path
+from sparsetrain.nn.shards import shard_of
+from sparsetrain.training.checkpoint_files import (
+    checkpoint_path,
+    list_checkpoints,
+    read_checkpoint,
+    write_shards,
+    write_whole,
+)
+from sparsetrain.training.hardware import Hardware
 from sparsetrain.training.schema import Config
-
-_FORMAT, _VERSION = "checkpoint", 1
-_NAME = re.compile(r"step-(\d+)\.ckpt")
+from sparsetrain.training.stopping import Stop
 
 
-def list_checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, oldest first."""
-    found = {
-        int(match[1]): path for path in (run / run_files.CHECKPOINTS).glob("*") if (match := _NAME.fullmatch(path.name))
-    }
-    return dict(sorted(found.items()))
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # torch raises whatever its zip reader or its unpickler met
-        raise UserError(
-            f"The checkpoint {path} is damaged or holds more than tensors. Delete it to go back to the one before."
-        ) from error
-    check_format(checkpoint.get("sparsetrain") if isinstance(checkpoint, dict) else None, _FORMAT, _VERSION, str(path))
-    return dict(checkpoint)
-
-
-class CheckpointFiles(TorchCheckpointIO):
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        try:
-            with atomic(Path(path)) as temporary:
-                torch.save(checkpoint | {"sparsetrain": stamp(_FORMAT, _VERSION)}, temporary)
-        except (OSError, RuntimeError) as error:
-            raise UserError(f"Cannot write {path}; is the disk full? Earlier checkpoints stay. ({error})") from error
-
+class CheckpointReader(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
+        return read_checkpoint(user_path(path))
 
 
 class Checkpoints(Reporter):
     """Save every so often and keep the last few. Stop a run that has diverged, before it overwrites anything."""
 
-    def __init__(self, config: Config) -> None:
-        self._config, self._run = config, config.run.folder
+    def __init__(self, config: Config, hardware: Hardware, stop: Stop) -> None:
+        self._config, self._run, self._stop = config, config.run.folder, stop
+        self._hardware, self._ranks = hardware, hardware.ranks
         self._first_bad_step: torch.Tensor | None = None  # on the device; 0 while all is well
         self._step = 0
 
     def _wants_row(self, step: int) -> bool:
-        return step % self._config.run.save_every == 0 or step == self._config.train.steps
+        return step % self._config.run.save_every == 0 or step == self._config.train.steps or bool(self._stop.signal)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step = trainer.global_step + 1
@@ -70,19 +48,25 @@ class Checkpoints(Reporter):
         self._first_bad_step = bad if first is None else torch.where(first > 0, first, bad)
 
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
-        if self._first_bad_step is not None and (step := int(self._first_bad_step)):
-            raise self._diverged(f"The loss turned NaN or infinite at step {step}")
+        if steps := list(filter(None, self._ranks.gather(int(self._first_bad_step or 0)))):
+            raise self._diverged(f"The loss turned NaN or infinite at step {min(steps)}")
         if self._wants_row(trainer.global_step):
-            largest = torch.nn.utils.get_total_norm([p.detach() for p in module.parameters()], float("inf"))
-            if not largest.isfinite():
+            weights = [part.detach() for p in module.parameters() if (part := shard_of(p).weights).numel()]
+            if self._ranks.largest(int(not torch.nn.utils.get_total_norm(weights, float("inf")).isfinite())):
                 raise self._diverged(f"The weights turned NaN or infinite at step {trainer.global_step}")
         return {}
 
     def _after_row(self, trainer: Trainer, row: Row) -> None:
-        if self._wants_row(trainer.global_step):
-            trainer.save_checkpoint(self._run / run_files.CHECKPOINTS / f"step-{trainer.global_step:08d}.ckpt", False)
-            for old in list(list_checkpoints(self._run).values())[: -self._config.run.keep_checkpoints]:
-                old.unlink()
+        if not self._wants_row(trainer.global_step):
+            return
+        # Not Trainer.save_checkpoint, in whose barrier the others would wait for a rank that failed to write.
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        write = write_shards if self._hardware.zero_stage else write_whole
+        write(checkpoint, checkpoint_path(self._run, trainer.global_step), self._ranks)
+        with self._ranks.together():
+            if self._ranks.first:
+                for old in list(list_checkpoints(self._run).values())[: -self._config.run.keep_checkpoints]:
+                    remove(old)
 
     def _diverged(self, what: str) -> UserError:
         saved = list(list_checkpoints(self._run).values())
@@ -91,13 +75,17 @@ class Checkpoints(Reporter):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         gpu = pl_module.device.type == "cuda"
-        checkpoint["random"] = {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state() if gpu else None}
+        mine = {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state() if gpu else None}
+        checkpoint["random"], *checkpoint["random_of_other_ranks"] = self._ranks.gather(mine)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Lightning finds a step's end by counting micro-batches, and their size may have changed since.
+        # Lightning finds a step's end by counting micro-batches, and their number may have changed since.
         batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
         counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
         counts.update(ready=batches, started=batches, processed=batches, completed=batches - 1)
-        torch.set_rng_state(checkpoint["random"]["cpu"])
-        if checkpoint["random"]["cuda"] is not None and trainer.strategy.root_device.type == "cuda":
-            torch.cuda.set_rng_state(checkpoint["random"]["cuda"])
+        states = [checkpoint["random"], *checkpoint.get("random_of_other_ranks", ())]
+        if self._ranks.rank < len(states):  # a new rank keeps its own seed
+            state = states[self._ranks.rank]
+            torch.set_rng_state(state["cpu"])
+            if state["cuda"] is not None and self._hardware.device.type == "cuda":
+                torch.cuda.set_rng_state(state["cuda"])

@@ -12,19 +12,27 @@ from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.callbacks.wandb_run import sync_command
 from sparsetrain.common import run_files
 from sparsetrain.common.progress import Bar, progress
-from sparsetrain.models.build import build_model
+from sparsetrain.models.build import count_parameters
+from sparsetrain.training.hardware import Hardware, device_name
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 
 
-def describe_model(config: Config, architecture: PreTrainedConfig) -> str:
-    parameters = sum(p.numel() for p in build_model(architecture, False, torch.device("meta")).parameters())
+def describe_model(config: Config, architecture: PreTrainedConfig, ranks: int) -> str:
     settings = config.train
     return (
-        f"{parameters / 1e6:,.1f}M parameters, {config.model.ffn} FFN; {settings.steps:,} steps of "
-        f"{settings.batch_size} × {config.data.seq_len} tokens, in {settings.batch_size // settings.micro_batch} "
-        "micro-batch(es)"
+        f"{count_parameters(architecture) / 1e6:,.1f}M parameters, {config.model.ffn} FFN; {settings.steps:,} steps of "
+        f"{settings.batch_size} × {config.data.seq_len} tokens, in {settings.split(ranks)[1]} micro-batch(es)"
+        + (f" on each of {ranks} ranks" if ranks > 1 else "")
     )
+
+
+def describe_hardware(hardware: Hardware) -> str:
+    strategy = "" if hardware.strategy == "single" else f", {hardware.strategy} on {hardware.ranks.size} rank(s)"
+    text = f"Device: {device_name(hardware.device)}, {hardware.precision}{strategy}."
+    if hardware.device.type == "cuda" and hardware.ranks.size == 1 and (count := torch.cuda.device_count()) > 1:
+        text += f" train.devices={count} would use all GPUs."
+    return text + (" The first step compiles." if hardware.compile else "")
 
 
 def _note(row: Mapping[str, Any]) -> str:

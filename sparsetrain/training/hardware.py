@@ -1,6 +1,7 @@
 """The machine under a run: what `auto` means on it, its attention kernel, and running out of its memory."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -8,7 +9,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.training.ranks import ALONE, Ranks
 from sparsetrain.training.schema import TrainSettings
+from sparsetrain.training.zero_config import zero_stage
 
 _LIGHTNING: dict[str, Literal["bf16-mixed", "16-mixed", "32-true"]] = {
     "bf16": "bf16-mixed",
@@ -27,11 +30,21 @@ class Hardware(NamedTuple):
     device: torch.device
     precision: str
     compile: bool
+    strategy: str
+    """`single`, `ddp`, `zero1`, `zero2` or `zero3`."""
+    ranks: Ranks
+
+    @property
+    def zero_stage(self) -> int:
+        return int(self.strategy[-1]) if self.strategy.startswith("zero") else 0
+
+    def meet(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.strategy == "single" else self.ranks.meet(self.device)
 
     @property
     def fused_optimizer(self) -> bool:
-        """Under fp16 a fused one would unscale the gradients only after they were clipped."""
-        return self.precision != "fp16"
+        """Under torch's fp16 scaler, a fused one would unscale the gradients only after they were clipped."""
+        return self.precision != "fp16" or self.zero_stage > 0
 
     @property
     def lightning_precision(self) -> Literal["bf16-mixed", "16-mixed", "32-true"]:
@@ -42,17 +55,35 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def choose_hardware(settings: TrainSettings) -> Hardware:
+def strategy_for(settings: TrainSettings, ranks: int) -> str:
+    if stage := zero_stage(settings):
+        return f"zero{stage}"
+    return "ddp" if ranks > 1 or settings.strategy == "ddp" else "single"
+
+
+def _gpu_of(ranks: Ranks) -> torch.device:
+    count = torch.cuda.device_count()
+    if count == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & set(os.environ) and ranks.meeting[:3] == "tcp":
+        return torch.device("cuda", 0)  # each task sees only its own
+    if count < ranks.local_size:
+        raise UserError(
+            f"{ranks.local_size} ranks on this node need a GPU each, but torch finds {count}. "
+            "Lower train.devices, or set train.accelerator=cpu."
+        )
+    return torch.device("cuda", ranks.local_rank)
+
+
+def choose_hardware(settings: TrainSettings, ranks: Ranks = ALONE) -> Hardware:
     gpu = settings.accelerator != "cpu" and torch.cuda.is_available()
     if settings.accelerator == "gpu" and not gpu:
         raise UserError("train.accelerator=gpu, but torch finds no CUDA device.")
     precision = settings.precision
     if precision == "auto":
-        precision = "fp32" if not gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+        precision = "fp32" if not gpu else "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
     if precision == "fp16" and not gpu:
         raise UserError("train.precision=fp16 needs a GPU. On a CPU, use fp32 or bf16.")
-    device = torch.device("cuda", 0) if gpu else torch.device("cpu")
-    return Hardware(device, precision, gpu if settings.compile is None else settings.compile)
+    device, compiles = _gpu_of(ranks) if gpu else torch.device("cpu"), settings.compile
+    return Hardware(device, precision, gpu if compiles is None else compiles, strategy_for(settings, ranks.size), ranks)
 
 
 def fastest_attention() -> contextlib.AbstractContextManager[None]:
@@ -69,5 +100,6 @@ def explaining_memory_errors() -> Iterator[None]:
             raise
         raise UserError(
             "Out of memory. Lower train.micro_batch_size, set train.activation_checkpointing=true, "
-            f"or choose a smaller model. ({str(error).partition('. GPU ')[0]})"
+            "shard over more GPUs with train.strategy, or choose a smaller model. "
+            f"({str(error).partition('. GPU ')[0]})"
         ) from error

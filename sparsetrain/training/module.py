@@ -1,5 +1,6 @@
 """The LightningModule: a causal language model, its loss, its optimizer and its batches."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,20 +15,22 @@ from sparsetrain.models.build import build_model
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.training.hardware import Hardware, explaining_memory_errors
 from sparsetrain.training.optimizer import build_optimizer, lr_factor
+from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
 
 Batch = dict[str, Tensor]
 
 
 class _Batches(IterableDataset[Batch]):
-    def __init__(self, mixture: Mixture, start: int, size: int) -> None:
-        self._mixture, self._start, self._size = mixture, start, size
+    """The ranks take turns, a micro-batch each. So a step reads the same sequences on any number of them."""
+
+    def __init__(self, mixture: Mixture, start: int, size: int, ranks: Ranks) -> None:
+        self._mixture, self._size = mixture, size
+        self._first, self._stride = start + ranks.rank * size, ranks.size * size
 
     def __iter__(self) -> Iterator[Batch]:
-        position = self._start
-        while True:
+        for position in itertools.count(self._first, self._stride):
             yield self._mixture.batch(range(position, position + self._size))
-            position += self._size
 
 
 class LanguageModel(LightningModule):
@@ -39,13 +42,19 @@ class LanguageModel(LightningModule):
         torch.manual_seed(config.run.seed)
         with explaining_memory_errors():
             self.model: Any = build_model(architecture, config.model.ffn == "sparse", hardware.device)
+        if not hardware.ranks.first:  # the same weights, but dropout of its own
+            torch.manual_seed(hash((config.run.seed, hardware.ranks.rank)) % 2**32)
+        if config.model.ffn == "sparse" and config.sparsity.relu_steps is not None:
+            for layer in self.model.model.layers:
+                layer.mlp.start_from_silu()
         if config.train.activation_checkpointing:
             renamed = getattr(self.model, "activation_checkpointing_enable", None)  # in newer transformers
             (renamed or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
         if hardware.compile:
             # Block by block: all layers share one graph for each path, so depth costs no compile time.
+            # ZeRO-3's hooks lie around `forward`, and so stay outside.
             for part in (*self.model.model.layers, self.model.model.norm):
-                part.compile(dynamic=False)
+                part.forward = torch.compile(part.forward, dynamic=False)
 
     def forward(self, batch: Batch) -> Tensor:
         hidden = self.model.model(input_ids=batch["input_ids"], use_cache=False).last_hidden_state
@@ -53,11 +62,12 @@ class LanguageModel(LightningModule):
         return linear_cross_entropy(hidden, head, batch["labels"], compiled=self._hardware.compile)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self(batch)
+        return self.forward(batch)  # under ZeRO this module's hooks have run already
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        settings = self._config.train
-        batches = _Batches(self._data, self.trainer.global_step * settings.batch_size, settings.micro_batch)
+        settings, ranks = self._config.train, self._hardware.ranks
+        start = self.trainer.global_step * settings.batch_size
+        batches = _Batches(self._data, start, settings.split(ranks.size)[0], ranks)
         # Its own generator, or making the loader would move torch's random state.
         return DataLoader(batches, None, pin_memory=self.device.type == "cuda", generator=torch.Generator())
 
@@ -75,6 +85,6 @@ class LanguageModel(LightningModule):
             group["lr"] = settings.lr * lr_factor(settings, self._config.train.steps, self.global_step)
 
     def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any) -> None:
-        """Lightning's own refuses a fused optimizer under any autocast."""
-        if self._config.train.clip:
+        """Lightning's own refuses a fused optimizer under any autocast. DeepSpeed clips by itself."""
+        if self._config.train.clip and not self._hardware.zero_stage:
             torch.nn.utils.clip_grad_norm_(self.parameters(), self._config.train.clip)

@@ -1,74 +1,47 @@
-"""A training run from start to end."""
+"""One rank's part in a training run, from start to end."""
 
+import contextlib
 import dataclasses
 import logging
 import signal
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from transformers import PreTrainedConfig
 
 from sparsetrain.callbacks import LossLogger, SparsityControl, SparsityLogger, ThroughputLogger, wandb_logger
 from sparsetrain.common.errors import UserError
-from sparsetrain.data.corpus import Corpus, prepare_corpus
-from sparsetrain.data.sources import find_source
-from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.models.config import model_config
-from sparsetrain.training.checkpoints import CheckpointFiles, Checkpoints
-from sparsetrain.training.config import to_yaml
-from sparsetrain.training.display import TrainingBar, describe_model, summary
-from sparsetrain.training.hardware import (
-    Hardware,
-    choose_hardware,
-    device_name,
-    explaining_memory_errors,
-    fastest_attention,
-)
+from sparsetrain.common.messages import fall_silent
+from sparsetrain.data.corpus import Corpus
+from sparsetrain.training.checkpoints import Checkpoints
+from sparsetrain.training.cluster import requeue, slurm_job
+from sparsetrain.training.display import TrainingBar, describe_hardware, describe_model, summary
+from sparsetrain.training.hardware import Hardware, choose_hardware, explaining_memory_errors, fastest_attention
 from sparsetrain.training.module import LanguageModel
+from sparsetrain.training.origin import Origin
+from sparsetrain.training.ranks import ALONE, Ranks
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
+from sparsetrain.training.stopping import Stop
+from sparsetrain.training.strategies import trainer_options
 from sparsetrain.training.validation import Validation
+from sparsetrain.training.zero import check_zero
+
+_NEEDLESS_ADVICE = (
+    ".*does not have many workers",  # batches are slices of a memory map
+    ".*resuming from a checkpoint that ended",
+    "GPU available but",
+    "Since DeepSpeed handles gradient clipping",
+    "The `srun` command is available",
+    r"`torch\.distributed\.\w+` is deprecated",  # DeepSpeed's calls, in every step
+)
 
 log = logging.getLogger(__name__)
-
-
-def prepare(config: Config) -> Corpus:
-    corpus = prepare_corpus(config.data, config.run.seed, config.train.batch_size)
-    drawn = config.train.steps * config.train.batch_size
-    sources = zip(config.data.paths, corpus.tokens, corpus.train.shares, corpus.train.sizes, strict=True)
-    for name, tokens, share, size in sources:
-        cut = " (cut at data.max_tokens)" if tokens == config.data.max_tokens else ""
-        log.info("Text: %s, %s; the run reads it %.2f times.", name, f"{tokens:,} tokens{cut}", drawn * share / size)
-    return corpus
-
-
-def architecture_for(config: Config, vocab_size: int, end_token: Any = 0) -> PreTrainedConfig:
-    architecture = model_config(config.model, vocab_size, end_token, config.data.seq_len)
-    if config.model.ffn == "sparse":
-        config.sparsity.check_width(architecture.intermediate_size)
-    return architecture
-
-
-def dry_run(config: Config) -> str:
-    """Check what can be checked without reading the text or writing anything. Returns a valid config file."""
-    choose_hardware(config.train)
-    RunFolder(config.run.dir).check(config)
-    for name in config.data.paths:
-        find_source(name, config.data.text_field)
-    notes, vocab_size = [], config.data.vocab_size
-    if config.data.tokenizer is not None:
-        try:
-            vocab_size = len(load_tokenizer(config.data.tokenizer))
-        except UserError as error:
-            notes.append(f"Counted with a vocabulary of {vocab_size}. {error}")
-    if not config.data.paths:
-        notes.append("Training needs data.path.")
-    notes.insert(0, describe_model(config, architecture_for(config, vocab_size)))
-    return to_yaml(config) + "\n".join(f"# {note}" for note in notes)
 
 
 def fit(
@@ -79,90 +52,106 @@ def fit(
     logger: WandbLogger | None = None,
     checkpoint: Path | None = None,
 ) -> None:
-    with warnings.catch_warnings(), fastest_attention(), explaining_memory_errors():
-        # Batches are slices of a memory map, and need no workers. The rest follows from the user's own choices.
-        for advice in (".*does not have many workers", ".*resuming from a checkpoint that ended", "GPU available but"):
+    """The ranks must have met."""
+    # Each layer is a graph of its own, so DDP overlaps its messages without cutting graphs up.
+    whole_graphs = torch._dynamo.config.patch(optimize_ddp=False)
+    with warnings.catch_warnings(), whole_graphs, fastest_attention(), explaining_memory_errors():
+        for advice in _NEEDLESS_ADVICE:
             warnings.filterwarnings("ignore", advice)
         trainer = Trainer(
-            accelerator=hardware.device.type,
-            devices=1,
-            precision=hardware.lightning_precision,
+            **trainer_options(config.train, hardware),
             max_steps=config.train.steps,
-            accumulate_grad_batches=config.train.batch_size // config.train.micro_batch,
             log_every_n_steps=config.run.log_every,
             default_root_dir=config.run.folder,
             logger=logger or False,
             callbacks=callbacks,
-            plugins=[CheckpointFiles(), LightningEnvironment()],
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
         try:
             trainer.fit(module, ckpt_path=checkpoint)
-        except SystemExit:  # Lightning's answer to Ctrl-C and to SIGTERM, the second with status 0
-            log.warning(
-                "Stopped at step %d. Repeat the command to go on from the last checkpoint.", trainer.global_step
-            )
+        except SystemExit:  # Lightning's answer to Ctrl-C, and to SIGTERM where no `Stop` has taken it over
+            log.warning("Stopped at once. Repeat the command to go on from the last checkpoint.")
             raise SystemExit(128 + (signal.SIGTERM if trainer.received_sigterm else signal.SIGINT)) from None
 
 
-def train(config: Config) -> str:
-    """Train, or continue, the run in `config.run.dir`. Returns its summary."""
-    hardware, folder = choose_hardware(config.train), RunFolder(config.run.dir)
-    folder.check(config)
-    architecture_for(config, config.data.vocab_size)  # a bad model is refused before the text is read
-    corpus = prepare(config)
-    architecture = architecture_for(config, corpus.vocab_size, corpus.tokenizer.eos_token_id)
-    with folder.locked():
-        run_id = folder.start(config, corpus, architecture)
-        done, checkpoint = folder.last_checkpoint()
-        if done == config.train.steps:
-            log.info("This run is complete. Raise train.steps to continue it, or choose another run.dir.")
-            return summary(folder, None)
-        log.info("Model: %s.", describe_model(config, architecture))
-        if config.model.config is not None:
-            log.info(
-                "Its sizes come from %s, not from the model keys. Its activation is %s, whatever that file says.",
-                config.model.config,
-                architecture.hidden_act,
-            )
-        compiling = " The first step compiles." if hardware.compile else ""
-        log.info("Device: %s, %s.%s", device_name(hardware.device), hardware.precision, compiling)
-        if checkpoint:
-            log.info("Continuing from step %d.", done)
-        url = _train_with_wandb(config, hardware, corpus, architecture, run_id, checkpoint)
-    return summary(folder, url)
-
-
-def _train_with_wandb(
-    config: Config,
-    hardware: Hardware,
-    corpus: Corpus,
-    architecture: PreTrainedConfig,
-    run_id: str,
-    checkpoint: Path | None,
-) -> str | None:
-    """Returns the run's address in W&B, if it is online."""
+@contextlib.contextmanager
+def _logging_to_wandb(config: Config, run_id: str) -> Iterator[WandbLogger]:
     import wandb
 
-    # A row's parts are gathered in this order: the clock stops first, and validation comes after the NaN check.
-    callbacks: list[Callback] = [ThroughputLogger(), Checkpoints(config), LossLogger()]
-    if config.model.ffn == "sparse":
-        callbacks += [SparsityControl(config.sparsity, seed=config.run.seed), SparsityLogger()]
-    callbacks += [Validation(corpus.validation, config.train), TrainingBar()]
-    folder, settings = config.run.folder, dataclasses.asdict(config)
+    settings = dataclasses.asdict(config)
     try:
-        logger = wandb_logger(folder, **settings["wandb"], config=settings, run_id=run_id)
+        logger = wandb_logger(config.run.folder, **settings["wandb"], config=settings, run_id=run_id)
         run = logger.experiment
     except wandb.Error as error:
         raise UserError(f"W&B could not start: {error} Run `wandb login`, or set wandb.mode=offline.") from error
     exit_code = 1
     try:
-        fit(
-            LanguageModel(config, architecture, corpus.train, hardware), config, hardware, callbacks, logger, checkpoint
-        )
+        yield logger
         exit_code = 0
-        return run.url if run.settings.mode == "online" else None
     finally:
         run.finish(exit_code)
+
+
+def _train_in(
+    folder: RunFolder,
+    config: Config,
+    hardware: Hardware,
+    origin: Origin,
+    corpus: Corpus,
+    architecture: PreTrainedConfig,
+) -> tuple[int, str | None]:
+    """Returns the signal that stopped the run, or 0, and its address in W&B, if it is online."""
+    ranks, stop = hardware.ranks, Stop(hardware.ranks)
+    done, checkpoint = folder.last_checkpoint()
+    if done == config.train.steps:
+        log.info("This run is complete. Raise train.steps to continue it, or choose another run.dir.")
+        return 0, None
+    log.info(
+        "%s", " ".join([f"Model: {describe_model(config, architecture, ranks.size)}.", *origin.remarks(architecture)])
+    )
+    log.info(describe_hardware(hardware))
+    if checkpoint:
+        log.info("Continuing from step %d.", done)
+    # A row's parts are gathered in this order: the clock stops first, and validation comes after the NaN check.
+    callbacks: list[Callback] = [stop, ThroughputLogger(), Checkpoints(config, hardware, stop), LossLogger()]
+    if config.model.ffn == "sparse":
+        callbacks += [SparsityControl(config.sparsity, seed=config.run.seed), SparsityLogger()]
+    callbacks += [Validation(corpus.validation, config.train, ranks), TrainingBar()]
+    with contextlib.ExitStack() as stack:
+        with ranks.together():
+            module = LanguageModel(config, architecture, corpus.train, hardware)
+            origin.load_weights(module.model)
+            logger = stack.enter_context(_logging_to_wandb(config, folder.id)) if ranks.first else None
+        fit(module, config, hardware, callbacks, logger, checkpoint)
+        run: Any = logger and logger.experiment
+        url = run.url if run and run.settings.mode == "online" else None
+    return stop.signal if module.global_step < config.train.steps else 0, url
+
+
+def train(config: Config, ranks: Ranks = ALONE) -> str:
+    """Train, or continue, the run in `config.run.dir`. Returns its summary on rank 0, and nothing on the others."""
+    if not ranks.first:
+        fall_silent()
+    hardware, folder = choose_hardware(config.train, ranks), RunFolder(config.run.dir)
+    config.train.split(ranks.size)
+    check_zero(config.train, hardware, ranks.size)
+    folder.check(config)
+    origin = Origin(config)
+    origin.architecture()  # a bad model is refused before the text is read
+    corpus = origin.corpus()
+    architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
+    if ranks.size > ranks.local_size:
+        log.info("Waiting for all %d ranks.", ranks.size)
+    with hardware.meet(), folder.opened(config, corpus, architecture, ranks):
+        stopped, url = _train_in(folder, config, hardware, origin, corpus, architecture)
+        with ranks.together():
+            if stopped:
+                log.warning("Saved step %d and stopped. Repeat the command to go on.", folder.last_checkpoint()[0])
+            if stopped == signal.SIGUSR1 and ranks.first and (job := slurm_job()):
+                requeue(job)
+                log.warning("SLURM job %s is queued again.", job)
+    if stopped:
+        raise SystemExit(128 + stopped)
+    return summary(folder, url) if ranks.first else ""

@@ -17,8 +17,9 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, remove_partial, user_path, write_json, write_text
 from sparsetrain.common.versions import read_stamped, stamp
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.training.checkpoints import list_checkpoints
+from sparsetrain.training.checkpoint_files import list_checkpoints
 from sparsetrain.training.config import flatten, load_config, to_yaml
+from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
 
 _FORMAT, _VERSION = "run", 1
@@ -28,7 +29,10 @@ _MAY_CHANGE = (
     "data.path", "data.tokenizer", "data.cache_dir", "sparsity.path", "wandb.",
     "train.steps", "train.micro_batch_size", "train.accelerator", "train.precision", "train.compile",
     "train.activation_checkpointing", "train.validate_every", "train.validation_sequences",
+    "train.strategy", "train.devices", "train.nodes", "train.offload", "train.deepspeed",
 )  # fmt: skip
+# Keys that may differ between the nodes of one start.
+_MAY_DIFFER = ("run.dir", "model.config", "data.path", "data.tokenizer", "data.cache_dir", "wandb.")
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,10 @@ class RunFolder:
         """None if no run has started here."""
         marker = self.path / run_files.MARKER
         return read_stamped(marker, _FORMAT, _VERSION) if marker.is_file() else None
+
+    @property
+    def id(self) -> str:
+        return str((self.facts() or {})["id"])
 
     def config(self, overrides: list[str] | None = None) -> Config:
         if self.facts() is None:
@@ -98,8 +106,23 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, config: Config, corpus: Corpus, architecture: PreTrainedConfig) -> str:
-        """Set the folder up, or make it ready to continue from its last checkpoint. Returns the run's id."""
+    @contextlib.contextmanager
+    def opened(self, config: Config, corpus: Corpus, architecture: PreTrainedConfig, ranks: Ranks) -> Iterator[None]:
+        """Rank 0 holds the folder and makes it ready. The others make sure that they are in the same run."""
+        with contextlib.ExitStack() as stack:
+            with ranks.together():
+                if ranks.first:
+                    stack.enter_context(self.locked())
+                    self._start(config, corpus, architecture)
+            with ranks.together():
+                if self.path.is_dir():
+                    list(self.path.iterdir())  # makes a network file system look again
+                seen = (self.facts() or {}).get("id"), self.last_checkpoint()[0]
+            _check_alike(ranks.gather((seen, corpus.fingerprint, flatten(config))))
+            yield
+
+    def _start(self, config: Config, corpus: Corpus, architecture: PreTrainedConfig) -> None:
+        """Set the folder up, or make it ready to continue from its last checkpoint."""
         changes, facts = self.check(config), self.facts()
         if facts is not None and self._has_results():
             if facts["tokens"] != corpus.fingerprint:
@@ -119,7 +142,6 @@ class RunFolder:
         write_text(self.path / run_files.CONFIG, to_yaml(config))
         remove_partial(self.path)
         remove_partial(self.path / run_files.CHECKPOINTS)
-        return str(facts["id"])
 
     def _rewind_metrics(self) -> None:
         """Set aside the rows past the last checkpoint, whose steps will be taken and logged again."""
@@ -129,6 +151,18 @@ class RunFolder:
             write_text(aside, (aside.read_text(encoding="utf-8") if aside.exists() else "") + "".join(dropped))
             log.warning("No checkpoint lies past step %d, so %d later row(s) move to %s.", done, len(dropped), aside)
         write_text(self.path / run_files.METRICS, "".join(json.dumps(r) + "\n" for r in rows if r["step"] <= done))
+
+
+def _check_alike(views: list[tuple[Any, str, dict[str, Any]]]) -> None:
+    """Each rank's view is of the folder, the tokens and the config."""
+    folder, tokens, config = views[0]
+    for rank, (its_folder, its_tokens, its_config) in enumerate(views):
+        if its_folder != folder:
+            raise UserError(f"Rank {rank} does not see rank 0's run.dir. All nodes must share that folder.")
+        if keys := [key for key in config if config[key] != its_config[key] and not key.startswith(_MAY_DIFFER)]:
+            raise UserError(f"Rank {rank} and rank 0 were started with different {', '.join(keys)}.")
+        if its_tokens != tokens:
+            raise UserError(f"Rank {rank} has other text than rank 0, or another tokenizer.")
 
 
 def _differences(old: PreTrainedConfig, new: PreTrainedConfig) -> list[str]:

@@ -42,32 +42,50 @@ class TrainSettings:
     micro_batch_size: int | None = None
     clip: float = 1.0
     accelerator: str = "auto"
+    strategy: str = "auto"
+    devices: int | None = None
+    nodes: int | None = None
+    offload: bool = False
+    deepspeed: str | None = None
     precision: str = "auto"
     compile: bool | None = None
     activation_checkpointing: bool = False
     validate_every: int = 500
     validation_sequences: int = 256
 
-    @property
-    def micro_batch(self) -> int:
-        return min(self.micro_batch_size or self.batch_size, self.batch_size)
+    def split(self, ranks: int) -> tuple[int, int]:
+        """Return the sequences in one rank's micro-batch, and its micro-batches in a step."""
+        share, rest = divmod(self.batch_size, ranks)
+        require(self, "train", batch_size=(not rest, f"a multiple of the {ranks} ranks"))
+        size = min(self.micro_batch_size or share, share)
+        whose = f"each rank's {share} sequences of " if ranks > 1 else ""
+        require(
+            self,
+            "train",
+            micro_batch_size=(not share % size, f"a divisor of {whose}train.batch_size={self.batch_size}"),
+        )
+        return size, share // size
 
     def check(self) -> None:
-        require(self, "train", batch_size=(self.batch_size > 0, "positive"))
-        divides = (
-            self.micro_batch_size is None or self.micro_batch_size > 0
-        ) and not self.batch_size % self.micro_batch
+        zero = self.strategy != "ddp"
         require(
             self,
             "train",
             steps=(self.steps > 0, "positive"),
-            micro_batch_size=(divides, f"a divisor of train.batch_size={self.batch_size}"),
+            batch_size=(self.batch_size > 0, "positive"),
+            micro_batch_size=(self.micro_batch_size is None or self.micro_batch_size > 0, "positive"),
+            strategy=one_of(self.strategy, ("auto", "ddp", "zero1", "zero2", "zero3")),
+            devices=(self.devices is None or 0 < self.devices <= 256, "from 1 to 256"),
+            nodes=(self.nodes is None or self.nodes > 0, "positive"),
+            offload=(zero or not self.offload, "false under train.strategy=ddp"),
+            deepspeed=(zero or self.deepspeed is None, "null under train.strategy=ddp"),
             clip=(0 <= self.clip < math.inf, "zero (off) or more"),
             accelerator=one_of(self.accelerator, ("auto", "cpu", "gpu")),
             precision=one_of(self.precision, ("auto", "bf16", "fp16", "fp32")),
             validate_every=(self.validate_every > 0, "positive"),
             validation_sequences=(self.validation_sequences > 0, "positive"),
         )
+        self.split((self.devices or 1) * (self.nodes or 1))
 
 
 @dataclass(kw_only=True)
@@ -130,5 +148,8 @@ class Config:
     def check(self) -> None:
         for section in fields(self):
             getattr(self, section.name).check()
-        if self.model.ffn == "sparse" and self.model.config is None:
+        if self.model.ffn == "sparse" and self.model.config is None and self.model.pretrained is None:
             self.sparsity.check_width(self.model.intermediate_size)
+        changes = self.model.pretrained is not None and self.model.ffn == "sparse"
+        rule = "null, unless model.ffn=sparse starts from a SiLU model in model.pretrained"
+        require(self.sparsity, "sparsity", relu_steps=(changes or self.sparsity.relu_steps is None, rule))

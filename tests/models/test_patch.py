@@ -61,6 +61,23 @@ def test_gradients_and_statistics_leave_out_padding(case, path):
     check_step(*pair(family, **changes), padded(), path)
 
 
+@pytest.mark.gpu
+@both_shapes
+def test_a_patched_model_runs_the_kernels(family, kernel_device):
+    stock, model = (each.cuda() for each in pair(family, hidden_size=64))
+    batch = {name: tensor.cuda() for name, tensor in padded().items()}
+    controller = SparsityController(model, SparsitySettings(coefficient=COEFFICIENT, path="sparse"))
+    with torch.autocast("cuda", torch.float16):
+        output, l1, nonzeros = run_stock(stock, batch)
+        loss = controller.attach(model(**batch).loss)
+    (output.loss + COEFFICIENT * l1).backward()
+    loss.backward()
+    statistics = controller.step()
+    assert_close((loss, statistics.l1, statistics.nonzeros), (output.loss, l1.float(), nonzeros), rtol=0.01, atol=0)
+    ours, theirs = (torch.cat([value.grad.flatten() for value in each.parameters()]) for each in (model, stock))
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_parameters_keep_their_identity_names_and_order(case, tmp_path):
     family, changes = CASES[case]

@@ -5,8 +5,8 @@ import pytest
 
 from sparsetrain import UserError
 from sparsetrain.training.config import flatten, load_config, presets, to_yaml
+from sparsetrain.training.dry_run import describe as dry_run
 from sparsetrain.training.optimizer import lr_factor
-from sparsetrain.training.run import dry_run
 from sparsetrain.training.schema import Config, OptimSettings
 
 

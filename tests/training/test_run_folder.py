@@ -6,16 +6,12 @@ import shutil
 
 import pytest
 import torch
-from runs import column, rows, smoke
+from runs import column, contents, rows, smoke
 
 from sparsetrain import UserError
-from sparsetrain.training.checkpoints import read_checkpoint
+from sparsetrain.training.checkpoint_files import read_checkpoint
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.run_folder import RunFolder
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def checkpoints(folder):
@@ -112,8 +108,8 @@ def test_nan_stops_the_run_and_what_was_saved_stays(finished, monkeypatch, poiso
 
 
 def test_a_failed_save_keeps_the_earlier_checkpoints(finished, monkeypatch):
-    def full_disk(checkpoint, path):
-        path.write_bytes(b"half")
+    def full_disk(checkpoint, stream):
+        stream.write(b"half")
         raise OSError("No space left on device")
 
     before = contents(finished / "checkpoints")

@@ -8,7 +8,7 @@ from runs import column, smoke
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from sparsetrain import UserError
-from sparsetrain.training.checkpoints import read_checkpoint
+from sparsetrain.training.checkpoint_files import read_checkpoint
 
 STRONG_PENALTY = "sparsity.coefficient=0.01"
 COMPARED = ["train/loss", "train/l1", "train/grad_norm", "sparsity/nonzeros", "val/loss"]
@@ -67,7 +67,7 @@ def test_clipping_bounds_the_update_and_the_logged_norm_is_before_it(tmp_path):
 
 @pytest.mark.parametrize("gated", ["true", "false"])
 def test_stock_transformers_computes_the_logged_loss(tmp_path, gated):
-    from sparsetrain.training.run import prepare
+    from sparsetrain.training.origin import Origin
     from sparsetrain.training.run_folder import RunFolder
 
     table = smoke(
@@ -80,7 +80,7 @@ def test_stock_transformers_computes_the_logged_loss(tmp_path, gated):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "model"))
     weights = read_checkpoint(tmp_path / "checkpoints/step-00000006.ckpt")["state_dict"]
     model.load_state_dict({name.removeprefix("model."): tensor for name, tensor in weights.items()})
-    batch = prepare(RunFolder(tmp_path).config()).validation.batch(range(7))
+    batch = Origin(RunFolder(tmp_path).config()).corpus().validation.batch(range(7))
     loss = torch.nn.functional.cross_entropy(model(batch["input_ids"]).logits.transpose(1, 2), batch["labels"])
     assert table[-1]["val/loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert AutoTokenizer.from_pretrained(tmp_path / "tokenizer").eos_token_id == model.config.eos_token_id

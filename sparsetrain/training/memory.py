@@ -1,0 +1,63 @@
+"""An estimate of each GPU's peak memory. The peak comes at the start of a run, while all blocks are dense."""
+
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
+
+from sparsetrain.models.build import count_parameters
+from sparsetrain.training.hardware import strategy_for
+from sparsetrain.training.schema import Config
+from sparsetrain.training.zero_config import deepspeed_config, offloads
+
+_LOGITS_PER_CHUNK = 2**28
+_BUCKET = 5e8  # DeepSpeed's default, in numbers
+
+
+class Memory(NamedTuple):
+    """Bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    peak: float
+    """The parts do not all exist at once."""
+
+
+def _activations(config: Config, architecture: PreTrainedConfig, tokens: int, narrow: int, wide: int) -> float:
+    """What backward needs. `narrow` is the size of a product's numbers, and `wide` that of the residual stream's."""
+    hidden, layers = architecture.hidden_size, architecture.num_hidden_layers
+    head = getattr(architecture, "head_dim", None) or hidden // architecture.num_attention_heads
+    attention = 2 * head * (architecture.num_attention_heads + architecture.num_key_value_heads)
+    ffn = (3 if architecture.model_type != "arcee" else 1) * architecture.intermediate_size
+    layer = 2 * hidden * wide + (2 * hidden + attention + ffn) * narrow
+    kept = layers * hidden * wide + layer if config.train.activation_checkpointing else layers * layer
+    loss = 2 * narrow * min(tokens * architecture.vocab_size, _LOGITS_PER_CHUNK) + 4 * architecture.vocab_size * hidden
+    return float(tokens * (kept + hidden * (wide + 2 * narrow)) + loss)
+
+
+def estimate_memory(config: Config, architecture: PreTrainedConfig, ranks: int, precision: str) -> Memory:
+    settings, count = config.train, count_parameters(architecture)
+    size, accumulation = settings.split(ranks)
+    strategy, narrow, tokens = (
+        strategy_for(settings, ranks),
+        4 if precision == "fp32" else 2,
+        size * config.data.seq_len,
+    )
+    if not strategy.startswith("zero"):
+        casts = 0 if precision == "fp32" or settings.activation_checkpointing else narrow * count
+        activations = _activations(config, architecture, tokens, narrow, 4) + casts
+        busy = activations + (4 * count if accumulation > 1 or strategy == "ddp" else 0)
+        return Memory(4 * count, 4 * count, 8 * count, activations, 12 * count + max(busy, 4 * count))
+    zero, stage, share = deepspeed_config(settings, precision, ranks), int(strategy[-1]), count / ranks
+    on_host = offloads(zero, "optimizer")
+    layer = count / architecture.num_hidden_layers
+    weights = narrow * (count if stage < 3 else (0 if offloads(zero, "param") else share) + min(3 * layer, count))
+    summed = (4 if accumulation > 1 else narrow) * (count if stage == 1 else 0 if on_host else share)
+    bucket = narrow * float(zero["zero_optimization"].get("reduce_bucket_size", _BUCKET))
+    optimizer = 0 if on_host else 12 * share
+    activations = _activations(config, architecture, tokens, narrow, narrow)
+    lasting = summed if accumulation > 1 or stage == 3 else 0
+    busiest = max(lasting + bucket + activations, summed + (0 if on_host else 4 * share + narrow * share))
+    # Every rank builds the whole model in fp32 before it is sharded.
+    return Memory(weights, summed + bucket, optimizer, activations, max(weights + optimizer + busiest, 4 * count))

@@ -1,0 +1,82 @@
+"""The processes of a run: how they meet, and how they agree on small things without making a GPU wait."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from sparsetrain.common.errors import UserError
+
+T = TypeVar("T")
+
+
+@functools.lru_cache(maxsize=1)
+def _hosts(world: Any) -> Any:
+    """A group beside `world` whose messages never touch a device."""
+    return dist.new_group(backend="gloo")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """One process's place among all. Every rank must call each method."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    meeting: str = "env://"
+    """Where the processes find each other, as torch's `init_method`."""
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    @contextlib.contextmanager
+    def meet(self, device: torch.device) -> Iterator[None]:
+        """Open torch's process group, unless it is open. After an error it stays so: closing could wait forever."""
+        if dist.is_initialized():
+            yield
+            return
+        where: dict[str, Any] = {"init_method": self.meeting} if self.size > 1 else {"store": dist.HashStore()}
+        if gpu := device.type == "cuda":
+            torch.cuda.set_device(device)
+            where["device_id"] = device
+        try:
+            dist.init_process_group("nccl" if gpu else "gloo", rank=self.rank, world_size=self.size, **where)
+        except (dist.DistError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise UserError(f"Rank {self.rank} of {self.size} could not meet the others: {reason}") from error
+        yield
+        dist.destroy_process_group()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in their order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, _hosts(dist.group.WORLD))
+        return values
+
+    def largest(self, value: int) -> int:
+        """Cheap enough for every step."""
+        largest = torch.tensor(value)
+        if self.size > 1:
+            dist.all_reduce(largest, dist.ReduceOp.MAX, _hosts(dist.group.WORLD))
+        return int(largest)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all ranks at the end. What went wrong on one is raised on all, so that none is left waiting."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            self.gather(str(error))
+            raise
+        if failure := next(filter(None, self.gather("")), None):
+            raise UserError(failure)
+
+
+ALONE = Ranks()

@@ -1,0 +1,110 @@
+"""The config that DeepSpeed gets: ours, with the user's own JSON laid over it."""
+
+import json
+from typing import Any
+
+from sparsetrain.common.errors import UserError, suggest
+from sparsetrain.common.files import user_path
+from sparsetrain.common.text import read_small_text
+from sparsetrain.training.schema import TrainSettings
+
+# What a file may not contradict, and the keys of ours that set it.
+_OURS = {
+    "zero_optimization.stage": "train.strategy",
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.batch_size and train.micro_batch_size",
+    "gradient_clipping": "train.clip",
+    "bf16.enabled": "train.precision",
+    "fp16.enabled": "train.precision",
+}
+_REFUSED = {
+    "optimizer": "The optim keys set it.",
+    "scheduler": "The optim keys set it.",
+    "bfloat16": "Write bf16.",
+    "torch_autocast": "train.precision sets it.",
+    "zero_optimisation": suggest("zero_optimisation", ["zero_optimization"]),
+}
+
+
+def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:
+    """Files written for `transformers` leave values to the trainer with "auto"."""
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in tree.items() if v != "auto"}
+
+
+def _find(tree: Any, key: str) -> Any:
+    for part in key.split("."):
+        tree = tree.get(part) if isinstance(tree, dict) else None
+    return tree
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    both = {k: _merged(base[k], v) for k, v in over.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | over | both
+
+
+def _own_file(settings: TrainSettings) -> dict[str, Any]:
+    if settings.deepspeed is None:
+        return {}
+    path = user_path(settings.deepspeed)
+    try:
+        stored = json.loads(read_small_text(path, 2**20))
+        own = _without_auto(stored) if isinstance(stored, dict) else None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"train.deepspeed: {path} is not JSON: {error}.") from error
+    if own is None or not all(isinstance(own.get(key, {}), dict) for key in ("zero_optimization", "bf16", "fp16")):
+        raise UserError(f"train.deepspeed: {path} must hold an object, and so must its zero_optimization, bf16, fp16.")
+    for key, advice in _REFUSED.items():
+        if key in own:
+            raise UserError(f"train.deepspeed: remove {key} from {path}. {advice}")
+    if any(_find(own, f"zero_optimization.offload_{what}.device") == "nvme" for what in ("optimizer", "param")):
+        raise UserError(f"train.deepspeed: {path} offloads to NVMe, which our checkpoints cannot follow. Use cpu.")
+    return own
+
+
+def zero_stage(settings: TrainSettings) -> int:
+    """0 if DeepSpeed is not used."""
+    if settings.strategy.startswith("zero"):
+        return int(settings.strategy[-1])
+    if not settings.offload and settings.deepspeed is None:
+        return 0
+    stage = _find(_own_file(settings), "zero_optimization.stage")
+    if stage not in (None, 1, 2, 3):
+        raise UserError(
+            f"train.deepspeed: the stage must be 1, 2 or 3, not {stage!r}. For none, use train.strategy=ddp."
+        )
+    return int(stage or 2)
+
+
+def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dict[str, Any]:
+    micro_batch, accumulation = settings.split(ranks)
+    ours: dict[str, Any] = {
+        "train_batch_size": settings.batch_size,
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": settings.clip,
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": {"enabled": precision == "fp16"},
+        "zero_optimization": {"stage": zero_stage(settings), "overlap_comm": ranks > 1},
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the user's machine
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice a micro-batch
+    }
+    if accumulation > 1:
+        ours["data_types"] = {"grad_accum_dtype": "fp32"}
+    if settings.offload:
+        ours["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+    own = _own_file(settings)
+    rules = _OURS | ({"zero_optimization.offload_optimizer.device": "train.offload"} if settings.offload else {})
+    for key, source in rules.items():
+        if (theirs := _find(own, key)) not in (None, _find(ours, key)):
+            raise UserError(
+                f"train.deepspeed: {key} is {json.dumps(theirs)} in {settings.deepspeed}, but "
+                f'{json.dumps(_find(ours, key))} by {source}. Change that, or write "auto" in the file.'
+            )
+    return _merged(ours, own)
+
+
+def offloads(config: dict[str, Any], what: str) -> bool:
+    """`what` is `optimizer` or `param`."""
+    return bool(_find(config, f"zero_optimization.offload_{what}.device") == "cpu")
