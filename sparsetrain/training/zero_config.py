@@ -85,7 +85,11 @@ def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dic
         "gradient_clipping": settings.clip,
         "bf16": {"enabled": precision == "bf16"},
         "fp16": {"enabled": precision == "fp16"},
-        "zero_optimization": {"stage": zero_stage(settings), "overlap_comm": ranks > 1},
+        "zero_optimization": {
+            "stage": zero_stage(settings),
+            "overlap_comm": ranks > 1,
+            "memory_efficient_linear": False,  # it would replace F.linear in the whole process, and break graphs
+        },
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the user's machine
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice a micro-batch

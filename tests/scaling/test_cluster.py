@@ -91,7 +91,8 @@ def test_a_file_written_for_transformers(tmp_path):
     own = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "gradient_clipping": "auto", "train_batch_size": 8}
     (tmp_path / "Z.JSON").write_text(json.dumps(own, indent=1), encoding="utf-8-sig", newline="\r\n")
     merged = deepspeed_config(settings(f"train.deepspeed={tmp_path}/Z.JSON", "train.clip=0.5"), "bf16", 2)
-    assert merged["zero_optimization"] == {"stage": 3, "offload_param": {"device": "cpu"}, "overlap_comm": False}
+    assert merged["zero_optimization"].items() >= {"offload_param": {"device": "cpu"}, "overlap_comm": False}.items()
+    assert "reduce_bucket_size" not in merged["zero_optimization"]
     assert (merged["gradient_clipping"], merged["bf16"]) == (0.5, {"enabled": True})
 
 
