@@ -33,6 +33,7 @@ class _Stopwatch(Callback):
         self.sparsity: dict[str, float] = {}
         self._losses: list[torch.Tensor] = []
         self._start: float | None = None
+        self._left_over = torch.cuda.memory_allocated()  # the compiler holds on to a model that ZeRO has hooked
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if self._start is None and trainer.global_step == _WARMUP:
@@ -50,7 +51,7 @@ class _Stopwatch(Callback):
             steps = trainer.max_steps - _WARMUP
             self.figures = {
                 "ms_per_step": (now(pl_module.device) - self._start) * 1e3 / steps,
-                "peak_memory_gib": peak_memory(pl_module.device) / 2**30,
+                "peak_memory_gib": (peak_memory(pl_module.device) - self._left_over) / 2**30,
                 "loss": torch.stack(self._losses).sum().item() / steps,
             }
             if statistics := step_statistics(trainer):
@@ -59,9 +60,9 @@ class _Stopwatch(Callback):
 
 
 def _time_steps(subject: Subject, ffn: str) -> _Stopwatch:
+    gc.collect()  # the last model must not count in this one's memory
     config, stopwatch = subject.config, _Stopwatch()
     callbacks: list[Callback] = [SparsityControl(config.sparsity), stopwatch] if ffn == "sparse" else [stopwatch]
-    gc.collect()  # the last model must not count in this one's memory
     fit(subject.module(ffn, config.train.compile), config, choose_hardware(config.train), callbacks)
     return stopwatch
 

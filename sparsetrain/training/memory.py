@@ -10,7 +10,6 @@ from sparsetrain.training.schema import Config
 from sparsetrain.training.zero_config import deepspeed_config, offloads
 
 _LOGITS_PER_CHUNK = 2**28
-_BUCKET = 5e8  # DeepSpeed's default, in numbers
 
 
 class Memory(NamedTuple):
@@ -32,6 +31,7 @@ def _activations(config: Config, architecture: PreTrainedConfig, tokens: int, na
     ffn = (3 if architecture.model_type != "arcee" else 1) * architecture.intermediate_size
     layer = 2 * hidden * wide + (2 * hidden + attention + ffn) * narrow
     kept = layers * hidden * wide + layer if config.train.activation_checkpointing else layers * layer
+    kept += layer  # one layer's gradients, as backward passes through it
     loss = 2 * narrow * min(tokens * architecture.vocab_size, _LOGITS_PER_CHUNK) + 4 * architecture.vocab_size * hidden
     return float(tokens * (kept + hidden * (wide + 2 * narrow)) + loss)
 
@@ -54,7 +54,7 @@ def estimate_memory(config: Config, architecture: PreTrainedConfig, ranks: int, 
     layer = count / architecture.num_hidden_layers
     weights = narrow * (count if stage < 3 else (0 if offloads(zero, "param") else share) + min(3 * layer, count))
     summed = (4 if accumulation > 1 else narrow) * (count if stage == 1 else 0 if on_host else share)
-    bucket = narrow * float(zero["zero_optimization"].get("reduce_bucket_size", _BUCKET))
+    bucket = narrow * float(zero["zero_optimization"]["reduce_bucket_size"]) * (2 if ranks > 1 else 1)
     optimizer = 0 if on_host else 12 * share
     activations = _activations(config, architecture, tokens, narrow, narrow)
     lasting = summed if accumulation > 1 or stage == 3 else 0

@@ -1,5 +1,6 @@
 """The LightningModule: a causal language model, its loss, its optimizer and its batches."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedConfig
 
@@ -47,14 +49,14 @@ class LanguageModel(LightningModule):
         if config.model.ffn == "sparse" and config.sparsity.relu_steps is not None:
             for layer in self.model.model.layers:
                 layer.mlp.start_from_silu()
-        if config.train.activation_checkpointing:
-            renamed = getattr(self.model, "activation_checkpointing_enable", None)  # in newer transformers
-            (renamed or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
         if hardware.compile:
             # Block by block: all layers share one graph for each path, so depth costs no compile time.
             # ZeRO-3's hooks lie around `forward`, and so stay outside.
             for part in (*self.model.model.layers, self.model.model.norm):
                 part.forward = torch.compile(part.forward, dynamic=False)
+        # Around the compiled graph. That of `transformers` would lie inside it, and keep it from compiling.
+        for layer in self.model.model.layers if config.train.activation_checkpointing else ():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(self, batch: Batch) -> Tensor:
         hidden = self.model.model(input_ids=batch["input_ids"], use_cache=False).last_hidden_state

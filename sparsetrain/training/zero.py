@@ -34,6 +34,7 @@ def import_deepspeed(device: torch.device) -> Any:
     except ImportError as error:
         raise UserError(f"ZeRO needs the deepspeed package, which did not load: {error}") from error
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles for a minute
+    deepspeed.utils.nvtx.enable_nvtx = False  # 500 profiler marks a step, where the host is what ZeRO-3 waits for
     return deepspeed
 
 

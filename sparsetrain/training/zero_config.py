@@ -77,7 +77,7 @@ def zero_stage(settings: TrainSettings) -> int:
 
 
 def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dict[str, Any]:
-    micro_batch, accumulation = settings.split(ranks)
+    (micro_batch, accumulation), stage = settings.split(ranks), zero_stage(settings)
     ours: dict[str, Any] = {
         "train_batch_size": settings.batch_size,
         "train_micro_batch_size_per_gpu": micro_batch,
@@ -86,8 +86,10 @@ def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dic
         "bf16": {"enabled": precision == "bf16"},
         "fp16": {"enabled": precision == "fp16"},
         "zero_optimization": {
-            "stage": zero_stage(settings),
+            "stage": stage,
             "overlap_comm": ranks > 1,
+            "reduce_bucket_size": 200_000_000,  # the default holds a whole small model, so nothing would overlap
+            "contiguous_gradients": stage < 3,  # stage 3 copies them into one message anyway
             "memory_efficient_linear": False,  # it would replace F.linear in the whole process, and break graphs
         },
         "zero_allow_untested_optimizer": True,

@@ -92,7 +92,7 @@ def test_a_file_written_for_transformers(tmp_path):
     (tmp_path / "Z.JSON").write_text(json.dumps(own, indent=1), encoding="utf-8-sig", newline="\r\n")
     merged = deepspeed_config(settings(f"train.deepspeed={tmp_path}/Z.JSON", "train.clip=0.5"), "bf16", 2)
     assert merged["zero_optimization"].items() >= {"offload_param": {"device": "cpu"}, "overlap_comm": False}.items()
-    assert "reduce_bucket_size" not in merged["zero_optimization"]
+    assert merged["zero_optimization"]["reduce_bucket_size"] > 0
     assert (merged["gradient_clipping"], merged["bf16"]) == (0.5, {"enabled": True})
 
 

@@ -105,9 +105,10 @@ def test_ways_to_save_time_or_memory(tmp_path, pair, alone, strategy, extra):
     assert_same(table, tmp_path, alone(*UNCLIPPED, twists=(cases.plain_sgd,)), 1e-5)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3"])
-def test_all_layers_share_one_graph_for_each_path(tmp_path, pair, strategy):
+@pytest.mark.parametrize(("strategy", "recompute"), [("ddp", False), ("zero2", True), ("zero3", False)])
+def test_all_layers_share_one_graph_for_each_path(tmp_path, pair, strategy, recompute):
     overrides = [*under(strategy, tmp_path), "model.layers=3", "train.micro_batch_size=2"]
+    overrides.append(f"train.activation_checkpointing={recompute}")
     assert pair(cases.count_graphs, tmp_path, *overrides) == (4, [])  # with the last norm's and the loss's
 
 

@@ -41,6 +41,7 @@ def dense(tmp_path_factory, gpu):
         "zero2 train.offload=true train.micro_batch_size=4",
         "zero3 train.offload=true",
         "zero3 train.compile=true",
+        "zero3 train.compile=true train.activation_checkpointing=true",
     ],
 )
 def test_the_kernels_give_the_dense_curve_and_the_run_continues(tmp_path, gpu, dense, case):

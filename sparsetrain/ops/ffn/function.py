@@ -1,6 +1,7 @@
 """`sparse_ffn`: autograd over two opaque operators, so that `torch.compile` traces it whole."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import math
@@ -42,6 +43,7 @@ class Passes(Protocol):
         """Return the gradients asked for, contiguous and each in its tensor's dtype."""
 
 
+@functools.cache
 def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Say why the Triton kernels cannot run, or return None if they can."""
     if device.type != "cuda" or torch.version.hip:
