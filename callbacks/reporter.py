@@ -1,6 +1,7 @@
 """What the logging callbacks share: one row a logged step, with a part from each."""
 
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from sparsetrain.common import run_files
+
+log = logging.getLogger(__name__)
 
 
 class Histogram(NamedTuple):
@@ -83,9 +86,20 @@ def _publish(trainer: Trainer, row: Row, step: int) -> None:
     with (folder / run_files.METRICS).open("a", encoding="utf-8") as file:
         file.write(json.dumps(line | {name: value._asdict() for name, value in histograms.items()}) + "\n")
     for logger in trainer.loggers:
-        pictures: dict[str, Any] = {}
         if isinstance(logger, WandbLogger):
-            import wandb
+            _log_to_wandb(logger, numbers, histograms, step)
+        else:
+            logger.log_metrics(numbers, step)
 
-            pictures = {name: wandb.Histogram(np_histogram=value) for name, value in histograms.items()}  # type: ignore[arg-type]
+
+def _log_to_wandb(logger: WandbLogger, numbers: dict[str, float], histograms: dict[str, Histogram], step: int) -> None:
+    """A scheduler's SIGTERM ends W&B's service too, just before the run has to save."""
+    import wandb
+
+    pictures: dict[str, Any] = {name: wandb.Histogram(np_histogram=value) for name, value in histograms.items()}  # type: ignore[arg-type]
+    try:
         logger.log_metrics(numbers | pictures, step)
+    except Exception as error:  # of its socket, its mailbox or its own
+        if not vars(logger).get("_sparsetrain_warned"):
+            vars(logger)["_sparsetrain_warned"] = True
+            log.warning("W&B takes no more metrics (%s). They still go to %s.", error, run_files.METRICS)

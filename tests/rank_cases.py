@@ -14,7 +14,7 @@ from runs import smoke
 from sparsetrain.nn import controller
 from sparsetrain.training import module
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.ranks import ALONE
+from sparsetrain.training.ranks import ALONE, _hosts
 from sparsetrain.training.strategies import _Started
 from sparsetrain.training.zero import import_deepspeed
 
@@ -159,3 +159,10 @@ def count_graphs(folder, *overrides, ranks):
     counters.clear()
     twisted(folder, "train.compile=true", *overrides, twists=[sparse_wins], ranks=ranks)
     return counters["stats"]["unique_graphs"], list(counters["graph_break"])
+
+
+def gather_between_hosts(ranks):
+    """One rank alone skips these messages."""
+    found = [None]
+    torch.distributed.all_gather_object(found, "word", _hosts(torch.distributed.group.WORLD))
+    return found

@@ -68,6 +68,8 @@ class SparsityController:
         if settings.relu_steps and not self._changing:
             log.warning("No block starts from SiLU, so sparsity.relu_steps only delays the penalty.")
         device = blocks[0]._relu_proj.weight.device
+        if any(block._relu_proj.weight.device != device for block in blocks):
+            raise UserError("The model's blocks are on several devices. To spread a model, use ranks and ZeRO-3.")
         self._neurons = torch.tensor([block.intermediate_size for block in blocks], device=device)
         self._hidden = torch.tensor([block.hidden_size for block in blocks], device=device)
         self._gated = torch.tensor([block._layers()[0] is not None for block in blocks], device=device)

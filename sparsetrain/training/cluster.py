@@ -1,11 +1,15 @@
 """Which ranks this process stands for, from the config and from what torchrun or SLURM has set."""
 
 import os
+import signal
 import subprocess
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.training.ranks import Ranks
+from sparsetrain.training.ranks import ALONE, Ranks
 from sparsetrain.training.schema import TrainSettings
+
+early_signals: list[int] = []
+"""SLURM's warnings that came before training began."""
 
 
 def _number(*names: str, default: int | None = None) -> int:
@@ -21,8 +25,9 @@ def _number(*names: str, default: int | None = None) -> int:
 
 
 def _slurm_tasks() -> int:
-    """How many tasks srun started. A batch script has a job's task count too, but is a single process."""
-    if "SLURM_PROCID" not in os.environ:
+    """How many tasks srun started. A batch script has a job's task count too, and so has a shell, but each is one."""
+    in_shell = "SLURM_PTY_PORT" in os.environ or os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    if "SLURM_PROCID" not in os.environ or in_shell:
         return 0
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     return 0 if in_script else _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
@@ -56,6 +61,8 @@ def _checked(ranks: Ranks, settings: TrainSettings, launcher: str) -> list[Ranks
 
 def local_ranks(settings: TrainSettings) -> list[Ranks]:
     """One if this process is a rank itself, and several if it has to start them."""
+    if settings.devices == settings.nodes == 1:
+        return [ALONE]
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         size, local_rank = _number("WORLD_SIZE", default=1), _number("LOCAL_RANK", default=0)
         guess = settings.devices or (size // (settings.nodes or 1) if "LOCAL_RANK" in os.environ else 1)
@@ -86,6 +93,12 @@ def slurm_job() -> str | None:
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         return f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
     return os.environ.get("SLURM_JOB_ID")
+
+
+def await_requeue() -> None:
+    """Keep SLURM's warning from killing a run that is still starting, and with it a chain of requeues."""
+    if slurm_job():
+        signal.signal(signal.SIGUSR1, lambda number, _: early_signals.append(number))
 
 
 def requeue(job: str) -> None:

@@ -1,5 +1,7 @@
 """Check what can be checked without reading the text or writing anything, and say what the run would need."""
 
+import dataclasses
+
 import torch
 from transformers import PreTrainedConfig
 
@@ -27,11 +29,13 @@ def _memory(config: Config, architecture: PreTrainedConfig, ranks: int, precisio
 
 def describe(config: Config) -> str:
     """Returns a valid config file. It may be meant for a machine with more GPUs than this one."""
-    hardware, ranks = choose_hardware(config.train), planned_size(config.train)
-    precision = hardware.precision
-    if config.train.precision == "auto" and config.train.accelerator == "auto" and hardware.device.type == "cpu":
-        precision = "bf16"
-    check_zero(config.train, hardware._replace(precision=precision), ranks)
+    settings, ranks, gpus = config.train, planned_size(config.train), torch.cuda.device_count()
+    elsewhere = not gpus and settings.accelerator != "cpu"
+    hardware = choose_hardware(
+        dataclasses.replace(settings, accelerator="cpu", precision="bf16") if elsewhere else settings
+    )
+    precision = hardware.precision if settings.precision == "auto" else settings.precision
+    check_zero(settings, hardware._replace(precision=precision), ranks)
     RunFolder(config.run.dir).check(config)
     for name in config.data.paths:
         find_source(name, config.data.text_field)
@@ -43,8 +47,8 @@ def describe(config: Config) -> str:
             notes.append(f"Counted with a vocabulary of {config.data.vocab_size}. {error}")
     if not config.data.paths:
         notes.append("Training needs data.path.")
-    if hardware.device.type == "cuda" and (config.train.devices or 1) > torch.cuda.device_count():
-        notes.append(f"This machine has only {torch.cuda.device_count()} GPU(s).")
+    if settings.accelerator != "cpu" and (settings.devices or 1) > gpus:
+        notes.append(f"This machine has {gpus or 'no'} GPU(s).")
     origin = Origin(config)
     architecture = origin.architecture(vocab_size)
     plan = [describe_model(config, architecture, ranks), *origin.remarks(architecture)]

@@ -58,6 +58,8 @@ def _stock_model(saved: _Saved, dtype: torch.dtype | None) -> PreTrainedModel:
         )
     if odd := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
         raise UserError(f"{saved.path} does not fit its run's model: they differ in {odd[0]}.")
+    if (saved.folder.path / run_files.MODEL / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(saved.folder.path / run_files.MODEL)
     return model
 
 

@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,7 +19,7 @@ import torch
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import route_messages
-from sparsetrain.training.cluster import local_ranks
+from sparsetrain.training.cluster import await_requeue, local_ranks
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
@@ -35,10 +36,9 @@ def _die_with_parent() -> None:
 
 def _rank_main(config: Config, ranks: Ranks, outcomes: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C to all; the launcher alone acts on it
+    await_requeue()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ["RANK"] = str(ranks.rank)  # Lightning reads it on import
-    if ranks.size == ranks.local_size:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     route_messages()
     from sparsetrain.training.run import train
 
@@ -46,6 +46,9 @@ def _rank_main(config: Config, ranks: Ranks, outcomes: Any) -> None:
         outcomes.put(("summary", train(config, ranks)))
     except (UserError, OSError) as error:
         outcomes.put(("error", str(error)[:10_000]))
+        raise SystemExit(1) from None
+    except Exception:  # most often a lost connection, which another rank's error explains
+        outcomes.put(("crash", traceback.format_exc()[-10_000:]))
         raise SystemExit(1) from None
 
 
@@ -62,7 +65,10 @@ def _forwarding_signals(processes: list[BaseProcess]) -> Iterator[list[int]]:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, passed)
 
-    before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
+    before = {
+        number: signal.signal(number, forward) for number in numbers if signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
         yield received
     finally:
@@ -78,13 +84,13 @@ def _wait(processes: list[BaseProcess], outcomes: Any) -> tuple[BaseProcess | No
         multiprocessing.connection.wait([process.sentinel for process in running], 0.5)
         for process in [process for process in running if process.exitcode is not None]:
             running.remove(process)
-            if process.exitcode and failed is None:
-                failed = process
-                stopped = process.exitcode > 128  # after a save, while rank 0 may still upload its metrics
-                deadline = deadline if stopped else time.monotonic() + _GRACE_SECONDS
+            failed = failed or (process if process.exitcode else None)
         while not outcomes.empty():
             kind, text = outcomes.get()
             told[kind] = told.get(kind) or text
+        # Above 128, a rank has saved and stopped, and rank 0 may still be uploading its metrics.
+        if told.keys() - {"summary"} or (failed and (failed.exitcode or 0) <= 128):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     return failed, told
 
 
@@ -107,17 +113,19 @@ def _run_ranks(config: Config, places: list[Ranks]) -> str:
                     process.join()
     if "error" in told:
         raise UserError(told["error"])
-    if failed is None:
+    if failed is None and "crash" not in told:
         return told["summary"]
-    code = failed.exitcode or 0
+    code = (failed.exitcode if failed else None) or 1
     if received or code > 128:
         raise SystemExit(128 + received[0] if received else code)
-    how = f"was killed by signal {-code}" if code < 0 else "failed with the error above"
-    raise UserError(f"{failed.name} {how}. Repeat the command to go on from the last checkpoint.")
+    if failed and code < 0:
+        raise UserError(f"{failed.name} was killed by signal {-code}. Repeat the command to go on from the last save.")
+    raise RuntimeError(f"A rank failed.\n\n{told.get('crash', '')}")
 
 
 def launch(config: Config) -> str:
     """Train in this process, or in one for each of `train.devices`. Returns the summary, which only rank 0 has."""
+    await_requeue()
     places = local_ranks(config.train)
     choose_hardware(config.train, places[-1])
     if places[0].local_size > 1 and "OMP_NUM_THREADS" not in os.environ:

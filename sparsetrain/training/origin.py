@@ -13,6 +13,7 @@ from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.config import continued_config, model_config
 from sparsetrain.training.export import open_architecture, open_model, open_tokenizer
+from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 
@@ -72,9 +73,17 @@ class Origin:
             config.sparsity.check_width(found.intermediate_size)
         return found
 
-    def load_weights(self, model: nn.Module) -> None:
-        if self._pretrained is not None and not self._own_copy:
-            model.load_state_dict(open_model(self._pretrained).state_dict())
+    def load_weights(self, model: nn.Module, ranks: Ranks) -> None:
+        """Also keeps the model's generation config for export: it may name an end token that nothing else does."""
+        if self._pretrained is None or self._own_copy:
+            return
+        pretrained = open_model(self._pretrained)
+        model.load_state_dict(pretrained.state_dict())
+        if ranks.first:
+            try:
+                pretrained.generation_config.save_pretrained(self._folder.path / run_files.MODEL)
+            except ValueError:
+                log.warning("transformers finds the generation config of %s invalid. We drop it.", self._pretrained)
 
     def remarks(self, architecture: PreTrainedConfig) -> list[str]:
         """Whatever overrules the config's keys, or changes what a model computes."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -42,14 +43,20 @@ class Ranks:
             yield
             return
         where: dict[str, Any] = {"init_method": self.meeting} if self.size > 1 else {"store": dist.HashStore()}
+        if self.size == 1 or self.meeting.startswith("file:"):  # all are on this node
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if gpu := device.type == "cuda":
             torch.cuda.set_device(device)
             where["device_id"] = device
         try:
             dist.init_process_group("nccl" if gpu else "gloo", rank=self.rank, world_size=self.size, **where)
-        except (dist.DistError, ValueError) as error:
-            reason = str(error).partition("\n")[0]
-            raise UserError(f"Rank {self.rank} of {self.size} could not meet the others: {reason}") from error
+            _hosts(dist.group.WORLD)
+        except (RuntimeError, ValueError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise UserError(
+                f"Rank {self.rank} of {self.size} could not meet the others: {reason}. Check MASTER_ADDR and "
+                "MASTER_PORT, and name the nodes' network in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+            ) from error
         yield
         dist.destroy_process_group()
 

@@ -91,7 +91,11 @@ def _logging_to_wandb(config: Config, run_id: str) -> Iterator[WandbLogger]:
         yield logger
         exit_code = 0
     finally:
-        run.finish(exit_code)
+        try:
+            run.finish(exit_code)
+        except Exception:  # its service is gone, which has been said; its exit hook would only fail again
+            with contextlib.suppress(Exception):
+                wandb.teardown(exit_code)
 
 
 def _train_in(
@@ -122,7 +126,7 @@ def _train_in(
     with contextlib.ExitStack() as stack:
         with ranks.together():
             module = LanguageModel(config, architecture, corpus.train, hardware)
-            origin.load_weights(module.model)
+            origin.load_weights(module.model, ranks)
             logger = stack.enter_context(_logging_to_wandb(config, folder.id)) if ranks.first else None
         fit(module, config, hardware, callbacks, logger, checkpoint)
         run: Any = logger and logger.experiment
@@ -142,8 +146,8 @@ def train(config: Config, ranks: Ranks = ALONE) -> str:
     origin.architecture()  # a bad model is refused before the text is read
     corpus = origin.corpus()
     architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
-    if ranks.size > ranks.local_size:
-        log.info("Waiting for all %d ranks.", ranks.size)
+    if ranks.size > 1 and not ranks.meeting.startswith("file:"):
+        log.info("Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.", ranks.size)
     with hardware.meet(), folder.opened(config, corpus, architecture, ranks):
         stopped, url = _train_in(folder, config, hardware, origin, corpus, architecture)
         with ranks.together():

@@ -17,10 +17,12 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, remove_partial, user_path, write_json, write_text
 from sparsetrain.common.versions import read_stamped, stamp
 from sparsetrain.data.corpus import Corpus
+from sparsetrain.models.load import explaining
 from sparsetrain.training.checkpoint_files import list_checkpoints
 from sparsetrain.training.config import flatten, load_config, to_yaml
 from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
+from sparsetrain.training.zero_config import own_settings
 
 _FORMAT, _VERSION = "run", 1
 # Keys that may differ when a run continues. Text and architecture are compared by content instead.
@@ -56,7 +58,8 @@ class RunFolder:
         return load_config(self.path / run_files.CONFIG, overrides or [])
 
     def architecture(self) -> PreTrainedConfig:
-        return AutoConfig.from_pretrained(self.path / run_files.MODEL, trust_remote_code=False)
+        with explaining(f"Cannot read the run's architecture in {self.path / run_files.MODEL}"):
+            return AutoConfig.from_pretrained(self.path / run_files.MODEL, trust_remote_code=False)
 
     def last_checkpoint(self) -> tuple[int, Path | None]:
         return max(list_checkpoints(self.path).items(), default=(0, None))
@@ -80,7 +83,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run.dir is {self.path}, which is a file.")
         if self.facts() is None:
-            if foreign := [name for name in run_files.WRITTEN_BY_US if (self.path / name).exists()]:
+            if foreign := [name for name in (*run_files.WRITTEN_BY_US, "config.json") if (self.path / name).exists()]:
                 raise self._another_run(f"it has {', '.join(foreign)}, which we did not write")
             return []
         if not self._has_results():
@@ -123,18 +126,21 @@ class RunFolder:
 
     def _start(self, config: Config, corpus: Corpus, architecture: PreTrainedConfig) -> None:
         """Set the folder up, or make it ready to continue from its last checkpoint."""
-        changes, facts = self.check(config), self.facts()
+        changes, facts, deepspeed = self.check(config), self.facts(), own_settings(config.train)
         if facts is not None and self._has_results():
             if facts["tokens"] != corpus.fingerprint:
                 raise self._another_run("it was trained on other text, or with another tokenizer")
             if differing := _differences(self.architecture(), architecture):
                 raise self._another_run(f"its model differs in {', '.join(differing)}")
+            if facts.get("deepspeed", {}) != deepspeed:
+                changes.append(f"DeepSpeed's JSON held {facts.get('deepspeed', {})}, now {deepspeed}")
+                write_json(self.path / run_files.MARKER, facts | {"deepspeed": deepspeed})
             for change in changes:
                 log.warning("Changed since the last start: %s.", change)
             self._rewind_metrics()
         else:
             facts = stamp(_FORMAT, _VERSION) | {"id": uuid.uuid4().hex[:12], "tokens": corpus.fingerprint}
-            write_json(self.path / run_files.MARKER, facts)
+            write_json(self.path / run_files.MARKER, facts | {"deepspeed": deepspeed})
             for name, part in {run_files.MODEL: architecture, run_files.TOKENIZER: corpus.tokenizer}.items():
                 shutil.rmtree(self.path / name, ignore_errors=True)  # of a start that took no step
                 with atomic(self.path / name) as folder:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from sparsetrain.callbacks.reporter import Reporter, Row
-from sparsetrain.training.cluster import slurm_job
+from sparsetrain.training.cluster import early_signals, slurm_job
 from sparsetrain.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,13 @@ class Stop(Reporter):
         # Lightning's check for SIGTERM would make the host wait for the GPU in every micro-batch.
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         numbers = [signal.SIGTERM, *([signal.SIGUSR1] if slurm_job() else [])]
-        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-            numbers.append(signal.SIGINT)
+        numbers += [number for number in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, self._note)  # the Trainer puts the earlier handlers back
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            self.signal = self._ranks.largest(self._received)
+            self.signal = self._ranks.largest(self._received or max(early_signals, default=0))
             if self.signal:
                 log.warning("Saving after this step, then stopping.")
 

@@ -34,6 +34,7 @@ def import_deepspeed(device: torch.device) -> Any:
     except ImportError as error:
         raise UserError(f"ZeRO needs the deepspeed package, which did not load: {error}") from error
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles for a minute
+    deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: None  # it prints whatever the log level
     deepspeed.utils.nvtx.enable_nvtx = False  # 500 profiler marks a step, where the host is what ZeRO-3 waits for
     return deepspeed
 
@@ -91,7 +92,10 @@ class Zero(DeepSpeedStrategy):
                 self._deepspeed.utils.set_z3_leaf_module(layer, True)
                 layer.forward = functools.partial(_releasing, layer, layer.forward)
             self._deepspeed.zero.register_external_parameter(module, module.model.lm_head.weight)  # the loss reads it
-        super().setup(trainer)
+        try:
+            super().setup(trainer)
+        except AssertionError as error:  # how it refuses settings that do not go together
+            raise UserError(f"DeepSpeed refuses its settings; see train.deepspeed. {error}") from error
 
     def teardown(self) -> None:
         if self.model is not self.lightning_module:

@@ -1,9 +1,10 @@
 """The config that DeepSpeed gets: ours, with the user's own JSON laid over it."""
 
+import difflib
 import json
 from typing import Any
 
-from sparsetrain.common.errors import UserError, suggest
+from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.text import read_small_text
 from sparsetrain.training.schema import TrainSettings
@@ -22,14 +23,16 @@ _REFUSED = {
     "optimizer": "The optim keys set it.",
     "scheduler": "The optim keys set it.",
     "bfloat16": "Write bf16.",
+    "zero_optimization.cpu_offload": "Set train.offload=true.",
     "torch_autocast": "train.precision sets it.",
-    "zero_optimisation": suggest("zero_optimisation", ["zero_optimization"]),
 }
+# DeepSpeed ignores what it does not know at the top level.
+_OFTEN_WRITTEN = {key.partition(".")[0] for key in (*_OURS, *_REFUSED)} | {"communication_data_type", "data_types"}
 
 
 def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:
     """Files written for `transformers` leave values to the trainer with "auto"."""
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in tree.items() if v != "auto"}
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in tree.items() if v not in ("auto", None)}
 
 
 def _find(tree: Any, key: str) -> Any:
@@ -43,7 +46,8 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return base | over | both
 
 
-def _own_file(settings: TrainSettings) -> dict[str, Any]:
+def own_settings(settings: TrainSettings) -> dict[str, Any]:
+    """What the user's file sets."""
     if settings.deepspeed is None:
         return {}
     path = user_path(settings.deepspeed)
@@ -55,8 +59,11 @@ def _own_file(settings: TrainSettings) -> dict[str, Any]:
     if own is None or not all(isinstance(own.get(key, {}), dict) for key in ("zero_optimization", "bf16", "fp16")):
         raise UserError(f"train.deepspeed: {path} must hold an object, and so must its zero_optimization, bf16, fp16.")
     for key, advice in _REFUSED.items():
-        if key in own:
+        if _find(own, key) not in (None, False):
             raise UserError(f"train.deepspeed: remove {key} from {path}. {advice}")
+    for key in own.keys() - _OFTEN_WRITTEN:
+        if nearest := difflib.get_close_matches(key, _OFTEN_WRITTEN, 1, 0.9):
+            raise UserError(f"train.deepspeed: DeepSpeed has no key {key}. Did you mean {nearest[0]}?")
     if any(_find(own, f"zero_optimization.offload_{what}.device") == "nvme" for what in ("optimizer", "param")):
         raise UserError(f"train.deepspeed: {path} offloads to NVMe, which our checkpoints cannot follow. Use cpu.")
     return own
@@ -68,7 +75,7 @@ def zero_stage(settings: TrainSettings) -> int:
         return int(settings.strategy[-1])
     if not settings.offload and settings.deepspeed is None:
         return 0
-    stage = _find(_own_file(settings), "zero_optimization.stage")
+    stage = _find(own_settings(settings), "zero_optimization.stage")
     if stage not in (None, 1, 2, 3):
         raise UserError(
             f"train.deepspeed: the stage must be 1, 2 or 3, not {stage!r}. For none, use train.strategy=ddp."
@@ -100,7 +107,7 @@ def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dic
         ours["data_types"] = {"grad_accum_dtype": "fp32"}
     if settings.offload:
         ours["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
-    own = _own_file(settings)
+    own = own_settings(settings)
     rules = _OURS | ({"zero_optimization.offload_optimizer.device": "train.offload"} if settings.offload else {})
     for key, source in rules.items():
         if (theirs := _find(own, key)) not in (None, _find(ours, key)):

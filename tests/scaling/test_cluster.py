@@ -44,6 +44,8 @@ def set_variables(monkeypatch, variables):
         ),
         (f"{SLURM} ENVIRONMENT=BATCH SLURM_NTASKS=8 SLURM_PROCID=0", [], [Ranks(meeting="")]),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=1", [], [Ranks(meeting="")]),
+        (f"{SRUN} SLURM_PTY_PORT=1", [], [Ranks(meeting="")]),
+        (SRUN, ["train.devices=1", "train.nodes=1"], [Ranks()]),
         ("NODE_RANK=1 MASTER_ADDR=::1 MASTER_PORT=5", ["train.nodes=2"], [Ranks(1, 2, 0, 1, "tcp://[::1]:5")]),
     ],
 )
@@ -88,7 +90,7 @@ def test_what_auto_means(tmp_path):
 
 def test_a_file_written_for_transformers(tmp_path):
     zero = {"stage": 3, "offload_param": {"device": "cpu"}, "reduce_bucket_size": "auto", "overlap_comm": False}
-    own = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "gradient_clipping": "auto", "train_batch_size": 8}
+    own = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "gradient_clipping": None, "train_batch_size": 8}
     (tmp_path / "Z.JSON").write_text(json.dumps(own, indent=1), encoding="utf-8-sig", newline="\r\n")
     merged = deepspeed_config(settings(f"train.deepspeed={tmp_path}/Z.JSON", "train.clip=0.5"), "bf16", 2)
     assert merged["zero_optimization"].items() >= {"offload_param": {"device": "cpu"}, "overlap_comm": False}.items()
@@ -104,6 +106,8 @@ def test_a_file_written_for_transformers(tmp_path):
         ('{"gradient_clipping": 0.3}', "gradient_clipping is 0.3 in .*, but 1.0 by train.clip"),
         ('{"zero_optimization": {"stage": 3}}', "stage is 3 in .*, but 2 by train.strategy"),
         ('{"fp16": {"enabled": true}}', "by train.precision"),
+        ('{"gradient_cliping": 0.3}', "Did you mean gradient_clipping"),
+        ('{"zero_optimization": {"cpu_offload": true}}', "train.offload=true"),
         ('{"optimizer": {"type": "Lamb"}}', "remove optimizer"),
         ('{"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}', "NVMe"),
         ('{"zero_optimization": {"overlap_com": true}}', "DeepSpeed refuses it.*overlap_com"),
@@ -118,10 +122,18 @@ def test_a_bad_deepspeed_file_starts_no_work(tmp_path, pair, content, message):
 
 def test_a_dry_run_estimates_memory_for_a_cluster_elsewhere():
     def peak(*overrides):
-        config = load_config("1.5b", ["data.tokenizer=null", "train.devices=8", "train.nodes=8", *overrides])
+        config = load_config(
+            "1.5b", ["data.tokenizer=null", "train.accelerator=gpu", "train.devices=8", "train.nodes=8", *overrides]
+        )
         return float(re.search(r"Estimated peak memory per GPU: ([\d.]+) GiB for \w+ on 64", describe(config))[1])
 
     peaks = [peak(f"train.strategy={strategy}") for strategy in ("ddp", "zero1", "zero3")]
     assert peaks == sorted(peaks, reverse=True)
     assert peaks[0] - peaks[2] > 16 * 1.5e9 / 2**30 * 0.9  # nearly all of weights, gradients and moments
     assert peak("train.activation_checkpointing=true") < 0.6 * peaks[0]
+
+
+def test_settings_that_deepspeed_refuses_only_together(tmp_path, pair):
+    (tmp_path / "z.json").write_text('{"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}}')
+    with pytest.raises(UserError, match="DeepSpeed refuses"):
+        pair(smoke, tmp_path / "run", "train.strategy=zero3", f"train.deepspeed={tmp_path}/z.json")

@@ -133,6 +133,26 @@ def test_slurms_signal_saves_and_requeues(tmp_path, start, losses):
     assert_curve(tmp_path / "run", losses)
 
 
+def test_slurms_signal_during_the_start_is_kept(tmp_path, start):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    process = start(*ENDLESS, SLURM_JOB_ID="77", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert process.stderr.readline().startswith(("Text:", "Train", "Tokenizing"))
+    process.send_signal(signal.SIGUSR1)
+    finish(process, 128 + signal.SIGUSR1)
+    assert (tmp_path / "asked").read_text() == "requeue 77\n"
+
+
+def test_sigterm_to_every_process_of_the_job_saves(tmp_path, start):
+    process = start(*ENDLESS, "wandb.mode=offline")
+    wait_for_steps(tmp_path / "run", process)
+    job = psutil.Process(process.pid)
+    for each in [*job.children(recursive=True), job]:  # W&B's service is among them
+        each.terminate()
+    assert "Traceback" not in finish(process, 128 + signal.SIGTERM)[1]
+    assert last_checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
+
+
 def test_when_a_rank_dies_none_is_left(tmp_path, start):
     process = start("train.devices=2", *ENDLESS)
     wait_for_steps(tmp_path / "run", process)

@@ -153,3 +153,9 @@ def test_a_changed_config_is_named(sharded, pair, caplog):
         pair(twisted, sharded, "train.strategy=zero2", "train.batch_size=4")
     twisted(sharded, "train.steps=7")
     assert "train.strategy was 'zero2', now 'auto'" in caplog.text
+
+
+def test_a_changed_deepspeed_file_is_named(tmp_path, pair, caplog):
+    pair(twisted, tmp_path / "run", "train.steps=1", *under("zero1", tmp_path, reduce_bucket_size=12345))
+    twisted(tmp_path / "run", "train.steps=2")
+    assert "DeepSpeed's JSON held {'zero_optimization': {'reduce_bucket_size': 12345" in caplog.text

@@ -46,7 +46,7 @@ def dense(tmp_path_factory, gpu):
 )
 def test_the_kernels_give_the_dense_curve_and_the_run_continues(tmp_path, gpu, dense, case):
     strategy, *extra = case.split()
-    overrides = [*ON_GPU, *under(strategy, tmp_path), *extra]
+    overrides = [*ON_GPU, *under(strategy, tmp_path, overlap_comm=True), *extra]  # as on several ranks
     twists = [cases.kernels_only, cases.sparse_wins]
     table, dtypes = gpu(twisted, tmp_path, *overrides, twists=twists)
     assert len(dtypes) >= 2 * 18
@@ -82,3 +82,7 @@ def test_revival_reaches_the_weights_on_the_gpu(tmp_path, gpu, case):
     assert torch.isclose(*gates, rtol=0.01, atol=1e-6).all(1).float().mean() > 0.95  # rounding flips a few neurons
     assert column(table, "train/l1") == pytest.approx(column(expected, "train/l1"), rel=0.03)
     assert min(column(table, "sparsity/dead")) > 0.05
+
+
+def test_hosts_talk_beside_nccl(gpu):
+    assert gpu(cases.gather_between_hosts) == ["word"]

@@ -79,3 +79,14 @@ def test_a_relu_model_goes_on_as_one(tmp_path):
     assert twisted(tmp_path / "second", *start)[0][0]["val/loss"] == pytest.approx(table[-1]["val/loss"], rel=1e-6)
     with pytest.raises(UserError, match="computes ReLU already"):
         twisted(tmp_path / "third", *start, "model.ffn=silu")
+
+
+def test_the_generation_config_survives_and_the_source_is_no_run_dir(tmp_path, silu):
+    source = shutil.copytree(silu[0] / "model", tmp_path / "source")
+    (source / "generation_config.json").write_text('{"eos_token_id": [0, 5]}')
+    start = [f"model.pretrained={source}", "model.ffn=silu", "train.steps=1"]
+    with pytest.raises(UserError, match=r"it has config\.json"):
+        twisted(source, *start)
+    twisted(tmp_path / "run", *start)
+    export(str(tmp_path / "run"), tmp_path / "out", None)
+    assert open_model(tmp_path / "out").generation_config.eos_token_id == [0, 5]
