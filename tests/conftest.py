@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["SPARSETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["SPARSETRAIN_ATLAS"] = str(tmp_path_factory.mktemp("atlas") / "atlas.json")
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +33,14 @@ def seeded():
 def kernel_device(monkeypatch):
     """A device on which `sparse_ffn` can only run the Triton kernels: a GPU, or the interpreter."""
     pytest.importorskip("triton")
+    from sparsetrain.common import devices
     from sparsetrain.ops.ffn import function, torch_passes
 
     monkeypatch.setattr(torch_passes, "forward", lambda *_: pytest.fail("fell back to plain torch"))
     if torch.cuda.is_available():
         return "cuda"
     monkeypatch.setattr(function, "kernel_obstacle", lambda *_: None)
+    monkeypatch.setattr(devices, "obstacle", lambda _: None)
     return "cpu"
 
 
@@ -48,3 +51,16 @@ def pair(tmp_path_factory):
     group = RankGroup(2, tmp_path_factory)
     yield group
     group.close()
+
+
+@pytest.fixture
+def own_atlas(tmp_path, monkeypatch):
+    """An empty atlas of the user's, and none that ships."""
+    from sparsetrain.atlas import records, zones
+
+    (tmp_path / "shipped.json").write_text('{"format": "sparsetrain/atlas", "version": 1, "records": []}')
+    monkeypatch.setattr(records, "SHIPPED", tmp_path / "shipped.json")
+    monkeypatch.setenv("SPARSETRAIN_ATLAS", str(tmp_path / "own" / "atlas.json"))
+    zones.forget()
+    yield records.own_file()
+    zones.forget()

@@ -32,7 +32,7 @@ _COLUMNS = {
 }
 
 
-def _baseline(x: Tensor, gate: Tensor | None, up: Tensor, down: Tensor) -> Tensor:
+def baseline_ffn(x: Tensor, gate: Tensor | None, up: Tensor, down: Tensor) -> Tensor:
     """The block with no L1 term and no statistics: less work than the sparse one is given."""
     return F.linear(F.linear(x, up).relu() if gate is None else F.linear(x, gate).relu() * F.linear(x, up), down)
 
@@ -101,7 +101,7 @@ def bench_ffn(
     else:
         counts = nonzeros or [neurons * count / 5632 for count in (15, 30, 60, 120, 240)]
         layers = (synthetic_layer(size, hidden, neurons, count, gated, device) for count in counts)
-    baseline = torch.compile(_baseline, dynamic=False) if gpu else _baseline
+    baseline = torch.compile(baseline_ffn, dynamic=False) if gpu else baseline_ffn
     rows = []
     setup: dict[str, Any] = {}
     with progress("Measuring") as bar:

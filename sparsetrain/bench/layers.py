@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetrain.bench.runs import load_subject
 from sparsetrain.common.errors import UserError
 
 _NEURON_SPREAD = 0.4  # of the neurons' thresholds, in standard deviations of a pre-activation
@@ -66,7 +65,7 @@ def _fitted(fires: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
     return x.detach(), first.detach()
 
 
-def mask_layers(path: Path, tokens: int | None, hidden: int, gated: bool, device: torch.device) -> Iterator[Layer]:
+def read_masks(path: Path, tokens: int | None, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     try:
         archive = np.load(path, allow_pickle=False)
         masks = dict(archive) if isinstance(archive, np.lib.npyio.NpzFile) else {}
@@ -75,12 +74,18 @@ def mask_layers(path: Path, tokens: int | None, hidden: int, gated: bool, device
     if not masks or any(getattr(m, "dtype", None) != np.uint8 or m.ndim != 2 or not m.size for m in masks.values()):
         raise UserError(f"{path} must hold one array a layer, each np.packbits(fired[tokens, neurons], axis=1).")
     for name, packed in masks.items():
-        fires = torch.from_numpy(np.unpackbits(packed[:tokens], axis=1)).to(device).bool()
+        yield name, torch.from_numpy(np.unpackbits(packed[:tokens], axis=1)).to(device).bool()
+
+
+def mask_layers(path: Path, tokens: int | None, hidden: int, gated: bool, device: torch.device) -> Iterator[Layer]:
+    for name, fires in read_masks(path, tokens, device):
         yield _completed(name, *_fitted(fires, hidden), gated)
 
 
 def run_layers(run: Path, tokens: int, device: torch.device) -> Iterator[Layer]:
     """Each block's weights, with what it receives on the run's training text."""
+    from sparsetrain.bench.runs import load_subject  # with Lightning, which takes seconds
+
     subject = load_subject(str(run), [])
     module, inputs = subject.module("sparse", compile=False), []
     blocks = [layer.mlp for layer in module.model.model.layers]

@@ -9,8 +9,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from sparsetrain.common.devices import device_name
 from sparsetrain.common.errors import UserError
-from sparsetrain.training.hardware import device_name
+
+
+def print_table(columns: dict[str, tuple[str, str]], rows: list[dict[str, Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading, _ in columns.values():
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*("" if row.get(key) is None else style.format(row[key]) for key, (_, style) in columns.items()))
+    Console(markup=False, highlight=False, emoji=False, width=200).print(table)
 
 
 @dataclass
@@ -30,13 +39,8 @@ class Report:
         if as_json:
             print(json.dumps(setup | {"rows": self.rows} | self.summary | {"correct": not self.wrong}, indent=2))
         else:
-            table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-            for heading, _ in self.columns.values():
-                table.add_column(heading, justify="right")
-            for row in self.rows:
-                table.add_row(*(style.format(row[key]) for key, (_, style) in self.columns.items()))
-            console = Console(markup=False, highlight=False, emoji=False, width=160)
-            console.print(", ".join(f"{key} {value}" for key, value in setup.items()), table)
-            console.print(", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in self.summary.items()))
+            print(", ".join(f"{key} {value}" for key, value in setup.items()))
+            print_table(self.columns, self.rows)
+            print(", ".join(f"{key.replace('_', ' ')} {value:.3f}" for key, value in self.summary.items()))
         if self.wrong:
             raise UserError(f"Wrong result: {self.wrong}.")

@@ -5,11 +5,10 @@ from typing import Annotated
 
 import typer
 
+from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, AsJson, Dtype, Seconds, parse_problems, usual_dtype
 from sparsetrain.cli.train import Overrides
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed against dense PyTorch.", rich_markup_mode=None)
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 
 @app.command()
@@ -43,3 +42,35 @@ def train(
     from sparsetrain.bench.train import bench_train
 
     bench_train(source, overrides or [], steps).show(as_json)
+
+
+@app.command()
+def gram(
+    size: Annotated[list[str] | None, typer.Option(help=GRAM_HELP)] = None,
+    masks: Annotated[Path | None, typer.Option(help="An .npz of firing masks, for the path from TwELL.")] = None,
+    dtype: Dtype = None,
+    seconds: Seconds = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time XᵀX on each path, and check its results."""
+    from sparsetrain.bench.gram import bench_gram
+    from sparsetrain.common.devices import fastest_device
+
+    dtype = usual_dtype(dtype)
+    bench_gram(parse_problems("gram", size, dtype), masks, dtype, fastest_device(), seconds).show(as_json)
+
+
+@app.command()
+def matmul(
+    size: Annotated[list[str] | None, typer.Option(help=MATMUL_HELP)] = None,
+    dtype: Dtype = None,
+    seconds: Seconds = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time Strassen's products, forced and as the atlas chooses, and check their results."""
+    from sparsetrain.bench.matmul import bench_matmul, usual_problems
+    from sparsetrain.common.devices import fastest_device
+
+    device = fastest_device()
+    problems = parse_problems("matmul", size, usual_dtype(dtype)) or usual_problems(device, dtype)
+    bench_matmul(problems, device, seconds).show(as_json)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+_SHORT_MS = 3.0
+
 
 def now(device: torch.device) -> float:
     """Seconds, once the device has finished what it was given."""
@@ -53,3 +55,25 @@ def _queue_timed(call: Callable[[], object], busy: torch.Tensor) -> tuple[torch.
     call()
     end.record()
     return start, end
+
+
+def sustained_ms(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[list[float]]:
+    """Return each call's time in each of four rounds, which take the calls in turns, forward and backward.
+
+    A GPU lowers its clock only after some time at its power limit. So a call runs for `seconds` on end,
+    and only the second half counts. Calls too short to keep a GPU busy are timed by `median_ms`.
+    """
+    longest = max(guesses := median_ms(calls, device, 1))
+    if device.type == "cuda" and longest < _SHORT_MS:
+        return [list(times) for times in zip(*(median_ms(calls, device, 15) for _ in range(4)), strict=True)]
+    found: list[list[float]] = [[] for _ in calls]
+    for turn in range(4):
+        for index in range(len(calls))[:: -1 if turn % 2 else 1]:
+            count = max(round(500 * seconds / guesses[index]), 1)
+            for _ in range(count):
+                calls[index]()
+            start = now(device)
+            for _ in range(count):
+                calls[index]()
+            found[index].append((now(device) - start) * 1e3 / count)
+    return found

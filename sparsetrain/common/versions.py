@@ -7,6 +7,10 @@ from typing import Any
 from sparsetrain.common.errors import UserError
 
 
+class NewerFormatError(UserError):
+    """The file is sound, but a later release wrote it."""
+
+
 def stamp(name: str, version: int) -> dict[str, Any]:
     return {"format": f"sparsetrain/{name}", "version": version}
 
@@ -17,7 +21,7 @@ def check_format(stored: object, name: str, version: int, what: str) -> None:
     if not isinstance(stored, dict) or stored.get("format") != expected or not isinstance(stored.get("version"), int):
         raise UserError(f"{what} is not a sparsetrain {name}.")
     if stored["version"] > version:
-        raise UserError(
+        raise NewerFormatError(
             f"{what} has format version {stored['version']}, and this release reads up to {version}. "
             "Upgrade sparsetrain."
         )

@@ -34,6 +34,9 @@ class Tuning(NamedTuple):
     rows: Tiles
     paired_columns: Tiles
     columns: Tiles
+    gram: Tiles
+    strassen: Tiles
+    strassen_int8: Tiles
 
 
 HOPPER = Tuning(
@@ -44,6 +47,9 @@ HOPPER = Tuning(
     rows=Tiles(256, 64, 8, 5),
     paired_columns=Tiles(256, 64, 8, 5),
     columns=Tiles(128, 64, 4, 7),
+    gram=Tiles(256, 64, 8, 4),
+    strassen=Tiles(256, 64, 8, 4),
+    strassen_int8=Tiles(128, 64, 8, 4),
 )
 # Fits the 99 KiB of shared memory that every GPU from Ampere on gives a block.
 PORTABLE = Tuning(
@@ -54,6 +60,9 @@ PORTABLE = Tuning(
     rows=Tiles(128, 32, 4, 5),
     paired_columns=Tiles(128, 32, 4, 5),
     columns=Tiles(128, 32, 4, 5),
+    gram=Tiles(128, 32, 8, 4),
+    strassen=Tiles(128, 32, 8, 4),
+    strassen_int8=Tiles(128, 32, 8, 4),
 )
 
 

@@ -91,6 +91,15 @@ def load_architecture(source: str | Path) -> PreTrainedConfig:
     return _architecture(name, _read_config(name))
 
 
+def load_any_architecture(source: str | Path) -> PreTrainedConfig:
+    """The same for a model of any kind, such as an encoder. `source` may be a config.json itself."""
+    path = user_path(source)
+    name = _locate(path.parent if path.name == "config.json" else source)
+    values = _read_config(name)
+    with explaining(f"The config.json of {name} makes no model that transformers has"):
+        return stock_config(values) if is_twell(values) else AutoConfig.for_model(**values)
+
+
 def _optional_file(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 

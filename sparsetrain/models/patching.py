@@ -1,9 +1,6 @@
 """Swap our blocks into a loaded `transformers` model."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +14,7 @@ from sparsetrain.models.activation import name_activation
 from sparsetrain.models.blocks import InlineFFN, Layers, PatchedFFN
 from sparsetrain.models.padding import Padding
 from sparsetrain.nn import SparseFFN
+from sparsetrain.nn.report import PatchReport, explain
 
 # By class, because others have the same children and scale, clamp or normalise between them.
 _MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "ArceeMLP")
@@ -24,36 +22,6 @@ _INLINE = "OPTDecoderLayer"
 _FAMILIES = "Llama, Mistral, Qwen2, Qwen3, Arcee and OPT"
 _SILU = (nn.SiLU, SiLUActivation)
 _ALREADY = "it is a sparse block already"
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class PatchReport:
-    swapped: list[str]
-    """The blocks' names. OPT's go by their decoder layer."""
-    skipped: dict[str, str]
-    """The reason for each block that was left alone."""
-    from_silu: bool
-
-    def __str__(self) -> str:
-        total = len(self.swapped) + len(self.skipped)
-        lines = [f"Swapped {len(self.swapped)} of {total} feed-forward blocks{_listed(self.swapped, ': ')}."]
-        if self.from_silu:
-            lines.append("They compute SiLU until a controller has changed them to ReLU, over relu_steps.")
-        return "\n".join(lines + _explain(self.skipped))
-
-
-def _listed(names: list[str], before: str = "") -> str:
-    shown = names if len(names) <= 3 else [*names[:2], f"and {len(names) - 2} more"]
-    return before + ", ".join(shown) if names else ""
-
-
-def _explain(skipped: dict[str, str]) -> list[str]:
-    names = defaultdict(list)
-    for name, reason in skipped.items():
-        names[reason].append(name)
-    return [f"Skipped {_listed(group)}: {reason}." for reason, group in names.items()]
 
 
 class _Site(NamedTuple):
@@ -137,13 +105,12 @@ def patch(model: nn.Module, *, to_relu: bool = False) -> PatchReport:
     chosen = [site for site in sites if site.name not in skipped]
     silu = [site for site in chosen if type(site.activation) in _SILU]
     if not chosen and _ALREADY not in skipped.values():
-        reasons = " ".join(_explain(skipped)) or f"It has none that we know. We patch {_FAMILIES}."
+        reasons = " ".join(explain(skipped)) or f"It has none that we know. We patch {_FAMILIES}."
         raise UserError(f"No feed-forward block of {type(model).__name__} can be swapped. {reasons}")
     if any(site.decoder in {other.decoder for other in silu} for site in sites if site not in silu):
-        reasons = " ".join(_explain(skipped)) or "Some are ReLU already."
+        reasons = " ".join(explain(skipped)) or "Some are ReLU already."
         raise UserError(f"A config names one activation, so to_relu must change every block. {reasons}")
     for decoder in {site.decoder for site in chosen}:
         _swap(decoder, [site for site in sites if site.decoder is decoder], skipped)
-    report = PatchReport([site.name for site in chosen], skipped, bool(silu))
-    log.log(logging.WARNING if skipped else logging.INFO, "%s", report)
-    return report
+    note = "They compute SiLU until a controller has changed them to ReLU, over relu_steps." if silu else ""
+    return PatchReport([site.name for site in chosen], skipped, "feed-forward blocks", note).logged()

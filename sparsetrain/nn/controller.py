@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from sparsetrain.atlas.ffn import sparse_cost
+from sparsetrain.atlas.zones import ffn_correction
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, stamp
 from sparsetrain.nn.coefficient import Coefficient
@@ -73,6 +74,8 @@ class SparsityController:
         self._neurons = torch.tensor([block.intermediate_size for block in blocks], device=device)
         self._hidden = torch.tensor([block.hidden_size for block in blocks], device=device)
         self._gated = torch.tensor([block._layers()[0] is not None for block in blocks], device=device)
+        corrections = [ffn_correction(device, block.hidden_size, block.intermediate_size) for block in blocks]
+        self._correction = torch.tensor(corrections, device=device)
         self._exists = torch.arange(int(self._neurons.max()), device=device) < self._neurons[:, None]
         self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
         self._coefficient, self._chooser = Coefficient(settings, device), PathChooser(blocks)
@@ -142,7 +145,7 @@ class SparsityController:
                 block, seed = self.blocks[index], hash((self._seed, self._steps, index)) % 2**63
                 revive(block, dead[index, : block.intermediate_size], self.settings.revive_strength, seed, optimizer)
         if self.settings.path == "auto":
-            costs = sparse_cost(rates, self._neurons, self._hidden, tokens / calls, self._gated)
+            costs = sparse_cost(rates, self._neurons, self._hidden, tokens / calls, self._gated) * self._correction
             self._chooser.update(costs, self._steps)
         return statistics
 

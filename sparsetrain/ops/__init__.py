@@ -2,5 +2,7 @@
 
 from sparsetrain.ops.ffn.block import FfnOutput
 from sparsetrain.ops.ffn.function import sparse_ffn
+from sparsetrain.ops.gram import gram
+from sparsetrain.ops.matmul import matmul
 
-__all__ = ["FfnOutput", "sparse_ffn"]
+__all__ = ["FfnOutput", "gram", "matmul", "sparse_ffn"]

@@ -11,9 +11,10 @@ from transformers import PreTrainedConfig
 from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.callbacks.wandb_run import sync_command
 from sparsetrain.common import run_files
+from sparsetrain.common.devices import device_name
 from sparsetrain.common.progress import Bar, progress
 from sparsetrain.models.build import count_parameters
-from sparsetrain.training.hardware import Hardware, device_name
+from sparsetrain.training.hardware import Hardware
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 

@@ -51,10 +51,6 @@ class Hardware(NamedTuple):
         return _LIGHTNING[self.precision]
 
 
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-
-
 def strategy_for(settings: TrainSettings, ranks: int) -> str:
     if stage := zero_stage(settings):
         return f"zero{stage}"

@@ -1,4 +1,4 @@
-"""Compile every kernel that a training step launches, for a GPU that need not be there.
+"""Compile every kernel that a training step or a 16-bit product launches, for a GPU that need not be there.
 
 Run as a script, since the rest of the suite has Triton in interpreter mode. Prints one JSON list.
 """
@@ -10,9 +10,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from sparsetrain.formats import TwELL
 from sparsetrain.kernels import tiling
+from sparsetrain.kernels.gram_triangle import gram_triangle
+from sparsetrain.kernels.gram_twell import gram_twell
 from sparsetrain.ops.ffn import triton_passes
 from sparsetrain.ops.ffn.block import Block
+from sparsetrain.ops.strassen import triton_passes as strassen_passes
 
 
 class AbsentGpu:
@@ -35,6 +39,7 @@ def compile_instead_of_launching(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     triton.JITFunction.run = lambda self, *a, warmup, **k: compiled.append(launch(self, *a, warmup=True, **k))
     tiling.tuning = lambda device: tiling.HOPPER if capability == 90 else tiling.PORTABLE
+    tiling.multiprocessors = lambda device: 132
     return compiled
 
 
@@ -49,10 +54,18 @@ def step(hidden, neurons, dtype, gated, extras):
     triton_passes.backward(x, block, counted, saved, x, torch.zeros(()), True, True)
 
 
+def products(dtype):
+    x, out = torch.ones(4096, 512, dtype=dtype), torch.empty(1, 512, 512)
+    gram_triangle(x[None], out, add=True)
+    gram_twell(TwELL.from_dense(x[:8]), out[0], add=False)
+    strassen_passes.multiply(x.T, None, out[0], levels=1, add=False)
+
+
 if __name__ == "__main__":
     kernels = compile_instead_of_launching(int(sys.argv[1]))
     step(2048, 5632, torch.bfloat16, gated=True, extras=False)
     step(100, 200, torch.float16, gated=False, extras=True)
+    products(torch.bfloat16)
     facts = [
         {
             "name": kernel.name,

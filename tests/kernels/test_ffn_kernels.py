@@ -118,4 +118,5 @@ def test_kernels_compile_for_tensor_cores(capability, shared_kib, instruction):
     kernels = json.loads(done.stdout)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
     products = {"twell_gate_kernel", "union_sample_kernel", "union_rows_kernel", "union_columns_kernel"}
+    products |= {"gram_triangle_kernel", "strassen_kernel"}
     assert {kernel["name"] for kernel in kernels if kernel[instruction]} == products

@@ -1,18 +1,15 @@
 """`sparse_ffn`: autograd over two opaque operators, so that `torch.compile` traces it whole."""
 
-import contextlib
-import functools
 import importlib
-import importlib.util
 import math
 import warnings
-from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.dtypes import compute_dtype, wide_dtype
 from sparsetrain.ops.ffn.block import Block, FfnOutput, check_arguments, mean_over_tokens
@@ -43,18 +40,12 @@ class Passes(Protocol):
         """Return the gradients asked for, contiguous and each in its tensor's dtype."""
 
 
-@functools.cache
 def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Say why the Triton kernels cannot run, or return None if they can."""
-    if device.type != "cuda" or torch.version.hip:
-        return "the TwELL kernels need an NVIDIA GPU"
-    if dtype not in (torch.bfloat16, torch.float16):
-        return "the TwELL kernels take only bfloat16 or float16, so cast or use autocast"
-    if torch.cuda.get_device_capability(device)[0] < 8:
-        return "the TwELL kernels need an Ampere or newer GPU"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    return None
+    """Say why the TwELL kernels cannot run, or return None if they can."""
+    narrow = dtype in (torch.bfloat16, torch.float16)
+    return devices.obstacle(device) or (
+        None if narrow else "the kernels take only bfloat16 or float16, so cast or use autocast"
+    )
 
 
 def _passes(x: Tensor) -> Passes:
@@ -63,12 +54,6 @@ def _passes(x: Tensor) -> Passes:
         warnings.warn(f"sparse_ffn runs in plain torch, slowly: {obstacle}.", FallbackWarning, stacklevel=2)
     name = "torch_passes" if obstacle or x.shape[0] == 0 else "triton_passes"
     return cast(Passes, importlib.import_module(f"{__package__}.{name}"))
-
-
-@contextlib.contextmanager
-def _running_on(x: Tensor) -> Iterator[None]:
-    with torch.cuda.device(x.device if x.is_cuda else -1), torch.autocast(x.device.type, enabled=False):
-        yield
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -85,7 +70,7 @@ def _block(parameters: list[Tensor | None]) -> Block:
 @torch.library.custom_op("sparsetrain::sparse_ffn_forward", mutates_args=())
 def _forward(x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool) -> list[Tensor]:
     passes, block = _passes(x), _block(parameters)
-    with _running_on(x):
+    with devices.running_on(x):
         saved = passes.empty_saved(x, block) if save else []
         return [*passes.forward(x.contiguous(), block, _contiguous(counted), saved), *saved]
 
@@ -108,7 +93,7 @@ def _backward(
     for_input: bool,
     for_block: bool,
 ) -> list[Tensor]:
-    with _running_on(x):
+    with devices.running_on(x):
         dx, d_block = _passes(x).backward(
             x.contiguous(), _block(parameters), _contiguous(counted), saved, dy.contiguous(), d_l1, for_input, for_block
         )

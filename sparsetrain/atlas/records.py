@@ -1,0 +1,137 @@
+"""What was measured, and the files that keep it: the atlas that ships, and the user's own."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import logging
+import math
+import os
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import user_path, write_text
+from sparsetrain.common.versions import NewerFormatError, read_stamped, stamp
+
+_FORMAT, _VERSION = "atlas", 1
+_LARGEST_FILE = 2**26
+SHIPPED = Path(__file__).with_name("h100.json")
+DIMENSIONS = {"matmul": 3, "gram": 2, "ffn": 3}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One path at one size, against stock PyTorch."""
+
+    op: str
+    device: str
+    dtype: str
+    layout: str
+    """Of a product's two operands: `n` for one held by rows, `t` for a transposed one."""
+    shape: tuple[int, ...]
+    """matmul: (rows, columns, depth). gram: (features, tokens). ffn: (tokens, hidden, neurons)."""
+    density: float
+    path: str
+    stock_ms: float
+    speedup: float
+    noise: float
+    """How far the speed-up varied between rounds, as a share of it."""
+    error: float
+    stock_error: float
+    accurate: bool
+    libraries: str
+    expected_speedup: float = 1.0
+    """For `ffn`: what the built-in cost model predicted."""
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """A later record of the same place replaces this one."""
+        return self.op, self.device, self.dtype, self.layout, self.shape, round(self.density, 4), self.path
+
+
+@functools.cache
+def libraries() -> str:
+    try:
+        triton = importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        triton = "none"
+    torch_version, triton = (".".join(version.split(".")[:2]) for version in (torch.__version__, triton))
+    return f"torch {torch_version}, CUDA {torch.version.cuda or 'none'}, Triton {triton}"
+
+
+def own_file() -> Path:
+    default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "sparsetrain" / "atlas.json"
+    return user_path(os.environ.get("SPARSETRAIN_ATLAS") or default)
+
+
+def _record(stored: dict[str, Any]) -> Record:
+    record = dataclasses.replace(Record(**stored), shape=tuple(stored["shape"]))
+    texts = record.op, record.device, record.dtype, record.layout, record.path, record.libraries
+    positive = *record.shape, record.stock_ms, record.speedup, record.expected_speedup
+    others = record.density, record.noise, record.error, record.stock_error
+    if not (
+        all(isinstance(text, str) for text in texts)
+        and len(record.shape) == DIMENSIONS[record.op]
+        and all(0 < number < math.inf for number in positive)
+        and all(0 <= number < math.inf for number in others)
+        and isinstance(record.accurate, bool)
+    ):
+        raise ValueError("a value is out of range")
+    return record
+
+
+def read_file(path: Path) -> list[Record]:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise UserError(f"{path} is larger than the limit of {_LARGEST_FILE:,} bytes.")
+    try:
+        return [_record(stored) for stored in read_stamped(path, _FORMAT, _VERSION)["records"]]
+    except (KeyError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is damaged: {error!r}.") from error
+    except ValueError as error:
+        raise error if isinstance(error, UserError) else UserError(f"{path} is damaged: {error}.") from None
+
+
+def _own_records() -> list[Record]:
+    """A damaged file is set aside. One from a newer release raises, and stays where it is."""
+    path = own_file()
+    try:
+        return read_file(path) if path.exists() else []
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        aside = path.replace(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:8]}"))
+        log.warning("%s It was moved to %s. `sparsetrain probe` makes a new atlas.", error, aside)
+        return []
+
+
+def _latest(records: Iterable[Record]) -> list[Record]:
+    return list({record.place: record for record in records}.values())
+
+
+@functools.cache
+def records() -> list[Record]:
+    """Read once in a process. A product must not fail over its atlas, so trouble is only told."""
+    try:
+        own = _own_records()
+    except (UserError, OSError) as error:
+        log.warning("Your atlas is not used. %s", error)
+        own = []
+    return _latest([*read_file(SHIPPED), *own])
+
+
+def store(new: Iterable[Record]) -> None:
+    """Add to the user's atlas, beside any other process that does the same."""
+    path = own_file()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        lines = ",\n".join(json.dumps(dataclasses.asdict(record)) for record in _latest([*_own_records(), *new]))
+        write_text(path, f'{json.dumps(stamp(_FORMAT, _VERSION))[:-1]}, "records": [\n{lines}\n]}}\n')

@@ -1,0 +1,36 @@
+"""What a device is called, whether our kernels run on it, and how to launch on it."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator
+
+import torch
+
+
+@functools.cache
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+
+
+def fastest_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Say why Triton kernels cannot run, or return None if they can."""
+    if device.type != "cuda" or torch.version.hip:
+        return "the kernels need an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device)[0] < 8:
+        return "the kernels need an Ampere or newer GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    return None
+
+
+@contextlib.contextmanager
+def running_on(x: torch.Tensor) -> Iterator[None]:
+    """Launch on x's device, and in the very types given."""
+    with torch.cuda.device(x.device if x.is_cuda else -1), torch.autocast(x.device.type, enabled=False):
+        yield

@@ -1,0 +1,118 @@
+"""How measurements become zones, and how the user's atlas is kept."""
+
+import json
+
+import pytest
+import torch
+from product_cases import measured
+
+from sparsetrain import UserError
+from sparsetrain.atlas import records, zones
+
+CPU, SIDE = torch.device("cpu"), 8192
+CUBE = (SIDE,) * 3
+
+pytestmark = pytest.mark.usefixtures("own_atlas")
+
+
+def chosen(shape, op="matmul", dtype="fp32", layout="nt"):
+    return zones.choose(op, CPU, dtype, layout, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "path"),
+    [
+        (CUBE, "strassen"),
+        ((SIDE + 2048, SIDE, 2 * SIDE), "strassen"),
+        ((SIDE, SIDE, SIDE - 256), "stock"),
+        ((SIDE, SIDE, 2 * SIDE + 256), "stock"),
+        ((SIDE + 1,) * 3, "stock"),  # padding would eat the gain
+    ],
+)
+def test_a_win_reaches_upward_to_twice_its_size(shape, path):
+    assert chosen(CUBE) == "stock"
+    zones.remember([measured(CUBE, 1.06)])
+    assert chosen(shape) == path
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"noise": 0.06},
+        {"accurate": False},
+        {"device": "another"},
+        {"dtype": "fp64"},
+        {"layout": "nn"},
+        {"speedup": 1.005},
+    ],
+    ids=str,
+)
+def test_what_is_no_win(changes):
+    zones.remember([measured(CUBE, **{"speedup": 1.06} | changes)])
+    assert chosen(CUBE) == "stock"
+
+
+def test_a_nearer_loss_ends_a_zone_and_the_better_level_is_taken():
+    zones.remember([measured(CUBE, 1.06), measured((2 * SIDE,) * 3, 0.9), measured(CUBE, 1.1, "strassen2")])
+    assert chosen(CUBE) == "strassen2"
+    zones.remember([measured(CUBE, 0.5, "strassen2")])
+    assert (chosen(CUBE), chosen((2 * SIDE - 1024,) * 3)) == ("strassen", "stock")
+
+
+def test_other_libraries_switch_strassen_off_but_not_the_triangle(caplog):
+    gram = {"op": "gram", "dtype": "bf16", "libraries": "torch 1.0"}
+    zones.remember([measured((SIDE, SIDE), 1.9, "triangle", **gram), measured((SIDE, SIDE), 2.2, **gram)])
+    assert chosen((SIDE, SIDE), "gram", "bf16") == "triangle"
+    assert "`sparsetrain probe` measures it anew" in caplog.text
+
+
+def test_a_probe_refines_the_triangles_built_in_zone():
+    assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == ["stock", "triangle", "triangle"]
+    zones.remember([measured((size, 4096), gain, "triangle", op="gram") for size, gain in ((128, 1.2), (512, 0.8))])
+    assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == ["triangle", "stock", "triangle"]
+
+
+def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
+    from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings, controller
+
+    def path_taken():
+        block = SparseFFN(16, 64)
+        control = SparsityController(block, SparsitySettings(target=4))
+        for _ in range(3):
+            control.attach(block(torch.randn(8, 16)).sum())
+            control.step()
+        return block.path
+
+    monkeypatch.setattr(controller, "sparse_cost", lambda *_: torch.tensor([0.8]))
+    assert path_taken() == "sparse"
+    zones.remember([measured((8, 16, 64), 0.9, "sparse", op="ffn", density=0.02, expected_speedup=1.25)])
+    assert path_taken() == "dense"
+    assert zones.ffn_correction(CPU, 64, 256) == 1
+
+
+@pytest.mark.parametrize("harm", ["cut", "foreign", "nan", "missing key", "deep"])
+def test_a_damaged_atlas_is_set_aside(own_atlas, caplog, harm):
+    zones.remember([measured(CUBE, 1.06)])
+    whole = own_atlas.read_text()
+    harmed = {"cut": whole[:80], "foreign": "[]", "nan": whole.replace("1.06", "NaN"), "deep": "[" * 100_000}
+    own_atlas.write_text(text := harmed.get(harm, whole.replace('"noise"', '"nose"')))
+    assert chosen(CUBE) == "stock"
+    assert "It was moved to" in caplog.text
+    assert [file.read_text() for file in own_atlas.parent.glob("atlas.json*")] == [text]
+
+
+def test_a_newer_atlas_is_left_as_it_is(own_atlas, caplog):
+    own_atlas.parent.mkdir()
+    own_atlas.write_text(text := json.dumps({"format": "sparsetrain/atlas", "version": 99}))
+    assert chosen(CUBE) == "stock"
+    assert "Upgrade sparsetrain" in caplog.text
+    with pytest.raises(UserError, match="Upgrade sparsetrain"):
+        zones.remember([])
+    assert own_atlas.read_text() == text
+
+
+def test_storing_keeps_other_sizes_and_replaces_the_same(own_atlas):
+    first, second = measured(CUBE, 1.06), measured((2, 3, 4), 0.1)
+    for record in (measured(CUBE, 2.0), second, first):
+        zones.remember([record])
+    assert records.read_file(own_atlas) == [first, second]
