@@ -14,7 +14,7 @@ from sparsetrain.kernels.gram_triangle import gram_triangle
 from sparsetrain.kernels.unions import clear
 
 _TAIL = 128  # rows of zeros after the last dense one: the triangle kernel reads whole steps
-_NEURONS_PER_ENTRY = 56  # with more non-zeros than neurons over this, a dense row costs less than the pairs
+_NEURONS_PER_ENTRY = 88  # with more non-zeros than neurons over this, a dense row costs less than the pairs
 
 
 @triton.jit

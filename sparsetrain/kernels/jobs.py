@@ -8,7 +8,7 @@ from torch import Tensor
 
 WHOLE = 2**12
 """A job's part of the depth is counted in so many shares, so that one table serves every depth."""
-_DEPTH_PER_LAUNCH = 2**16
+_DEPTH_PER_LAUNCH = 2**14
 _ROWS_PER_BAND = 2048  # a wave of tiles then covers a square, and shares its loads in L2
 
 
@@ -47,6 +47,8 @@ def _cuts(tiles: int, workers: int, shortest: int) -> list[list[int]]:
     Every tile is cut at the same places first, so that its pieces share their loads with the other tiles'.
     """
     length = max(-(-WHOLE * tiles // workers), shortest)
+    if 2 * tiles > workers:  # the spare workers take several pieces, and each costs a start and a store
+        length += shortest // 2
     common = list(range(0, WHOLE - shortest + 1, length))[: workers // tiles + 1] or [0]
     rest, spare = WHOLE - common[-1], workers - tiles * (len(common) - 1)
     if spare >= tiles or not spare:

@@ -1,4 +1,4 @@
-"""The Euclidean norms of a matrix's rows, in one pass and with no wide copy."""
+"""The Euclidean or maximum norms of a matrix's rows, in one pass and with no wide copy."""
 
 import torch
 import triton
@@ -17,6 +17,7 @@ def row_squares_kernel(
     depth: tl.tensor,
     row_stride: tl.tensor,
     depth_stride: tl.tensor,
+    PEAK: tl.constexpr,
     SPAN: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
@@ -31,16 +32,19 @@ def row_squares_kernel(
             values = values.to(tl.float32)
         if weights is not None:
             values *= tl.load(weights + k, k < depth, 0)[None, :]
-        total += values.to(tl.float64) * values.to(tl.float64)
-    tl.store(squares + tl.program_id(1).to(tl.int64) * rows + r, tl.sum(total, 1), r < rows)
+        square = values.to(tl.float64) * values.to(tl.float64)
+        total = tl.maximum(total, square) if PEAK else total + square
+    tl.store(
+        squares + tl.program_id(1).to(tl.int64) * rows + r, tl.max(total, 1) if PEAK else tl.sum(total, 1), r < rows
+    )
 
 
-def row_norms(x: Tensor, weights: Tensor | None = None) -> Tensor:
+def row_norms(x: Tensor, weights: Tensor | None, peak: bool) -> Tensor:
     """Return the fp64 norms of the rows of x ⊙ weights, for x [rows, depth] with any strides."""
     (rows, depth), (height, step) = x.shape, (16, 256) if x.stride(1) == 1 else (128, 32)
     squares = x.new_empty(triton.cdiv(depth, _DEPTH_PER_PROGRAM), rows, dtype=torch.float64)
     grid = triton.cdiv(rows, height), len(squares)
     row_squares_kernel[grid](
-        x, weights, squares, rows, depth, *x.stride(), _DEPTH_PER_PROGRAM, height, step, num_warps=8
+        x, weights, squares, rows, depth, *x.stride(), peak, _DEPTH_PER_PROGRAM, height, step, num_warps=8
     )
-    return squares.sum(0).sqrt()
+    return (squares.amax(0) if peak else squares.sum(0)).sqrt()

@@ -20,7 +20,7 @@ from sparsetrain.kernels.jobs import launches
 from sparsetrain.kernels.tiling import TILE, Tiles
 
 SUM_TILE = tl.constexpr(128)
-"""Operand sums are formed in squares of this side, so blocks are padded to multiples of it."""
+"""Operand sums are formed in squares of up to this side, so blocks are padded to multiples of it."""
 FIELDS = tl.constexpr(4)
 """A term in the table is (block row, block column, sign, flags). Unused terms have sign 0."""
 FIRST, LAST = tl.constexpr(1), tl.constexpr(2)
@@ -57,14 +57,20 @@ class Result(NamedTuple):
 
 @triton.jit
 def _form_sums(
-    operand: Operand, terms: tl.tensor, sums: tl.tensor, job: tl.tensor, jobs: tl.tensor, TERMS: tl.constexpr
+    operand: Operand,
+    terms: tl.tensor,
+    sums: tl.tensor,
+    job: tl.tensor,
+    jobs: tl.tensor,
+    TERMS: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> None:
     """One job's share of Σ sign × block, in rows of depth."""
     WIDE: tl.constexpr = tl.float64 if sums.dtype.element_ty == tl.float64 else tl.float32
-    across = operand.block_depth // SUM_TILE
-    for square in range(job, operand.block_outer // SUM_TILE * across, jobs):
-        r, k = square // across * SUM_TILE + tl.arange(0, SUM_TILE), square % across * SUM_TILE + tl.arange(0, SUM_TILE)
-        total = tl.zeros((SUM_TILE, SUM_TILE), WIDE)
+    across = operand.block_depth // SIDE
+    for square in range(job, operand.block_outer // SIDE * across, jobs):
+        r, k = square // across * SIDE + tl.arange(0, SIDE), square % across * SIDE + tl.arange(0, SIDE)
+        total = tl.zeros((SIDE, SIDE), WIDE)
         for term in tl.static_range(TERMS):
             sign = tl.load(terms + term * FIELDS + 2)
             outer = r + tl.load(terms + term * FIELDS) * operand.block_outer
@@ -74,7 +80,7 @@ def _form_sums(
             values = tl.load(operand.source + at, has_outer[:, None] & has_depth[None, :], 0.0).to(WIDE)
             if operand.depth_scale is not None:
                 values *= tl.load(operand.depth_scale + depth, has_depth, 0)[None, :]
-            factor = tl.full((SUM_TILE,), 1, WIDE) * sign
+            factor = tl.full((SIDE,), 1, WIDE) * sign
             if operand.outer_scale is not None:
                 factor *= tl.load(operand.outer_scale + outer, has_outer, 0)
             total += values * factor[:, None]
@@ -148,8 +154,8 @@ def strassen_kernel(
 ) -> None:
     job = first_job + tl.program_id(0)
     if tl.load(next_terms + 2) != 0:
-        _form_sums(a, next_terms, next_left, job, result.tiles, TERMS)
-        _form_sums(b, next_terms + TERMS * FIELDS, next_right, job, result.tiles, TERMS)
+        _form_sums(a, next_terms, next_left, job, result.tiles, TERMS, SUM_TILE)
+        _form_sums(b, next_terms + TERMS * FIELDS, next_right, job, result.tiles, TERMS, SUM_TILE)
     row = tl.multiple_of(tl.load(corners + 2 * job), TILE)
     column = tl.multiple_of(tl.load(corners + 2 * job + 1), BN)
     total = tl.zeros((TILE, BN), result.partial.dtype.element_ty)  # type: ignore[attr-defined]
@@ -163,7 +169,7 @@ def strassen_kernel(
 
 @triton.jit
 def strassen_sums_kernel(operand: Operand, terms: tl.tensor, sums: tl.tensor, TERMS: tl.constexpr) -> None:
-    _form_sums(operand, terms, sums, tl.program_id(0), tl.num_programs(0), TERMS)
+    _form_sums(operand, terms, sums, tl.program_id(0), tl.num_programs(0), TERMS, SUM_TILE // 2)
 
 
 @triton.jit
@@ -184,7 +190,7 @@ def strassen_combine_kernel(
 
 def form_sums(operand: Operand, terms: Tensor, sums: Tensor) -> None:
     """By themselves: for the first product, and for products that cuBLAS takes."""
-    strassen_sums_kernel[(sums.numel() // SUM_TILE.value**2,)](operand, terms, sums, len(terms), num_warps=16)
+    strassen_sums_kernel[(4 * sums.numel() // SUM_TILE.value**2,)](operand, terms, sums, len(terms), num_warps=8)
 
 
 def combine(product: Tensor, result: Result, destinations: Tensor, corners: Tensor) -> None:

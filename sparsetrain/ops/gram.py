@@ -72,8 +72,10 @@ def _dense(x: Tensor, out: Tensor, add: bool, path: str) -> None:
     else:
         for matrix, result in zip(x, out, strict=True):
             for index, slab in enumerate(matrix.split(_STRASSEN_TOKENS)):
-                if not strassen(slab.T, None, result, 1, add or index > 0):
-                    _triangle(slab[None], result[None], add or index > 0)
+                scales = strassen(slab.T, None, result, 1, add or index > 0)
+                rest = slab if scales is None else slab[scales.left_out]
+                if len(rest):
+                    _triangle(rest[None], result[None], add or index > 0 or scales is not None)
 
 
 def _sparse(h: TwELL, out: Tensor, add: bool, path: str) -> None:

@@ -77,7 +77,7 @@ def test_other_libraries_suggest_a_probe():
 def test_bench_gram(tmp_path):
     np.savez(tmp_path / "masks.npz", first=np.packbits(np.random.default_rng(0).random((64, 256)) < 0.05, axis=1))
     report = json.loads(
-        call(f"bench gram --size 512x256:nt --masks {tmp_path}/masks.npz --dtype fp16 --seconds 0 --json")
+        call(f"bench gram --size 512x2048:nt --masks {tmp_path}/masks.npz --dtype fp16 --seconds 0 --json")
     )
     dense, sparse = report["rows"]
     assert dense["strassen_adds"] == pytest.approx(dense["strassen"] / dense["triangle"])
@@ -91,7 +91,7 @@ def test_bench_matmul_checks_its_results(monkeypatch):
     (row,) = json.loads(call(f"{command} --json"))["rows"]
     assert (row["chosen"], row["auto_error"]) == ("stock", row["stock_error"])
     for passes in (torch_passes, triton_passes):
-        monkeypatch.setattr(passes, "multiply", lambda a, b, out, *_: out.fill_(float("nan")))
+        monkeypatch.setattr(passes, "multiply", lambda a, b, out, *_: [out.fill_(float("nan"))])
     with pytest.raises(UserError, match="Wrong result"):
         call(command)
 

@@ -96,7 +96,7 @@ def test_gram_by_strassen(device, small_steps, dtype):
     x = with_outliers(250, 501, dtype, device)
     found = ops.gram(x, path="strassen")
     check_gram(found, x, 5e-4)
-    assert torch.equal(ops.gram(x, found.clone(), path="strassen"), 2 * found)
+    check_gram(ops.gram(x, found, path="strassen") / 2, x, 5e-4)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,12 @@ def test_strassen_with_outliers_and_a_dead_neuron(dtype, size):
     check_gram(ops.gram(x, path="strassen"), x, 5e-4)
 
 
+def test_strassen_with_tokens_that_hold_most_of_a_feature():
+    x = torch.randn(2048, 512)
+    x[torch.randint(64, (512,)) * 32, torch.arange(512)] *= 1000
+    check_gram(ops.gram(x.half(), path="strassen"), x.half(), 2e-4)
+
+
 def test_from_twell_under_autocast_and_without_a_graph():
     x = torch.randn(40, 200).relu().requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-RowNorms = Callable[[Tensor, Tensor | None], Tensor]
+RowNorms = Callable[[Tensor, Tensor | None, bool], Tensor]
+"""(x, weights, peak) → the fp64 norms of the rows of x ⊙ weights: Euclidean, or with `peak` their largest entries."""
 
 _NORM = 2.0**13  # of a scaled row, at most. So a sum of four entries fits fp16
 _LIMIT = 2.0**100
+_MOST_SET_ASIDE = 512
 
 
 class Scales(NamedTuple):
@@ -23,6 +25,8 @@ class Scales(NamedTuple):
     depth: Tensor | None = None
     unscale: Tensor | None = None
     """Undoes `outer`. It is 0 for a row of zeros, whose results are then exactly zero."""
+    left_out: Tensor | None = None
+    """Of A Aᵀ: the places in depth that `depth` turns to zero, and a plain product must add."""
 
 
 def _power_of_two(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -33,19 +37,27 @@ def _power_of_two(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _outer(x: Tensor, depth: Tensor | None, norms: RowNorms, dtype: torch.dtype) -> Scales:
-    norm = norms(x, depth)
+    norm = norms(x, depth, False)
     scale = _power_of_two(_NORM / norm, dtype)
     return Scales(scale, depth, torch.where(norm == 0, 0.0, 1 / scale))
 
 
+def _balance_gram(a: Tensor, norms: RowNorms) -> Scales:
+    """Leave out the tokens that hold most of some feature: their roundings would not average out."""
+    shares = norms(a.T, (1 / norms(a, None, False)).nan_to_num(0.0, 0.0).clamp(max=_LIMIT).float(), True)
+    left_out = shares.topk(min(_MOST_SET_ASIDE, len(shares) // 8)).indices
+    counted = torch.ones_like(shares, dtype=torch.float32).index_fill_(0, left_out, 0)
+    return _outer(a, counted, norms, torch.float32)._replace(left_out=left_out)
+
+
 def balance(a: Tensor, b: Tensor | None, norms: RowNorms) -> tuple[Scales, Scales]:
-    """For A Bᵀ, or A Aᵀ without `b`. `norms(x, weights)` gives the fp64 norms of the rows of x ⊙ weights."""
+    """For A Bᵀ, or A Aᵀ without `b`."""
     if not a.is_floating_point():
         return Scales(), Scales()
     dtype = torch.float64 if a.dtype == torch.float64 else torch.float32
     if b is None:
-        return (scales := _outer(a, None, norms, dtype)), scales
-    of_a, of_b = norms(a.T, None), norms(b.T, None)
+        return (scales := _balance_gram(a, norms)), scales
+    of_a, of_b = norms(a.T, None, False), norms(b.T, None, False)
     even = _power_of_two((2 * of_b / of_a).sqrt(), dtype)
     # Where one side is all zeros, the other only adds noise. Infinity times zero is still NaN.
     for_a, for_b = torch.where(of_b == 0, 0.0, even), torch.where(of_a == 0, 0.0, 1 / even)

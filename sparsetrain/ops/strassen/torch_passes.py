@@ -8,8 +8,10 @@ from sparsetrain.ops.strassen.balance import Scales, balance, sum_dtype
 from sparsetrain.ops.strassen.scheme import Term, products
 
 
-def _norms(x: Tensor, weights: Tensor | None) -> Tensor:
-    return torch.linalg.vector_norm(x.double() if weights is None else x.double() * weights, dim=1)
+def _norms(x: Tensor, weights: Tensor | None, peak: bool) -> Tensor:
+    return torch.linalg.vector_norm(
+        x.double() if weights is None else x.double() * weights, torch.inf if peak else 2, 1
+    )
 
 
 def _blocks(x: Tensor, scales: Scales, side: int, wide: torch.dtype) -> Tensor:
@@ -20,8 +22,8 @@ def _blocks(x: Tensor, scales: Scales, side: int, wide: torch.dtype) -> Tensor:
     return padded.unflatten(0, (side, -1)).unflatten(2, (side, -1)).transpose(1, 2)
 
 
-def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> None:
-    """Write or add A Bᵀ to `out`, or an exactly symmetric A Aᵀ without `b`."""
+def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> Scales:
+    """Write or add A Bᵀ to `out`, or an exactly symmetric A Aᵀ without `b`. Returns A's scales."""
     side, wide = 2**levels, torch.float64 if a.dtype in (torch.float64, torch.int8) else torch.float32
     of_a, of_b = balance(a, b, _norms)
     left, right = _blocks(a, of_a, side, wide), _blocks(a if b is None else b, of_b, side, wide)
@@ -40,3 +42,4 @@ def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -
     if b is None:
         total = total.tril() + total.tril(-1).T
     out.add_(total) if add else out.copy_(total)
+    return of_a

@@ -41,8 +41,8 @@ def _operand(x: Tensor, scales: Scales, levels: int) -> Operand:
     return Operand(x, scales.outer, scales.depth, *x.shape, *x.stride(), *block)
 
 
-def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> None:
-    """Write or add A Bᵀ to the contiguous `out`, or an exactly symmetric A Aᵀ without `b`, for a 16-bit A."""
+def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> Scales:
+    """As the reference does, for a contiguous `out`. A Aᵀ takes only a 16-bit A."""
     of_a, of_b = balance(a, b, row_norms)
     operands = left, right = _operand(a, of_a, levels), _operand(a if b is None else b, of_b, levels)
     dtype, table, tuning = sum_dtype(a.dtype), _table(levels, a.device), tiling.tuning(a.device)
@@ -65,9 +65,10 @@ def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -
         for terms in table[:-1]:
             form_sums(terms)
             strassen.combine(sums[0] @ sums[1].T, result, terms[2], corners)
-        return
+        return of_a
     form_sums(table[0])
     spare = new_sums()
     for terms, following in itertools.pairwise(table):
         strassen.fused_product(sums, result, terms[2], corners, operands, following, spare, b is None, add, tiles)
         sums, spare = spare, sums
+    return of_a
