@@ -45,6 +45,11 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     assert (tmp_path / "runs/mine/metrics.jsonl").is_file()
 
 
+def test_the_product_examples_run(capsys):
+    run_examples("products.md")
+    assert "Swapped 1 of 1 Linear layers" in capsys.readouterr().out
+
+
 def test_the_hugging_face_examples_run(tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,6 @@
 """What was measured, and the files that keep it: the atlas that ships, and the user's own."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path, write_text
@@ -54,7 +55,6 @@ class Record:
 
     @property
     def place(self) -> tuple[Any, ...]:
-        """A later record of the same place replaces this one."""
         return self.op, self.device, self.dtype, self.layout, self.shape, round(self.density, 4), self.path
 
 
@@ -100,38 +100,52 @@ def read_file(path: Path) -> list[Record]:
         raise error if isinstance(error, UserError) else UserError(f"{path} is damaged: {error}.") from None
 
 
-def _own_records() -> list[Record]:
-    """A damaged file is set aside. One from a newer release raises, and stays where it is."""
-    path = own_file()
+def _lock(path: Path) -> BaseFileLock:
+    return FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
+
+
+def _is_someone_elses(path: Path) -> bool:
+    """Sound JSON of another kind, as when SPARSETRAIN_ATLAS names the wrong file."""
     try:
+        found = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_FILE else {}
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(found, dict) and found.get("format") != stamp(_FORMAT, _VERSION)["format"]
+
+
+def _own_records() -> list[Record]:
+    """A damaged file is set aside. One from a newer release, or of another kind, raises and stays where it is."""
+    path = own_file()
+    with contextlib.suppress(UserError):
         return read_file(path) if path.exists() else []
-    except NewerFormatError:
-        raise
-    except UserError as error:
-        aside = path.replace(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:8]}"))
-        log.warning("%s It was moved to %s. `sparsetrain probe` makes a new atlas.", error, aside)
-        return []
-
-
-def _latest(records: Iterable[Record]) -> list[Record]:
-    return list({record.place: record for record in records}.values())
+    with _lock(path):  # a probe may have replaced it meanwhile
+        try:
+            return read_file(path) if path.exists() else []
+        except UserError as error:
+            if isinstance(error, NewerFormatError) or _is_someone_elses(path):
+                raise
+            aside = path.replace(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:8]}"))
+            log.warning("%s It was moved to %s. `sparsetrain probe` makes a new atlas.", error, aside)
+            return []
 
 
 @functools.cache
 def records() -> list[Record]:
-    """Read once in a process. A product must not fail over its atlas, so trouble is only told."""
+    """One for each place, measured with these libraries if any is. A product must not fail over its atlas."""
     try:
         own = _own_records()
     except (UserError, OSError) as error:
         log.warning("Your atlas is not used. %s", error)
         own = []
-    return _latest([*read_file(SHIPPED), *own])
+    ranked = sorted([*read_file(SHIPPED), *own], key=lambda record: record.libraries == libraries())
+    return list({record.place: record for record in ranked}.values())
 
 
 def store(new: Iterable[Record]) -> None:
     """Add to the user's atlas, beside any other process that does the same."""
-    path = own_file()
+    path, checked = own_file(), [_record(dataclasses.asdict(record)) for record in new]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        lines = ",\n".join(json.dumps(dataclasses.asdict(record)) for record in _latest([*_own_records(), *new]))
+    with _lock(path):
+        latest = {(record.place, record.libraries): record for record in [*_own_records(), *checked]}
+        lines = ",\n".join(json.dumps(dataclasses.asdict(record)) for record in latest.values())
         write_text(path, f'{json.dumps(stamp(_FORMAT, _VERSION))[:-1]}, "records": [\n{lines}\n]}}\n')

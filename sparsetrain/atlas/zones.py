@@ -17,7 +17,6 @@ LEVELS = {"strassen": 1, "strassen2": 2}
 
 _REACH = 2.0  # a measurement speaks for sizes up to this factor from its own, in each dimension
 _MARGIN = 0.01
-_SMALLEST_TRIANGLE = 256
 _BLOCK = 128  # Strassen pads each of its blocks to a multiple of this
 
 log = logging.getLogger(__name__)
@@ -63,9 +62,11 @@ def best_path(op: str, device: str, dtype: str, layout: str, shape: tuple[int, .
     known = [r for r in stored.records() if (r.op, r.device, r.dtype, r.layout) == (op, device, dtype, layout)]
     path, to_beat = "stock", 1.0
     if op == "gram":
-        near = _nearest((record for record in known if record.path == "triangle"), shape)
-        if near.speedup * (1 + near.noise) > 1 if near else shape[0] >= _SMALLEST_TRIANGLE:
-            path, to_beat = "triangle", near.speedup * (1 + near.noise) if near else 2.0
+        # The stock path has to mirror its product too, so it is slower than the bare one that speed-ups refer to.
+        triangle, stock = (_nearest((r for r in known if r.path == name), shape) for name in ("triangle", "stock"))
+        path, to_beat = "triangle", triangle.speedup * (1 + triangle.noise) if triangle else 2.0
+        if stock and stock.speedup * (1 - stock.noise) > to_beat:
+            path, to_beat = "stock", stock.speedup
     for candidate in LEVELS:
         speedup, record = _sure_speedup([record for record in known if record.path == candidate], shape)
         if record and speedup > to_beat * (1 + _MARGIN):

@@ -31,9 +31,9 @@ COLUMNS = {
 _PICTURES = (".png", ".svg", ".pdf")
 
 
-def is_chosen(record: Record) -> bool:
-    """With the libraries that it was measured with."""
-    if record.op == "ffn":
+def wins(record: Record) -> bool:
+    """Whether it beats stock PyTorch and is chosen, with the libraries that it was measured with."""
+    if record.op == "ffn" or record.speedup <= 1:
         return record.speedup > 1
     return (
         best_path(record.op, record.device, record.dtype, record.layout, record.shape, record.libraries) == record.path
@@ -41,7 +41,7 @@ def is_chosen(record: Record) -> bool:
 
 
 def row(record: Record) -> dict[str, Any]:
-    verdict = "wins" if is_chosen(record) else "" if record.accurate else "inaccurate"
+    verdict = "wins" if wins(record) else "" if record.accurate else "inaccurate"
     if verdict == "wins" and record.path in LEVELS and record.libraries != stored.libraries():
         verdict = "off: probe again"
     size = " × ".join(map(str, record.shape)) + (f" at {record.density:.1%}" if record.density < 1 else "")
@@ -108,7 +108,7 @@ def plot(records: Sequence[Record], path: Path) -> None:
         for label, points in series.items():
             color = colors.setdefault((points[0].device, points[0].dtype, points[0].density), f"C{len(colors) % 10}")
             marker = {"strassen": "^", "strassen2": "s"}.get(points[0].path, "o")
-            faces = [color if is_chosen(point) else "none" for point in points]
+            faces = [color if wins(point) else "none" for point in points]
             place = [_work(point) for point in points], [point.speedup for point in points]
             axes.scatter(*place, marker=marker, facecolors=faces, edgecolors=color, label=label.replace("$", r"\$"))
         axes.axhline(1, color="gray", linewidth=0.8)

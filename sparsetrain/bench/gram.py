@@ -43,7 +43,7 @@ _COLUMNS = {
 def _dense_row(problem: Problem, device: torch.device, seconds: float) -> dict[str, Any]:
     name = " × ".join(map(str, problem.shape)) + (", X Xᵀ" if problem.layout == "nt" else "")
     row: dict[str, Any] = {"input": name, "chosen": choose("gram", device, *problem[1:]), "accurate": True}
-    for record in measure_if_it_fits(problem, paths_of(problem), device, seconds):
+    for record in measure_if_it_fits(problem, paths_of(problem)[1:], device, seconds):
         row |= {"stock_ms": record.stock_ms, "stock_error": record.stock_error}
         row |= {record.path: record.speedup, f"{record.path}_error": record.error}
         row["accurate"] &= record.accurate

@@ -1,6 +1,7 @@
 """Time and check each path of `gram` and `matmul` at one size, beside stock PyTorch."""
 
 import contextlib
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -116,7 +117,7 @@ def is_accurate(op: str, path: str, error: float, stock_error: float) -> bool:
 def paths_of(problem: Problem) -> list[str]:
     if problem.op == "matmul":
         return list(LEVELS)
-    return ["triangle", "strassen"] if problem.dtype in ("bf16", "fp16") else ["triangle"]
+    return ["stock", "triangle", *(["strassen"] if problem.dtype in ("bf16", "fp16") else [])]
 
 
 def speedups(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[tuple[float, ...]]:
@@ -143,6 +144,8 @@ def measure(problem: Problem, paths: Sequence[str], device: torch.device, second
         stock, call, error = partial(ops.matmul, a, b, path="stock"), partial(ops.matmul, a, b), _matmul_error(a, b)
     with _precision(name), warnings.catch_warnings(action="error", category=FallbackWarning):
         stock_error, errors = error(stock()), {}
+        if not math.isfinite(stock_error):
+            raise UserError(f"{problem} cannot be checked: at this depth, PyTorch's own result overflows.")
         for path in paths:
             with contextlib.suppress(FallbackWarning):
                 errors[path] = min(1e300, error(call(path=path)))  # NaN too becomes a number that JSON can hold

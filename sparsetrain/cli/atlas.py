@@ -89,7 +89,7 @@ def atlas(
         notes = [f"Over {total_tokens:.3g} tokens:", *atlas_view.savings(records, problems, total_tokens / tokens)]
     if not records:
         notes = [f"The atlas has nothing of the kind. `sparsetrain probe{' --model' if model else ''}` measures it."]
-    records = [record for record in records if not wins or atlas_view.is_chosen(record)]
+    records = [record for record in records if not wins or atlas_view.wins(record)]
     if others := sorted({record.libraries for record in records} - {libraries()}):
         notes.append(f"Measured with {' or '.join(others)}, and you have {libraries()}. Run `sparsetrain probe` anew.")
     if plot:

@@ -60,7 +60,7 @@ def _cuts(tiles: int, workers: int, shortest: int) -> list[list[int]]:
     return [[*common, WHOLE]] * (tiles - late) + [[*common, *fine]] * late
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache  # never freed: a CUDA graph may still read a table
 def triangle_jobs(
     matrices: int, size: int, height: int, width: int, workers: int, shortest: int, device: torch.device
 ) -> Jobs:

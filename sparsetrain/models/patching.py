@@ -13,7 +13,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.models.activation import name_activation
 from sparsetrain.models.blocks import InlineFFN, Layers, PatchedFFN
 from sparsetrain.models.padding import Padding
-from sparsetrain.nn import SparseFFN
+from sparsetrain.nn import FmmLinear, SparseFFN
 from sparsetrain.nn.report import PatchReport, explain
 
 # By class, because others have the same children and scale, clamp or normalise between them.
@@ -71,7 +71,11 @@ def _obstacle(site: _Site, to_relu: bool) -> str | None:
     if not isinstance(site.decoder, PreTrainedModel) or not hasattr(site.layer, "self_attn"):
         return "it is not inside a stock decoder"
     for linear in filter(None, site.linears):
-        if is_parametrized(linear) or type(linear) is not nn.Linear or not linear.weight.is_floating_point():
+        if (
+            is_parametrized(linear)
+            or type(linear) not in (nn.Linear, FmmLinear)
+            or not linear.weight.is_floating_point()
+        ):
             return f"it holds a {type(linear).__name__}. Merge adapters, or load the model without quantization"
         if getattr(getattr(linear, "_hf_hook", None), "offload", False):
             return "its weights are offloaded. Load the model without offloading"
@@ -87,6 +91,8 @@ def _swap(decoder: Any, sites: list[_Site], skipped: dict[str, str]) -> None:
         name_activation(decoder.config, 0.0)  # the modules may have been made ReLU by hand
     for site in sites:
         if site.name not in skipped:
+            for linear in filter(None, site.linears):
+                linear.__class__ = nn.Linear  # the block takes the products over from an FmmLinear
             block = (InlineFFN if site.inline else PatchedFFN)(site.linears, padding)
             block.training = site.module.training
             if type(site.activation) in _SILU:

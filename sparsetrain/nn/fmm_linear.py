@@ -23,9 +23,11 @@ def patch_linears(model: nn.Module) -> PatchReport:
     read_by_a_block = {layer for block in blocks for layer in block._layers()}
     swapped, skipped = [], {}
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear):
+        if not isinstance(module, nn.Linear) and type(module).__name__ != "Conv1D":  # GPT-2's
             continue
-        if module in read_by_a_block:
+        if type(module) is FmmLinear:
+            skipped[name] = "it is an FmmLinear already"
+        elif module in read_by_a_block:
             skipped[name] = "it is part of a sparse block"
         elif type(module) is not nn.Linear or is_parametrized(module) or "forward" in vars(module):
             skipped[name] = f"it is a {type(module).__name__}, or has a forward of its own"

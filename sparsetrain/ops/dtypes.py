@@ -15,7 +15,8 @@ NAMES = {
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type that `F.linear` would multiply in."""
-    if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+    follows = x.is_floating_point() and x.dtype != torch.float64 and not x.is_meta
+    if follows and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
 
@@ -34,3 +35,8 @@ def dtype_name(x: Tensor, dtype: torch.dtype | None = None) -> str:
 @torch.compiler.assume_constant_result
 def _uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether a kernel can read x through its strides: it is not sparse, nested, sharded or quantized."""
+    return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested

@@ -10,7 +10,7 @@ from sparsetrain.atlas.zones import choose
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.formats import TwELL
-from sparsetrain.ops.dtypes import dtype_name, wide_dtype
+from sparsetrain.ops.dtypes import dtype_name, is_plain, wide_dtype
 from sparsetrain.ops.strassen.function import strassen
 
 PATHS = ("auto", "stock", "triangle", "strassen")
@@ -92,6 +92,11 @@ def _sparse(h: TwELL, out: Tensor, add: bool, path: str) -> None:
             _dense(part.to_dense()[None], out, add or start > 0, path)
 
 
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
+
+
 def _check(values: Tensor, shape: tuple[int, ...], out: Tensor | None, path: str) -> None:
     if path not in PATHS:
         raise UserError(f"gram has no path {path!r}. {suggest(path, PATHS)}")
@@ -106,7 +111,8 @@ def _check(values: Tensor, shape: tuple[int, ...], out: Tensor | None, path: str
         raise UserError(
             "out must be {} {} on {}, not {} {} on {}.".format(*wanted, tuple(out.shape), out.dtype, out.device)
         )
-    if out.numel() and out.untyped_storage().data_ptr() == values.untyped_storage().data_ptr():
+    (first, end), (its_first, its_end) = _span(out), _span(values)
+    if out.numel() and values.numel() and not out.is_meta and first < its_end and its_first < end:
         raise UserError("out shares its memory with x.")
 
 
@@ -120,8 +126,8 @@ def gram(x: Tensor | TwELL, out: Tensor | None = None, *, path: str = "auto") ->
         out: [..., features, features]. If given, the result is added to it.
         path: `auto` follows the atlas. `stock`, `triangle` and `strassen` force one.
     """
-    if not isinstance(x, (Tensor, TwELL)) or (isinstance(x, Tensor) and x.dim() < 2):
-        raise UserError("gram takes a tensor [..., tokens, features] or a TwELL.")
+    if not (isinstance(x, TwELL) or (is_plain(x) and x.dim() >= 2)) or not (out is None or is_plain(out)):
+        raise UserError("gram takes a tensor [..., tokens, features] or a TwELL, and a tensor as out. Both are plain.")
     values = x.values if isinstance(x, TwELL) else x
     shape = (x.width, x.width) if isinstance(x, TwELL) else (*x.shape[:-2], x.shape[-1], x.shape[-1])
     _check(values, shape, out, path)

@@ -1,14 +1,16 @@
 """A product that takes Strassen's path inside a win zone, and is PyTorch's own everywhere else."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from sparsetrain.atlas.zones import LEVELS, choose, too_small
 from sparsetrain.common.errors import UserError, suggest
-from sparsetrain.ops.dtypes import NAMES, compute_dtype, dtype_name
+from sparsetrain.ops.dtypes import NAMES, compute_dtype, dtype_name, is_plain
 from sparsetrain.ops.strassen.function import strassen
 
 PATHS = ("auto", "stock", *LEVELS)
@@ -20,22 +22,25 @@ def _stock(a: Tensor, b: Tensor) -> Tensor:
         return torch.matmul(a, b)
     if b.dim() != 2 or b.dtype != a.dtype:
         raise UserError(f"An 8-bit product takes a matrix b of a's type, {a.dtype}, not {tuple(b.shape)} {b.dtype}.")
-    rows = a.reshape(-1, a.shape[-1])
+    rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if a.dtype == torch.int8:
-        return torch._int_mm(rows, b).view(*a.shape[:-1], -1)
+        return torch._int_mm(rows, b).view(*a.shape[:-1], b.shape[1])
     one = torch.ones((), dtype=torch.float32, device=a.device)
     product = torch._scaled_mm(rows.contiguous(), b.T.contiguous().T, one, one, out_dtype=torch.bfloat16)
-    return product.view(*a.shape[:-1], -1)
+    return product.view(*a.shape[:-1], b.shape[1])
 
 
 def layout(a: Tensor, b: Tensor) -> str:
     return ("n" if a.stride(-1) == 1 else "t") + ("n" if b.stride(-1) == 1 else "t")
 
 
-@torch.library.custom_op("sparsetrain::strassen", mutates_args=())
+@torch.library.custom_op("sparsetrain::strassen", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _strassen(a: Tensor, b: Tensor, levels: int) -> Tensor:
     out = a.new_empty(len(a), b.shape[1], dtype=_WIDENED.get(a.dtype, a.dtype))
-    return out if out.numel() and len(b) and strassen(a, b.T, out, levels) else _stock(a, b).contiguous()
+    if out.numel() and len(b) and strassen(a, b.T, out, levels):
+        return out
+    del out  # memory may be what was lacking
+    return _stock(a, b).contiguous()
 
 
 @_strassen.register_fake
@@ -48,8 +53,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, levels: tuple[int, int, int]) -> Tensor:
-        ctx.save_for_backward(a, b)
-        ctx.levels = levels
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+        ctx.levels, ctx.b_by_rows = levels, b.stride(1) == 1
         if not levels[0]:
             return _stock(a, b) if bias is None else torch.addmm(bias, a, b)
         product = _strassen(a, b, levels[0])
@@ -61,9 +66,9 @@ class _Product(torch.autograd.Function):
         da = _Product.apply(dy, b.T, None, (of_a, 0, 0)) if needs[0] else None
         db = None
         if needs[1]:  # laid out as b is, so that a Linear's weight gets a contiguous gradient
-            operands = (a.T, dy) if b.stride(1) == 1 else (dy.T, a)
+            operands = (a.T, dy) if ctx.b_by_rows else (dy.T, a)
             db = _Product.apply(*operands, None, (of_b, 0, 0))
-            db = db if b.stride(1) == 1 else db.T
+            db = db if ctx.b_by_rows else db.T
         return da, db, dy.sum(0) if needs[2] else None, None
 
 
@@ -84,21 +89,25 @@ def _fast(a: Tensor, b: Tensor, bias: Tensor | None, path: str) -> Tensor | None
     """Return None if PyTorch's own product is to run."""
     if path == "stock":
         return None
-    fits = b.dim() == 2 and a.dim() >= 2 and a.shape[-1] == b.shape[0] and a.device == b.device
+    fits = is_plain(a) and is_plain(b) and b.dim() == 2 and a.dim() >= 2
+    fits = fits and a.shape[-1] == b.shape[0] and a.device == b.device
     dtype = a.dtype if a.dtype in _WIDENED else compute_dtype(a)
     fits = fits and dtype in NAMES and (a.dtype == b.dtype or dtype == compute_dtype(b))
     if path == "auto":
-        if not fits:
+        if not fits or torch._C._are_functorch_transforms_active():
             return None
-        (k, n), backward = b.shape, (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-        levels = _levels(a.device, dtype_name(a, dtype), layout(a, b), a.numel() // k, n, k, backward)
+        m, (k, n) = math.prod(a.shape[:-1]), b.shape
+        if torch.compiler.is_compiling() and not all(has_static_value(size) for size in (m, n, k)):
+            return None
+        backward = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+        levels = _levels(a.device, dtype_name(a, dtype), layout(a, b), m, n, k, backward)
         if levels == (0, 0, 0):
             return None
     elif path not in LEVELS:
         raise UserError(f"matmul has no path {path!r}. {suggest(path, PATHS)}")
     elif not fits:
         raise UserError(
-            "Strassen's path takes a [..., rows, depth] and b [depth, columns], of one type and on one device, "
+            "Strassen's path takes a [..., rows, depth] and b [depth, columns], dense, of one type and on one device, "
             f"not {tuple(a.shape)} {a.dtype} on {a.device} and {tuple(b.shape)} {b.dtype} on {b.device}."
         )
     else:
@@ -121,7 +130,7 @@ def matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, path: str) -> Tensor:
     """`F.linear`, each of whose three products is chosen as `matmul` would."""
-    if path == "auto" and too_small(x, weight):
+    if path == "auto" and (not is_plain(x) or not is_plain(weight) or too_small(x, weight)):
         return F.linear(x, weight, bias)
     product = _fast(x, weight.T, bias, path)
     return F.linear(x, weight, bias) if product is None else product

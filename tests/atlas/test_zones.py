@@ -1,6 +1,7 @@
 """How measurements become zones, and how the user's atlas is kept."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,9 +68,10 @@ def test_other_libraries_switch_strassen_off_but_not_the_triangle(caplog):
 
 
 def test_a_probe_refines_the_triangles_built_in_zone():
+    assert {chosen((size, 4096), "gram") for size in (128, 512, 4096)} == {"triangle"}
+    gains = {(128, "triangle"): 0.5, (128, "stock"): 0.7, (512, "triangle"): 0.8, (512, "stock"): 0.7}
+    zones.remember([measured((size, 4096), gain, path, op="gram") for (size, path), gain in gains.items()])
     assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == ["stock", "triangle", "triangle"]
-    zones.remember([measured((size, 4096), gain, "triangle", op="gram") for size, gain in ((128, 1.2), (512, 0.8))])
-    assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == ["triangle", "stock", "triangle"]
 
 
 def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
@@ -101,12 +103,16 @@ def test_a_damaged_atlas_is_set_aside(own_atlas, caplog, harm):
     assert [file.read_text() for file in own_atlas.parent.glob("atlas.json*")] == [text]
 
 
-def test_a_newer_atlas_is_left_as_it_is(own_atlas, caplog):
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [({"format": "sparsetrain/atlas", "version": 99}, "Upgrade sparsetrain"), ({"mine": 1}, "not a sparsetrain atlas")],
+)
+def test_a_newer_atlas_or_another_file_is_left_as_it_is(own_atlas, caplog, content, message):
     own_atlas.parent.mkdir()
-    own_atlas.write_text(text := json.dumps({"format": "sparsetrain/atlas", "version": 99}))
+    own_atlas.write_text(text := json.dumps(content))
     assert chosen(CUBE) == "stock"
-    assert "Upgrade sparsetrain" in caplog.text
-    with pytest.raises(UserError, match="Upgrade sparsetrain"):
+    assert message in caplog.text
+    with pytest.raises(UserError, match=message):
         zones.remember([])
     assert own_atlas.read_text() == text
 
@@ -116,3 +122,22 @@ def test_storing_keeps_other_sizes_and_replaces_the_same(own_atlas):
     for record in (measured(CUBE, 2.0), second, first):
         zones.remember([record])
     assert records.read_file(own_atlas) == [first, second]
+
+
+def test_two_environments_share_an_atlas(own_atlas):
+    zones.remember([measured(CUBE, 1.06), measured(CUBE, 0.5, libraries="torch 1.0")])
+    assert chosen(CUBE) == "strassen"
+    assert len(records.read_file(own_atlas)) == 2
+
+
+def test_the_atlas_that_ships(monkeypatch):
+    monkeypatch.setattr(records, "SHIPPED", Path(records.__file__).with_name("h100.json"))
+    first = records.records()[0]
+
+    def path(op, dtype, layout, *shape):
+        return zones.best_path(op, first.device, dtype, layout, shape, first.libraries)
+
+    assert "H100" in first.device
+    assert path("matmul", "fp32", "nt", 16384, 16384, 16384) == "strassen2"
+    assert path("matmul", "bf16", "tn", 16384, 53248, 131072) == "stock"
+    assert path("gram", "bf16", "tn", 20000, 30000) == "triangle"

@@ -32,11 +32,13 @@ def config_folder(folder, family):
 def test_a_probe_is_stored_shown_and_filtered(own_atlas, tmp_path):
     sizes = "--matmul 256x256x256 --matmul 256X128x512:TN --gram 300x256 --ffn 128x32x512"
     rows = json.loads(call(f"probe {sizes} --dtype fp16 --seconds 0 --json"))["rows"]
-    assert [row["path"] for row in rows] == ["strassen", "strassen2"] * 2 + ["triangle", "strassen"] + ["sparse"] * 3
+    assert [row["path"] for row in rows] == ["strassen", "strassen2"] * 2 + ["stock", "triangle", "strassen"] + [
+        "sparse"
+    ] * 3
     assert all(row["stock_ms"] > 0 and row["error"] > 0 for row in rows)
-    assert len(records.read_file(own_atlas)) == 9
+    assert len(records.read_file(own_atlas)) == 10
     table = call(f"atlas --op gram --plot {tmp_path}/A.PNG")
-    assert table.count("300 × 256") == 2
+    assert table.count("300 × 256") == 3
     assert "matmul" not in table
     assert (tmp_path / "A.PNG").read_bytes().startswith(b"\x89PNG")
     assert "nothing of the kind" in call("atlas --gpu voodoo")

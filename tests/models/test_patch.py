@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from sparsetrain import UserError
 from sparsetrain.models import load_model, patch
-from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings
+from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings, patch_linears
 
 COEFFICIENT = 0.3
 CASES = {
@@ -234,3 +234,11 @@ def test_half_a_model_never_changes_its_activation():
 def test_settings_import_without_transformers():
     code = "import sys, sparsetrain; sparsetrain.models; import sparsetrain.models.settings; print(*sys.modules)"
     assert not {"torch", "transformers"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+@both_shapes
+def test_it_takes_over_from_patched_linears(family):
+    model = tiny_model(family)
+    patch_linears(model)
+    assert len(patch(model).swapped) == 2
+    check_step(tiny_model(family), model, padded())

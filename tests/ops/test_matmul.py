@@ -130,3 +130,37 @@ def test_bad_arguments():
         ops.matmul(a, a.double(), path="strassen")
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         ops.matmul(a, a[:3])
+
+
+@pytest.fixture
+def zone(own_atlas, products):
+    zones.remember([measured((256,) * 3, 1.2, dtype=name, layout="nn") for name in ("fp32", "bf16")])
+    a = torch.randn(256, 256)
+    ops.matmul(a, a)
+    assert products.pop() == (256,) * 3
+    return a
+
+
+@pytest.mark.parametrize("kind", ["int64", "complex", "coo", "csr"])
+def test_other_kinds_of_tensor_stay_torchs_own(zone, products, kind):
+    a = {"int64": zone.long(), "complex": zone * 1j, "coo": zone.to_sparse(), "csr": zone.to_sparse_csr()}[kind]
+    with torch.autocast("cpu", enabled=a.layout == torch.strided):
+        assert torch.equal(ops.matmul(a, a.to_dense()), a @ a.to_dense())
+    assert not products
+
+
+def test_transforms_and_frozen_weights_in_a_zone(zone):
+    torch.testing.assert_close(torch.func.grad(lambda a: ops.matmul(a, zone).sum())(zone), zone.sum(1).expand(256, -1))
+    leaf = zone.clone().requires_grad_()
+    hidden = leaf * 1
+    y = ops.matmul(hidden, zone)
+    hidden.add_(1)  # which is not needed for backward
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), leaf)[0], zone.sum(1).expand(256, -1))
+
+
+def test_sizes_that_vary_compile_to_torchs_own(zone):
+    layer = FmmLinear(8, 8)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for rows in (3, 5, 7):
+        x = torch.randn(rows, 8)
+        assert torch.equal(compiled(x), nn.functional.linear(x, layer.weight, layer.bias))

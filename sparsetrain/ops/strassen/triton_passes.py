@@ -31,7 +31,7 @@ def _table(levels: int, device: torch.device) -> Tensor:
     return table.to(device)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _corners(rows: int, columns: int, width: int, lower: bool, device: torch.device) -> Tensor:
     return tile_order(rows, columns, TILE.value, width, lower).to(device, torch.int32)
 
