@@ -75,7 +75,7 @@ def _form_sums(
             sign = tl.load(terms + term * FIELDS + 2)
             outer = r + tl.load(terms + term * FIELDS) * operand.block_outer
             depth = k + tl.load(terms + term * FIELDS + 1) * operand.block_depth
-            has_outer, has_depth = (outer < operand.outer) & (sign != 0), depth < operand.depth
+            has_outer, has_depth = outer < operand.outer * tl.abs(sign), depth < operand.depth
             at = outer.to(tl.int64)[:, None] * operand.outer_stride + depth.to(tl.int64)[None, :] * operand.depth_stride
             values = tl.load(operand.source + at, has_outer[:, None] & has_depth[None, :], 0.0).to(WIDE)
             if operand.depth_scale is not None:
@@ -114,7 +114,9 @@ def _combine(
                 block_row, block_column = tl.load(terms + term * FIELDS), tl.load(terms + term * FIELDS + 1)
                 tile = (block_row * TERMS + block_column).to(tl.int64) * result.tiles + job
                 kept = result.partial + tile * (TILE * BN) + down[:, None] * BN + across[None, :]
-                total = product * sign + tl.load(kept, flags & FIRST == 0, 0)
+                total = product * sign
+                if flags & FIRST == 0:
+                    total += tl.load(kept)
                 if flags & LAST == 0:
                     tl.store(kept, total)
                 else:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from sparsetrain import UserError
-from sparsetrain.data import corpus as corpus_module
 from sparsetrain.data.corpus import prepare_corpus
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.data.tokens import open_tokens
@@ -50,8 +49,8 @@ def test_documents_end_with_the_end_token_and_text_stays_text(tmp_path):
 def test_the_cache_follows_content_and_tokenizer(tmp_path, book, monkeypatch):
     first = prepare(tmp_path, book)
     with monkeypatch.context() as patch:
-        for builder in ("write_tokens", "train_tokenizer"):
-            patch.setattr(corpus_module, builder, lambda *_: pytest.fail("the cache was not used"))
+        for builder in ("tokens.write_tokens", "corpus.train_tokenizer"):
+            patch.setattr(f"sparsetrain.data.{builder}", lambda *_: pytest.fail("the cache was not used"))
         moved = book.rename(tmp_path / "moved.txt")
         assert prepare(tmp_path, moved, seq_len=32).caches == first.caches
     assert prepare(tmp_path, moved, vocab_size=260).fingerprint != first.fingerprint
