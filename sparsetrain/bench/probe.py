@@ -11,7 +11,7 @@ from sparsetrain.atlas.records import Record, libraries
 from sparsetrain.bench import ffn
 from sparsetrain.bench.layers import synthetic_layer
 from sparsetrain.bench.products import Problem, measure, paths_of
-from sparsetrain.common.devices import device_name
+from sparsetrain.common.devices import device_name, is_out_of_memory
 from sparsetrain.common.progress import progress
 
 _FFN_DENSITIES = (0.005, 0.015, 0.03)
@@ -54,7 +54,7 @@ def measure_if_it_fits(problem: Problem, paths: Sequence[str], device: torch.dev
     try:
         return _measure_ffn(problem, device) if problem.op == "ffn" else measure(problem, paths, device, seconds)
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         log.warning("Skipped %s: it does not fit in memory.", problem)
         return []

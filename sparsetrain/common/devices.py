@@ -29,6 +29,11 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """The CPU's allocator has no error class of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 @contextlib.contextmanager
 def running_on(x: torch.Tensor) -> Iterator[None]:
     """Launch on x's device, and in the very types given."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.progress import progress
 from sparsetrain.data.stream import Text
@@ -73,7 +74,7 @@ def perplexity(model: Any, tokens: np.ndarray, start: int, seq_len: int, batch_s
                     raise UserError(f"The loss is {total / done:g}. The weights are damaged, or need --dtype fp32.")
                 bar.update(done, f"perplexity {math.exp(total / done):,.2f}")
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError("Out of memory. Lower --batch-size or --seq-len.") from error
     finally:

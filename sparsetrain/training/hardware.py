@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.training.ranks import ALONE, Ranks
 from sparsetrain.training.schema import TrainSettings
@@ -92,7 +93,7 @@ def explaining_memory_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(
             "Out of memory. Lower train.micro_batch_size, set train.activation_checkpointing=true, "
