@@ -1,0 +1,1 @@
+"""Calibration, Hessians and GPTQ."""
