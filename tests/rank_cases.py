@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from runs import smoke
 
+from sparsetrain.common.ranks import ALONE, _hosts
 from sparsetrain.nn import controller
 from sparsetrain.training import module
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.ranks import ALONE, _hosts
 from sparsetrain.training.strategies import _Started
 from sparsetrain.training.zero import import_deepspeed
 

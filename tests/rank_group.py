@@ -7,7 +7,7 @@ import traceback
 import torch
 
 from sparsetrain import UserError
-from sparsetrain.training.ranks import Ranks
+from sparsetrain.common.ranks import Ranks
 
 SECONDS = 240  # after which a case counts as deadlocked
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from wandb.proto.wandb_internal_pb2 import Record
 
+from sparsetrain.common.ranks import ALONE
 from sparsetrain.training.checkpoint_files import read_checkpoint
 from sparsetrain.training.config import load_config
-from sparsetrain.training.ranks import ALONE
 from sparsetrain.training.run import train
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.versions import check_format, stamp
-from sparsetrain.training.ranks import Ranks
 
 _WHOLE, _SHARD, _VERSION = "checkpoint", "checkpoint-shard", 1
 _NAME = re.compile(r"step-(\d+)\.ckpt")

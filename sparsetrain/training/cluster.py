@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.training.ranks import ALONE, Ranks
+from sparsetrain.common.ranks import ALONE, Ranks
 from sparsetrain.training.schema import TrainSettings
 
 early_signals: list[int] = []

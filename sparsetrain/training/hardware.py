@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import UserError
-from sparsetrain.training.ranks import ALONE, Ranks
+from sparsetrain.common.ranks import ALONE, Ranks
 from sparsetrain.training.schema import TrainSettings
 from sparsetrain.training.zero_config import zero_stage
 

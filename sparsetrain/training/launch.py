@@ -19,9 +19,9 @@ import torch
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import route_messages
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.training.cluster import await_requeue, local_ranks
 from sparsetrain.training.hardware import choose_hardware
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
 
 _GRACE_SECONDS = 20.0  # for the other ranks to end by themselves, once one has failed

@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedConfig
 
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.data.mixture import Mixture
 from sparsetrain.models.build import build_model
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.training.hardware import Hardware, explaining_memory_errors
 from sparsetrain.training.optimizer import build_optimizer, lr_factor
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
 
 Batch = dict[str, Tensor]

@@ -9,11 +9,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.config import continued_config, model_config
 from sparsetrain.training.export import open_architecture, open_model, open_tokenizer
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 

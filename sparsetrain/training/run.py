@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig
 from sparsetrain.callbacks import LossLogger, SparsityControl, SparsityLogger, ThroughputLogger, wandb_logger
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import fall_silent
+from sparsetrain.common.ranks import ALONE, Ranks
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.training.checkpoints import Checkpoints
 from sparsetrain.training.cluster import requeue, slurm_job
@@ -24,7 +25,6 @@ from sparsetrain.training.display import TrainingBar, describe_hardware, describ
 from sparsetrain.training.hardware import Hardware, choose_hardware, explaining_memory_errors, fastest_attention
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.origin import Origin
-from sparsetrain.training.ranks import ALONE, Ranks
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 from sparsetrain.training.stopping import Stop

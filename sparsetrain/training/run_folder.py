@@ -15,12 +15,12 @@ from transformers import AutoConfig, PreTrainedConfig
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, remove_partial, user_path, write_json, write_text
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.versions import read_stamped, stamp
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.models.load import explaining
 from sparsetrain.training.checkpoint_files import list_checkpoints
 from sparsetrain.training.config import flatten, load_config, to_yaml
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import Config
 from sparsetrain.training.zero_config import own_settings
 

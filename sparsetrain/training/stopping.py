@@ -8,8 +8,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from sparsetrain.callbacks.reporter import Reporter, Row
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.training.cluster import early_signals, slurm_job
-from sparsetrain.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.training.checkpoints import CheckpointReader
 from sparsetrain.training.hardware import Hardware
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import TrainSettings
 from sparsetrain.training.zero import Zero
 from sparsetrain.training.zero_config import deepspeed_config

@@ -4,8 +4,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from sparsetrain.callbacks.reporter import Reporter, Row
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.data.mixture import Mixture
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.schema import TrainSettings
 
 

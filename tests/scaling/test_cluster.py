@@ -7,11 +7,11 @@ import pytest
 from runs import smoke
 
 from sparsetrain import UserError
+from sparsetrain.common.ranks import Ranks
 from sparsetrain.training.cluster import local_ranks, requeue, slurm_job
 from sparsetrain.training.config import load_config
 from sparsetrain.training.dry_run import describe
 from sparsetrain.training.hardware import strategy_for
-from sparsetrain.training.ranks import Ranks
 from sparsetrain.training.zero_config import deepspeed_config
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"

@@ -87,3 +87,12 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def launched_ranks() -> Ranks:
+    """This process's place in an open process group, or among those that torchrun started."""
+    rank, size, local = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    local_rank = int(local) if local.isdecimal() else 0
+    if dist.is_initialized():
+        return Ranks(dist.get_rank(), dist.get_world_size(), local_rank)
+    return Ranks(int(rank), int(size), local_rank) if rank.isdecimal() and size.isdecimal() else ALONE
