@@ -11,7 +11,7 @@ from sparsetrain.common.errors import FallbackWarning, UserError
 __version__ = "0.1.0"
 __all__ = ["FallbackWarning", "UserError"]
 
-_PUBLIC_SUBPACKAGES = ("callbacks", "formats", "models", "nn", "ops")
+_PUBLIC_SUBPACKAGES = ("callbacks", "compress", "formats", "models", "nn", "ops", "optim")
 
 
 def __getattr__(name: str) -> ModuleType:

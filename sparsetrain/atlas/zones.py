@@ -18,6 +18,7 @@ LEVELS = {"strassen": 1, "strassen2": 2}
 _REACH = 2.0  # a measurement speaks for sizes up to this factor from its own, in each dimension
 _MARGIN = 0.01
 _BLOCK = 128  # Strassen pads each of its blocks to a multiple of this
+_SPARSE_GRAM_DENSITY = 0.01
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,11 @@ def _smallest_win() -> float:
 def too_small(a: torch.Tensor, b: torch.Tensor) -> bool:
     """A quick no, for a product and its gradients alike."""
     return not torch.compiler.is_compiling() and min(a.numel(), b.numel()) < _smallest_win()
+
+
+def sparse_gram_wins(density: float) -> bool:
+    """Whether packing activations as TwELL, and taking XᵀX from that, beats the triangle."""
+    return density < _SPARSE_GRAM_DENSITY
 
 
 def ffn_correction(device: torch.device, hidden: int, neurons: int) -> float:

@@ -8,16 +8,18 @@ from typing import Annotated
 
 import typer
 
+from sparsetrain.cli.options import Data, Device, Model, Precision, SeqLen, TextField
+
 
 def evaluate(
-    source: Annotated[str, typer.Argument(metavar="MODEL", help="A run, a Hugging Face folder or a Hub name.")],
-    data: Annotated[str, typer.Option(metavar="PATH", help="A file, a folder, a glob or a Hugging Face dataset.")],
-    seq_len: Annotated[int | None, typer.Option(min=1, help="[default: 2048, or the model's positions]")] = None,
+    source: Model,
+    data: Data,
+    seq_len: SeqLen = None,
     samples: Annotated[int | None, typer.Option(min=1, help="Score only this many sequences, from the start.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="[default: up to 4096 tokens' worth]")] = None,
-    text_field: Annotated[str, typer.Option(help="The field or column that holds the text.")] = "text",
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto (bf16 on a GPU, fp32 on a CPU), fp32, bf16 or fp16.")] = "auto",
+    text_field: TextField = "text",
+    device: Device = "auto",
+    dtype: Precision = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a sentence.")] = False,
 ) -> None:
     """Measure a causal language model's perplexity on a text."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import sparsetrain
-from sparsetrain.cli import atlas, bench, evaluate, export, train
+from sparsetrain.cli import atlas, bench, compress, evaluate, export, train
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import print_always, route_messages
 
@@ -15,6 +15,8 @@ app.command()(train.train)
 app.command()(train.prepare)
 app.command()(export.export)
 app.command("eval")(evaluate.evaluate)
+app.command()(compress.hessians)
+app.command()(compress.quantize)
 app.command()(atlas.probe)
 app.command()(atlas.atlas)
 app.add_typer(bench.app, name="bench")

@@ -1,1 +1,31 @@
-"""Calibration, Hessians and GPTQ."""
+"""Hessians and GPTQ for any Hugging Face causal language model.
+
+Names load on first use, so that the accumulator and the adapters do not import `transformers`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparsetrain.compress.adapters import patch_gptqmodel, patch_llm_compressor
+    from sparsetrain.compress.hessian import Hessian
+    from sparsetrain.compress.hessian_files import load_hessians
+    from sparsetrain.compress.hessian_job import compute_hessians
+    from sparsetrain.compress.quantize_job import quantize
+
+__all__ = ["Hessian", "compute_hessians", "load_hessians", "patch_gptqmodel", "patch_llm_compressor", "quantize"]
+
+_MODULES = {
+    "Hessian": "hessian",
+    "compute_hessians": "hessian_job",
+    "load_hessians": "hessian_files",
+    "patch_gptqmodel": "adapters",
+    "patch_llm_compressor": "adapters",
+    "quantize": "quantize_job",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,7 +23,7 @@ class Text:
     """What `--data` names. Opening it reads one document, so that a wrong path or field stops a command early."""
 
     def __init__(self, name: str, field: str = "text") -> None:
-        self._source, self._cache = find_source(name, field), Cache()
+        self.name, self._source, self._cache = name, find_source(name, field), Cache()
         self._content = self._source.fingerprint(self._cache)
         with _naming_the_option():
             if next(self._source.pieces(), None) is None:

@@ -104,6 +104,15 @@ def _optional_file(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
+def model_file(source: str | Path, file: str) -> str | None:
+    """Where one of a model's files lies on this machine, fetched if need be. None if the model has no such file."""
+    return _optional_file(_locate(source), file)
+
+
+def is_twell_checkpoint(source: str | Path) -> bool:
+    return is_twell(_read_config(_locate(source)))
+
+
 def _read_tensors(name: str) -> dict[str, torch.Tensor]:
     files = {"model.safetensors"}
     if index := _optional_file(name, "model.safetensors.index.json"):

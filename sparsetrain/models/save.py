@@ -67,19 +67,22 @@ def _save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path) -> bool:
     return False
 
 
+def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, out: Path) -> None:
+    """Into a `folder` that holds the model's config, and is to become `out`."""
+    if not _save_tokenizer(tokenizer, folder):
+        log.warning(
+            "Warning: beside this model, AutoTokenizer splits text otherwise than the model was trained on. "
+            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained(%r).",
+            str(out),
+        )
+
+
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, out: Path) -> None:
     """Write weights, config, generation config and tokenizer: all of them, or nothing."""
     check_destination(out)
     refuse_changing(model.config.to_dict(), "The model")
     with explaining(f"Cannot write {out}"), atomic(user_path(out).resolve()) as folder:
         model.save_pretrained(folder)
-        faithful = _save_tokenizer(tokenizer, folder)
+        save_tokenizer(tokenizer, folder, out)
         for file in folder.glob("*.safetensors"):  # written for their owner alone
             shutil.copymode(folder / "config.json", file)
-    if not faithful:
-        log.warning(
-            "Warning: beside a %s model, AutoTokenizer splits text otherwise than this model was trained on. "
-            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained(%r).",
-            model.config.model_type,
-            str(out),
-        )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sparsetrain.atlas.zones import choose
+from sparsetrain.atlas.zones import choose, sparse_gram_wins
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.formats import TwELL
@@ -78,6 +78,24 @@ def _dense(x: Tensor, out: Tensor, add: bool, path: str) -> None:
                     _triangle(rest[None], result[None], add or index > 0 or scales is not None)
 
 
+def packed(x: Tensor) -> TwELL:
+    """`TwELL.from_dense`, by a kernel where there is one."""
+    if not x.numel() or not _has_kernels(x):
+        return TwELL.from_dense(x)
+    from sparsetrain.kernels.twell_pack import twell_pack
+
+    with devices.running_on(x):
+        return twell_pack(x.contiguous())
+
+
+def _by_entries(h: TwELL, out: Tensor, add: bool) -> None:
+    """On a CPU: each non-zero adds a multiple of its token's row."""
+    dense = h.to_dense().to(out.dtype)
+    lower = torch.sparse.mm(dense.T.to_sparse(), dense).tril_()
+    lower += lower.tril(-1).T
+    out.add_(lower) if add else out.copy_(lower)
+
+
 def _sparse(h: TwELL, out: Tensor, add: bool, path: str) -> None:
     kernels = path == "auto" and not torch.are_deterministic_algorithms_enabled() and _has_kernels(h.values)
     tokens = max(_COPIED_AT_ONCE // h.width, 1)
@@ -88,6 +106,8 @@ def _sparse(h: TwELL, out: Tensor, add: bool, path: str) -> None:
             from sparsetrain.kernels.gram_twell import gram_twell
 
             gram_twell(part, out[0], add or start > 0)
+        elif path == "auto" and counts.is_cpu and sparse_gram_wins(int(counts.sum()) / (len(counts) * h.width)):
+            _by_entries(part, out[0], add or start > 0)
         else:
             _dense(part.to_dense()[None], out, add or start > 0, path)
 

@@ -1,0 +1,156 @@
+"""`sparsetrain hessians` and `sparsetrain quantize`."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sparsetrain.cli.options import DATA_HELP, Data, Device, Model, Precision, SeqLen, TextField
+from sparsetrain.cli.sizes import AsJson
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import user_path
+from sparsetrain.common.messages import fall_silent
+from sparsetrain.common.run_files import is_run_or_checkpoint
+
+if TYPE_CHECKING:
+    from sparsetrain.compress.report import QuantizationReport
+
+Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="[default: 16384 tokens' worth on a GPU, 2048 on a CPU]")]
+
+_COLUMNS = {
+    "name": ("layer", "{}"),
+    "error": ("output error", "{:.2%}"),
+    "rounding_error": ("by rounding", "{:.2%}"),
+    "damping": ("damping", "{}"),
+    "silent_inputs": ("silent inputs", "{}"),
+}
+
+
+def _blocks(text: str | None) -> Iterable[int] | None:
+    if text is None:
+        return None
+    parts = [re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part, re.ASCII) for part in text.split(",")]
+    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if len(ranges) < len(parts) or not all(ranges):
+        raise UserError(f"--layers takes block numbers from 0, as in 0-3,7, not {text!r}.")
+    return itertools.chain(*ranges)
+
+
+def _open(source: str, out: Path) -> tuple[dict[str, Any], bool]:
+    """The arguments that name a model, and whether this rank is the one that speaks."""
+    from sparsetrain.common.ranks import launched_ranks
+
+    if not (first := launched_ranks().first):
+        fall_silent()
+    if not is_run_or_checkpoint(user_path(source)):
+        return {"model": source}, first
+    from sparsetrain.training.export import open_model, open_tokenizer
+
+    model = open_model(source)
+    model.name_or_path = source
+    return {"model": model, "tokenizer": open_tokenizer(source)}, first
+
+
+def hessians(
+    source: Model,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or one that this command began.")],
+    samples: Samples = 128,
+    seq_len: SeqLen = None,
+    layers: Annotated[str | None, typer.Option(help="Only these blocks, counted from 0, as in 0-3,7.")] = None,
+    batch_size: BatchSize = None,
+    text_field: TextField = "text",
+    device: Device = "auto",
+    dtype: Precision = "auto",
+) -> None:
+    """Store XᵀX of the input of every layer, one block at a time."""
+    blocks = _blocks(layers)
+    with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
+        from sparsetrain.compress import compute_hessians
+        from sparsetrain.data.stream import Text
+
+        text = Text(data, text_field)
+        model, first = _open(source, out)
+        stored = compute_hessians(
+            **model, data=text, out=out, samples=samples, seq_len=seq_len, layers=blocks, batch_size=batch_size,
+            device=device, dtype=dtype,
+        )  # fmt: skip
+    if first:
+        print(stored)
+
+
+def _log_to_wandb(report: "QuantizationReport", project: str, out: Path, config: dict[str, Any]) -> None:
+    from sparsetrain.callbacks import wandb_logger
+
+    values = dataclasses.asdict(report)
+    run = wandb_logger(out.parent, project=project, name=out.name, config=config).experiment
+    for layer in values.pop("layers"):
+        run.log({f"layer/{key}": value for key, value in layer.items()})
+    run.log(values)
+    run.finish()
+
+
+def quantize(
+    context: typer.Context,
+    source: Model,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    data: Annotated[str | None, typer.Option(metavar="PATH", help=DATA_HELP)] = None,
+    hessians: Annotated[Path | None, typer.Option(metavar="DIR", help="Use these, and do not calibrate.")] = None,
+    bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
+    group_size: Annotated[int, typer.Option(help="Inputs that share a scale, or 0 for whole rows.")] = 128,
+    symmetric: Annotated[bool, typer.Option("--symmetric/--asymmetric", help="Without or with zero points.")] = True,
+    act_order: Annotated[bool, typer.Option(help="Round the inputs with the largest activations first.")] = True,
+    damping: Annotated[float, typer.Option(help="Of a Hessian's mean diagonal. It rises where it must.")] = 0.01,
+    allow_rounding: Annotated[bool, typer.Option("--allow-rounding", help="Round plainly where GPTQ cannot.")] = False,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="Leave layers whose names end so. Takes *; repeatable.")
+    ] = None,
+    samples: Samples = 128,
+    seq_len: SeqLen = None,
+    eval_data: Annotated[str | None, typer.Option(metavar="PATH", help="[default: the rest of --data]")] = None,
+    eval_samples: Annotated[int, typer.Option(min=0, help="How many held-out sequences to score.")] = 16,
+    batch_size: BatchSize = None,
+    text_field: TextField = "text",
+    device: Device = "auto",
+    dtype: Precision = "auto",
+    wandb: Annotated[bool, typer.Option("--wandb", help="Log the report to W&B.")] = False,
+    wandb_project: Annotated[str, typer.Option(help="With --wandb.")] = "sparsetrain",
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a model's weights with GPTQ, into a compressed-tensors checkpoint."""
+    with contextlib.redirect_stdout(sys.stderr):
+        from sparsetrain import compress
+        from sparsetrain.bench.report import print_table
+        from sparsetrain.data.stream import Text
+
+        text, held_out = (None if name is None else Text(name, text_field) for name in (data, eval_data))
+        model, first = _open(source, out)
+        report = compress.quantize(
+            **model, data=text, out=out, hessians=hessians, bits=bits, group_size=group_size, symmetric=symmetric,
+            act_order=act_order, damping=damping, allow_rounding=allow_rounding, skip=skip or (), samples=samples,
+            seq_len=seq_len, eval_data=held_out, eval_samples=eval_samples, batch_size=batch_size, device=device,
+            dtype=dtype,
+        )  # fmt: skip
+    if not first:
+        return
+    values = dataclasses.asdict(report)
+    if as_json:
+        print(json.dumps(values, indent=2))
+    else:
+        rows = [
+            row | {"damping": "rounded" if row["damping"] is None else f"{row['damping']:g}"}
+            for row in values["layers"]
+        ]
+        print_table(_COLUMNS, rows)
+        print(f"{report}\nWrote {out}.")
+    if wandb:
+        with contextlib.redirect_stdout(sys.stderr):
+            _log_to_wandb(report, wandb_project, user_path(out).resolve(), dict(context.params))

@@ -1,0 +1,87 @@
+"""A model folder that is written a block at a time, under a temporary name that an interrupted job finds again."""
+
+import contextlib
+import copy
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import remove, remove_partial, write_json
+from sparsetrain.common.tensor_files import save_tensors
+from sparsetrain.models.save import save_tokenizer
+from sparsetrain.models.streamed import StreamedModel
+
+
+class Shards:
+    """A file for each block, and a last one for the other tensors. Each carries a note from its writer."""
+
+    def __init__(self, out: Path, blocks: int) -> None:
+        self._out, self._blocks = out, blocks
+        self.folder = out.with_name(f".{out.name}.unfinished")
+
+    def _path(self, block: int | None) -> Path:
+        return (
+            self.folder
+            / f"model-{(self._blocks if block is None else block) + 1:05}-of-{self._blocks + 1:05}.safetensors"
+        )
+
+    @contextlib.contextmanager
+    def claim(self, purpose: Any) -> Iterator[None]:
+        """Keep what an earlier job left only if it had the same `purpose`."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        lock, file = FileLock(self.folder.with_suffix(".lock"), timeout=0), self.folder / "purpose.json"
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another process is writing {self._out}.") from None
+        try:
+            if self.folder.exists() and not (file.is_file() and json.loads(file.read_bytes()) == purpose):
+                remove(self.folder)
+            write_json(file, purpose)
+            remove_partial(self.folder)
+            yield
+        finally:
+            if self.folder.exists() and not self.has(0):
+                remove(self.folder)
+            Path(lock.lock_file).unlink(missing_ok=True)
+            lock.release()
+
+    def has(self, block: int) -> bool:
+        return self._path(block).exists()
+
+    def written_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+
+    def write(self, block: int | None, tensors: Mapping[str, Tensor], note: Any = None) -> None:
+        save_tensors(self._path(block), tensors, note)
+
+    def read(self, block: int) -> tuple[dict[str, Tensor], Any]:
+        with safe_open(self._path(block), "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["sparsetrain"])
+
+    def finish(
+        self, model: StreamedModel, tokenizer: PreTrainedTokenizerFast | None, config_keys: dict[str, Any]
+    ) -> None:
+        places: dict[str, str] = {}
+        for path in map(self._path, (*range(self._blocks), None)):
+            with safe_open(path, "pt") as file:
+                places |= dict.fromkeys(file.keys(), path.name)
+        index = {"metadata": {"total_size": self.written_bytes()}, "weight_map": places}
+        write_json(self.folder / "model.safetensors.index.json", index)
+        config = copy.deepcopy(model.config)
+        config.update(config_keys | {"architectures": [type(model.module).__name__]})
+        config.save_pretrained(self.folder)
+        if model.generation_config is not None:
+            (self.folder / "generation_config.json").write_bytes(model.generation_config)
+        if tokenizer is not None:
+            save_tokenizer(tokenizer, self.folder, self._out)
+        self.folder.replace(self._out)
+        (self._out / "purpose.json").unlink()

@@ -1,0 +1,68 @@
+"""A model's tensors, each read only when it is asked for."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sparsetrain.models.load import explaining, is_twell_checkpoint, load_model, model_file
+
+log = logging.getLogger(__name__)
+
+
+class Stored:
+    """Tensors under the names that their checkpoint gives them."""
+
+    def __init__(self, name: str, places: Mapping[str, Tensor | str]) -> None:
+        """A place is the tensor itself, or the safetensors file that holds it."""
+        self.name, self._places = name, places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __getitem__(self, key: str) -> Tensor:
+        """A view of the mapped file. Its pages count as used memory only while it lives."""
+        if isinstance(place := self._places[key], Tensor):
+            return place.detach()
+        with explaining(f"Cannot read {key} of {self.name}"), safe_open(place, "pt") as file:
+            return file.get_tensor(key)
+
+
+def _in_files(source: str | Path) -> dict[str, str] | None:
+    if index := model_file(source, "model.safetensors.index.json"):
+        names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    else:
+        names = ["model.safetensors"]
+    places: dict[str, str] = {}
+    for name in names:
+        if not (path := model_file(source, name)):
+            if index:
+                raise FileNotFoundError(f"{name} is missing")
+            return None
+        with safe_open(path, "pt") as file:
+            places |= dict.fromkeys(file.keys(), path)
+    return places
+
+
+def open_stored(source: str | Path | PreTrainedModel) -> Stored:
+    if isinstance(source, PreTrainedModel):
+        return Stored(source.name_or_path or type(source).__name__, source.state_dict())
+    if not is_twell_checkpoint(source):
+        with explaining(f"Cannot load the weights of {source}, which may be missing or damaged"):
+            if places := _in_files(source):
+                return Stored(str(source), places)
+    model = load_model(source)
+    log.warning("%s is not in stock safetensors files, so all of it is held in memory.", source)
+    return Stored(str(source), model.state_dict())
+
+
+def generation_settings(source: str | Path | PreTrainedModel) -> bytes | None:
+    """The text of the model's generation_config.json."""
+    if isinstance(source, PreTrainedModel):
+        return source.generation_config.to_json_string().encode() if source.can_generate() else None
+    path = model_file(source, "generation_config.json")
+    return Path(path).read_bytes() if path else None
