@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsetrain.nn.shards import shard_of, whole_shape
+from sparsetrain.nn.shards import inner_optimizer, shard_of, whole_shape
 from sparsetrain.nn.sparse_ffn import SparseFFN
 from sparsetrain.ops.dtypes import wide_dtype
 
@@ -30,3 +30,5 @@ def revive(block: SparseFFN, dead: Tensor, strength: float, seed: int, optimizer
         for moment in shard.moments.values():
             moment.masked_fill_(where, 0)
         shard.publish()
+    if clear_rows := getattr(inner_optimizer(optimizer), "_clear_rows", None):  # Shampoo keeps moments by block
+        clear_rows(gate.weight, dead)

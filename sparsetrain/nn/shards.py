@@ -18,6 +18,13 @@ def whole_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """The one inside the wrappers of ZeRO, Lightning or accelerate."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def _moments(optimizer: Any, updated: Tensor, part: Any = ...) -> dict[str, Tensor]:
     """A part of each tensor in which `optimizer` keeps one number for each of `updated`."""
     state = {} if optimizer is None else optimizer.state.get(updated, {})

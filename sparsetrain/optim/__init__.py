@@ -1,1 +1,5 @@
-"""Optimizers."""
+"""Optimizers, free of any trainer."""
+
+from sparsetrain.optim.shampoo import Shampoo
+
+__all__ = ["Shampoo"]

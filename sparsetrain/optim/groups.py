@@ -1,0 +1,67 @@
+"""Which parameters Shampoo preconditions, and which parameters and settings it refuses."""
+
+import math
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsetrain.common.errors import UserError, require
+from sparsetrain.ops.dtypes import is_plain
+from sparsetrain.optim.blocks import is_matrix
+
+_MARKS_OF_SHARDING = ("ds_id", "_hp_mapping", "_is_flat_param", "_fsdp_flattened")
+SHARDED = (
+    "Shampoo needs whole matrices, but its parameters are sharded or flattened, as by ZeRO, FSDP or DTensor. "
+    "Use DDP with process_group=, or `sparsetrain train` with optim.name=shampoo, which follows ZeRO's shards."
+)
+
+
+def model_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Matrices; embeddings and a `transformers` model's head, which get AdamW; and vectors, which do not decay."""
+    heads = [part.get_output_embeddings() for part in model.modules() if hasattr(part, "get_output_embeddings")]  # type: ignore[operator]
+    tables = [part for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    plain = {p for part in (*tables, *heads) if part is not None for p in part.parameters()}
+    plain |= {p for p in model.parameters() if not is_matrix(p)}
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in model.parameters() if p not in plain]},
+        {"params": [p for p in model.parameters() if p in plain and p.dim() >= 2], "precondition": False},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "precondition": False, "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def matrices_of(group: Mapping[str, Any]) -> list[Tensor]:
+    return [p for p in group["params"] if group["precondition"] and is_matrix(p)]
+
+
+def check_settings(settings: Any, prefix: str) -> None:
+    def whole(value: object) -> bool:
+        return isinstance(value, int) and not isinstance(value, bool)
+
+    require(
+        settings,
+        prefix,
+        lr=(0 <= settings.lr < math.inf, "zero or more"),
+        betas=(len(settings.betas) == 2 and all(0 <= beta < 1 for beta in settings.betas), "two numbers in [0, 1)"),
+        eps=(0 < settings.eps < math.inf, "positive"),
+        weight_decay=(0 <= settings.weight_decay < math.inf, "zero or more"),
+        block_size=(whole(settings.block_size) and settings.block_size >= 2, "a whole number, 2 or more"),
+        root_every=(whole(settings.root_every) and settings.root_every > 0, "a positive whole number"),
+        damping=(1e-12 <= settings.damping <= 1, "from 1e-12 to 1"),
+    )
+
+
+def check_group(group: Mapping[str, Any]) -> None:
+    check_settings(SimpleNamespace(**group), "Shampoo")
+    for parameter in group["params"]:
+        if any(hasattr(parameter, mark) for mark in (*_MARKS_OF_SHARDING, "device_mesh")):
+            raise UserError(SHARDED)
+        if not (is_plain(parameter) and parameter.is_floating_point()):
+            kind = f"{type(parameter).__name__} of {parameter.dtype} in {parameter.layout}"
+            raise UserError(f"Shampoo takes plain, dense, real tensors, not a {kind}.")
+    if any(p.dim() > 2 and not p.is_contiguous() for p in matrices_of(group)):
+        raise UserError(
+            "Shampoo folds a parameter of more than two dimensions into a matrix, so it must be contiguous."
+        )
