@@ -8,6 +8,8 @@ from torch import Tensor
 
 from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.callbacks.reporter import Reporter, Row, is_logged
+from sparsetrain.nn.shards import inner_optimizer
+from sparsetrain.optim import Shampoo
 
 
 def _engine(trainer: Trainer) -> Any:
@@ -19,6 +21,7 @@ class LossLogger(Reporter):
     """Log the task's loss and the L1 term apart, perplexity, the learning rate and the gradient norm.
 
     Each is the logged step's own, over all its micro-batches and ranks. The norm is taken before clipping.
+    With Shampoo, its skipped steps and its retried and failed roots so far are logged too.
     """
 
     def __init__(self) -> None:
@@ -55,4 +58,7 @@ class LossLogger(Reporter):
             values = {"train/loss": loss, "train/perplexity": loss.double().exp()} | values
         if statistics := step_statistics(trainer):
             values |= {"train/l1": statistics.l1, "train/l1_loss": statistics.l1 * statistics.coefficient}
+        for optimizer in map(inner_optimizer, trainer.optimizers):
+            if isinstance(optimizer, Shampoo):
+                values |= {f"shampoo/{name}": count for name, count in optimizer.counts().items() if name != "steps"}
         return {name: float(value) for name, value in values.items()}

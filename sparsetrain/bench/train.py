@@ -72,7 +72,7 @@ def bench_train(source: str, overrides: list[str], steps: int) -> Report:
     subject = load_subject(source, overrides)
     config, hardware = subject.config, choose_hardware(subject.config.train)
     config.optim.lr, config.train.steps, config.sparsity.revive = 0.0, _WARMUP + steps, False
-    check_zero(config.train, hardware, 1)
+    check_zero(config, hardware, 1)
     order = ["relu", "sparse", "sparse", "relu"]  # so that drifting clocks favour neither
     rounds: dict[str, list[_Stopwatch]] = {"relu": [], "sparse": []}
     with hardware.meet(), progress("Measuring", len(order)) as bar:

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: one file, or a folder with a file from each ZeRO rank. Either is read on any number of ranks."""
+"""Checkpoints on disk: one file, or a folder with a file from each rank. Either is read on any number of ranks."""
 
 import contextlib
 import os
@@ -15,7 +15,8 @@ from sparsetrain.common.files import atomic
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.versions import check_format, stamp
 
-_WHOLE, _SHARD, _VERSION = "checkpoint", "checkpoint-shard", 1
+_WHOLE, _SHARD = "checkpoint", "checkpoint-shard"
+_VERSIONS = {_WHOLE: 1, _SHARD: 2}  # in shards of version 1, every file has the same keys
 _NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
@@ -68,12 +69,12 @@ def _load(file: Path, name: str, checkpoint: Path) -> dict[str, Any]:
         raise _damaged(checkpoint, f"lacks {file.name}") from error
     except Exception as error:  # torch raises whatever its zip reader or its unpickler met
         raise _damaged(checkpoint, "is damaged or holds more than tensors") from error
-    check_format(stored.get("sparsetrain") if isinstance(stored, dict) else None, name, _VERSION, str(file))
+    check_format(stored.get("sparsetrain") if isinstance(stored, dict) else None, name, _VERSIONS[name], str(file))
     return dict(stored)
 
 
 def _merge(parts: list[Any], path: Path) -> Any:
-    """Join the same place in each rank's file. All but pieces is the same on every rank."""
+    """Join the same place in each rank's file. All but pieces is the same on every rank that has it."""
     first = parts[0]
     if isinstance(first, dict) and "piece_of" in first:
         pieces = sorted(((part["start"], part["values"]) for part in parts if len(part["values"])), key=lambda p: p[0])
@@ -82,7 +83,8 @@ def _merge(parts: list[Any], path: Path) -> Any:
             raise _damaged(path, "has shards that do not fit together")
         return Scattered(shape, pieces)
     if isinstance(first, dict):
-        return {key: _merge([part[key] for part in parts], path) for key in first}
+        keys = dict.fromkeys(key for part in parts for key in part)
+        return {key: _merge([part[key] for part in parts if key in part], path) for key in keys}
     return first
 
 
@@ -135,7 +137,7 @@ def write_whole(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
     with ranks.together():
         if ranks.first:
             with atomic(path) as temporary:
-                _save(checkpoint | {"sparsetrain": stamp(_WHOLE, _VERSION)}, temporary, path)
+                _save(checkpoint | {"sparsetrain": stamp(_WHOLE, _VERSIONS[_WHOLE])}, temporary, path)
 
 
 def write_shards(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
@@ -144,7 +146,7 @@ def write_shards(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
         with ranks.together():
             name = renaming.enter_context(atomic(path)).name if ranks.first else ""
         temporary = path.with_name(ranks.gather(name)[0])
-        facts = stamp(_SHARD, _VERSION) | {"rank": ranks.rank, "ranks": ranks.size, "save": temporary.name}
+        facts = stamp(_SHARD, _VERSIONS[_SHARD]) | {"rank": ranks.rank, "ranks": ranks.size, "save": temporary.name}
         with ranks.together():
             _save(checkpoint | {"sparsetrain": facts}, _shard_file(temporary, ranks.rank), path)
         with ranks.together():

@@ -61,7 +61,11 @@ class Checkpoints(Reporter):
             return
         # Not Trainer.save_checkpoint, in whose barrier the others would wait for a rank that failed to write.
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        write = write_shards if self._hardware.zero_stage else write_whole
+        divided = self._config.optim.name == "shampoo" and self._hardware.strategy == "ddp"
+        if divided and not self._ranks.first:  # all but its blocks is in rank 0's file
+            blocks = {i: state for i, state in checkpoint["optimizer_states"][0]["state"].items() if "blocks" in state}
+            checkpoint = {"state_dict": {}, "optimizer_states": [{"state": blocks}]}
+        write = write_shards if self._hardware.zero_stage or divided else write_whole
         write(checkpoint, checkpoint_path(self._run, trainer.global_step), self._ranks)
         with self._ranks.together():
             if self._ranks.first:

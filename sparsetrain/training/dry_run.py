@@ -35,7 +35,7 @@ def describe(config: Config) -> str:
         dataclasses.replace(settings, accelerator="cpu", precision="bf16") if elsewhere else settings
     )
     precision = hardware.precision if settings.precision == "auto" else settings.precision
-    check_zero(settings, hardware._replace(precision=precision), ranks)
+    check_zero(config, hardware._replace(precision=precision), ranks)
     RunFolder(config.run.dir).check(config)
     for name in config.data.paths:
         find_source(name, config.data.text_field)

@@ -1,10 +1,15 @@
 """An estimate of each GPU's peak memory. The peak comes at the start of a run, while all blocks are dense."""
 
+import math
 from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedConfig
 
-from sparsetrain.models.build import count_parameters
+from sparsetrain.models.build import build_model, count_parameters
+from sparsetrain.optim.blocks import deal
+from sparsetrain.optim.groups import model_groups
+from sparsetrain.optim.preconditioner import state_shapes
 from sparsetrain.training.hardware import strategy_for
 from sparsetrain.training.schema import Config
 from sparsetrain.training.zero_config import deepspeed_config, offloads
@@ -36,6 +41,28 @@ def _activations(config: Config, architecture: PreTrainedConfig, tokens: int, na
     return float(tokens * (kept + hidden * (wide + 2 * narrow)) + loss)
 
 
+class _Blocks(NamedTuple):
+    weights: int = 0
+    """How many Shampoo preconditions."""
+    state: int = 0
+    """Bytes, on the rank with the most."""
+    scratch: int = 0
+    """Bytes, while roots are taken or updates are sent."""
+
+
+def _blocks(config: Config, architecture: PreTrainedConfig, ranks: int) -> _Blocks:
+    if config.optim.name != "shampoo":
+        return _Blocks()
+    matrices = model_groups(build_model(architecture, False, torch.device("meta")))[0]["params"]
+    numbers, scratch = [0] * ranks, 0
+    for round_ in deal(matrices, config.optim.block_size, ranks):
+        each = sum(map(math.prod, state_shapes(*round_.shape).values()))
+        numbers = [before + each * len(batch) for before, batch in zip(numbers, round_.batches, strict=True)]
+        largest = max(map(len, round_.batches)) * max(round_.shape) ** 2
+        scratch = max(scratch, largest * max(5, ranks + 2))
+    return _Blocks(sum(matrix.numel() for matrix in matrices), 4 * max(numbers), 4 * scratch)
+
+
 def estimate_memory(config: Config, architecture: PreTrainedConfig, ranks: int, precision: str) -> Memory:
     settings, count = config.train, count_parameters(architecture)
     size, accumulation = settings.split(ranks)
@@ -44,20 +71,25 @@ def estimate_memory(config: Config, architecture: PreTrainedConfig, ranks: int, 
         4 if precision == "fp32" else 2,
         size * config.data.seq_len,
     )
+    blocks = _blocks(config, architecture, ranks)
     if not strategy.startswith("zero"):
         casts = 0 if precision == "fp32" or settings.activation_checkpointing else narrow * count
         activations = _activations(config, architecture, tokens, narrow, 4) + casts
         busy = activations + (4 * count if accumulation > 1 or strategy == "ddp" else 0)
-        return Memory(4 * count, 4 * count, 8 * count, activations, 12 * count + max(busy, 4 * count))
+        state = 8 * (count - blocks.weights) + blocks.state
+        return Memory(
+            4 * count, 4 * count, state, activations, 4 * count + state + max(busy, 4 * count + blocks.scratch)
+        )
     zero, stage, share = deepspeed_config(settings, precision, ranks), int(strategy[-1]), count / ranks
     on_host = offloads(zero, "optimizer")
     layer = count / architecture.num_hidden_layers
     weights = narrow * (count if stage < 3 else (0 if offloads(zero, "param") else share) + min(3 * layer, count))
     summed = (4 if accumulation > 1 else narrow) * (count if stage == 1 else 0 if on_host else share)
     bucket = narrow * float(zero["zero_optimization"]["reduce_bucket_size"]) * (2 if ranks > 1 else 1)
-    optimizer = 0 if on_host else 12 * share
+    optimizer = 0 if on_host else 12 * share - 8 * blocks.weights / ranks + blocks.state
     activations = _activations(config, architecture, tokens, narrow, narrow)
     lasting = summed if accumulation > 1 or stage == 3 else 0
-    busiest = max(lasting + bucket + activations, summed + (0 if on_host else 4 * share + narrow * share))
+    stepping = summed + blocks.scratch + (0 if on_host else 4 * share + narrow * share)
+    busiest = max(lasting + bucket + activations, stepping)
     # Every rank builds the whole model in fp32 before it is sharded.
     return Memory(weights, summed + bucket, optimizer, activations, max(weights + optimizer + busiest, 4 * count))

@@ -17,7 +17,7 @@ from sparsetrain.data.mixture import Mixture
 from sparsetrain.models.build import build_model
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.training.hardware import Hardware, explaining_memory_errors
-from sparsetrain.training.optimizer import build_optimizer, lr_factor
+from sparsetrain.training.optimizer import build_optimizer, changeable_options, lr_factor
 from sparsetrain.training.schema import Config
 
 Batch = dict[str, Tensor]
@@ -74,11 +74,11 @@ class LanguageModel(LightningModule):
         return DataLoader(batches, None, pin_memory=self.device.type == "cuda", generator=torch.Generator())
 
     def configure_optimizers(self) -> Any:
-        return build_optimizer(self.model, self._config.optim, self._hardware.fused_optimizer)
+        return build_optimizer(self.model, self._config.optim, self._hardware)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for group in checkpoint["optimizer_states"][0]["param_groups"]:
-            group["fused"] = self._hardware.fused_optimizer or None  # the precision may have changed
+            group.update(changeable_options(self._config.optim, self._hardware))
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """The schedule is a function of the step, with no state of its own to save."""

@@ -31,7 +31,7 @@ _MAY_CHANGE = (
     "data.path", "data.tokenizer", "data.cache_dir", "sparsity.path", "wandb.",
     "train.steps", "train.micro_batch_size", "train.accelerator", "train.precision", "train.compile",
     "train.activation_checkpointing", "train.validate_every", "train.validation_sequences",
-    "train.strategy", "train.devices", "train.nodes", "train.offload", "train.deepspeed",
+    "train.strategy", "train.devices", "train.nodes", "train.offload", "train.deepspeed", "optim.root_every",
 )  # fmt: skip
 # Keys that may differ between the nodes of one start.
 _MAY_DIFFER = ("run.dir", "model.config", "data.path", "data.tokenizer", "data.cache_dir", "wandb.")

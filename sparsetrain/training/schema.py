@@ -9,6 +9,8 @@ from sparsetrain.common.files import user_path
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.nn.settings import SparsitySettings
+from sparsetrain.optim.groups import check_settings
+from sparsetrain.optim.shampoo import BLOCK_SIZE, DAMPING, ROOT_EVERY
 
 
 @dataclass(kw_only=True)
@@ -99,21 +101,21 @@ class OptimSettings:
     warmup_steps: int = 100
     decay_fraction: float = 0.2
     final_lr_fraction: float = 0.1
+    block_size: int = BLOCK_SIZE
+    root_every: int = ROOT_EVERY
+    damping: float = DAMPING
 
     def check(self) -> None:
         require(
             self,
             "optim",
-            name=one_of(self.name, ("adamw",)),
-            lr=(0 <= self.lr < math.inf, "zero or more"),
-            betas=(len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas), "two numbers in [0, 1)"),
-            eps=(0 < self.eps < math.inf, "positive"),
-            weight_decay=(0 <= self.weight_decay < math.inf, "zero or more"),
+            name=one_of(self.name, ("adamw", "shampoo")),
             schedule=one_of(self.schedule, ("cosine", "wsd")),
             warmup_steps=(self.warmup_steps >= 0, "zero or more"),
             decay_fraction=(0 <= self.decay_fraction <= 1, "from 0 to 1"),
             final_lr_fraction=(0 <= self.final_lr_fraction <= 1, "from 0 to 1"),
         )
+        check_settings(self, "optim")
 
 
 @dataclass(kw_only=True)
@@ -150,6 +152,9 @@ class Config:
             getattr(self, section.name).check()
         if self.model.ffn == "sparse" and self.model.config is None and self.model.pretrained is None:
             self.sparsity.check_width(self.model.intermediate_size)
+        if self.optim.name == "shampoo":
+            rule = "false under optim.name=shampoo, whose matrix products belong on the device"
+            require(self.train, "train", offload=(not self.train.offload, rule))
         changes = self.model.pretrained is not None and self.model.ffn == "sparse"
         rule = "null, unless model.ffn=sparse starts from a SiLU model in model.pretrained"
         require(self.sparsity, "sparsity", relu_steps=(changes or self.sparsity.relu_steps is None, rule))

@@ -44,6 +44,10 @@ def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Fut
 
 
 class _Ddp(DDPStrategy):
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Without Lightning's gathering on rank 0: each rank writes its own blocks of Shampoo's."""
+        return optimizer.state_dict()
+
     def _register_ddp_hooks(self) -> None:
         if self.root_device.type == "cpu" and self.world_size > 2:  # two numbers have only one sum
             self.model.register_comm_hook(None, _mean_in_rank_order)  # type: ignore[operator, union-attr]

@@ -18,8 +18,9 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.nn.shards import saving_by_reference, shard_of, whole_shape
 from sparsetrain.training.checkpoint_files import Scattered, open_checkpoint, piece
 from sparsetrain.training.hardware import Hardware
-from sparsetrain.training.schema import TrainSettings
-from sparsetrain.training.zero_config import deepspeed_config
+from sparsetrain.training.schema import Config
+from sparsetrain.training.zero_config import check_for_shampoo, deepspeed_config
+from sparsetrain.training.zero_shampoo import ZeroShampoo
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -39,10 +40,12 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def check_zero(settings: TrainSettings, hardware: Hardware, ranks: int) -> None:
+def check_zero(config: Config, hardware: Hardware, ranks: int) -> None:
     """Judge a user's own JSON before any work starts."""
-    if settings.deepspeed is None:
+    if (settings := config.train).deepspeed is None:
         return
+    if config.optim.name == "shampoo":
+        check_for_shampoo(settings)
     one_rank = deepspeed_config(settings, hardware.precision, ranks)
     del one_rank["train_batch_size"]
     deepspeed = import_deepspeed(hardware.device)
@@ -70,6 +73,7 @@ class Zero(DeepSpeedStrategy):
     def __init__(self, config: dict[str, Any], hardware: Hardware, **options: Any) -> None:
         self._deepspeed = import_deepspeed(hardware.device)
         self._groups: list[list[Tensor]] = []
+        self._ranks = hardware.ranks
         precision = _Precision(hardware.lightning_precision)
         # Lightning insists on setting the accumulation itself.
         config = {key: value for key, value in config.items() if key != "gradient_accumulation_steps"}
@@ -96,6 +100,10 @@ class Zero(DeepSpeedStrategy):
             super().setup(trainer)
         except AssertionError as error:  # how it refuses settings that do not go together
             raise UserError(f"DeepSpeed refuses its settings; see train.deepspeed. {error}") from error
+        if shampoo := self._shampoo:
+            parameters = self._zero.fp16_groups if self.zero_stage_3 else self._groups
+            partitions = dict(zip(self._flat_weights(), parameters, strict=True))
+            shampoo.follow(self.deepspeed_engine, partitions, self._ranks)
 
     def teardown(self) -> None:
         if self.model is not self.lightning_module:
@@ -111,11 +119,23 @@ class Zero(DeepSpeedStrategy):
     def _zero(self) -> Any:
         return self.deepspeed_engine.optimizer
 
+    @property
+    def _shampoo(self) -> ZeroShampoo | None:
+        return self._zero.optimizer if isinstance(self._zero.optimizer, ZeroShampoo) else None
+
+    def _is_elementwise(self, tensor: Tensor) -> bool:
+        """Whether the state of a parameter, or of a flat tensor, is sharded as its weights are."""
+        return self._shampoo is None or not self._shampoo.preconditions(tensor)
+
     def _flat_weights(self) -> list[Tensor]:
         """What this rank's inner optimizer updates."""
         if self.zero_stage_3:
             return list(self._zero.fp32_partitioned_groups_flat)
         return [flat for group in self._zero.optimizer.param_groups for flat in group["params"]]
+
+    def _parameters(self) -> list[Tensor]:
+        """In the order in which an optimizer numbers them."""
+        return [parameter for group in self._groups for parameter in group]
 
     def _named_parameters(self) -> dict[str, Tensor]:
         assert self.lightning_module is not None
@@ -129,22 +149,24 @@ class Zero(DeepSpeedStrategy):
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         """This rank's pieces, laid out as a plain optimizer's `state_dict`."""
-        inner, flat = self._zero.optimizer, self._flat_weights()[0]
+        inner, flat = self._zero.optimizer, next(filter(self._is_elementwise, self._flat_weights()))
         kept = inner.state.get(flat, {})
         moments = [name for name, value in kept.items() if getattr(value, "shape", None) == flat.shape]
         common = {name: value for name, value in kept.items() if name not in moments}
-        state: dict[int, Any] = {}
-        groups, count = [], 0
+        own = self._shampoo.own_state(self._parameters()) if self._shampoo else {"state": {}}
+        state, groups, count = own["state"], [], 0
         for parameters, group in zip(self._groups, inner.param_groups, strict=True):
             groups.append(group | {"params": list(range(count, count + len(parameters)))})
-            for index, parameter in enumerate(parameters, count) if kept else ():
+            for index, parameter in (
+                enumerate(parameters, count) if kept and self._is_elementwise(parameters[0]) else ()
+            ):
                 shard, shape = shard_of(parameter, inner), whole_shape(parameter)
                 pieces = {n: piece(shape, shard.start or 0, shard.moments.get(n, torch.empty(0))) for n in moments}
                 state[index] = copy.deepcopy(common) | pieces  # a shared step count would grow once for each
             count += len(parameters)
         scaler = vars(getattr(self._zero, "loss_scaler", self))
         scale = {name: scaler[name] for name in _SCALER_STATE} if "cur_iter" in scaler else {}
-        return {"state": state, "param_groups": groups, "zero_loss_scale": scale}
+        return own | {"param_groups": groups, "zero_loss_scale": scale}
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return open_checkpoint(Path(checkpoint_path))
@@ -165,14 +187,17 @@ class Zero(DeepSpeedStrategy):
         (stored,) = checkpoint["optimizer_states"]
         if self.deepspeed_engine.fp16_enabled() and self._zero.dynamic_loss_scale:
             vars(self._zero.loss_scaler).update(stored.get("zero_loss_scale", {}))
+        if self._shampoo:
+            self._shampoo.load_own_state(self._parameters(), stored)
         if not stored["state"]:
             return
-        for flat in self._flat_weights():  # the optimizer would make its state only in its first step
+        parameters = {index: p for index, p in enumerate(self._parameters()) if self._is_elementwise(p)}
+        for flat in filter(self._is_elementwise, self._flat_weights()):  # else made only in the first step
             self._zero.optimizer.state[flat] = {
                 name: torch.zeros_like(flat) if value.shape else value.to(flat.device, copy=True)
-                for name, value in stored["state"][0].items()
+                for name, value in stored["state"][min(parameters)].items()
             }
-        for index, parameter in enumerate(parameter for group in self._groups for parameter in group):
+        for index, parameter in parameters.items():
             shard = shard_of(parameter, self._zero.optimizer)
             for name, moment in shard.moments.items():
                 Scattered.of(stored["state"][index][name]).read_into(moment, shard.start or 0)

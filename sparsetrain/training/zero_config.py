@@ -26,6 +26,14 @@ _REFUSED = {
     "zero_optimization.cpu_offload": "Set train.offload=true.",
     "torch_autocast": "train.precision sets it.",
 }
+# What Shampoo needs, and the settings that take it away.
+_AGAINST_SHAMPOO = {
+    "zero_optimization.offload_optimizer.device": ("cpu", "its state on the device"),
+    "zero_optimization.offload_param.device": ("cpu", "the weights on the device"),
+    "zero_optimization.compute_grad_norm": (False, "the norm to find gradients that are not finite"),
+    "bf16.bf16_master_weights_and_grads": (True, "fp32 weights"),
+    "fp16.fp16_master_weights_and_grads": (True, "fp32 weights"),
+}
 # DeepSpeed ignores what it does not know at the top level.
 _OFTEN_WRITTEN = {key.partition(".")[0] for key in (*_OURS, *_REFUSED)} | {"communication_data_type", "data_types"}
 
@@ -67,6 +75,16 @@ def own_settings(settings: TrainSettings) -> dict[str, Any]:
     if any(_find(own, f"zero_optimization.offload_{what}.device") == "nvme" for what in ("optimizer", "param")):
         raise UserError(f"train.deepspeed: {path} offloads to NVMe, which our checkpoints cannot follow. Use cpu.")
     return own
+
+
+def check_for_shampoo(settings: TrainSettings) -> None:
+    own = own_settings(settings)
+    for key, (value, need) in _AGAINST_SHAMPOO.items():
+        if _find(own, key) == value:
+            raise UserError(
+                f"train.deepspeed: {key} is {json.dumps(value)} in {settings.deepspeed}, but optim.name=shampoo needs "
+                f"{need}. Remove it, or use optim.name=adamw."
+            )
 
 
 def zero_stage(settings: TrainSettings) -> int:

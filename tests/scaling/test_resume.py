@@ -93,6 +93,15 @@ def test_another_strategy_and_number_of_ranks(tmp_path, pair, trio, before, afte
     torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize(("before", "after"), [("zero3", "ddp"), ("ddp", "zero2")])
+def test_shampoo_goes_from_three_ranks_to_two(tmp_path, pair, trio, before, after):
+    overrides = ["train.steps=10", "train.batch_size=6", "optim.eps=1e-5", "model.layers=1", "sparsity.path=dense"]
+    overrides += ["optim.name=shampoo", "optim.block_size=64", "optim.damping=1e-3"]
+    trio(twisted, tmp_path / "whole", *overrides, f"train.strategy={before}")
+    pair(twisted, cut_at_5(tmp_path / "whole", tmp_path / "cut"), *overrides, f"train.strategy={after}")
+    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_signal_to_one_rank_stops_all_after_a_whole_step(tmp_path, pair, strategy):
     overrides = [*under(strategy, tmp_path), "train.micro_batch_size=2", "run.log_every=100", "run.save_every=100"]

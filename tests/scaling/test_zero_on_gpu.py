@@ -86,3 +86,17 @@ def test_revival_reaches_the_weights_on_the_gpu(tmp_path, gpu, case):
 
 def test_hosts_talk_beside_nccl(gpu):
     assert gpu(cases.gather_between_hosts) == ["word"]
+
+
+@pytest.mark.parametrize("case", ["ddp", "zero1", "zero3", "auto train.precision=fp16", "zero2 train.precision=fp16"])
+def test_shampoo_gives_one_curve_and_continues(tmp_path, gpu, case):
+    strategy, *extra = case.split()
+    shampoo = [*ON_GPU, "optim.name=shampoo", "optim.block_size=128", "sparsity.path=dense", "train.steps=10"]
+    expected, _ = gpu(twisted, tmp_path / "fp32", *shampoo, "train.precision=fp32")
+    overrides = [*shampoo, f"train.strategy={strategy}", *extra]
+    table, _ = gpu(twisted, tmp_path, *overrides)
+    assert column(table, "train/loss") == pytest.approx(column(expected, "train/loss"), rel=0.03 if extra else 5e-3)
+    assert table[-1]["shampoo/root_failures"] == 0
+    (tmp_path / "checkpoints/step-00000010.ckpt").rename(tmp_path / "aside")
+    continued, _ = gpu(twisted, tmp_path, *overrides)
+    assert column(continued, "train/loss") == pytest.approx(column(table, "train/loss"), rel=1e-3)
