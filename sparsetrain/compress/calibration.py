@@ -19,7 +19,7 @@ from sparsetrain.models.streamed import StreamedModel
 from sparsetrain.ops.gram import packed
 
 _PROBED_TOKENS = 128
-_TOKENS_PER_BATCH = {"cuda": 16384, "cpu": 2048}
+TOKENS_PER_BATCH = {"cuda": 16384, "cpu": 2048}
 
 OnBatch = Callable[[float], None]
 
@@ -41,7 +41,7 @@ class Calibration:
 
     def __init__(self, model: StreamedModel, samples: Sequence[Tensor], batch_size: int | None, ranks: Ranks) -> None:
         self._model, self._ranks, self._block, self._sequences = model, ranks, 0, len(samples)
-        tokens = batch_size * max(map(len, samples)) if batch_size else _TOKENS_PER_BATCH[model.device.type]
+        tokens = batch_size * max(map(len, samples)) if batch_size else TOKENS_PER_BATCH[model.device.type]
         self._samples = Activations(model, batched(samples[ranks.rank :: ranks.size], tokens))
         self._probe = Activations(model, [max(samples, key=len)[None, :_PROBED_TOKENS]])
         self._last: Layer | None = None

@@ -67,10 +67,21 @@ def _spanning(least: Tensor, most: Tensor, scheme: Scheme, dtype: torch.dtype) -
     return Grid(scales, zeros.to(torch.int8))
 
 
+def _extremes(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Zero always lies between them."""
+    least, most = weight.unflatten(1, (-1, scheme.group_size or weight.shape[1])).aminmax(dim=2)
+    return least.float().clamp(max=0), most.float().clamp(min=0)
+
+
+def spanning_grid(weight: Tensor, scheme: Scheme) -> Grid:
+    """The grid that just covers each group."""
+    return _spanning(*_extremes(weight, scheme), scheme, weight.dtype)
+
+
 def _fit_rows(weight: Tensor, importance: Tensor, scheme: Scheme) -> Grid:
     size = scheme.group_size or weight.shape[1]
     grouped = weight.float().unflatten(1, (-1, size))
-    least, most = grouped.amin(2).clamp(max=0), grouped.amax(2).clamp(min=0)
+    least, most = _extremes(weight, scheme)
     grids = [_spanning(shrink * least, shrink * most, scheme, weight.dtype) for shrink in _SHRINKS[scheme.bits]]
     if len(grids) == 1:
         return grids[0]

@@ -13,11 +13,12 @@ from sparsetrain.compress.grid import Grid, Scheme
 def _pack(codes: Tensor, bits: int) -> Tensor:
     """Each row into int32 words, lowest bits first, with codes shifted to start at zero."""
     shifted = F.pad(codes.view(torch.uint8) + (1 << bits - 1), (0, -codes.shape[1] % (32 // bits)))
-    return (shifted[:, ::2] | shifted[:, 1::2] << 4 if bits == 4 else shifted).contiguous().view(torch.int32)
+    octets = shifted[:, ::2] | shifted[:, 1::2] << 4 if bits == 4 else shifted
+    return octets.flatten().contiguous().view(torch.int32).view(len(codes), -1)
 
 
 def _unpack(words: Tensor, bits: int, columns: int) -> Tensor:
-    octets = words.contiguous().view(torch.uint8)
+    octets = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     shifted = torch.stack([octets & 15, octets >> 4], 2).flatten(1) if bits == 4 else octets
     return (shifted[:, :columns] - (1 << bits - 1)).view(torch.int8)
 

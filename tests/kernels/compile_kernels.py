@@ -12,8 +12,10 @@ from triton.backends.compiler import GPUTarget
 
 from sparsetrain.formats import TwELL
 from sparsetrain.kernels import tiling
+from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram_twell import gram_twell
+from sparsetrain.kernels.twell_pack import twell_pack
 from sparsetrain.ops.ffn import triton_passes
 from sparsetrain.ops.ffn.block import Block
 from sparsetrain.ops.strassen import triton_passes as strassen_passes
@@ -58,6 +60,9 @@ def products(dtype):
     x, out = torch.ones(4096, 512, dtype=dtype), torch.empty(1, 512, 512)
     gram_triangle(x[None], out, add=True)
     gram_twell(TwELL.from_dense(x[:8]), out[0], add=False)
+    twell_pack(x)
+    vector = torch.zeros(512, dtype=torch.int64)
+    gptq_columns([out[0], out[0], out[0].char(), out[0], out[0], vector, out[0]], 0, 128, -8, 7)
     strassen_passes.multiply(x.T, None, out[0], levels=1, add=False)
 
 

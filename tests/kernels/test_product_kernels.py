@@ -159,3 +159,15 @@ def test_past_two_to_the_31_elements(device, shape, path):
 def test_each_type_on_a_gpu(dtype, path):
     x = with_outliers(1000, 777, dtype, "cuda")
     check_gram(ops.gram(x, path=path), x, 1e-14 if dtype == torch.float64 else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("shape", [(1, 1), (37, 300), (5, 128)])
+def test_packing_keeps_every_non_zero(device, dtype, shape, monkeypatch):
+    monkeypatch.setattr(TwELL, "from_dense", lambda *_: pytest.fail("fell back to plain torch"))
+    x = torch.randn(shape, device=device).to(dtype)
+    x[1:] *= torch.rand_like(x[1:]) < 0.05
+    x[-1, -1] = torch.nan
+    packed = importlib.import_module("sparsetrain.ops.gram").packed(x)
+    torch.testing.assert_close(packed.to_dense(), x, atol=0, rtol=0, equal_nan=True)
+    assert packed.counts.sum() == x.count_nonzero()

@@ -1,0 +1,51 @@
+"""`hessians`, `quantize` and their benchmark on the command line."""
+
+import json
+
+import pytest
+from compress_cases import TEXT, saved
+from runs import smoke, wandb_records, wandb_values
+from typer.testing import CliRunner
+
+from sparsetrain import UserError, compress
+from sparsetrain.cli.main import app
+
+
+def call(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
+
+
+def test_a_run_is_calibrated_quantized_and_scored(tmp_path):
+    smoke(tmp_path / "run", "train.steps=2")
+    common = tmp_path / "run", "--data", TEXT, "--samples", 4, "--seq-len", 16, "--device", "cpu"
+    assert "4 Hessians for 7 layers in 1 block(s)" in call("hessians", *common, "--out", tmp_path / "h", "--layers", 1)
+    call("hessians", *common, "--out", tmp_path / "h", "--layers", "0-1")
+    assert compress.load_hessians(tmp_path / "h").origin.model == str(tmp_path / "run")
+    told = call("quantize", *common, "--out", tmp_path / "q", "--hessians", tmp_path / "h", "--group-size", 16)
+    assert all(part in told for part in ("model.layers.1.mlp.down_proj", "Size: ", "held-out tokens: "))
+    before, after = (json.loads(call("eval", tmp_path / name, *common[1:], "--json")) for name in ("run", "q"))
+    assert after["perplexity"] == pytest.approx(before["perplexity"], rel=0.05)
+    for wrong in ("3-1", "one", ""):
+        with pytest.raises(UserError, match="block numbers from 0"):
+            call("hessians", *common, "--out", tmp_path / "h", "--layers", wrong)
+
+
+def test_the_report_goes_to_json_and_to_wandb(tmp_path):
+    saved(tmp_path / "model")
+    options = "--data", TEXT, "--samples", 4, "--group-size", 8, "--device", "cpu", "--json", "--wandb"
+    report = json.loads(call("quantize", tmp_path / "model", "--out", tmp_path / "q", *options))
+    records = wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    *layers, totals = (wandb_values(record.history.item) for record in records if record.HasField("history"))
+    assert [row["layer/error"] for row in layers] == [layer["error"] for layer in report["layers"]]
+    assert totals["perplexity_after"] == report["perplexity_after"]
+
+
+def test_the_benchmark_checks_its_results(monkeypatch):
+    options = "bench", "gptq", "--shape", "small", "--samples", 2, "--seq-len", 64, "--json"
+    monkeypatch.setattr("sparsetrain.bench.gptq._ROUNDS", 1)
+    found = json.loads(call(*options))
+    assert found["correct"]
+    assert len(found["rows"]) == 4
+    monkeypatch.setattr("sparsetrain.compress.gptq.solve", lambda weight, grid, _, scheme: grid.nearest(weight, scheme))
+    with pytest.raises(UserError, match="Wrong result"):
+        call(*options)
