@@ -59,3 +59,12 @@ def test_the_hugging_face_examples_run(tmp_path, monkeypatch):
         part.save_pretrained("HuggingFaceTB/SmolLM2-135M")  # a folder wins over the Hub
     run_examples("hugging-face.md")
     assert '"hidden_act": "relu"' in (tmp_path / "models/mine/config.json").read_text()
+
+
+def test_the_compression_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in (tiny_model("llama", "silu"), tiny_tokenizer()):
+        part.save_pretrained("HuggingFaceTB/SmolLM2-135M")
+    Path("calibration.txt").write_text((ROOT / "tests/stored/squares.txt").read_text())
+    run_examples("compression.md")
+    assert "pack-quantized" in (tmp_path / "models/int4/config.json").read_text()
