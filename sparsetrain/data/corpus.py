@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
-from sparsetrain.data.cache import Cache, digest
 from sparsetrain.data.mixture import Mixture, count_sequences
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.data.sources import find_source

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import huggingface_hub
 
+from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
-from sparsetrain.data.cache import Cache, digest
 from sparsetrain.data.documents import Piece, file_kind, record_pieces
 
 _NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<dataset>\w[\w.-]*)(:(?P<subset>[\w.-]*)(:(?P<split>[\w.]+))?)?")

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.progress import progress
 from sparsetrain.common.run_files import belongs_to_a_run
-from sparsetrain.data.cache import Cache, digest
 from sparsetrain.data.documents import READABLE, Piece, file_kind, read_pieces
 from sparsetrain.data.hub import HubDataset
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sparsetrain.common.cache import Cache
 from sparsetrain.common.errors import UserError
-from sparsetrain.data.cache import Cache
 from sparsetrain.data.sources import find_source
 from sparsetrain.data.tokens import Encoder, cached_tokens, open_tokens
 

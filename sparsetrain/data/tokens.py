@@ -9,11 +9,11 @@ import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import write_json
 from sparsetrain.common.progress import progress
 from sparsetrain.common.versions import read_stamped, stamp
-from sparsetrain.data.cache import Cache, digest
 from sparsetrain.data.documents import Piece
 from sparsetrain.data.sources import Source
 

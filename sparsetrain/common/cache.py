@@ -1,4 +1,4 @@
-"""The folder in which tokens and trained tokenizers are kept, each under a digest of what it came from."""
+"""The folder for tokens, trained tokenizers and compiled kernels, each kept under a digest of what it came from."""
 
 import hashlib
 import json
