@@ -3,16 +3,17 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsetrain.common.errors import UserError
 from sparsetrain.nn.shards import whole_shape
 from sparsetrain.ops.dtypes import wide_dtype
 
 _TILE = 128
+_MOST_BLOCKS = 2**20
 _NUMBERS_IN_A_BATCH, _NUMBERS_IN_A_ROUND = 2**25, 2**27  # they bound the scratch memory
 
 
@@ -59,6 +60,12 @@ def blocks_of(parameter: Tensor, size: int) -> list[Block]:
     return [Block(parameter, *place) for place in itertools.product(rows, columns)]
 
 
+def check_count(matrices: list[Tensor], size: int) -> None:
+    count = sum(math.prod(max(length // size, 1) for length in matrix_shape(matrix)) for matrix in matrices)
+    if count > _MOST_BLOCKS:
+        raise UserError(f"Shampoo's block_size={size} gives {count:,} blocks, over {_MOST_BLOCKS:,}. Raise it.")
+
+
 class Round(NamedTuple):
     """Blocks of one kind that the ranks work on at the same time, each on a batch of its own."""
 
@@ -72,8 +79,9 @@ class Round(NamedTuple):
         return torch.empty(*count, *self.shape, dtype=self.dtype, device=self.device)
 
 
-def deal(matrices: Iterable[Tensor], size: int, ranks: int) -> list[Round]:
+def deal(matrices: list[Tensor], size: int, ranks: int) -> list[Round]:
     """The ranks take the blocks in turns, kind by kind, so each gets its share of every kind."""
+    check_count(matrices, size)
     kinds = defaultdict(list)
     for parameter in matrices:
         for block in blocks_of(parameter, size):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError, require
 from sparsetrain.ops.dtypes import is_plain
-from sparsetrain.optim.blocks import is_matrix
+from sparsetrain.optim.blocks import check_count, is_matrix
 
 _MARKS_OF_SHARDING = ("ds_id", "_hp_mapping", "_is_flat_param", "_fsdp_flattened")
 SHARDED = (
@@ -61,6 +61,7 @@ def check_group(group: Mapping[str, Any]) -> None:
         if not (is_plain(parameter) and parameter.is_floating_point()):
             kind = f"{type(parameter).__name__} of {parameter.dtype} in {parameter.layout}"
             raise UserError(f"Shampoo takes plain, dense, real tensors, not a {kind}.")
+    check_count(matrices_of(group), group["block_size"])
     if any(p.dim() > 2 and not p.is_contiguous() for p in matrices_of(group)):
         raise UserError(
             "Shampoo folds a parameter of more than two dimensions into a matrix, so it must be contiguous."

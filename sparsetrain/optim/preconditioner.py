@@ -58,7 +58,7 @@ class Preconditioner:
         """What to add to the blocks' weights: Shampoo's direction, at the length of Adam's step."""
         state, momentum = self._state, self._state["exp_avg"]
         steps = state["step"].double().clamp(min=1)[:, None, None]
-        first, second = ((1 - beta**steps).to(momentum.dtype) for beta in group["betas"])
+        first, second = ((1 - torch.pow(beta, steps)).to(momentum.dtype) for beta in group["betas"])
         second = second.sqrt()
         adam = state["exp_avg_sq"].sqrt().add_(group["eps"] * second)
         torch.div(momentum, adam, out=adam)

@@ -210,6 +210,11 @@ def test_bad_settings(setting):
         build([torch.zeros(2, 2)], **setting)
 
 
+def test_blocks_too_many_to_step():
+    with pytest.raises(UserError, match="block_size=2 gives 4,194,304 blocks"):
+        Shampoo([torch.empty(4096, 4096, device="meta")], block_size=2)
+
+
 def test_what_is_no_dense_real_matrix():
     with pytest.warns(UserWarning, match="plain AdamW"):
         Shampoo([torch.zeros(9)])
