@@ -16,7 +16,7 @@ from sparsetrain.training.run_folder import RunFolder
 STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.mark.parametrize("name", ["checkpoint-1", "checkpoint-shard-1"])
+@pytest.mark.parametrize("name", ["checkpoint-1", "checkpoint-shard-1", "checkpoint-shard-2-shampoo-1"])
 def test_a_stored_run_opens_and_continues(tmp_path, monkeypatch, name):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
     assert open_model(name).config.hidden_act == "relu"
