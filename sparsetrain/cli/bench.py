@@ -45,6 +45,22 @@ def train(
 
 
 @app.command()
+def shampoo(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="RUN|CONFIG", help="A run, at its last checkpoint; or a config, at its first step."),
+    ],
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=2, help="Timed steps of each optimizer, after two untimed ones.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Time whole training steps with Shampoo beside AdamW, its roots averaged in, and check its update."""
+    from sparsetrain.bench.shampoo import bench_shampoo
+
+    bench_shampoo(source, overrides or [], steps).show(as_json)
+
+
+@app.command()
 def gram(
     size: Annotated[list[str] | None, typer.Option(help=GRAM_HELP)] = None,
     masks: Annotated[Path | None, typer.Option(help="An .npz of firing masks, for the path from TwELL.")] = None,
@@ -58,6 +74,20 @@ def gram(
 
     dtype = usual_dtype(dtype)
     bench_gram(parse_problems("gram", size, dtype), masks, dtype, fastest_device(), seconds).show(as_json)
+
+
+@app.command()
+def gptq(
+    shape: Annotated[list[str] | None, typer.Option(help="8b, 70b or small. [default: the first two on a GPU]")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="[default: 128 on a GPU, 16 on a CPU]")] = None,
+    seq_len: Annotated[int | None, typer.Option(min=1, help="[default: 2048 on a GPU, 128 on a CPU]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time one block's Hessians and its quantization beside the textbook procedure, and check their results."""
+    from sparsetrain.bench.gptq import bench_gptq
+    from sparsetrain.common.devices import fastest_device
+
+    bench_gptq(shape or [], samples, seq_len, fastest_device()).show(as_json)
 
 
 @app.command()
