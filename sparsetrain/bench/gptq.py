@@ -19,9 +19,9 @@ from sparsetrain.common.ranks import ALONE
 from sparsetrain.common.timing import now
 from sparsetrain.compress.activations import Activations
 from sparsetrain.compress.calibration import TOKENS_PER_BATCH, Calibration
-from sparsetrain.compress.grid import Scheme, spanning_grid
+from sparsetrain.compress.grid import Grid, Scheme, spanning_grid
 from sparsetrain.compress.hessian import Hessian
-from sparsetrain.compress.layer_gptq import Method, output_errors
+from sparsetrain.compress.layer_gptq import Method, Quantized, output_errors
 from sparsetrain.compress.layers import Layer, Watcher, find_layers
 from sparsetrain.compress.quantize_run import calibrated, quantize_block
 from sparsetrain.compress.samples import batched
@@ -83,8 +83,10 @@ def _place(model: StreamedModel, weights: dict[Layer, Tensor]) -> None:
     model.place({layer.parameter: weight for layer, weight in weights.items()})
 
 
-def _textbook(model: StreamedModel, batches: list[Tensor], clock: _Clock) -> tuple[dict[Layer, Tensor], ...]:
-    """Returns each layer's Hessian and quantized weights."""
+def _textbook(
+    model: StreamedModel, batches: list[Tensor], grids: dict[Layer, Grid], clock: _Clock
+) -> tuple[dict[Layer, Tensor], ...]:
+    """Returns each layer's Hessian and quantized weights. It is given our scales, free of charge."""
     model.place(tensors := model.read(0))
     layers, samples, weights = find_layers(model, 0), Activations(model, batches), {}
 
@@ -98,8 +100,7 @@ def _textbook(model: StreamedModel, batches: list[Tensor], clock: _Clock) -> tup
     with clock("solve", "block"):
         for layer in layers:
             weight, scheme = tensors[layer.parameter], _METHOD.scheme
-            found = textbook.gptq(weight, hessians[layer], spanning_grid(weight, scheme), scheme, _METHOD.damping, True)
-            weights[layer] = found
+            weights[layer] = textbook.gptq(weight, hessians[layer], grids[layer], scheme, _METHOD.damping, True)
     with clock("block"):
         _place(model, weights)
         samples.run()
@@ -123,16 +124,16 @@ def _our_hessians(
     return {layer: hessians[group.name].matrix for group in groups for layer in group.layers}
 
 
-def _our_block(model: StreamedModel, samples: list[Tensor], clock: _Clock) -> dict[Layer, Tensor]:
+def _our_block(model: StreamedModel, samples: list[Tensor], clock: _Clock) -> dict[Layer, Quantized]:
     model.place(tensors := model.read(0))
     with clock("block"):
         calibration = Calibration(model, samples, None, ALONE)
         shared = calibrated(calibration, find_layers(model, 0), _ignore)
         with clock("solve"):
             results = quantize_block(tensors, shared, _METHOD)
-        _place(model, weights := {layer: grid.decode(codes) for layer, (codes, grid, _) in results.items()})
+        _place(model, {layer: grid.decode(codes) for layer, (codes, grid, _) in results.items()})
         calibration.advance(_ignore)
-    return weights
+    return results
 
 
 def _difference(ours: Tensor, theirs: Tensor) -> float:
@@ -145,14 +146,19 @@ def _measure(shape: str, count: int, seq_len: int, device: torch.device) -> list
     torch.manual_seed(0)
     model, samples = _one_block(shape, seq_len, device), list(torch.randint(_VOCABULARY, (count, seq_len)))
     batches, clocks = batched(samples, TOKENS_PER_BATCH[device.type]), [_Clock(device) for _ in range(_ROUNDS + 2)]
-    for clock in clocks[:-1]:  # the first one compiles the kernels, and starts the libraries for both sides
-        hessians = weights = {}
-        hessians, weights = _our_hessians(model, samples, batches, clock), _our_block(model, samples, clock)
-    their_hessians, their_weights = _textbook(model, batches, clocks[-1])
+    for clock in clocks[:-1]:  # the first one compiles the kernels
+        hessians, results = _our_hessians(model, samples, batches, clock), _our_block(model, samples, clock)
+    small = torch.eye(1024, device=device)  # to load the solvers that only the textbook calls
+    textbook.gptq(small, small, spanning_grid(small, _METHOD.scheme), _METHOD.scheme, _METHOD.damping, True)
+    their_hessians, their_weights = _textbook(model, batches, {x: results[x].grid for x in results}, clocks[-1])
     differences, ratios, original = [], [], model.read(0)
     for layer, hessian in their_hessians.items():
         differences.append(_difference(hessians[layer], hessian))
-        matrices = (original[layer.parameter].float(), weights[layer], their_weights[layer])
+        matrices = (
+            original[layer.parameter].float(),
+            results[layer].grid.decode(results[layer].codes),
+            their_weights[layer],
+        )
         weight, *others = (matrix[:: -(-layer.outputs // 1024)] for matrix in matrices)
         ours, theirs = output_errors(weight, hessian, others)
         ratios.append(ours / theirs)

@@ -18,7 +18,7 @@ def gptq(weight: Tensor, hessian: Tensor, grid: Grid, scheme: Scheme, damping: f
     inputs = len(hessian)
     natural = torch.arange(inputs, device=hessian.device)
     order = hessian.diagonal().argsort(descending=True, stable=True) if act_order else natural
-    left, damped = weight[:, order].to(hessian.dtype), hessian[order[:, None], order]
+    left, damped = weight[:, order].to(hessian.dtype), hessian.index_select(0, order).index_select(1, order)
     damped.diagonal().add_(damping * hessian.diagonal().mean())
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
     del damped

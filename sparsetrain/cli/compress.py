@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -18,9 +18,6 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.messages import fall_silent
 from sparsetrain.common.run_files import is_run_or_checkpoint
-
-if TYPE_CHECKING:
-    from sparsetrain.compress.report import QuantizationReport
 
 Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="[default: 16384 tokens' worth on a GPU, 2048 on a CPU]")]
@@ -44,7 +41,7 @@ def _blocks(text: str | None) -> Iterable[int] | None:
     return itertools.chain(*ranges)
 
 
-def _open(source: str, out: Path) -> tuple[dict[str, Any], bool]:
+def _open(source: str) -> tuple[dict[str, Any], bool]:
     """The arguments that name a model, and whether this rank is the one that speaks."""
     from sparsetrain.common.ranks import launched_ranks
 
@@ -78,7 +75,7 @@ def hessians(
         from sparsetrain.data.stream import Text
 
         text = Text(data, text_field)
-        model, first = _open(source, out)
+        model, first = _open(source)
         stored = compute_hessians(
             **model, data=text, out=out, samples=samples, seq_len=seq_len, layers=blocks, batch_size=batch_size,
             device=device, dtype=dtype,
@@ -87,14 +84,18 @@ def hessians(
         print(stored)
 
 
-def _log_to_wandb(report: "QuantizationReport", project: str, out: Path, config: dict[str, Any]) -> None:
+def _start_wandb(project: str, out: Path, config: dict[str, Any]) -> Any:
     from sparsetrain.callbacks import wandb_logger
+    from sparsetrain.models.load import explaining
 
-    values = dataclasses.asdict(report)
-    run = wandb_logger(out.parent, project=project, name=out.name, config=config).experiment
-    for layer in values.pop("layers"):
+    with explaining("Cannot start W&B"):
+        return wandb_logger(out.parent, project=project, name=out.name, config=config).experiment
+
+
+def _log_to_wandb(run: Any, values: dict[str, Any]) -> None:
+    for layer in values["layers"]:
         run.log({f"layer/{key}": value for key, value in layer.items()})
-    run.log(values)
+    run.log({key: value for key, value in values.items() if key != "layers"})
     run.finish()
 
 
@@ -132,7 +133,8 @@ def quantize(
         from sparsetrain.data.stream import Text
 
         text, held_out = (None if name is None else Text(name, text_field) for name in (data, eval_data))
-        model, first = _open(source, out)
+        model, first = _open(source)
+        run = _start_wandb(wandb_project, user_path(out).resolve(), dict(context.params)) if wandb and first else None
         report = compress.quantize(
             **model, data=text, out=out, hessians=hessians, bits=bits, group_size=group_size, symmetric=symmetric,
             act_order=act_order, damping=damping, allow_rounding=allow_rounding, skip=skip or (), samples=samples,
@@ -151,6 +153,6 @@ def quantize(
         ]
         print_table(_COLUMNS, rows)
         print(f"{report}\nWrote {out}.")
-    if wandb:
+    if run is not None:
         with contextlib.redirect_stdout(sys.stderr):
-            _log_to_wandb(report, wandb_project, user_path(out).resolve(), dict(context.params))
+            _log_to_wandb(run, values)

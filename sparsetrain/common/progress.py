@@ -1,6 +1,7 @@
 """One console for messages and progress bars. It writes to standard error."""
 
 import contextlib
+import datetime
 import logging
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from rich.table import Column
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LINES = 15.0
+_SECONDS_FOR_SPEED = 600.0  # long enough to hold all the phases of a large block
 
 
 class ConsoleHandler(logging.Handler):
@@ -35,7 +37,9 @@ class Bar:
             self._printed = time.monotonic()
             share = min(done / self._total, 1.0) if self._total else None
             bar = "" if share is None else f" [{'#' * round(20 * share):<20}] {share:4.0%}"
-            console.print(f"{self._label}{bar} {note}")
+            seconds = self._display.tasks[0].time_remaining
+            left = f", {datetime.timedelta(seconds=round(seconds))} left" if seconds else ""
+            console.print(f"{self._label}{bar} {note}{left}")
 
 
 @contextlib.contextmanager
@@ -47,5 +51,6 @@ def progress(label: str, total: float | None = None, done: float = 0) -> Iterato
         TimeRemainingColumn(compact=True),
         TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
     )
-    with Progress(*columns, console=console, expand=True, transient=True, disable=not console.is_terminal) as display:
+    looks = {"expand": True, "transient": True, "disable": not console.is_terminal}
+    with Progress(*columns, console=console, speed_estimate_period=_SECONDS_FOR_SPEED, **looks) as display:  # type: ignore[arg-type]
         yield Bar(display, label, total, done)

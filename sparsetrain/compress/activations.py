@@ -32,13 +32,21 @@ def _copied(value: Any, device: torch.device, copy: bool) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=copy), value)
 
 
+def _without_attention(output: Any) -> Any:
+    """Some blocks also return their attention weights, which are far larger than the rest, and which nothing reads."""
+    if type(output) is not tuple:
+        return output
+    square = (output[0].shape[-2],) * 2
+    return output[0], *(None if isinstance(x, Tensor) and x.shape[2:] == square else x for x in output[1:])
+
+
 class Activations:
     def __init__(self, model: StreamedModel, batches: Sequence[Tensor]) -> None:
         self._model, self._batches, self._depth = model, batches, 0
         self._outputs: list[Any] = [None] * len(batches)
         self._shared: list[dict[str, Any]] = [{} for _ in batches]  # mappings in which blocks leave things for others
-        self.tokens, self.sequences = sum(batch.numel() for batch in batches), sum(map(len, batches))
-        size = self.tokens * model.module.get_input_embeddings().weight.shape[-1] * model.dtype.itemsize
+        tokens = sum(batch.numel() for batch in batches)
+        size = tokens * model.module.get_input_embeddings().weight.shape[-1] * model.dtype.itemsize
         fits = model.device.type == "cuda" and size < _GPU_SHARE * torch.cuda.mem_get_info(model.device)[1]
         self._home = model.device if fits else torch.device("cpu")
 
@@ -74,7 +82,7 @@ class Activations:
             with watcher or contextlib.nullcontext():
                 output = forward(*args, **kwargs)
             if advance:
-                self._outputs[batch] = _copied(output, self._home, copy=False)
+                self._outputs[batch] = _copied(_without_attention(output), self._home, copy=False)
                 self._shared[batch] |= {key: _copied(dict(value), self._home, False) for key, value in shared.items()}
             raise Enough
 

@@ -61,7 +61,7 @@ def factorize(hessian: Tensor, damping: float, act_order: bool) -> Factor | None
     diagonal = hessian.diagonal()
     order = diagonal.argsort(descending=True, stable=True) if act_order else torch.arange(len(hessian))
     order = order.flip(0).to(hessian.device)
-    ordered, mean = hessian[order[:, None], order], diagonal.double().mean()
+    ordered, mean = hessian.index_select(0, order).index_select(1, order), diagonal.double().mean()
     if not 0 < mean < torch.inf:
         return None
     ordered /= mean

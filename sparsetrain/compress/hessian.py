@@ -28,6 +28,7 @@ class Hessian:
 
         Tokens where `mask` is zero do not count, whatever they hold.
         """
+        mask = None if mask is None else torch.as_tensor(mask)
         shape = (len(x.counts), x.width) if isinstance(x, TwELL) else tuple(x.shape)
         if len(shape) < 2 or shape[-1] != len(self.matrix):
             raise UserError(f"x has shape {shape}, but this Hessian takes [..., tokens, {len(self.matrix)}].")

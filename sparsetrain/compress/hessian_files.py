@@ -112,6 +112,9 @@ class StoredHessians(Mapping[str, Hessian]):
         """The first layer that uses the same Hessian."""
         return self._places[layer][1]
 
+    def tokens(self, layer: str) -> int:
+        return int(self._places[layer][2]["tokens"])
+
     def __getitem__(self, layer: str) -> Hessian:
         path, name, facts = self._places[layer]
         with safe_open(path, "pt") as file:

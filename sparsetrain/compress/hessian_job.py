@@ -15,6 +15,7 @@ from sparsetrain.compress.job import Job, require_positive, start
 from sparsetrain.compress.layers import find_layers
 from sparsetrain.compress.samples import Data, Samples, is_text
 from sparsetrain.data.stream import Text
+from sparsetrain.models.fingerprint import fingerprint
 from sparsetrain.models.streamed import Source, StreamedModel
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 def origin_of(model: StreamedModel, data: Data, samples: Samples) -> files.Origin:
     return files.Origin(
         model=model.name,
-        model_digest=model.fingerprint(),
+        model_digest=fingerprint(model),
         data=data.name if isinstance(data, Text) else str(data) if is_text(data) else "token ids",
         data_digest=samples.digest(),
         samples=len(samples.calibration),
@@ -34,7 +35,7 @@ def origin_of(model: StreamedModel, data: Data, samples: Samples) -> files.Origi
 
 def _chosen(layers: Iterable[int] | None, depth: int) -> list[int]:
     chosen = set()
-    for block in range(depth) if layers is None else layers:
+    for block in range(depth) if layers is None else layers if isinstance(layers, Iterable) else [layers]:
         if not isinstance(block, int) or not 0 <= block < depth:
             raise UserError(f"--layers names block {block!r}, but the model's {depth} blocks are 0 to {depth - 1}.")
         chosen.add(block)

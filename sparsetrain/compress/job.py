@@ -1,6 +1,7 @@
 """What every compression command sets up: a device, the ranks, a streamed model and its samples."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +14,16 @@ from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.ranks import Ranks, launched_ranks
+from sparsetrain.compress.layers import warn_of_other_matrices
 from sparsetrain.compress.samples import Data, Samples, draw
 from sparsetrain.inference.evaluate import choose_seq_len
 from sparsetrain.inference.placement import choose_device, choose_dtype
 from sparsetrain.models.load import load_model_tokenizer
 from sparsetrain.models.streamed import Source, StreamedModel
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Job:
     def check_space(self, needed: int, advice: str) -> None:
         """Only the first rank writes."""
         with self.ranks.together():
-            free = shutil.disk_usage(next(folder for folder in (self.out, *self.out.parents) if folder.exists())).free
+            free = shutil.disk_usage(_existing(self.out)).free
             if self.ranks.first and needed > free:
                 raise UserError(
                     f"{self.out} needs {needed / 1e9:,.2f} GB, and its disk has {free / 1e9:,.2f} GB free. {advice}"
@@ -74,11 +80,15 @@ def start(
     place = _device(device, ranks)
     precision = choose_dtype(str(dtype).removeprefix("torch."), place)
     name = source.name_or_path if isinstance(source, PreTrainedModel) else source
-    if name and user_path(name).resolve() == folder:
+    if isinstance(name, str | Path) and name and user_path(name).resolve() == folder:
         raise UserError(f"{out} is the model's own folder. Name a new one.")
+    if ranks.first and not (os.access(nearest := _existing(folder), os.W_OK | os.X_OK) and nearest.is_dir()):
+        raise UserError(f"Cannot write {out}: {nearest} is not a folder that you may write to.")
     model = StreamedModel(source, place, precision)
-    if tokenizer is None and needs_tokenizer and not isinstance(source, PreTrainedModel):
-        tokenizer = load_model_tokenizer(source)
+    warn_of_other_matrices(model)
+    if tokenizer is None and not isinstance(source, PreTrainedModel):
+        with contextlib.nullcontext() if needs_tokenizer else contextlib.suppress(UserError):
+            tokenizer = load_model_tokenizer(source)
     with (
         ranks.meet(place) if ranks.size > 1 else contextlib.nullcontext(),
         torch.inference_mode(False),

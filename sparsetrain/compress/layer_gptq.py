@@ -14,6 +14,7 @@ from sparsetrain.compress.grid import Grid, Scheme, fit_grid
 from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.report import LayerReport
 
+UNMET = "no calibration token reached it"
 _JUDGED_ROWS = 512
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,13 @@ class Method:
     def __post_init__(self) -> None:
         if not 0 <= self.damping <= 1:
             raise UserError(f"--damping must be between 0 and 1, not {self.damping!r}.")
+
+    def permit_rounding(self, name: str, reason: str) -> None:
+        if not self.allow_rounding:
+            other = "Calibrate on more text" if "expert" in name else "Leave it out with --skip"
+            raise UserError(
+                f"GPTQ cannot quantize {name}: {reason}. {other}, or pass --allow-rounding to round it plainly."
+            )
 
 
 class Quantized(NamedTuple):
@@ -49,13 +57,9 @@ def _factor(name: str, hessian: Hessian, method: Method) -> gptq.Factor | None:
         raise UserError(f"The Hessian of {name} is not finite.")
     factor = gptq.factorize(hessian.matrix, method.damping, method.act_order)
     if factor is None:
-        silent = "its input was always zero" if hessian.tokens else "no calibration token reached it"
+        silent = "its input was always zero" if hessian.tokens else UNMET
         reason = "its Hessian has no Cholesky factor at any damping" if hessian.matrix.any() else silent
-        if not method.allow_rounding:
-            raise UserError(
-                f"GPTQ cannot quantize {name}: {reason}. Calibrate on more text, "
-                "or pass --allow-rounding to round such layers plainly."
-            )
+        method.permit_rounding(name, reason)
         log.warning("Warning: %s is rounded plainly, since %s.", name, reason)
     elif factor.damping > method.damping:
         log.warning("%s needed a damping of %g in place of %g.", name, factor.damping, method.damping)

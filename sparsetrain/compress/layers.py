@@ -3,6 +3,7 @@
 Products are caught as they are called, not by hooks on modules: a mixture's experts are slices of one tensor.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from sparsetrain.models.streamed import StreamedModel
 _PRODUCTS = {F.linear: (0, 1), torch.addmm: (1, 2)} | dict.fromkeys(
     (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__), (0, 1)
 )
+_NOTICED_SHARE = 0.1  # routers and small convolutions stay below it
+
+log = logging.getLogger(__name__)
 
 
 class Layer(NamedTuple):
@@ -51,6 +55,18 @@ def find_layers(model: StreamedModel, block: int) -> list[Layer]:
                     facts = bool(module.is_transposed), *shape
                     layers += [Layer(f"{name}.{e}.{leaf}", f"{name}.{leaf}", e, *facts) for e in range(len(stack))]
     return layers
+
+
+def warn_of_other_matrices(model: StreamedModel) -> None:
+    known = {layer.parameter for block in range(len(model.blocks)) for layer in find_layers(model, block)}
+    sizes = {name: p.numel() for name, p in model.blocks.named_parameters(model.prefix) if p.dim() > 1}
+    others = {name: size for name, size in sizes.items() if name not in known}
+    if (share := sum(others.values()) / max(sum(sizes.values()), 1)) > _NOTICED_SHARE:
+        log.warning(
+            "Warning: %.0f%% of the blocks' weights, such as %s, are in no layer that we know, and are left out.",
+            100 * share,
+            max(others, key=others.__getitem__),
+        )
 
 
 class Watcher(TorchFunctionMode):

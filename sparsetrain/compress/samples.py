@@ -45,6 +45,9 @@ def _from_text(text: Text, tokenizer: PreTrainedTokenizerFast | None, samples: i
             f"{seq_len:,} need {samples * seq_len:,}. Give more text, or lower --samples or --seq-len."
         )
     windows, whole = torch.from_numpy(tokens.astype(np.int64)).split(seq_len), len(tokens) // seq_len
+    if (start := tokenizer.bos_token_id) is not None and tokenizer("a")["input_ids"][0] == start:
+        for window in windows:  # such a model has never seen a sequence without it
+            window[0] = start
     order = [*np.random.RandomState(0).permutation(whole), *range(whole, len(windows))]  # a stream that never changes
     return Samples([windows[i] for i in order[:samples]], [windows[i] for i in order[samples:]])
 
@@ -63,7 +66,8 @@ def draw(data: Data, tokenizer: PreTrainedTokenizerFast | None, samples: int, se
     """From text, `samples` windows at seeded places. Token ids are all taken as they are, if `samples` is not 0."""
     if isinstance(data, str | Path | Text):
         return _from_text(data if isinstance(data, Text) else Text(str(data)), tokenizer, samples, seq_len)
-    rows = [row for batch in ([data] if isinstance(data, Tensor | Mapping) else data) for row in _unpadded(batch)]
+    batches = data if isinstance(data, Iterable) and not isinstance(data, Tensor | Mapping) else [data]
+    rows = [row for batch in batches for row in _unpadded(batch)]
     if not rows:
         raise UserError("The batches hold no token.")
     return Samples(rows, []) if samples else Samples([], rows)

@@ -15,8 +15,12 @@ from transformers import PreTrainedTokenizerFast
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, remove_partial, write_json
 from sparsetrain.common.tensor_files import save_tensors
+from sparsetrain.common.versions import read_stamped, stamp
+from sparsetrain.models.load import explaining
 from sparsetrain.models.save import save_tokenizer
 from sparsetrain.models.streamed import StreamedModel
+
+_FORMAT, _VERSION, _PURPOSE = "unfinished-model", 1, "purpose.json"
 
 
 class Shards:
@@ -32,23 +36,35 @@ class Shards:
             / f"model-{(self._blocks if block is None else block) + 1:05}-of-{self._blocks + 1:05}.safetensors"
         )
 
+    def _check_purpose(self, purpose: dict[str, Any]) -> None:
+        advice = f"Repeat its command, or delete {self.folder} to start anew."
+        try:
+            earlier = read_stamped(self.folder / _PURPOSE, _FORMAT, _VERSION)
+        except (UserError, OSError) as error:
+            raise UserError(f"An unfinished job cannot be continued: {error} Delete {self.folder}.") from error
+        for key, value in purpose.items():
+            if earlier.get(key) != value:
+                raise UserError(
+                    f"An unfinished job for {self._out} has {key} {earlier.get(key)}, not {value}. {advice}"
+                )
+
     @contextlib.contextmanager
-    def claim(self, purpose: Any) -> Iterator[None]:
-        """Keep what an earlier job left only if it had the same `purpose`."""
+    def claim(self, purpose: dict[str, Any]) -> Iterator[None]:
+        """Blocks that an earlier job finished must have had the same `purpose`, which is plain JSON."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        lock, file = FileLock(self.folder.with_suffix(".lock"), timeout=0), self.folder / "purpose.json"
+        lock = FileLock(self.folder.with_suffix(".lock"), timeout=0)
         try:
             lock.acquire()
         except Timeout:
             raise UserError(f"Another process is writing {self._out}.") from None
         try:
-            if self.folder.exists() and not (file.is_file() and json.loads(file.read_bytes()) == purpose):
-                remove(self.folder)
-            write_json(file, purpose)
+            if self.written_bytes():
+                self._check_purpose(purpose)
+            write_json(self.folder / _PURPOSE, stamp(_FORMAT, _VERSION) | purpose)
             remove_partial(self.folder)
             yield
         finally:
-            if self.folder.exists() and not self.has(0):
+            if self.folder.exists() and not self.written_bytes():
                 remove(self.folder)
             Path(lock.lock_file).unlink(missing_ok=True)
             lock.release()
@@ -63,7 +79,8 @@ class Shards:
         save_tensors(self._path(block), tensors, note)
 
     def read(self, block: int) -> tuple[dict[str, Tensor], Any]:
-        with safe_open(self._path(block), "pt") as file:
+        path = self._path(block)
+        with explaining(f"{path} is damaged. Delete it, and it is made anew"), safe_open(path, "pt") as file:
             names = file.keys()
             return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["sparsetrain"])
 
@@ -84,4 +101,4 @@ class Shards:
         if tokenizer is not None:
             save_tokenizer(tokenizer, self.folder, self._out)
         self.folder.replace(self._out)
-        (self._out / "purpose.json").unlink()
+        (self._out / _PURPOSE).unlink()

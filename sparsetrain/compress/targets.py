@@ -65,7 +65,7 @@ def choose_targets(model: StreamedModel, scheme: Scheme, skip: Sequence[str]) ->
         matched = {layer.parameter for layer in everything if fnmatch.fnmatchcase(f".{layer.name}", f"*.{pattern}")}
         if not matched:
             names = ", ".join(layer.name for layer in everything[-2:])
-            raise UserError(f"--skip {pattern} matches no layer. They have names such as {names}.")
+            raise UserError(f"--skip {pattern} matches no layer that would be quantized, such as {names}.")
         skipped |= matched
     reasons = {layer: reason for layer in everything if (reason := _obstacle(model, layer))}
     for reason in sorted(set(reasons.values())):

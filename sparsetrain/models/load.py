@@ -1,10 +1,11 @@
 """Load a folder or a Hub name as a stock `transformers` model. Code that comes with a model is never run."""
 
 import contextlib
+import io
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,15 @@ def _locate(source: str | Path) -> str:
     return found[0]
 
 
+def _special_float(values: dict[str, Any]) -> Any:
+    """As `transformers` writes infinity."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
+
+
 def _read_config(name: str) -> dict[str, Any]:
     remote = f"No model found: {name} is no local folder, and the Hub gave no such model"
     with explaining(f"Cannot read {name}/config.json" if Path(name).is_dir() else remote):
-        values = json.loads(Path(cached_file(name, "config.json") or "").read_bytes())
+        values = json.loads(Path(cached_file(name, "config.json") or "").read_bytes(), object_hook=_special_float)
     if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
         raise UserError(f"The config.json of {name} names no model_type.")
     return {key: value for key, value in values.items() if not _NAMES_CODE.fullmatch(key)}
@@ -120,6 +126,21 @@ def _read_tensors(name: str) -> dict[str, torch.Tensor]:
     return {key: tensor for file in files for key, tensor in load_file(cached_file(name, file) or "").items()}
 
 
+def warn_of_unused(name: str, keys: Iterable[str]) -> None:
+    """Old checkpoints also carry attention masks and rotary tables, which nobody misses."""
+    if unused := sorted(key for key in keys if key.endswith(("weight", "proj.bias", "GATE"))):
+        log.warning("%s has %d tensor(s) that its config has no use for, such as %s.", name, len(unused), unused[0])
+
+
+def _load_packed(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """compressed-tensors unpacks at the first forward pass, and draws bars that cannot be turned off."""
+    kind: Any = transformers.AutoModelForCausalLM
+    with contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+        model, found = kind.from_pretrained(name, **options)
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
+    return model, found
+
+
 def _check_tensors(name: str, found: dict[str, Any]) -> None:
     """`transformers` fills what it could not load with random numbers."""
     if mismatched := sorted(found["mismatched_keys"]):
@@ -127,9 +148,7 @@ def _check_tensors(name: str, found: dict[str, Any]) -> None:
         raise UserError(f"{name} does not fit its config: {key} has shape {tuple(stored)}, not {tuple(wanted)}.")
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} tensor(s) that its config calls for, such as {missing[0]}.")
-    # Old checkpoints carry attention masks and rotary tables.
-    if unused := sorted(key for key in found["unexpected_keys"] if key.endswith(("weight", "proj.bias", "GATE"))):
-        log.warning("%s has %d tensor(s) that its config has no use for, such as %s.", name, len(unused), unused[0])
+    warn_of_unused(name, found["unexpected_keys"])
 
 
 def load_model(
@@ -156,6 +175,8 @@ def load_model(
             model, found = kind.from_pretrained(None, state_dict=tensors, **options)
             if _optional_file(name, "generation_config.json"):
                 model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+        elif (values.get("quantization_config") or {}).get("quant_method") == "compressed-tensors":
+            model, found = _load_packed(name, options)
         else:
             model, found = kind.from_pretrained(name, **options)
     _check_tensors(name, found)

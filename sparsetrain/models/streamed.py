@@ -1,10 +1,9 @@
 """A causal language model of which only one block at a time has weights."""
 
 import copy
-import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.models.activation import refuse_changing
-from sparsetrain.models.load import explaining, load_architecture
+from sparsetrain.models.load import explaining, load_architecture, warn_of_unused
 from sparsetrain.models.stored import Stored, generation_settings, open_stored
 
 Source = str | Path | PreTrainedModel
@@ -49,6 +48,10 @@ class StreamedModel:
     """Tensors go by their names in `module`. Those that are tied go by the first of their names."""
 
     def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        if not isinstance(source, str | Path | PreTrainedModel):
+            raise UserError(
+                f"The model must be a folder, a Hub name or a transformers model, not a {type(source).__name__}."
+            )
         self.config = source.config if isinstance(source, PreTrainedModel) else load_architecture(source)
         self.device, self.dtype = device, dtype
         refuse_changing(self.config.to_dict(), "The model")
@@ -91,12 +94,19 @@ class StreamedModel:
 
     def _check(self) -> None:
         covered = set(self._routes)
-        for name, ((key, pattern), *_) in self._routes.items():
+        for name, ((key, pattern), *others) in self._routes.items():
             if pattern:
                 targets = self._converter(pattern).target_patterns
                 covered |= {name.replace(targets[0], target) for target in targets}
             else:
                 self._check_shape(name, self._stored[key])
+                if odd := [other for other, _ in others if not torch.equal(self._stored[other], self._stored[key])]:
+                    raise UserError(
+                        f"The config of {self.name} ties {odd[0]} to {key}, but they differ. "
+                        "Set tie_word_embeddings to false in its config.json."
+                    )
+        used = {key for parts in self._routes.values() for key, _ in parts}
+        warn_of_unused(self.name, [key for key in self._stored if key not in used])
         needed = {name for name, _ in self.module.named_parameters()}
         if missing := sorted(name for name in needed if self.aliases[name][0] not in covered):
             raise UserError(
@@ -177,14 +187,13 @@ class StreamedModel:
         for name in names:
             self._assign(name, self._empty[name])
 
-    def fingerprint(self) -> str:
-        """Tells models apart by three rows of each tensor, so it takes no time. It survives a cast to bf16."""
-        text = self.config.get_text_config()
-        activation = getattr(text, "hidden_act", None) or getattr(text, "activation_function", None)
-        digest = hashlib.sha256(f"{text.model_type} {activation}".encode())
-        for name, ((key, pattern), *_) in sorted(self._routes.items()):
-            tensor = self._stored[key]
-            if pattern is None and tensor.dim() in (1, 2) and len(tensor):
-                rows = tensor[[0, len(tensor) // 2, -1]].bfloat16().cpu()
-                digest.update(f"{name} {tuple(tensor.shape)}".encode() + rows.view(torch.int16).numpy().tobytes())
-        return digest.hexdigest()
+    def stored_tensors(self, block: int | None) -> Iterator[Tensor]:
+        """Where they lie, and with experts apart if a checkpoint would hold them so."""
+        for name in self.names(block):
+            (key, pattern), *_ = parts = self._routes[name]
+            if pattern:
+                yield from (self._stored[key] for key, _ in parts)
+            elif (tensor := self._stored[key]).dim() == 3:
+                yield from self.to_checkpoint({name: tensor}).values()
+            else:
+                yield tensor

@@ -9,14 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 from compress_cases import TEXT, distance, hessians_on_ranks, hooked_hessians, saved, token_ids
-from models.tiny import padded, tiny_model
+from models.tiny import padded, tiny_model, tiny_tokenizer
 from runs import contents
 from safetensors.torch import load_file, save_file
 
 from sparsetrain import UserError, compress
 from sparsetrain.compress import hessian_files
 from sparsetrain.compress.calibration import Calibration
+from sparsetrain.compress.samples import draw
 from sparsetrain.formats import TwELL
+from sparsetrain.models.fingerprint import fingerprint
+from sparsetrain.models.streamed import StreamedModel
 
 Q, DOWN = "model.layers.{}.self_attn.q_proj", "model.layers.{}.mlp.down_proj"
 
@@ -235,3 +238,31 @@ def test_version_1_still_opens_and_knows_its_model(tmp_path):
     for name in stored:
         assert distance(stored[name].matrix, anew[name].matrix) < 1e-5
         assert (stored[name].tokens, stored[name].sequences) == (24, 3)
+
+
+def test_the_digest_sees_experts_and_settings_but_not_how_a_model_is_held(tmp_path):
+    def digest(source):
+        return fingerprint(StreamedModel(source, torch.device("cpu"), torch.float32))
+
+    model = saved(tmp_path, "mixtral")
+    digests = [digest(tmp_path)]
+    assert digest(model) == digest(model.bfloat16()) == digests[0]
+    model.model.layers[1].mlp.experts.down_proj.data[2] *= 2
+    digests.append(digest(model))
+    model.config.rope_parameters["rope_theta"] *= 2
+    assert len({*digests, digest(model)}) == 3
+
+
+def test_a_head_that_is_tied_in_name_only_is_refused(tmp_path):
+    saved(tmp_path / "model")
+    config = tmp_path / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    with pytest.raises(UserError, match="but they differ"):
+        compute(tmp_path / "model", token_ids(), tmp_path / "out")
+
+
+def test_samples_start_as_the_tokenizer_starts_a_text():
+    tokenizer = tiny_tokenizer()
+    assert {int(ids[0]) for ids in draw(TEXT, tokenizer, 8, 16).calibration} != {0}
+    tokenizer.add_bos_token = True
+    assert {int(ids[0]) for ids in draw(TEXT, tokenizer, 8, 16).calibration} == {0}

@@ -120,7 +120,8 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypa
     stored = quantize(llama[0], tmp_path / "stored", TEXT, hessians=tmp_path / "h", eval_data=None)
     fresh = quantize(llama[0], tmp_path / "fresh", TEXT, eval_data=None, **sizes)
     assert stored.layers[:7] == fresh.layers[:7]
-    assert torch.equal(*map(torch.cat, held_out))
+    quantize(llama[0], tmp_path / "same", TEXT, eval_data=TEXT, **sizes)
+    assert all(torch.equal(torch.cat(held_out[0]), torch.cat(other)) for other in held_out[1:])
     bare = compress.quantize(llama[0], None, tmp_path / "bare", hessians=tmp_path / "h", group_size=8, device="cpu")
     assert (bare.layers, bare.perplexity_after) == (stored.layers, None)
     tuned = tiny_model("llama", "silu", num_hidden_layers=3)
@@ -134,17 +135,22 @@ def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypat
 
     def interrupted(*arguments):
         calls.append(None)
-        if len(calls) in (3, 6):
+        if len(calls) == 3:
             raise KeyboardInterrupt
         return real(*arguments)
 
     monkeypatch.setattr(quantize_run, "quantize_block", interrupted)
-    for bits in (8, 4):  # the second job cannot use what the first left
-        with pytest.raises(KeyboardInterrupt):
-            quantize(llama[0], tmp_path / "out", bits=bits)
-        assert not (tmp_path / "out").exists()
+    with pytest.raises(KeyboardInterrupt):
+        quantize(llama[0], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(UserError, match="has bits 4, not 8"):
+        quantize(llama[0], tmp_path / "out", bits=8)
+    (damaged := next(tmp_path.glob(".out.unfinished/model-00002-*"))).write_bytes(b"cut")
+    with pytest.raises(UserError, match=r"model-00002-of-00004.safetensors is damaged"):
+        quantize(llama[0], tmp_path / "out")
+    damaged.unlink()
     assert quantize(llama[0], tmp_path / "out") == whole
-    assert len(calls) == 7
+    assert len(calls) == 5
     assert same_tensors(tmp_path / "out", tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 
