@@ -1,7 +1,7 @@
 """Which parameters Shampoo preconditions, and which parameters and settings it refuses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -62,7 +62,12 @@ def check_group(group: Mapping[str, Any]) -> None:
             kind = f"{type(parameter).__name__} of {parameter.dtype} in {parameter.layout}"
             raise UserError(f"Shampoo takes plain, dense, real tensors, not a {kind}.")
     check_count(matrices_of(group), group["block_size"])
-    if any(p.dim() > 2 and not p.is_contiguous() for p in matrices_of(group)):
+    check_folding(matrices_of(group))
+
+
+def check_folding(matrices: Iterable[Tensor]) -> None:
+    """Folding any other would copy it, and its updates would be lost with the copy."""
+    if any(p.dim() > 2 and not p.is_contiguous() for p in matrices):
         raise UserError(
             "Shampoo folds a parameter of more than two dimensions into a matrix, so it must be contiguous."
         )

@@ -29,6 +29,7 @@ class Plan:
         """`ranks` is the process group that divides the blocks, or None."""
         self._ranks, self.rank = ranks, 0 if ranks is None else dist.get_rank(ranks)
         self._rounds = deal(matrices, block_size, 1 if ranks is None else dist.get_world_size(ranks))
+        self.block_size = block_size
         self._preconditioners: dict[int, Preconditioner] = {}
         self.places: dict[Tensor, list[_Place]] = {parameter: [] for parameter in matrices}
         for index, round_ in enumerate(self._rounds):
@@ -45,11 +46,14 @@ class Plan:
             self._preconditioners[index] = Preconditioner(len(batches[self.rank]), shape, dtype, device)
         return self._preconditioners[index]
 
-    def start(self, parameter: Tensor) -> Blocks:
-        """Clear the state of this rank's blocks of `parameter`, and return views of it."""
+    def state_of(self, parameter: Tensor) -> Blocks:
+        """Views of the state of this rank's blocks of `parameter`."""
         own = (place for place in self.places[parameter] if place.owner == self.rank)
-        blocks = {place.block.name: self._preconditioner(place.round).block_state(place.slot) for place in own}
-        if blocks:
+        return {place.block.name: self._preconditioner(place.round).block_state(place.slot) for place in own}
+
+    def start(self, parameter: Tensor) -> Blocks:
+        """Clear that state, and return it."""
+        if blocks := self.state_of(parameter):
             torch._foreach_zero_([tensor for state in blocks.values() for tensor in state.values()])
         return blocks
 

@@ -13,8 +13,9 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.ops.dtypes import wide_dtype
 from sparsetrain.optim import stored
 from sparsetrain.optim.adamw import adamw_state, adamw_step
+from sparsetrain.optim.blocks import is_matrix
 from sparsetrain.optim.exchange import Exchange, Replicas
-from sparsetrain.optim.groups import SHARDED, check_group, matrices_of, model_groups
+from sparsetrain.optim.groups import SHARDED, check_folding, check_group, matrices_of, model_groups
 from sparsetrain.optim.plan import Blocks, Plan
 from sparsetrain.optim.tally import Tally, is_sound
 
@@ -79,10 +80,16 @@ class Shampoo(Optimizer):
 
     def _plan(self, index: int) -> Plan:
         """Made at first use, when the parameters are on their device."""
+        group = self.param_groups[index]
         if index not in self._plans:
-            check_group(group := self.param_groups[index])
+            check_group(group)
             self._plans[index] = Plan(matrices_of(group), group["block_size"], self._ranks)
-        return self._plans[index]
+        plan = self._plans[index]
+        has_matrices = group["precondition"] and any(map(is_matrix, group["params"]))
+        if (plan.block_size, bool(plan.places)) != (group["block_size"], bool(has_matrices)):
+            raise UserError("Shampoo's block_size and precondition cannot change after its first step.")
+        check_folding(plan.places)
+        return plan
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -123,9 +130,9 @@ class Shampoo(Optimizer):
     @torch.no_grad()
     def _clear_rows(self, parameter: Tensor, rows: Tensor) -> None:
         """Forget the moments of a matrix's marked rows. The factors mix all rows, and forget by themselves."""
-        states = self.state.get(parameter, {}).get("blocks")
-        for plan in self._plans.values() if states else ():
-            for block in plan.own_blocks(parameter):
+        for plan in self._plans.values():
+            states = plan.state_of(parameter) if parameter in plan.places and self.state.get(parameter) else {}
+            for block in plan.own_blocks(parameter) if states else ():
                 for name in ("exp_avg", "exp_avg_sq"):
                     states[block.name][name].masked_fill_(rows[block.rows, None], 0)
 
@@ -136,6 +143,8 @@ class Shampoo(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With a `process_group`, it holds only this rank's blocks, unless they have just been consolidated."""
+        for plan in self._plans.values():  # what moved or pickled `state` has left copies in it, which no step updates
+            self.state.update({p: {"blocks": plan.state_of(p)} for p in plan.places if self.state.get(p)})
         result, gathered, self._gathered = super().state_dict(), self._gathered, {}
         for index, parameter in enumerate(p for group in self.param_groups for p in group["params"]):
             if parameter in gathered:
@@ -151,10 +160,11 @@ class Shampoo(Optimizer):
         plans, found = {}, []
         for number, (ours, theirs) in enumerate(zip(self.param_groups, groups, strict=True)):
             check_group(group := theirs | {"params": ours["params"]})
-            plan = plans[number] = Plan(matrices_of(group), group["block_size"], self._ranks)
+            plan = Plan(matrices_of(group), group["block_size"], self._ranks)
             for parameter, index in zip(ours["params"], theirs["params"], strict=True):
                 if state := state_dict["state"].get(index):
                     found.append((parameter, plan, state))
+                    plans[number] = plan  # only with state: accelerate loads an empty one before the model moves
                     if parameter in plan.places:
                         stored.check_blocks(state, plan.own_blocks(parameter), index)
                     else:

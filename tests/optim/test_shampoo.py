@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from models.tiny import tiny_model
 from optim.cases import DEVICES, assert_moved_alike, build, draw, feed, published, run, tensors_in
 
@@ -146,6 +147,50 @@ def test_a_load_between_roots_continues_exactly_in_fp32(device, dtype):
     for continued in ((others, loaded), copied):
         torch.testing.assert_close(feed(*continued, history[7:]), expected, **EXACTLY)
     assert_moved_alike(expected, published(start, history), start, 1e-3 + 16 * torch.finfo(dtype).eps)
+
+
+def test_the_state_dict_is_up_to_date_after_the_state_was_copied():
+    start, history = draw(4)
+    parameters, optimizer = build(start)
+    feed(parameters, optimizer, history[:2])
+    for state in optimizer.state.values():  # as Lightning does after `fit`, and pickle
+        state.update(move_data_to_device(state, torch.device("cpu", 0)) if "blocks" in state else {})
+    feed(parameters, optimizer, history[2:])
+    feed(*(straight := build(start)), history)
+    torch.testing.assert_close(optimizer.state_dict()["state"], straight[1].state_dict()["state"], **EXACTLY)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_may_move_after_an_empty_state_was_loaded(device):
+    start, history = draw(3)
+    parameters, optimizer = build(start)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for parameter in parameters:
+        parameter.data = parameter.data.to(device, torch.float64)
+    torch.testing.assert_close(
+        feed(parameters, optimizer, history), run(start, history, device, torch.float64), **EXACTLY
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "change"), [(True, {"block_size": 4}), (True, {"precondition": False}), (False, {"precondition": True})]
+)
+def test_blocks_cannot_change_after_a_step(before, change):
+    start, history = draw(1)
+    parameters, optimizer = build(start)
+    optimizer.param_groups[0]["precondition"] = before
+    feed(parameters, optimizer, history)
+    optimizer.param_groups[0].update(change)
+    with pytest.raises(UserError, match="cannot change"):
+        optimizer.step()
+
+
+def test_a_parameter_that_can_no_longer_be_folded_is_refused():
+    parameters, optimizer = build([torch.zeros(4, 3, 2, 2)])
+    feed(parameters, optimizer, [[torch.ones(4, 3, 2, 2)]])
+    parameters[0].data = parameters[0].data.to(memory_format=torch.channels_last)
+    with pytest.raises(UserError, match="contiguous"):
+        optimizer.step()
 
 
 def test_state_that_does_not_fit_is_refused():
