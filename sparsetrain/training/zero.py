@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -19,10 +20,12 @@ from sparsetrain.nn.shards import saving_by_reference, shard_of, whole_shape
 from sparsetrain.training.checkpoint_files import Scattered, open_checkpoint, piece
 from sparsetrain.training.hardware import Hardware
 from sparsetrain.training.schema import Config
-from sparsetrain.training.zero_config import check_for_shampoo, deepspeed_config
+from sparsetrain.training.zero_config import ROUND_ROBIN, check_for_shampoo, deepspeed_config, own_settings
 from sparsetrain.training.zero_shampoo import ZeroShampoo
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+log = logging.getLogger(__name__)
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -46,6 +49,8 @@ def check_zero(config: Config, hardware: Hardware, ranks: int) -> None:
         return
     if config.optim.name == "shampoo":
         check_for_shampoo(settings)
+    if own_settings(settings).get("zero_optimization", {}).get(ROUND_ROBIN):
+        log.warning("train.deepspeed: %s is ignored, since it would scramble the weights in checkpoints.", ROUND_ROBIN)
     one_rank = deepspeed_config(settings, hardware.precision, ranks)
     del one_rank["train_batch_size"]
     deepspeed = import_deepspeed(hardware.device)

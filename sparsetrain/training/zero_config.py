@@ -34,6 +34,8 @@ _AGAINST_SHAMPOO = {
     "bf16.bf16_master_weights_and_grads": (True, "fp32 weights"),
     "fp16.fp16_master_weights_and_grads": (True, "fp32 weights"),
 }
+# Left out: it reorders the flat weights, but not the map by which checkpoints, revival and Shampoo find them.
+ROUND_ROBIN = "round_robin_gradients"
 # DeepSpeed ignores what it does not know at the top level.
 _OFTEN_WRITTEN = {key.partition(".")[0] for key in (*_OURS, *_REFUSED)} | {"communication_data_type", "data_types"}
 
@@ -133,7 +135,9 @@ def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dic
                 f"train.deepspeed: {key} is {json.dumps(theirs)} in {settings.deepspeed}, but "
                 f'{json.dumps(_find(ours, key))} by {source}. Change that, or write "auto" in the file.'
             )
-    return _merged(ours, own)
+    merged = _merged(ours, own)
+    merged["zero_optimization"].pop(ROUND_ROBIN, None)
+    return merged
 
 
 def offloads(config: dict[str, Any], what: str) -> bool:

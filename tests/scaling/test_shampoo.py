@@ -182,3 +182,12 @@ def test_the_memory_estimate_counts_the_state(trained, strategy, ranks):
         rest = (rest + sum(w.numel() for w in weights(folder).values())) / ranks
     held = 4 * (rest + max(dict(notes)["state"] for _, notes in results))
     assert estimate_memory(config, Origin(config).architecture(), ranks, "fp32").optimizer == pytest.approx(held, 0.01)
+
+
+@pytest.mark.parametrize("name", ["shampoo", "adamw"])
+def test_round_robin_gradients_scramble_neither_blocks_nor_checkpoints(tmp_path, pair, odd, name):
+    (tmp_path / "z.json").write_text('{"zero_optimization": {"round_robin_gradients": true}}')
+    overrides = [*odd, f"optim.name={name}", "train.steps=1", "sparsity.revive=false"]
+    twisted(tmp_path / "alone", *overrides)
+    pair(twisted, tmp_path / "zero", *overrides, f"train.deepspeed={tmp_path}/z.json")
+    torch.testing.assert_close(weights(tmp_path / "zero"), weights(tmp_path / "alone"), rtol=0, atol=2e-6)
