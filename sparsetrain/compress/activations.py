@@ -56,7 +56,7 @@ class Activations:
         for block, forward in zip(blocks, forwards, strict=True):
             block.forward = forward  # type: ignore[method-assign]
         try:
-            with torch.no_grad(), contextlib.suppress(Enough):
+            with torch.no_grad():
                 yield
         finally:
             for block in blocks:
@@ -67,7 +67,11 @@ class Activations:
         return lambda *_, **__: output
 
     def _forward(self, batch: int) -> None:
-        self._model.module(input_ids=self._batches[batch].to(self._model.device), use_cache=False)
+        # Python 3.12's contextlib.suppress would keep the pass's tensors until the next garbage collection.
+        try:  # noqa: SIM105
+            self._model.module(input_ids=self._batches[batch].to(self._model.device), use_cache=False)
+        except Enough:
+            pass
 
     def run(
         self, watcher: Any = None, *, advance: bool = True, on_batch: Callable[[float], None] = lambda share: None

@@ -1,9 +1,11 @@
 """The accumulator, and Hessians from streamed models."""
 
 import dataclasses
+import gc
 import importlib
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -109,16 +111,24 @@ def test_a_sparse_models_down_projection_goes_through_twell(tmp_path, monkeypatc
     assert torch.equal(found, found.T)
 
 
-def test_only_one_block_has_weights_at_a_time(tmp_path, llama, monkeypatch):
-    hessians, loaded = Calibration.hessians, []
+def test_only_one_block_is_in_memory_at_a_time(tmp_path, llama, monkeypatch):
+    hessians, loaded, earlier = Calibration.hessians, [], []
 
     def watched(self, *arguments):
         loaded.append([not any(p.is_meta for p in block.parameters()) for block in self._model.blocks])
-        return hessians(self, *arguments)
+        assert not any(reference() is not None for reference in earlier)
+        found = hessians(self, *arguments)
+        earlier.extend(weakref.ref(hessian.matrix) for hessian in found.values())
+        return found
 
     monkeypatch.setattr(Calibration, "hessians", watched)
-    compute(llama[0], token_ids(), tmp_path)
-    assert loaded == torch.eye(3, dtype=torch.bool).tolist()
+    gc.disable()
+    try:
+        compute(llama[0], token_ids(), tmp_path / "hessians")
+        compress.quantize(llama[0], token_ids(), tmp_path / "model", group_size=8, device="cpu")
+    finally:
+        gc.enable()
+    assert loaded == 2 * torch.eye(3, dtype=torch.bool).tolist()
 
 
 def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeypatch):
