@@ -20,6 +20,9 @@ _MARGIN = 0.01
 _BLOCK = 128  # Strassen pads each of its blocks to a multiple of this
 _SPARSE_GRAM_DENSITY = 0.01
 
+fell_through: set[object] = set()
+"""What `matmul` has already found to lie outside every zone."""
+
 log = logging.getLogger(__name__)
 
 
@@ -126,3 +129,4 @@ def forget() -> None:
     """Read the atlas anew at the next choice."""
     for cached in (stored.records, choose, _smallest_win):
         cached.cache_clear()
+    fell_through.clear()

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from sparsetrain.atlas.zones import LEVELS, choose, too_small
+from sparsetrain.atlas.zones import LEVELS, choose, fell_through, too_small
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.ops.dtypes import NAMES, compute_dtype, dtype_name, is_plain
 from sparsetrain.ops.strassen.function import strassen
 
 PATHS = ("auto", "stock", *LEVELS)
+_MOST_REMEMBERED = 4096
 _WIDENED = {torch.int8: torch.int32, torch.float8_e4m3fn: torch.bfloat16}
 
 
@@ -85,11 +86,22 @@ def _levels(
     return found[0], found[1] if backward else 0, found[2] if backward else 0
 
 
+def _situation(a: Tensor, b: Tensor) -> tuple[Any, ...]:
+    """All that `auto` goes by, in a form that is quick to get."""
+    wide = a.dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul")
+    cast = torch._C._is_any_autocast_enabled() and compute_dtype(a)
+    backward = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+    return a.shape, b.shape, a.stride(-1), b.stride(-1), a.dtype, a.get_device(), wide, cast, backward
+
+
 def _fast(a: Tensor, b: Tensor, bias: Tensor | None, path: str) -> Tensor | None:
     """Return None if PyTorch's own product is to run."""
     if path == "stock":
         return None
     fits = is_plain(a) and is_plain(b) and b.dim() == 2 and a.dim() >= 2
+    remembers = fits and path == "auto" and not torch.compiler.is_compiling()
+    if remembers and (situation := _situation(a, b)) in fell_through:
+        return None
     fits = fits and a.shape[-1] == b.shape[0] and a.device == b.device
     dtype = a.dtype if a.dtype in _WIDENED else compute_dtype(a)
     fits = fits and dtype in NAMES and (a.dtype == b.dtype or dtype == compute_dtype(b))
@@ -102,6 +114,8 @@ def _fast(a: Tensor, b: Tensor, bias: Tensor | None, path: str) -> Tensor | None
         backward = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
         levels = _levels(a.device, dtype_name(a, dtype), layout(a, b), m, n, k, backward)
         if levels == (0, 0, 0):
+            if remembers and len(fell_through) < _MOST_REMEMBERED:
+                fell_through.add(situation)
             return None
     elif path not in LEVELS:
         raise UserError(f"matmul has no path {path!r}. {suggest(path, PATHS)}")
