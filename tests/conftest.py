@@ -31,7 +31,7 @@ def seeded():
 
 @pytest.fixture
 def kernel_device(monkeypatch):
-    """A device on which `sparse_ffn` can only run the Triton kernels: a GPU, or the interpreter."""
+    """A device on which `sparse_ffn` can only run kernels: a GPU, or the interpreter."""
     pytest.importorskip("triton")
     from sparsetrain.common import devices
     from sparsetrain.ops.ffn import function, torch_passes
@@ -42,6 +42,21 @@ def kernel_device(monkeypatch):
     monkeypatch.setattr(function, "kernel_obstacle", lambda *_: None)
     monkeypatch.setattr(devices, "obstacle", lambda _: None)
     return "cpu"
+
+
+@pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.gpu)])
+def either_kernels(request, kernel_device, monkeypatch):
+    """`kernel_device`, once with Triton's kernels alone and once with those of csrc/, one of which must then run."""
+    from sparsetrain.kernels import cuda
+
+    launched, launch = [], cuda.launch
+    if request.param == "triton":
+        monkeypatch.setattr(cuda, "is_hopper", lambda _: False)
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(cuda, "launch", lambda name, *rest, **more: launched.append(launch(name, *rest, **more)))
+    yield kernel_device
+    assert bool(launched) == (request.param == "hopper")
 
 
 @pytest.fixture(scope="session")

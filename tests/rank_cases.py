@@ -56,7 +56,8 @@ def plain_sgd(patch, ranks, notes):
 
 def sparse_wins(patch, ranks, notes):
     """The controller moves every block after the second step."""
-    patch.setattr(controller, "sparse_cost", lambda rates, *_: torch.zeros(len(rates), device=rates.device))
+    for cost in ("sparse_cost", "launch_cost"):
+        patch.setattr(controller, cost, lambda first, *_: torch.zeros(len(first), device=first.device))
 
 
 def ranks_disagree(patch, ranks, notes):

@@ -30,13 +30,22 @@ CPU = CostModel(gate=0.25, fixed=3e7, union=0.0, density=10.0, entries=900.0, la
 
 
 def sparse_cost(rates: Tensor, neurons: Tensor, hidden: Tensor, tokens: Tensor, gated: Tensor) -> Tensor:
-    """Predict each layer's sparse time over its dense time, without leaving the device.
+    """Predict each layer's sparse time over its dense time on the device, without leaving it.
 
     `rates` [layers, width] is the share of tokens on which each neuron fired, padded with zeros.
     The other arguments are [layers]; `tokens` counts one call's.
     """
     model, work = GPU if rates.is_cuda else CPU, tokens * hidden * neurons
     union, density = (1 - (1 - rates) ** TILE).sum(1) / neurons, rates.sum(1) / neurons
-    weight = torch.where(gated, 1.0, 1.5)  # without a gate, the same costs stand against six products, not nine
     skipping = model.union * union + (model.density + model.entries / hidden) * density
-    return (weight * (model.gate + model.fixed / work) + skipping).maximum(weight * model.launches / work)
+    return _weight(gated) * (model.gate + model.fixed / work) + skipping
+
+
+def launch_cost(neurons: Tensor, hidden: Tensor, tokens: Tensor, gated: Tensor) -> Tensor:
+    """The least that the host allows. A probe hides launches, so it cannot correct this."""
+    return _weight(gated) * (GPU if neurons.is_cuda else CPU).launches / (tokens * hidden * neurons)
+
+
+def _weight(gated: Tensor) -> Tensor:
+    """Without a gate, the same costs stand against six products, not nine."""
+    return torch.where(gated, 1.0, 1.5)

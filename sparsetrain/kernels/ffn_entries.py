@@ -1,8 +1,7 @@
 """The sparse FFN's work on single non-zeros, between its products.
 
-A program takes one *cell*: a tile of tokens by a tile of neurons. The cell's neurons are a
-contiguous stretch of the token tile's union, so the program zeroes that stretch of the block and
-scatters into it while it is still in L2.
+A program takes one *cell*: a tile of tokens by a tile of neurons. It reads what the products before it left
+at the cell's non-zeros, and drops entries into the buckets of the products after it.
 """
 
 from typing import NamedTuple
@@ -12,11 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsetrain.kernels.buckets import Buckets, drop, empty_buckets
 from sparsetrain.kernels.tiling import GROUP, TILE
 from sparsetrain.kernels.twell_gate import Packed
-from sparsetrain.kernels.unions import Unions, clear
-
-_SLOTS = tl.constexpr(4)  # slots of every token that are in flight at once
+from sparsetrain.kernels.unions import Unions
 
 
 class Kept(NamedTuple):
@@ -39,30 +37,11 @@ class Kept(NamedTuple):
 
 
 @triton.jit
-def _clear_stretch(
-    blocks: tl.tensor,
-    positions: tl.tensor,
-    lengths: tl.tensor,
-    tile_m: tl.tensor,
-    tile_n: tl.tensor,
-    TILES_N: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Zero the block rows of this cell's neurons. The last cell takes the padding too."""
-    row = tile_m * TILES_N * TILE
-    start = tl.load(positions + row + tile_n * TILE)
-    padded = tl.cdiv(tl.load(lengths + tile_m), TILE) * TILE
-    end = tl.load(positions + row + (tile_n + 1) * TILE, tile_n + 1 < TILES_N, padded)
-    clear(blocks + (row + start) * WIDTH, (end - start) * WIDTH, 0, 1, 1024)
-    tl.debug_barrier()
-
-
-@triton.jit
 def _read_slots(
     words: tl.tensor, slot: tl.tensor, live: tl.tensor, padded: tl.tensor, dtype: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the columns and the values in some slots of TwELL."""
-    word = tl.load(words + slot.to(tl.int64) * padded, live, 0)
+    """Return the columns and the values in a slot of TwELL."""
+    word = tl.load(words + tl.cast(slot, tl.int64) * padded, live, 0)
     return word >> 16, word.to(tl.int16).to(dtype, bitcast=True)
 
 
@@ -71,10 +50,10 @@ def entries_forward_kernel(
     words: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
-    lengths: tl.tensor,
     up: tl.tensor,
     counted: tl.tensor,
     hidden: tl.tensor,
+    hidden_sizes: tl.tensor,
     l1: tl.tensor,
     places: tl.tensor,
     values: tl.tensor,
@@ -86,11 +65,12 @@ def entries_forward_kernel(
     capacity: tl.tensor,
     padded: tl.tensor,
     TILES_N: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> None:
     PAIR: tl.constexpr = 1 if up is None else 2
     cell = tl.program_id(0).to(tl.int64)
     tile_m, tile_n = cell // TILES_N, cell % TILES_N
-    t = tl.arange(0, TILE)[None, :]
+    t = tl.arange(0, TILE)
     token = tile_m * TILE + t
     count = tl.load(counts + tile_n * padded + token).to(tl.int32)
     if places is not None:
@@ -100,20 +80,18 @@ def entries_forward_kernel(
         tl.atomic_max(spilled, (padded // TILE - tile_m).to(tl.int32), ~fits, sem="relaxed")
         tl.store(spans + 2 * cell, start)
         tl.store(spans + 2 * cell + 1, size)
-        first, kept = start + tl.cumsum(count, 1) - count, tl.where(fits, count, 0)
-    _clear_stretch(hidden, positions, lengths, tile_m, tile_n, TILES_N, TILE)
+        first, kept = start + tl.cumsum(count, 0) - count, tl.where(fits, count, 0)
 
-    total = tl.zeros((_SLOTS, TILE), tl.float32)
-    for base in range(0, tl.max(count), _SLOTS):
-        slot = base + tl.arange(0, _SLOTS)[:, None]
+    total = tl.zeros((TILE,), tl.float32)
+    for slot in range(tl.max(count)):
         live = slot < count
-        column, g = _read_slots(words + tile_n * TILE * padded + token, slot, live, padded, hidden.dtype.element_ty)
-        at = (tile_m * TILES_N * TILE + tl.load(positions + cell * TILE + column, live, 0)) * TILE + t
+        column, g = _read_slots(words + tile_n * TILE * padded + token, slot, live, padded, DTYPE)
+        position = tl.load(positions + cell * TILE + column, live, 0)
         h = g.to(tl.float32)
         if up is not None:
-            u = tl.load(up + at, live, 0)
+            u = tl.load(up + token * (TILES_N * TILE) + position, live, 0)
             h *= u.to(tl.float32)
-        tl.store(hidden + at, h, live)
+        drop(hidden, hidden_sizes, tile_m * (TILES_N * TILE) + position, t, (h.to(DTYPE),), live, TILE)
         total += tl.abs(h)
         if places is not None:
             group = tl.load(ranks + tile_n * TILE + column, live, 0) // GROUP
@@ -129,14 +107,14 @@ def entries_forward_kernel(
 
 def entries_forward(
     packed: Packed, unions: Unions, up: Tensor | None, counted: Tensor | None, kept: Kept | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Return the blocks of h = g ⊙ u, and Σ|h| over the counted tokens. Fills `kept`, given its ranks."""
-    (tiles_n, padded), (tiles_m, capacity) = packed.counts.shape, unions.members.shape
-    hidden = packed.words.new_empty(tiles_m, capacity, TILE.value, dtype=dtype)
-    l1 = hidden.new_empty(tiles_m * tiles_n, dtype=torch.float32)
+) -> tuple[Buckets, Tensor]:
+    """Return h = g ⊙ u, and Σ|h| over the counted tokens. Fills `kept`, given its ranks."""
+    (tiles_n, padded), hidden = packed.counts.shape, empty_buckets(unions, TILE.value, 1)
+    l1 = packed.words.new_empty(len(unions.lengths) * tiles_n, dtype=torch.float32)
     entries_forward_kernel[(len(l1),)](
-        packed.words, packed.counts, unions.positions, unions.lengths, up, counted, hidden, l1,
+        packed.words, packed.counts, unions.positions, up, counted, *hidden, l1,
         *(kept or [None] * len(Kept._fields)), len(kept.places) if kept else 0, padded, tiles_n,
+        tl.bfloat16 if dtype == torch.bfloat16 else tl.float16,
     )  # fmt: skip
     return hidden, l1.sum()
 
@@ -145,7 +123,7 @@ def entries_forward(
 def _scatter_gradients(
     g: tl.tensor,
     u: tl.tensor,
-    row: tl.tensor,
+    position: tl.tensor,
     token: tl.tensor,
     rank: tl.tensor,
     live: tl.tensor,
@@ -153,35 +131,32 @@ def _scatter_gradients(
     d_l1: tl.tensor,
     counted: tl.tensor,
     by_token: tl.tensor,
+    token_sizes: tl.tensor,
     by_neuron: tl.tensor,
+    neuron_sizes: tl.tensor,
     group_positions: tl.tensor,
     padded: tl.tensor,
+    CAPACITY: tl.constexpr,
 ) -> None:
-    """Differentiate some entries, which lie in `row` of the token tiles' blocks. `u` is None if not gated."""
-    PAIR: tl.constexpr = 1 if u is None else 2
-    dh = tl.load(d_hidden + row * TILE + token % TILE, live, 0).to(tl.float32)
+    """Differentiate some entries, each at `position` in its token tile's union. `u` is None if not gated."""
+    dtype: tl.constexpr = g.dtype
+    dh = tl.load(d_hidden + token * CAPACITY + position, live, 0).to(tl.float32)
     pull = tl.load(d_l1)
     if counted is not None:
         pull = tl.where(tl.load(counted + token, live, 0), pull, 0)
-    g = g.to(tl.float32)
     if u is None:
-        h, dg = g, dh + pull
+        h, inward = g, ((dh + pull).to(dtype),)
     else:
-        u = u.to(tl.float32)
+        g, u = g.to(tl.float32), u.to(tl.float32)
         dh += tl.where(u > 0, pull, tl.where(u < 0, -pull, 0))
-        h, dg, du = g * u, dh * u, dh * g
-    if by_token is not None:
-        to = by_token + row * (PAIR * TILE) + token % TILE
-        tl.store(to, dg, live)
-        if u is not None:
-            tl.store(to + TILE, du, live)
+        h, inward = (g * u).to(dtype), ((dh * u).to(dtype), (dh * g).to(dtype))  # type: ignore[assignment]
     if by_neuron is not None:
         start = (rank // GROUP).to(tl.int64) * padded
-        block_row = by_neuron + (start + tl.load(group_positions + start + token, live, 0)) * ((PAIR + 1) * GROUP)
-        tl.store(block_row + rank % GROUP * PAIR, dg, live)
-        if u is not None:
-            tl.store(block_row + rank % GROUP * PAIR + 1, du, live)
-        tl.store(block_row + PAIR * GROUP + rank % GROUP, h, live)
+        member = start + tl.load(group_positions + start + token, live, 0)
+    if by_token is not None:
+        drop(by_token, token_sizes, token // TILE * CAPACITY + position, token % TILE, inward, live, TILE)
+    if by_neuron is not None:
+        drop(by_neuron, neuron_sizes, member, rank % GROUP, inward + (h,), live, GROUP)  # noqa: RUF005
 
 
 @triton.jit
@@ -189,7 +164,6 @@ def entries_backward_kernel(
     words: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
-    lengths: tl.tensor,
     up: tl.tensor,
     counted: tl.tensor,
     places: tl.tensor,
@@ -200,7 +174,9 @@ def entries_backward_kernel(
     d_hidden: tl.tensor,
     d_l1: tl.tensor,
     by_token: tl.tensor,
+    token_sizes: tl.tensor,
     by_neuron: tl.tensor,
+    neuron_sizes: tl.tensor,
     group_positions: tl.tensor,
     padded: tl.tensor,
     TILES_N: tl.constexpr,
@@ -208,9 +184,7 @@ def entries_backward_kernel(
     PAIR: tl.constexpr = 1 if up is None else 2
     cell = tl.program_id(0).to(tl.int64)
     tile_m, tile_n = cell // TILES_N, cell % TILES_N
-    if by_token is not None:
-        _clear_stretch(by_token, positions, lengths, tile_m, tile_n, TILES_N, PAIR * TILE)
-    first_row = tile_m * TILES_N * TILE
+    CAPACITY: tl.constexpr = TILES_N * TILE
     positions += cell * TILE
     ranks += tile_n * TILE
 
@@ -223,28 +197,27 @@ def entries_backward_kernel(
             _scatter_gradients(
                 tl.load(values + entry * PAIR, live, 0),
                 None if up is None else tl.load(values + entry * PAIR + 1, live, 0),
-                first_row + tl.load(positions + place % TILE, live, 0),
+                tl.load(positions + place % TILE, live, 0),
                 tile_m * TILE + place // TILE,
                 tl.load(ranks + place % TILE, live, 0),
-                live, d_hidden, d_l1, counted, by_token, by_neuron, group_positions, padded,
+                live, d_hidden, d_l1, counted, by_token, token_sizes, by_neuron, neuron_sizes, group_positions, padded,
+                CAPACITY,
             )  # fmt: skip
     else:
         token = tile_m * TILE + tl.arange(0, TILE)
         count = tl.load(counts + tile_n * padded + token).to(tl.int32)
         for slot in range(tl.max(count)):
             live = slot < count
-            slots = tl.full((TILE,), slot, tl.int32)
-            column, g = _read_slots(
-                words + tile_n * TILE * padded + token, slots, live, padded, values.dtype.element_ty
-            )
-            row = first_row + tl.load(positions + column, live, 0)
+            column, g = _read_slots(words + tile_n * TILE * padded + token, slot, live, padded, values.dtype.element_ty)
+            position = tl.load(positions + column, live, 0)
             _scatter_gradients(
                 g,
-                None if up is None else tl.load(up + row * TILE + token % TILE, live, 0),
-                row,
+                None if up is None else tl.load(up + token * CAPACITY + position, live, 0),
+                position,
                 token,
                 tl.load(ranks + column, live, 0),
-                live, d_hidden, d_l1, counted, by_token, by_neuron, group_positions, padded,
+                live, d_hidden, d_l1, counted, by_token, token_sizes, by_neuron, neuron_sizes, group_positions, padded,
+                CAPACITY,
             )  # fmt: skip
 
 
@@ -256,19 +229,18 @@ def entries_backward(
     kept: Kept,
     d_hidden: Tensor,
     d_l1: Tensor,
-    by_token: Tensor | None,
-    by_neuron: Tensor | None,
+    by_token: Buckets | None,
+    by_neuron: Buckets | None,
     groups: Unions | None,
 ) -> None:
     """Scatter every entry's gradients. `packed` and `up` need only hold the spilled token tiles.
 
-    `by_token` [token tiles, capacity, 1 or 2, TILE] gets dg and du, for the input gradient.
-    `by_neuron` [groups, padded tokens, ·], already zero, gets GROUP columns each of dg and du,
-    interleaved, and then GROUP of h, for the weight gradients.
+    `by_token` gets dg and du, for the input gradient. `by_neuron` gets those and h, for the weight gradients.
     """
     tiles_n, padded = packed.counts.shape
     entries_backward_kernel[(len(kept.spans),)](
-        packed.words, packed.counts, unions.positions, unions.lengths, up, counted,
+        packed.words, packed.counts, unions.positions, up, counted,
         kept.places, kept.values, kept.spans, kept.spilled, kept.ranks,
-        d_hidden, d_l1, by_token, by_neuron, groups.positions if groups else None, padded, tiles_n, num_warps=8,
+        d_hidden, d_l1, *(by_token or (None, None)), *(by_neuron or (None, None)),
+        groups.positions if groups else None, padded, tiles_n,
     )  # fmt: skip

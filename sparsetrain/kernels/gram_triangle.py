@@ -1,16 +1,20 @@
-"""XᵀX from one triangle of tiles, each stored on both sides of the diagonal."""
+"""XᵀX from one triangle of tiles, each stored on both sides of the diagonal. Hopper runs csrc/gram_triangle.cu."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sparsetrain.kernels import tiling
-from sparsetrain.kernels.jobs import WHOLE, launches, triangle_jobs
+from sparsetrain.kernels import cuda, tiling
+from sparsetrain.kernels.jobs import WHOLE, Jobs, launches, triangle_jobs
 
 _WHOLE = tl.constexpr(WHOLE)
-_CARRY_EVERY = 4096
+_CARRY_EVERY = 4096  # tokens of bf16
 _SHORTEST_PIECE = 512
+_PART = 32  # the side of the squares in which a split tile's pieces are summed
+_HOPPER_TILE = 256
+_HOPPER_SLOWER_DRIFT = 4  # its clusters keep in step for this many times as long as the programs here
 
 
 @triton.jit
@@ -160,28 +164,56 @@ def readable(x: Tensor) -> bool:
     return unit == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in between)
 
 
+def _carry_steps(x: Tensor, step: int) -> int:
+    """Products of fp16 have more digits to lose."""
+    return _CARRY_EVERY // step // (2 if x.dtype == torch.float16 else 1)
+
+
+def _jobs(x: Tensor, height: int, width: int, workers: int, split: bool) -> Jobs:
+    matrices, depth, size = x.shape
+    shortest = triton.next_power_of_2(max(WHOLE * _SHORTEST_PIECE // depth, 16)) if split else WHOLE
+    return triangle_jobs(matrices, size, height, width, workers, shortest, x.device)
+
+
+def _sum_pieces(jobs: Jobs, pieces: Tensor, out: Tensor, add: bool) -> None:
+    if jobs.slots:
+        grid = len(jobs.split), pieces[0].numel() // _PART**2
+        gram_pieces_kernel[grid](jobs.split, pieces, out, out.shape[1], add, *pieces.shape[1:], _PART)
+
+
+def _on_hopper(x: Tensor, out: Tensor, add: bool) -> None:
+    (_, depth, size), by_row, clusters = x.shape, x.stride(2) == 1, tiling.multiprocessors(x.device) // 2
+    jobs, boxes = _jobs(x, _HOPPER_TILE, _HOPPER_TILE, clusters, True), cuda.tiles_of(x if by_row else x.mT, 64)
+    pieces = out.new_empty(max(jobs.slots, 1), _HOPPER_TILE, _HOPPER_TILE)
+    for part in launches(len(jobs.table) - jobs.slots, depth // _HOPPER_SLOWER_DRIFT, clusters):
+        table = jobs.table[part]
+        uneven = part.stop is None and jobs.slots > clusters  # the GPU then hands the jobs out, as clusters fall free
+        blocks = 2 * (len(table) if uneven else min(len(table), clusters))
+        arguments = boxes, table, out, pieces, len(table), size, depth
+        cuda.launch("gram_triangle", x, blocks, *arguments, BY_ROW=int(by_row), ADD=int(add), CARRY=_carry_steps(x, 64))
+    _sum_pieces(jobs, pieces, out, add)
+
+
 def gram_triangle(x: Tensor, out: Tensor, add: bool, rows: Tensor | None = None, lower: Tensor | None = None) -> None:
     """Write or add xᵀx to the contiguous fp32 `out` [matrices, size, size], for a `readable` 16-bit x.
 
     `rows`, on the device, says how many of x's rows count. `lower`, a packed triangle, is added too.
     """
+    if rows is None and cuda.is_hopper(x.device):
+        return _on_hopper(x, out, add)
     (matrices, depth, size), by_row = x.shape, x.stride(2) == 1
     tiles, height = tiling.tuning(x.device).gram, tiling.TILE.value
     lines = x if by_row else x.mT
     strides = [lines.stride(0) if matrices > 1 else lines.stride(1) * lines.shape[1], lines.stride(1), 1]
     blocks = ([1, tiles.depth, side] if by_row else [1, side, tiles.depth] for side in (height, tiles.width))
     x_rows, x_columns = (TensorDescriptor(lines, list(lines.shape), strides, block) for block in blocks)
-    shortest = triton.next_power_of_2(max(WHOLE * _SHORTEST_PIECE // depth, 16)) if rows is None else WHOLE
     workers = tiling.multiprocessors(x.device)
-    jobs = triangle_jobs(matrices, size, height, tiles.width, workers, shortest, x.device)
+    jobs = _jobs(x, height, tiles.width, workers, split=rows is None)
     pieces = out.new_empty(max(jobs.slots, 1), height, tiles.width)
     for part in launches(len(jobs.table) - jobs.slots, depth if rows is None else 0, workers):
         table = jobs.table[part]
         gram_triangle_kernel[(len(table),)](
-            x_rows, x_columns, table, out, pieces, rows, lower, size, depth, by_row, add, _CARRY_EVERY // tiles.depth,
+            x_rows, x_columns, table, out, pieces, rows, lower, size, depth, by_row, add, _carry_steps(x, tiles.depth),
             height, **tiles.options(),
         )  # fmt: skip
-    if jobs.slots:
-        side = 64
-        grid = len(jobs.split), height * tiles.width // side**2
-        gram_pieces_kernel[grid](jobs.split, pieces, out, size, add, height, tiles.width, side)
+    _sum_pieces(jobs, pieces, out, add)

@@ -1,8 +1,7 @@
 """The indices that let tensor cores skip zeros, built without telling the host any size.
 
 An *owner* is a tile of tokens or a group of neurons. Its *union* lists the neurons that any of
-its tokens fired, or the tokens on which any of its neurons fired. Its *block* holds a dense row
-for each member of the union. Blocks are sized for the worst case, and the rest is never touched.
+its tokens fired, or the tokens on which any of its neurons fired.
 """
 
 from typing import NamedTuple
@@ -13,8 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsetrain.kernels.tiling import TILE
-
-_CLEARERS_PER_OWNER = 16
 
 
 class Unions(NamedTuple):
@@ -88,21 +85,5 @@ def rank_neurons_kernel(
 
 def rank_neurons(firing: Tensor, ranks: Tensor, order: Tensor) -> None:
     """Sort neurons by falling count, ties by index. Comparing all pairs takes one short launch."""
-    per_program = 16
-    rank_neurons_kernel[(triton.cdiv(len(firing), per_program),)](firing, ranks, order, len(firing), per_program, 512)
-
-
-@triton.jit
-def clear_blocks_kernel(blocks: tl.tensor, lengths: tl.tensor, capacity: tl.tensor, WIDTH: tl.constexpr) -> None:
-    owner = tl.program_id(1)
-    size = tl.cdiv(tl.load(lengths + owner), TILE).to(tl.int64) * (TILE * WIDTH)
-    first, step = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    clear(blocks + owner.to(tl.int64) * capacity * WIDTH, size, first, step, 8192)
-
-
-def zeroed_blocks(like: Tensor, unions: Unions, width: int) -> Tensor:
-    """Return blocks [owners, capacity, width] that are zero as far as each padded union reaches."""
-    owners, capacity = unions.members.shape
-    blocks = like.new_empty(owners, capacity, width)
-    clear_blocks_kernel[(_CLEARERS_PER_OWNER, owners)](blocks, unions.lengths, capacity, width, num_warps=8)
-    return blocks
+    per_program = 4
+    rank_neurons_kernel[(triton.cdiv(len(firing), per_program),)](firing, ranks, order, len(firing), per_program, 2048)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from sparsetrain.atlas.ffn import sparse_cost
+from sparsetrain.atlas.ffn import launch_cost, sparse_cost
 from sparsetrain.atlas.zones import ffn_correction
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, stamp
@@ -145,7 +145,8 @@ class SparsityController:
                 block, seed = self.blocks[index], hash((self._seed, self._steps, index)) % 2**63
                 revive(block, dead[index, : block.intermediate_size], self.settings.revive_strength, seed, optimizer)
         if self.settings.path == "auto":
-            costs = sparse_cost(rates, self._neurons, self._hidden, tokens / calls, self._gated) * self._correction
+            sizes = self._neurons, self._hidden, tokens / calls, self._gated
+            costs = (sparse_cost(rates, *sizes) * self._correction).maximum(launch_cost(*sizes))
             self._chooser.update(costs, self._steps)
         return statistics
 

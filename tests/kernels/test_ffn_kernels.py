@@ -1,4 +1,4 @@
-"""The Triton kernels: on the GPU if there is one, and otherwise in Triton's interpreter."""
+"""The sparse block's kernels: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from sparsetrain.ops import sparse_ffn
 
 pytest.importorskip("triton")
 
-from sparsetrain.kernels import tiling
+from sparsetrain.kernels import cuda, tiling
 from sparsetrain.kernels.twell_gate import twell_gate
 from sparsetrain.ops.ffn import triton_passes
 from sparsetrain.ops.ffn.block import Block
@@ -25,10 +25,10 @@ DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_gate_writes_twell(kernel_device, pattern, dtype):
-    case = make_case(200, 72, 300, pattern, dtype, kernel_device)
+def test_gate_writes_twell(either_kernels, pattern, dtype):
+    case = make_case(200, 72, 300, pattern, dtype, either_kernels)
     x, gate = case["x"].detach(), case["gate"].detach()
-    firing = torch.zeros(300, dtype=torch.int32, device=kernel_device)
+    firing = torch.zeros(300, dtype=torch.int32, device=either_kernels)
     packed = twell_gate(x, gate, None, firing=firing)
     expected = (x.float() @ gate.float().T).relu().to(dtype)
     assert torch.equal(packed.as_twell(200, 300, dtype).to_dense(), expected)
@@ -38,24 +38,24 @@ def test_gate_writes_twell(kernel_device, pattern, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_exact_at_any_density(kernel_device, pattern, gated, dtype):
-    assert_exact(sparse_ffn, make_case(300, 72, 200, pattern, dtype, kernel_device, gated))
+def test_exact_at_any_density(either_kernels, pattern, gated, dtype):
+    assert_exact(sparse_ffn, make_case(300, 72, 200, pattern, dtype, either_kernels, gated))
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", ["sparse", "late burst"])
-def test_biases_and_mask(kernel_device, pattern, gated):
-    assert_exact(sparse_ffn, make_case(260, 72, 200, pattern, torch.float16, kernel_device, gated, True, True))
+def test_biases_and_mask(either_kernels, pattern, gated):
+    assert_exact(sparse_ffn, make_case(260, 72, 200, pattern, torch.float16, either_kernels, gated, True, True))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64)])
-def test_any_shape(kernel_device, shape):
-    assert_exact(sparse_ffn, make_case(*shape, "all" if shape[1] == 1 else "half", torch.float16, kernel_device))
+def test_any_shape(either_kernels, shape):
+    assert_exact(sparse_ffn, make_case(*shape, "all" if shape[1] == 1 else "half", torch.float16, either_kernels))
 
 
 @pytest.mark.parametrize("frozen", [["x"], ["gate", "up", "down"], ["up"]])
-def test_frozen_tensors(kernel_device, frozen):
-    case = make_case(130, 72, 200, "sparse", torch.float16, kernel_device)
+def test_frozen_tensors(either_kernels, frozen):
+    case = make_case(130, 72, 200, "sparse", torch.float16, either_kernels)
     assert_exact(sparse_ffn, case | {name: case[name].detach() for name in frozen})
 
 
@@ -69,10 +69,10 @@ def test_strided_and_misaligned_tensors(kernel_device):
     torch.testing.assert_close(got, expected, atol=0.02, rtol=0.01)
 
 
-def test_autocast_gives_fp32_weights_fp32_gradients(kernel_device):
-    case = make_case(130, 72, 200, "sparse", torch.float32, kernel_device)
+def test_autocast_gives_fp32_weights_fp32_gradients(either_kernels):
+    case = make_case(130, 72, 200, "sparse", torch.float32, either_kernels)
     dy = torch.randn_like(case["x"])
-    with torch.autocast(kernel_device, torch.float16):
+    with torch.autocast(either_kernels, torch.float16):
         got = results(sparse_ffn, case, dy)
     assert (got["y"].dtype, got["down"].dtype) == (torch.float16, torch.float32)
     for name, expected in results(textbook, case, dy).items():
@@ -86,8 +86,8 @@ def test_inference_equals_training(kernel_device):
     assert all(torch.equal(a, b) for a, b in zip(inferred, sparse_ffn(**case), strict=True))
 
 
-def test_nan_reaches_its_own_token_only(kernel_device):
-    case = make_case(130, 72, 200, "sparse", torch.float16, kernel_device)
+def test_nan_reaches_its_own_token_only(either_kernels):
+    case = make_case(130, 72, 200, "sparse", torch.float16, either_kernels)
     case["x"].data[5, 3] = torch.nan
     assert sparse_ffn(**case).y.isnan().any(1).nonzero().tolist() == [[5]]
 
@@ -106,6 +106,7 @@ def test_every_tuning(kernel_device, monkeypatch, tuning):
     if tuning is tiling.HOPPER and kernel_device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper's shared memory")
     monkeypatch.setattr(tiling, "tuning", lambda device: tuning)
+    monkeypatch.setattr(cuda, "is_hopper", lambda device: False)
     assert_exact(sparse_ffn, make_case(260, 264, 300, "late burst", torch.float16, kernel_device))
 
 

@@ -12,8 +12,14 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_exact_at_model_size(kernel_device, pattern):
-    assert_exact(sparse_ffn, make_case(9001, 2048, 5632, pattern, torch.bfloat16, kernel_device))
+def test_exact_at_model_size(either_kernels, pattern):
+    assert_exact(sparse_ffn, make_case(9001, 2048, 5632, pattern, torch.bfloat16, either_kernels))
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("shape", [(40000, 64, 200), (700, 1032, 9000)])
+def test_many_short_jobs_and_ragged_edges(either_kernels, shape, gated):
+    assert_exact(sparse_ffn, make_case(*shape, "sparse", torch.bfloat16, either_kernels, gated, True, True))
 
 
 def test_only_our_kernels_multiply(kernel_device):
@@ -22,7 +28,10 @@ def test_only_our_kernels_multiply(kernel_device):
         results(sparse_ffn, case, torch.randn_like(case["x"]))
         torch.cuda.synchronize()
     names = {event.name for event in trace.events()}
-    assert {"twell_gate_kernel", "union_sample_kernel", "union_rows_kernel", "union_columns_kernel"} <= names
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert {"twell_gate_hopper", "union_sample_hopper", "union_products_hopper"} <= names
+    else:
+        assert {"twell_gate_kernel", "union_sample_kernel", "union_rows_kernel", "union_columns_kernel"} <= names
     assert not names & {"aten::mm", "aten::addmm"}
 
 
@@ -53,8 +62,8 @@ def test_results_repeat_bit_for_bit_on_dirty_memory(kernel_device, pattern):
 def test_offsets_past_two_to_the_31(kernel_device):
     tokens, neurons, tail = 262144, 11008, 512
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 19 * tokens * neurons:
-        pytest.skip("needs 55 GB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 25 * tokens * neurons:
+        pytest.skip("needs 72 GB of free GPU memory")
     small = make_case(tail, 64, neurons, "half", torch.bfloat16, kernel_device)
     silent = make_case(tokens - tail, 64, neurons, "none", torch.bfloat16, kernel_device)["x"]
     large = small | {"x": torch.cat([silent, small["x"]]).detach().requires_grad_()}

@@ -58,7 +58,7 @@ def test_jobs_cover_each_tiles_depth_once(matrices, size, workers, shortest):
 
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("held", ["rows", "columns", "odd", "batch"])
-def test_the_triangle(device, small_steps, dtype, held):
+def test_the_triangle(device, either_kernels, small_steps, dtype, held):
     x = with_outliers(2 * 296, 392, dtype, device)
     x = {"rows": x, "columns": x.T.contiguous().T, "odd": x[1:, 1:260], "batch": x.view(2, 296, 392)[..., :136]}[held]
     found = ops.gram(x, path="triangle")
@@ -67,8 +67,8 @@ def test_the_triangle(device, small_steps, dtype, held):
     assert torch.equal(ops.gram(x, before.clone(), path="triangle"), before + found)
 
 
-def test_infinity_stays_infinity(device, small_steps):
-    x = torch.ones(300, 16, dtype=torch.float16, device=device)
+def test_infinity_stays_infinity(device, either_kernels, small_steps):
+    x = torch.ones(300 if device == "cpu" else 30000, 16, dtype=torch.float16, device=device)
     x[0, 3] = torch.inf
     assert torch.equal(ops.gram(x, path="triangle"), x.float().T @ x.float())
 
@@ -135,12 +135,23 @@ def test_fp8(device):
 
 @on_gpu
 @pytest.mark.parametrize("tokens", [2048, 262144])
-def test_the_triangles_error_does_not_grow_with_depth(device, tokens):
+def test_the_triangles_error_does_not_grow_with_depth(device, either_kernels, tokens):
     x = (with_outliers(tokens, 4096, torch.float32, device) + 0.1).bfloat16()
     found = ops.gram(x)
     check_gram(found, x, 2e-5)
     assert gram_error(found, x) <= 2 * gram_error(torch.mm(x.T, x, out_dtype=torch.float32), x)
     assert torch.equal(ops.gram(x), found)
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(1, 8), (9, 1), (3, 700, 1001), (5000, 3329), (9000, 2056), (70, 100, 256)])
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_the_triangle_at_ragged_sizes(device, either_kernels, shape, by_rows):
+    x = torch.randn(shape, device=device).bfloat16()
+    x = x if by_rows else x.mT.contiguous().mT
+    found = ops.gram(x, path="triangle")
+    check_gram(found, x, 2e-5)
+    assert torch.equal(ops.gram(x, found.clone(), path="triangle"), 2 * found)
 
 
 @on_gpu

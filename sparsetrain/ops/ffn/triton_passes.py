@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from sparsetrain.kernels.buckets import Buckets, empty_buckets
 from sparsetrain.kernels.ffn_entries import Kept, entries_backward, entries_forward
 from sparsetrain.kernels.tiling import GROUP, TILE, tile_count
 from sparsetrain.kernels.transpose import transpose
 from sparsetrain.kernels.twell_gate import twell_gate
 from sparsetrain.kernels.union_products import union_columns, union_rows, union_sample
-from sparsetrain.kernels.unions import Unions, build_unions, empty_unions, rank_neurons, zeroed_blocks
+from sparsetrain.kernels.unions import Unions, build_unions, empty_unions, rank_neurons
 from sparsetrain.ops.ffn.block import Block, kept_capacity
 
 
@@ -63,9 +64,9 @@ def backward(
     up = None if block.up is None else union_sample(x, inward[1], block.up_bias, unions, kept.spilled)
 
     d_hidden = union_sample(dy, transpose(block.down, x.dtype), None, unions)
-    by_token = x.new_empty(*unions.members.shape, len(inward), TILE.value) if for_input else None
+    by_token = empty_buckets(unions, TILE.value, len(inward)) if for_input else None
     groups = build_unions(kept.group_flags) if for_block else None
-    by_neuron = zeroed_blocks(x, groups, (len(inward) + 1) * GROUP.value) if groups else None
+    by_neuron = empty_buckets(groups, GROUP.value, len(inward) + 1) if groups else None
     entries_backward(packed, unions, up, counted, kept, d_hidden, d_l1, by_token, by_neuron, groups)
     del packed, up, d_hidden
 
@@ -76,24 +77,18 @@ def backward(
     return dx, _block_gradients(x, block, dy, by_neuron, groups, order)
 
 
-def _block_gradients(x: Tensor, block: Block, dy: Tensor, by_neuron: Tensor, groups: Unions, order: Tensor) -> Block:
-    def inward(source: Tensor, gate: Tensor | None, up: Tensor | None) -> list[Tensor | None]:
-        """Return dgᵀ source and duᵀ source, each like its parameter; None where there is none."""
-        dtypes = {tensor.dtype for tensor in (gate, up) if tensor is not None}
-        if not dtypes:
-            return [None, None]
-        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        outs = [x.new_empty(len(order), source.shape[1], dtype=dtype) for _ in range(1 if block.up is None else 2)]
-        union_columns(by_neuron, groups, order, source, outs)
-        return [None if t is None else outs[i].view(t.shape).to(t.dtype) for i, t in enumerate((gate, up))]
-
-    d_gate, d_up = inward(x, block.gate, block.up)
-    d_gate_bias = d_up_bias = d_down_bias = None
+def _block_gradients(x: Tensor, block: Block, dy: Tensor, by_neuron: Buckets, groups: Unions, order: Tensor) -> Block:
+    weights = [weight for weight in block[:3] if weight is not None]
+    dtype = x.dtype if all(weight.dtype == x.dtype for weight in weights) else torch.float32
+    *inward, d_down = union_columns(by_neuron, groups, order, x, dy, len(weights), dtype)
+    d_gate, d_up = inward[0].to(block.gate.dtype), None if block.up is None else inward[1].to(block.up.dtype)
+    d_biases: list[Tensor | None] = [None] * 3
     if block.gate_bias is not None or block.up_bias is not None:
-        d_gate_bias, d_up_bias = inward(x.new_ones(len(x), 1), block.gate_bias, block.up_bias)
+        ones = x.new_ones(len(x), 8)
+        for at, sums in enumerate(
+            union_columns(by_neuron, groups, order, ones, ones, len(weights), torch.float32)[:-1]
+        ):
+            d_biases[at] = None if (bias := block[3 + at]) is None else sums[:, 0].to(bias.dtype).contiguous()
     if block.down_bias is not None:
-        d_down_bias = dy.sum(0, dtype=torch.float32).to(block.down_bias.dtype)
-    d_down = block.down.new_empty(block.gate.shape)
-    union_columns(by_neuron[:, :, -GROUP.value :], groups, order, dy, [d_down])
-    assert d_gate is not None
-    return Block(d_gate, d_up, transpose(d_down, d_down.dtype), d_gate_bias, d_up_bias, d_down_bias)
+        d_biases[2] = dy.sum(0, dtype=torch.float32).to(block.down_bias.dtype)
+    return Block(d_gate, d_up, transpose(d_down, block.down.dtype), *d_biases)

@@ -1,0 +1,1 @@
+"""CUDA sources, which `sparsetrain.kernels.cuda` compiles on first use."""

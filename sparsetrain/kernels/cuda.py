@@ -1,0 +1,162 @@
+"""Compile the sources in csrc/ with NVRTC, keep the results on disk, and launch them on torch's stream.
+
+Both libraries come with torch's CUDA builds, so no toolkit or host compiler is needed.
+"""
+
+import ctypes
+import functools
+import importlib
+import warnings
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsetrain.common.cache import Cache, digest
+from sparsetrain.common.errors import FallbackWarning
+
+Defines = tuple[tuple[str, int], ...]
+
+_HEADERS = ("hopper.cuh", "tiles.cuh")
+_SHARED_BYTES = (4 * 48 + 1) * 1024  # the ring of tiles.cuh, and room to align it
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--generate-line-info")
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    return importlib.import_module(f"cuda.bindings.{name}")
+
+
+def _checked(answer: Sequence[Any]) -> Any:
+    """Every call answers with a status, and then its results."""
+    if int(answer[0]):
+        raise RuntimeError(f"A CUDA call failed with {answer[0].name}.")
+    return answer[1] if len(answer) == 2 else answer[1:]
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Whether these kernels can run. If only their compiler is missing, it warns once."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+        return False
+    try:
+        _checked(_library("nvrtc").nvrtcVersion())
+    except (ImportError, RuntimeError) as error:
+        warnings.warn(f"Triton's slower kernels run in place of Hopper's own: {error}", FallbackWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _source(file: str) -> bytes:
+    return (resources.files("sparsetrain.csrc") / file).read_bytes()
+
+
+def compile_source(name: str, defines: Defines) -> tuple[bytes, str]:
+    """Return the machine code of `name`.cu, and the compiler's report on its registers and memory."""
+    nvrtc, options = (
+        _library("nvrtc"),
+        [*_OPTIONS, "--ptxas-options=-v", *(f"-D{key}={value}" for key, value in defines)],
+    )
+    file, headers = f"{name}.cu", ([*map(_source, _HEADERS)], [*map(str.encode, _HEADERS)])
+    program = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), len(_HEADERS), *headers))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        _checked(nvrtc.nvrtcGetProgramLog(program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))))
+        if int(status):
+            raise RuntimeError(f"{file} does not compile:\n{log.decode(errors='replace')}")
+        _checked(nvrtc.nvrtcGetCUBIN(program, code := bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return bytes(code), log.decode(errors="replace").rstrip("\0")
+
+
+def _machine_code(name: str, defines: Defines) -> bytes:
+    def build(folder: Path) -> None:
+        (folder / "kernel.cubin").write_bytes(compile_source(name, defines)[0])
+
+    sources = [_source(file).decode() for file in (f"{name}.cu", *_HEADERS)]
+    key = digest(sources, _OPTIONS, defines, _checked(_library("nvrtc").nvrtcVersion()))
+    try:
+        return (Cache().folder("kernels", key, build) / "kernel.cubin").read_bytes()
+    except OSError:  # a home folder that cannot be written costs a second in each process
+        return compile_source(name, defines)[0]
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    """torch's own. A thread of autograd's may not have made it current yet."""
+    driver = _library("driver")
+    _checked(driver.cuInit(0))
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_map(device: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Any:
+    driver = _library("driver")
+    _checked(driver.cuCtxSetCurrent(_context(device)))
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            3,
+            address,
+            [wide(size) for size in reversed(shape)],
+            [wide(2 * stride) for stride in strides],
+            [narrow(64), narrow(rows), narrow(1)],
+            [narrow(1)] * 3,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def tiles_of(x: Tensor, rows: int) -> Any:
+    """For the copy engine: tiles of `rows` × 64 of one or more 16-bit matrices, whose rows start on 16 bytes."""
+    shape = (1, *x.shape)[-3:]
+    line = x.stride(-2) if shape[1] > 1 else shape[2] + -shape[2] % 8  # a lone row may have any stride
+    return _tensor_map(
+        x.device.index, x.data_ptr(), shape, (line, x.stride(0) if shape[0] > 1 else line * shape[1]), rows
+    )
+
+
+def aligned(matrix: Tensor) -> bool:
+    """Whether every row of a contiguous 16-bit matrix starts on 16 bytes."""
+    return matrix.shape[1] % 8 == 0 and matrix.data_ptr() % 16 == 0
+
+
+@functools.cache
+def _function(name: str, defines: Defines, device: int) -> tuple[Any, int]:
+    """The kernel, and the number of threads in its launch bounds."""
+    driver = _library("driver")
+    module = _checked(driver.cuModuleLoadData(_machine_code(name, defines)))
+    function = _checked(driver.cuModuleGetFunction(module, f"{name}_hopper".encode()))
+    keys = driver.CUfunction_attribute
+    _checked(driver.cuFuncSetAttribute(function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, _SHARED_BYTES))
+    return function, _checked(driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function))
+
+
+def launch(name: str, like: Tensor, blocks: int, *arguments: Any, **switches: int) -> None:
+    """Run the kernel `name`_hopper of `name`.cu, on the device and for the 16-bit type of `like`.
+
+    An argument is a tensor, None, a 32-bit int, or from `tiles_of`. `switches` are defined for the compiler.
+    """
+    device, defines = like.device, (("BF16", int(like.dtype == torch.bfloat16)), *switches.items())
+    driver, values = _library("driver"), (ctypes.c_int64 * len(arguments))()
+    places = (ctypes.c_void_p * len(arguments))()
+    for at, argument in enumerate(arguments):
+        if argument is None or isinstance(argument, int | Tensor):
+            values[at] = argument.data_ptr() if isinstance(argument, Tensor) else argument or 0
+            places[at] = ctypes.addressof(values) + 8 * at
+        else:
+            places[at] = argument.getPtr()
+    _checked(driver.cuCtxSetCurrent(_context(device.index)))
+    function, threads = _function(name, defines, device.index)
+    stream = torch._C._cuda_getCurrentRawStream(device.index)  # as Triton does: the public way takes ten times as long
+    _checked(
+        driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, _SHARED_BYTES, stream, ctypes.addressof(places), 0)
+    )

@@ -1,0 +1,47 @@
+"""The CUDA sources and their loader, as far as they can be checked without a GPU."""
+
+import re
+
+import pytest
+import torch
+
+from sparsetrain import FallbackWarning
+from sparsetrain.kernels import cuda
+
+pytest.importorskip("cuda.bindings")
+
+
+@pytest.mark.parametrize(
+    ("name", "switches"),
+    [
+        ("twell_gate", {"BF16": 1}),
+        ("union_sample", {"BF16": 0}),
+        ("union_products", {"BF16": 0, "COLUMNS": 0, "PAIR": 1, "WIDE": 0}),
+        ("union_products", {"BF16": 1, "COLUMNS": 1, "PAIR": 2, "WIDE": 1}),
+        ("gram_triangle", {"BF16": 1, "BY_ROW": 1, "ADD": 1, "CARRY": 64}),
+    ],
+)
+def test_a_source_compiles_with_its_products_pipelined(name, switches):
+    code, report = cuda.compile_source(name, tuple(switches.items()))
+    assert f"{name}_hopper".encode() in code
+    assert not re.search("warning|Performance Loss", report), report
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 100
+
+
+def test_machine_code_is_compiled_once(tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(cuda, "compile_source", lambda *job: compiled.append(job) or (repr(job).encode(), ""))
+    monkeypatch.setenv("SPARSETRAIN_CACHE", str(tmp_path))
+    found = [cuda._machine_code("twell_gate", (("BF16", value),)) for value in (0, 1, 0)]
+    assert found[0] == found[2] != found[1]
+    assert len(compiled) == 2
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SPARSETRAIN_CACHE", str(tmp_path / "file"))
+    assert cuda._machine_code("twell_gate", (("BF16", 0),)) == found[0]
+
+
+def test_without_a_compiler_hopper_falls_back_aloud(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(cuda, "_library", lambda name: __import__(f"no_{name}"))
+    with pytest.warns(FallbackWarning, match="no_nvrtc"):
+        assert not cuda.is_hopper.__wrapped__(torch.device("cuda", 0))
