@@ -133,7 +133,9 @@ def aligned(matrix: Tensor) -> bool:
 def _function(name: str, defines: Defines, device: int) -> tuple[Any, int]:
     """The kernel, and the number of threads in its launch bounds."""
     driver = _library("driver")
-    module = _checked(driver.cuModuleLoadData(_machine_code(name, defines)))
+    status, module = driver.cuModuleLoadData(_machine_code(name, defines))
+    if int(status):  # what the cache holds may be damaged
+        module = _checked(driver.cuModuleLoadData(compile_source(name, defines)[0]))
     function = _checked(driver.cuModuleGetFunction(module, f"{name}_hopper".encode()))
     keys = driver.CUfunction_attribute
     _checked(driver.cuFuncSetAttribute(function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, _SHARED_BYTES))

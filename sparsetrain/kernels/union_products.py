@@ -7,11 +7,14 @@ columns  hᵀ x, over each neuron group's union of tokens  the weight gradients
 Hopper runs the kernels in csrc/. Elsewhere, buckets are first expanded to dense blocks for the ones here.
 """
 
+import warnings
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.kernels import cuda, tiling
 from sparsetrain.kernels.buckets import Buckets, expand
 from sparsetrain.kernels.tiling import GROUP, TILE, Tiles
@@ -62,7 +65,12 @@ def union_sample_kernel(
 
 
 def _on_hopper(*matrices: Tensor) -> bool:
-    return cuda.is_hopper(matrices[0].device) and all(map(cuda.aligned, matrices))
+    if not cuda.is_hopper(matrices[0].device):
+        return False
+    if not (aligned := all(map(cuda.aligned, matrices))):
+        message = "Triton's slower kernels run in place of Hopper's own: a matrix's rows do not start on 16 bytes."
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+    return aligned
 
 
 def _wide(bias: Tensor | None) -> Tensor | None:

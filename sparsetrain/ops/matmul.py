@@ -91,7 +91,7 @@ def _situation(a: Tensor, b: Tensor) -> tuple[Any, ...]:
     wide = a.dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul")
     cast = torch._C._is_any_autocast_enabled() and compute_dtype(a)
     backward = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    return a.shape, b.shape, a.stride(-1), b.stride(-1), a.dtype, a.get_device(), wide, cast, backward
+    return a.shape, b.shape, a.stride(-1), b.stride(-1), a.dtype, a.device, wide, cast, backward
 
 
 def _fast(a: Tensor, b: Tensor, bias: Tensor | None, path: str) -> Tensor | None:

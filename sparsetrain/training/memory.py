@@ -1,4 +1,4 @@
-"""An estimate of each GPU's peak memory. The peak comes at the start of a run, while all blocks are dense."""
+"""An estimate of each GPU's peak memory. As a rule it comes at the start of a run, while all blocks are dense."""
 
 import math
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from sparsetrain.training.schema import Config
 from sparsetrain.training.zero_config import deepspeed_config, offloads
 
 _LOGITS_PER_CHUNK = 2**28
+_SPARSE_SCRATCH = 24  # bytes for each token and neuron
 
 
 class Memory(NamedTuple):
@@ -37,6 +38,9 @@ def _activations(config: Config, architecture: PreTrainedConfig, tokens: int, na
     layer = 2 * hidden * wide + (2 * hidden + attention + ffn) * narrow
     kept = layers * hidden * wide + layer if config.train.activation_checkpointing else layers * layer
     kept += layer  # one layer's gradients, as backward passes through it
+    if config.model.ffn == "sparse":  # whose blocks keep less than dense ones, but take scratch in backward
+        holding = 1 if config.train.activation_checkpointing else layers
+        kept += max(_SPARSE_SCRATCH * architecture.intermediate_size - (holding + 1) * ffn * narrow, 0)
     loss = 2 * narrow * min(tokens * architecture.vocab_size, _LOGITS_PER_CHUNK) + 4 * architecture.vocab_size * hidden
     return float(tokens * (kept + hidden * (wide + 2 * narrow)) + loss)
 

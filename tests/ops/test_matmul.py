@@ -164,3 +164,14 @@ def test_sizes_that_vary_compile_to_torchs_own(zone):
     for rows in (3, 5, 7):
         x = torch.randn(rows, 8)
         assert torch.equal(compiled(x), nn.functional.linear(x, layer.weight, layer.bias))
+
+
+def test_falling_through_is_remembered_only_for_the_same_case(zone, products):
+    wide = torch.randn(256, 2048)
+    for a, b in [(zone.to("meta"),) * 2, (zone.double(),) * 2, (zone, zone.T), (zone, wide)] * 2:
+        ops.matmul(a, b)
+    assert (len(zones.fell_through), products) == (4, [])
+    ops.matmul(zone, zone)
+    zones.remember([measured((256, 2048, 256), 1.2, layout="nn")])
+    ops.matmul(zone, wide)
+    assert products == [(256, 256, 256), (256, 2048, 256)]
