@@ -1,5 +1,6 @@
 """Ranks as users start them: by the command itself, on two nodes, by torchrun and by SLURM."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -148,7 +149,8 @@ def test_sigterm_to_every_process_of_the_job_saves(tmp_path, start):
     wait_for_steps(tmp_path / "run", process)
     job = psutil.Process(process.pid)
     for each in [*job.children(recursive=True), job]:  # W&B's service is among them
-        each.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # its own helper may end with it
+            each.terminate()
     assert "Traceback" not in finish(process, 128 + signal.SIGTERM)[1]
     assert last_checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
 
