@@ -61,6 +61,19 @@ def shampoo(
 
 
 @app.command()
+def forward(
+    source: Annotated[str, typer.Argument(metavar="RUN|CONFIG", help="As for `bench train`.")],
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1, help="Timed micro-batches in each of two rounds.")] = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Time a batched forward pass, with every block sparse, beside the dense ReLU model."""
+    from sparsetrain.bench.forward import bench_forward
+
+    bench_forward(source, overrides or [], steps).show(as_json)
+
+
+@app.command()
 def gram(
     size: Annotated[list[str] | None, typer.Option(help=GRAM_HELP)] = None,
     masks: Annotated[Path | None, typer.Option(help="An .npz of firing masks, for the path from TwELL.")] = None,

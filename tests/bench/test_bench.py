@@ -1,5 +1,6 @@
 """That the benchmarks measure the right thing and check it. No test judges a time."""
 
+import importlib
 import json
 
 import numpy as np
@@ -75,3 +76,16 @@ def test_whole_steps_use_the_checkpoint_and_leave_the_run_alone(run):
     assert (trained["correct"], trained["sparse_layers"], fresh["sparse_layers"]) == (True, 2, 0)
     assert trained["rows"][1]["loss"] < fresh["rows"][1]["loss"] - 0.2
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
+    arguments = "forward", run, "train.accelerator=cpu", f"train.precision={precision}", "--steps", 2
+    report = bench(*arguments)
+    assert report["correct"]
+    assert 0 < report["nonzeros"] < 256
+    assert "energy_ratio" not in report
+    block = importlib.import_module("sparsetrain.nn.sparse_ffn")
+    monkeypatch.setattr(block, "sparse_ffn", lambda x, g, u, d, **more: block.dense_ffn(x, g, u, -9 * d, **more))
+    with pytest.raises(UserError, match="losses differ"):
+        bench(*arguments)

@@ -24,8 +24,7 @@ pytest.importorskip("cuda.bindings")
 def test_a_source_compiles_with_its_products_pipelined(name, switches):
     code, report = cuda.compile_source(name, tuple(switches.items()))
     assert f"{name}_hopper".encode() in code
-    assert not re.search("warning|Performance Loss", report), report
-    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 100
+    assert not re.search(r"warning|Performance Loss|\d{3} bytes spill", report), report
 
 
 def test_machine_code_is_compiled_once(tmp_path, monkeypatch):
