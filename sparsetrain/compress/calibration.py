@@ -88,10 +88,8 @@ class Calibration:
                 dist.all_reduce(hessian.matrix)
         for name, hessian in found.items():
             if not torch.isfinite(hessian.matrix.diagonal()).all():
-                hint = "The weights before it are damaged" + (
-                    "" if self._model.dtype == torch.float32 else ", or need --dtype fp32"
-                )
-                raise UserError(f"The input of {name} is not finite. {hint}.")
+                hint = "" if self._model.dtype == torch.float32 else ", or need --dtype fp32"
+                raise UserError(f"The input of {name} is not finite. The weights before it are damaged{hint}.")
         if advance:
             self._step()
         return found

@@ -101,10 +101,8 @@ def quantize(
         if hessians is not None:
             source = load_hessians(hessians)
             _check_hessians(job, source, targets.blocks, method)
-            origin, drawn = (
-                source.origin,
-                Samples([], [] if data is None else _unseen(job, data, source.origin, seq_len)),
-            )
+            origin = source.origin
+            drawn = Samples([], [] if data is None else _unseen(job, data, origin, seq_len))
         else:
             assert data is not None
             drawn = job.draw(data, samples, seq_len)
