@@ -4,7 +4,7 @@ import contextlib
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from sparsetrain.common.devices import device_name
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.common.timing import sustained_ms
 from sparsetrain.ops.dtypes import NAMES, wide_dtype
+from sparsetrain.optim.roots import multiplying_in
 
 DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"tf32": torch.float32}
 GRAM_DTYPES = ("bf16", "fp16", "fp32", "tf32", "fp64")
@@ -44,16 +45,6 @@ class Problem(NamedTuple):
             raise UserError("--dtype tf32 needs a GPU.")
         if self.dtype in ("fp8", "int8") and (any(size % 16 for size in self.shape) or self.shape[0] <= 16):
             raise UserError(f"PyTorch's 8-bit products need multiples of 16, and more than 16 rows: {self}.")
-
-
-@contextlib.contextmanager
-def _precision(dtype: str) -> Iterator[None]:
-    flags = torch.backends.cuda.matmul
-    before, flags.fp32_precision = flags.fp32_precision, "tf32" if dtype == "tf32" else "ieee"
-    try:
-        yield
-    finally:
-        flags.fp32_precision = before
 
 
 def _matrix(rows: int, columns: int, held: str, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -142,7 +133,8 @@ def measure(problem: Problem, paths: Sequence[str], device: torch.device, second
         a = _matrix(shape[0], shape[2], layout[0], dtype, device)
         b = _matrix(shape[2], shape[1], layout[1], dtype, device)
         stock, call, error = partial(ops.matmul, a, b, path="stock"), partial(ops.matmul, a, b), _matmul_error(a, b)
-    with _precision(name), warnings.catch_warnings(action="error", category=FallbackWarning):
+    precision = "tf32" if name == "tf32" else "ieee"
+    with multiplying_in(precision), warnings.catch_warnings(action="error", category=FallbackWarning):
         stock_error, errors = error(stock()), {}
         if not math.isfinite(stock_error):
             raise UserError(f"{problem} cannot be checked: at this depth, PyTorch's own result overflows.")

@@ -10,6 +10,10 @@ from sparsetrain.cli.train import Overrides
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed against dense PyTorch.", rich_markup_mode=None)
 
+Subject = Annotated[
+    str, typer.Argument(metavar="RUN|CONFIG", help="A run, at its last checkpoint; or a config, at its first step.")
+]
+
 
 @app.command()
 def ffn(
@@ -30,10 +34,7 @@ def ffn(
 
 @app.command()
 def train(
-    source: Annotated[
-        str,
-        typer.Argument(metavar="RUN|CONFIG", help="A run, at its last checkpoint; or a config, at its first step."),
-    ],
+    source: Subject,
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps in each of two rounds.")] = 15,
     as_json: AsJson = False,
@@ -46,10 +47,7 @@ def train(
 
 @app.command()
 def shampoo(
-    source: Annotated[
-        str,
-        typer.Argument(metavar="RUN|CONFIG", help="A run, at its last checkpoint; or a config, at its first step."),
-    ],
+    source: Subject,
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=2, help="Timed steps of each optimizer, after two untimed ones.")] = 5,
     as_json: AsJson = False,
@@ -62,7 +60,7 @@ def shampoo(
 
 @app.command()
 def forward(
-    source: Annotated[str, typer.Argument(metavar="RUN|CONFIG", help="As for `bench train`.")],
+    source: Subject,
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed micro-batches in each of two rounds.")] = 60,
     as_json: AsJson = False,
