@@ -1,23 +1,19 @@
-"""`sparsetrain hessians`, `quantize` and `prune`."""
+"""`sparsetrain hessians`, `quantize`, `prune` and `thresholds`."""
 
 import contextlib
-import dataclasses
 import itertools
-import json
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from sparsetrain.cli.compress_jobs import open_source, print_quantized, print_sparse, rewrite
 from sparsetrain.cli.options import DATA_HELP, Data, Device, Model, Precision, SeqLen, TextField
 from sparsetrain.cli.sizes import AsJson
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import user_path
-from sparsetrain.common.messages import fall_silent
-from sparsetrain.common.run_files import is_run_or_checkpoint
 
 Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="[default: 16384 tokens' worth on a GPU, 2048 on a CPU]")]
@@ -30,21 +26,6 @@ Wandb = Annotated[bool, typer.Option("--wandb", help="Log the report to W&B.")]
 WandbProject = Annotated[str, typer.Option(help="With --wandb.")]
 
 _DAMPING_HELP = "Of a Hessian's mean diagonal. It rises where it must."
-_QUANTIZED_COLUMNS = {
-    "name": ("layer", "{}"),
-    "error": ("output error", "{:.2%}"),
-    "rounding_error": ("by rounding", "{:.2%}"),
-    "damping": ("damping", "{}"),
-    "silent_inputs": ("silent inputs", "{}"),
-}
-_PRUNED_COLUMNS = {
-    "name": ("layer", "{}"),
-    "method": ("method", "{}"),
-    "zeros": ("zeros", "{:,}"),
-    "sparsity": ("sparsity", "{:.2%}"),
-    "error": ("output error", "{:.2%}"),
-    "damping": ("damping", "{:g}"),
-}
 
 
 def _blocks(text: str | None) -> Iterable[int] | None:
@@ -55,21 +36,6 @@ def _blocks(text: str | None) -> Iterable[int] | None:
     if len(ranges) < len(parts) or not all(ranges):
         raise UserError(f"--layers takes block numbers from 0, as in 0-3,7, not {text!r}.")
     return itertools.chain(*ranges)
-
-
-def _open(source: str) -> tuple[dict[str, Any], bool]:
-    """The arguments that name a model, and whether this rank is the one that speaks."""
-    from sparsetrain.common.ranks import launched_ranks
-
-    if not (first := launched_ranks().first):
-        fall_silent()
-    if not is_run_or_checkpoint(user_path(source)):
-        return {"model": source}, first
-    from sparsetrain.training.export import open_model, open_tokenizer
-
-    model = open_model(source)
-    model.name_or_path = source
-    return {"model": model, "tokenizer": open_tokenizer(source)}, first
 
 
 def hessians(
@@ -91,69 +57,13 @@ def hessians(
         from sparsetrain.data.stream import Text
 
         text = Text(data, text_field)
-        model, first = _open(source)
+        model, first = open_source(source)
         stored = compute_hessians(
             **model, data=text, out=out, samples=samples, seq_len=seq_len, layers=blocks, batch_size=batch_size,
             device=device, dtype=dtype,
         )  # fmt: skip
     if first:
         print(stored)
-
-
-def _start_wandb(project: str, out: Path, config: dict[str, Any]) -> Any:
-    from sparsetrain.callbacks import wandb_logger
-    from sparsetrain.models.load import explaining
-
-    with explaining("Cannot start W&B"):
-        return wandb_logger(out.parent, project=project, name=out.name, config=config).experiment
-
-
-def _log_to_wandb(run: Any, values: dict[str, Any]) -> None:
-    for layer in values["layers"]:
-        run.log({f"layer/{key}": value for key, value in layer.items()})
-    run.log({key: value for key, value in values.items() if key != "layers"})
-    run.finish()
-
-
-def _print_quantized(layers: list[dict[str, Any]]) -> None:
-    from sparsetrain.bench.report import print_table
-
-    rows = [row | {"damping": "rounded" if row["damping"] is None else f"{row['damping']:g}"} for row in layers]
-    print_table(_QUANTIZED_COLUMNS, rows)
-
-
-def _print_pruned(layers: list[dict[str, Any]]) -> None:
-    from sparsetrain.bench.report import print_table
-
-    filled = {key: column for key, column in _PRUNED_COLUMNS.items() if any(row[key] is not None for row in layers)}
-    print_table(filled, layers)
-
-
-def _rewrite(name: str, options: dict[str, Any], print_layers: Callable[[list[dict[str, Any]]], None]) -> None:
-    """Call the function of `compress` with that name. It takes the command's options, but for those removed here."""
-    keywords = dict(options)
-    source, field, wandb, project, as_json = map(
-        keywords.pop, ("source", "text_field", "wandb", "wandb_project", "as_json")
-    )
-    with contextlib.redirect_stdout(sys.stderr):
-        from sparsetrain import compress
-        from sparsetrain.data.stream import Text
-
-        keywords |= {key: Text(options[key], field) for key in ("data", "eval_data") if options[key] is not None}
-        model, first = _open(source)
-        run = _start_wandb(project, user_path(options["out"]).resolve(), options) if wandb and first else None
-        report = getattr(compress, name)(**model, **keywords | {"skip": options["skip"] or ()})
-    if not first:
-        return
-    values = dataclasses.asdict(report)
-    if as_json:
-        print(json.dumps(values, indent=2))
-    else:
-        print_layers(values["layers"])
-        print(f"{report}\nWrote {options['out']}.")
-    if run is not None:
-        with contextlib.redirect_stdout(sys.stderr):
-            _log_to_wandb(run, values)
 
 
 def quantize(
@@ -182,7 +92,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's weights with GPTQ, into a compressed-tensors checkpoint."""
-    _rewrite("quantize", dict(context.params), _print_quantized)
+    rewrite("quantize", dict(context.params), print_quantized)
 
 
 def prune(
@@ -195,6 +105,9 @@ def prune(
     hessians: Hessians = None,
     method: Annotated[str, typer.Option(help="magnitude, wanda, ria or sparsegpt.")] = "sparsegpt",
     sparsity: Annotated[str, typer.Option(help="The fraction of each layer's weights to zero, or 2:4.")] = "0.5",
+    activation_sparsity: Annotated[
+        float | None, typer.Option(help="Also calibrate thresholds that zero this fraction of each layer's inputs.")
+    ] = None,
     damping: Annotated[float, typer.Option(help=f"Only for sparsegpt. {_DAMPING_HELP}")] = 0.01,
     allow_magnitude: Annotated[
         bool, typer.Option("--allow-magnitude", help="Prune by magnitude where the method cannot work.")
@@ -213,4 +126,27 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Set a share of a model's weights to zero, in an ordinary Hugging Face folder."""
-    _rewrite("prune", dict(context.params), _print_pruned)
+    rewrite("prune", dict(context.params), print_sparse)
+
+
+def thresholds(
+    context: typer.Context,
+    source: Model,
+    data: Data,
+    out: NewFolder,
+    activation_sparsity: Annotated[float, typer.Option(help="The fraction of each layer's inputs to zero.")] = 0.5,
+    skip: Skip = None,
+    samples: Samples = 128,
+    seq_len: SeqLen = None,
+    eval_data: EvalData = None,
+    eval_samples: EvalSamples = 16,
+    batch_size: BatchSize = None,
+    text_field: TextField = "text",
+    device: Device = "auto",
+    dtype: Precision = "auto",
+    wandb: Wandb = False,
+    wandb_project: WandbProject = "sparsetrain",
+    as_json: AsJson = False,
+) -> None:
+    """Calibrate thresholds under which a layer's inputs count as zero, and store them with the model."""
+    rewrite("calibrate_thresholds", dict(context.params), print_sparse)

@@ -20,6 +20,7 @@ def evaluate(
     text_field: TextField = "text",
     device: Device = "auto",
     dtype: Precision = "auto",
+    thresholds: Annotated[bool, typer.Option(help="Apply the model's activation thresholds, if it has any.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a sentence.")] = False,
 ) -> None:
     """Measure a causal language model's perplexity on a text."""
@@ -33,6 +34,8 @@ def evaluate(
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
         text = Text(data, text_field)
         tokenizer, model = open_tokenizer(source), open_model(source, place, precision)
-        result = evaluation.evaluate(model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size)
+        result = evaluation.evaluate(
+            model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size, thresholds=thresholds
+        )
     facts = {"model": source, "data": data, "device": str(place), "dtype": str(precision).removeprefix("torch.")}
     print(json.dumps(dataclasses.asdict(result) | facts, indent=2) if as_json else result)

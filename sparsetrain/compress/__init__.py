@@ -1,4 +1,4 @@
-"""Hessians, GPTQ and pruning for any Hugging Face causal language model.
+"""Hessians, GPTQ, pruning and activation thresholds for any Hugging Face causal language model.
 
 Names load on first use, so that the accumulator and the adapters do not import `transformers`.
 """
@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from sparsetrain.compress.hessian_job import compute_hessians
     from sparsetrain.compress.prune_job import prune
     from sparsetrain.compress.quantize_job import quantize
+    from sparsetrain.compress.threshold_job import calibrate_thresholds
 
 __all__ = [
     "Hessian",
+    "calibrate_thresholds",
     "compute_hessians",
     "load_hessians",
     "patch_gptqmodel",
@@ -27,6 +29,7 @@ __all__ = [
 
 _MODULES = {
     "Hessian": "hessian",
+    "calibrate_thresholds": "threshold_job",
     "compute_hessians": "hessian_job",
     "load_hessians": "hessian_files",
     "patch_gptqmodel": "adapters",

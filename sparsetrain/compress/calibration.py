@@ -1,4 +1,4 @@
-"""Take calibration samples through a streamed model, and gather each block's Hessians."""
+"""Take calibration samples through a streamed model, and gather each block's Hessians or histograms."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.compress.activations import Activations, Enough
 from sparsetrain.compress.hessian import Hessian
+from sparsetrain.compress.histogram import Histogram
 from sparsetrain.compress.layers import Layer, Watcher, find_layers
 from sparsetrain.compress.samples import batched
 from sparsetrain.models.streamed import StreamedModel
@@ -88,11 +89,30 @@ class Calibration:
                 dist.all_reduce(hessian.matrix)
         for name, hessian in found.items():
             if not torch.isfinite(hessian.matrix.diagonal()).all():
-                hint = "" if self._model.dtype == torch.float32 else ", or need --dtype fp32"
-                raise UserError(f"The input of {name} is not finite. The weights before it are damaged{hint}.")
+                raise self._not_finite(name)
         if advance:
             self._step()
         return found
+
+    def histogram(self, group: Group, on_batch: OnBatch) -> Histogram:
+        """Of one input of the next block, summed over the ranks."""
+        found = Histogram(self._model.device)
+
+        def meet(layer: Layer, x: Tensor) -> None:
+            found.add(x)
+            if self._last is not None:  # then no layer is called twice
+                raise Enough
+
+        self._samples.run(Watcher(self._model, group.layers[:1], meet), advance=False, on_batch=on_batch)
+        if self._ranks.size > 1:
+            dist.all_reduce(found.counts)
+        if not found.finite:
+            raise self._not_finite(group.name)
+        return found
+
+    def _not_finite(self, name: str) -> UserError:
+        hint = "" if self._model.dtype == torch.float32 else ", or need --dtype fp32"
+        return UserError(f"The input of {name} is not finite. The weights before it are damaged{hint}.")
 
     def advance(self, on_batch: OnBatch) -> None:
         """Move the samples past the next block, with whatever weights it has now."""

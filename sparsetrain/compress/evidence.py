@@ -86,7 +86,7 @@ def _unseen(job: Job, data: Data, origin: Origin | None, seq_len: int | None) ->
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments that `quantize` and `prune` have in common."""
+    """The arguments that `quantize`, `prune` and `calibrate_thresholds` have in common."""
 
     data: Data | None
     hessians: str | Path | None

@@ -15,6 +15,7 @@ from sparsetrain.compress.prune_run import Run
 from sparsetrain.compress.report import PruningReport
 from sparsetrain.compress.samples import Data
 from sparsetrain.compress.targets import choose_layers
+from sparsetrain.compress.thresholder import Thresholder, checked_sparsity
 from sparsetrain.models.save import check_destination
 from sparsetrain.models.streamed import Source
 
@@ -26,6 +27,7 @@ def prune(
     *,
     method: str = "sparsegpt",
     sparsity: float | str = 0.5,
+    activation_sparsity: float | None = None,
     hessians: str | Path | None = None,
     damping: float = 0.01,
     allow_magnitude: bool = False,
@@ -41,10 +43,14 @@ def prune(
 ) -> PruningReport:
     """Write `model` to `out` with zeros in its blocks' layers: a fraction, or "2:4". The model itself is not changed.
 
+    With `activation_sparsity`, it also gets thresholds, and is pruned for the inputs that pass them.
     Among several ranks, all must call it. docs/pruning.md has the arguments.
     """
     how = Method(str(method).lower(), wanted := Sparsity.parse(sparsity), damping, allow_magnitude)
     request = Request(data, hessians, samples, seq_len, eval_data, eval_samples, batch_size)
+    share = None if activation_sparsity is None else checked_sparsity(activation_sparsity)
+    if share is not None and (data is None or hessians is not None):
+        raise UserError("--activation-sparsity needs --data to calibrate on, and cannot use stored --hessians.")
     if how.calibrated and data is None and hessians is None:
         raise UserError(
             f"--method {how.name} needs --data to calibrate on, or stored --hessians. Only magnitude needs neither."
@@ -55,7 +61,10 @@ def prune(
             check_destination(Path(out))
         blocks = choose_layers(job.model, patterns, "prune")
         wanted.check_widths({layer.name: layer.inputs for layers in blocks for layer in layers})
-        run = Run(job, how, blocks, request.gather(job, blocks, how.permit_magnitude, how.calibrated))
+        thresholder = None if share is None else Thresholder(job, share, blocks)
+        evidence = request.gather(job, blocks, how.permit_magnitude, how.calibrated or share is not None)
+        run = Run(job, how, blocks, evidence, thresholder)
         purpose = {"method": how.name, "sparsity": TWO_OF_FOUR if wanted.two_of_four else wanted.share}
-        with run.claim(purpose | {"damping": damping, "skip": patterns}, job.model.stored_bytes()):
+        others = {"activation_sparsity": share, "damping": damping, "skip": patterns}
+        with run.claim(purpose | others, job.model.stored_bytes()):
             return run.finish()

@@ -13,13 +13,31 @@ from sparsetrain.compress.layer_pruning import Method, prune_group
 from sparsetrain.compress.layers import Layer
 from sparsetrain.compress.report import PrunedLayer, PruningReport
 from sparsetrain.compress.rewrite import Notes, Rewrite
+from sparsetrain.compress.thresholder import Thresholder
+
+
+def _with_thresholds(report: PruningReport, thresholder: Thresholder) -> PruningReport:
+    found = {layer.name: dataclasses.asdict(layer) for layer in thresholder.layers}
+    return dataclasses.replace(
+        report,
+        layers=[dataclasses.replace(layer, **found.get(layer.name, {})) for layer in report.layers],
+        calibration_activation_sparsity=thresholder.calibration_sparsity(),
+        activation_sparsity=thresholder.held_out_sparsity(),
+    )
 
 
 class Run(Rewrite):
     label = "Pruning"
 
-    def __init__(self, job: Job, method: Method, blocks: Sequence[Sequence[Layer]], evidence: Evidence) -> None:
-        super().__init__(job, blocks, evidence)
+    def __init__(
+        self,
+        job: Job,
+        method: Method,
+        blocks: Sequence[Sequence[Layer]],
+        evidence: Evidence,
+        thresholder: Thresholder | None,
+    ) -> None:
+        super().__init__(job, blocks, evidence, thresholder)
         self._method = method
 
     def change(
@@ -39,7 +57,7 @@ class Run(Rewrite):
     def finish(self) -> PruningReport:
         notes, _, before, after = self.write({})
         layers, parameters = [PrunedLayer(**note) for note in notes], self.job.model.module.parameters()
-        return PruningReport(
+        report = PruningReport(
             layers=layers,
             method=self._method.name,
             sparsity=sum(layer.zeros for layer in layers) / sum(layer.weights for layer in layers),
@@ -48,3 +66,4 @@ class Run(Rewrite):
             perplexity_after=after,
             held_out_tokens=self.evidence.held_out.tokens,
         )
+        return report if self.thresholder is None else _with_thresholds(report, self.thresholder)

@@ -1,10 +1,17 @@
-"""What a quantization or a pruning did."""
+"""What a quantization, a pruning or a calibration of thresholds did."""
 
 from dataclasses import dataclass
 
 
 def _perplexity_lines(before: float | None, after: float | None, tokens: int) -> list[str]:
     return [] if before is None else [f"Perplexity on {tokens:,} held-out tokens: {before:,.3f} → {after:,.3f}."]
+
+
+def _activation_lines(layers: int, calibration: float | None, held_out: float | None) -> list[str]:
+    if calibration is None:
+        return []
+    rest = "" if held_out is None else f", {held_out:.2%} on the held-out text"
+    return [f"Zeros in the inputs of {layers:,} layers: {calibration:.2%} on the calibration text{rest}."]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,30 @@ class QuantizationReport:
 
 
 @dataclass(frozen=True)
+class ThresholdedLayer:
+    name: str
+    threshold: float
+    input_sparsity: float
+    """On the calibration text."""
+
+
+@dataclass(frozen=True)
+class ThresholdReport:
+    layers: list[ThresholdedLayer]
+    calibration_activation_sparsity: float | None
+    """Of the inputs of `layers`, each counting for the weights that it skips."""
+    activation_sparsity: float | None
+    """The same on the held-out text. None if there was none, as are the perplexities."""
+    perplexity_before: float | None
+    perplexity_after: float | None
+    held_out_tokens: int
+
+    def __str__(self) -> str:
+        lines = _activation_lines(len(self.layers), self.calibration_activation_sparsity, self.activation_sparsity)
+        return "\n".join(lines + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens))
+
+
+@dataclass(frozen=True)
 class PrunedLayer:
     name: str
     method: str
@@ -55,6 +86,8 @@ class PrunedLayer:
     damping: float | None
     """SparseGPT's."""
     tokens: int
+    threshold: float | None = None
+    input_sparsity: float | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +102,9 @@ class PruningReport:
     """None if there was no text to hold out."""
     perplexity_after: float | None
     held_out_tokens: int
+    calibration_activation_sparsity: float | None = None
+    """As for thresholds alone. None without any."""
+    activation_sparsity: float | None = None
 
     def __str__(self) -> str:
         plain, zeros = sum(layer.method != self.method for layer in self.layers), sum(x.zeros for x in self.layers)
@@ -77,4 +113,6 @@ class PruningReport:
             + (f", but {plain:,} of them by magnitude." if plain else "."),
             f"Zeros: {self.sparsity:.2%} of their weights, {zeros / self.parameters:.2%} of the whole model.",
         ]
+        thresholded = sum(layer.threshold is not None for layer in self.layers)
+        lines += _activation_lines(thresholded, self.calibration_activation_sparsity, self.activation_sparsity)
         return "\n".join(lines + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens))

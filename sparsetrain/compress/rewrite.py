@@ -1,6 +1,7 @@
-"""The way through a model that GPTQ and pruning share: change a block, write it, and go on with what was written."""
+"""The way through a model that all its rewrites share: change a block, write it, and go on with what was written."""
 
 import contextlib
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from sparsetrain.common.progress import Bar, progress
 from sparsetrain.compress.calibration import Calibration, OnBatch
@@ -15,6 +17,9 @@ from sparsetrain.compress.evidence import Evidence, Shared
 from sparsetrain.compress.job import Job
 from sparsetrain.compress.layers import Layer
 from sparsetrain.compress.shards import Shards
+from sparsetrain.compress.thresholder import Thresholder
+from sparsetrain.models.thresholding import applying
+from sparsetrain.models.thresholds import drop_thresholds, has_thresholds
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +38,11 @@ class Rewrite(ABC):
     label: str
     """Of the progress bar."""
 
-    def __init__(self, job: Job, blocks: Sequence[Sequence[Layer]], evidence: Evidence) -> None:
-        self.job, self.evidence, self._blocks = job, evidence, blocks
+    def __init__(
+        self, job: Job, blocks: Sequence[Sequence[Layer]], evidence: Evidence, thresholder: Thresholder | None = None
+    ) -> None:
+        """A `thresholder` needs evidence that comes from calibration."""
+        self.job, self.evidence, self.thresholder, self._blocks = job, evidence, thresholder, blocks
         self._shards = Shards(job.out, len(blocks))
 
     @abstractmethod
@@ -47,6 +55,20 @@ class Rewrite(ABC):
         """What `change` returned, as ordinary weights."""
         return stored
 
+    def _thresholds(self, on_batch: OnBatch) -> dict[str, float]:
+        """For the next block, as it is loaded."""
+        if self.thresholder is None:
+            return {}
+        assert isinstance(self.evidence.source, Calibration)
+        return self.thresholder.fit(self.evidence.source, on_batch)
+
+    def hessians(self, layers: Sequence[Layer], on_batch: OnBatch) -> Shared:
+        """What `change` is given."""
+        model = self.job.model
+        with applying(model.module, self._thresholds(lambda share: on_batch(share / 2))):
+            start = 0.0 if self.thresholder is None else 0.5
+            return self.evidence.hessians(layers, model.device, lambda share: on_batch(start + (1 - start) * share))
+
     def _changed(self, block: int, on_batch: OnBatch) -> tuple[dict[str, Tensor], Notes]:
         model, ranks, layers = self.job.model, self.job.ranks, self._blocks[block]
         model.place(tensors := model.read(block))
@@ -57,7 +79,7 @@ class Rewrite(ABC):
         if all(ranks.gather(self._shards.has(block))):
             stored, notes = self._shards.read(block)
         else:
-            shared = self.evidence.hessians(layers, model.device, on_batch)
+            shared = self.hessians(layers, on_batch)
             with ranks.together():
                 stored, notes = self.change(layers, tensors, shared)
                 if ranks.first:
@@ -66,16 +88,19 @@ class Rewrite(ABC):
         return {key: tensor.to(model.device) for key, tensor in stored.items()}, notes
 
     def _block(self, block: int, bar: Bar) -> Notes:
-        def show(start: float, share: float) -> None:
-            bar.update(block + start + 0.4 * share, f"block {block}")
+        def show(start: float, end: float, share: float) -> None:
+            bar.update(block + start + (end - start) * share, f"block {block}")
 
-        model, (stored, notes) = self.job.model, self._changed(block, partial(show, 0.0))
+        model, (stored, notes) = self.job.model, self._changed(block, partial(show, 0.0, 0.4))
         model.place(tensors := model.from_checkpoint(self.unpacked(stored)))
+        thresholds = self._thresholds(partial(show, 0.4, 0.6))  # new weights change the inputs of the layers after them
         if isinstance(self.evidence.source, Calibration) and block + 1 < len(model.blocks):
-            self.evidence.source.advance(partial(show, 0.6))
-        self.evidence.held_out.after.run()
+            with applying(model.module, thresholds):
+                self.evidence.source.advance(partial(show, 0.6, 1.0))
+        with applying(model.module, thresholds, self.thresholder.held_out if self.thresholder else None):
+            self.evidence.held_out.after.run()
         model.release(tensors)
-        show(1.0, 0.0)
+        show(1.0, 1.0, 0.0)
         return notes
 
     @contextlib.contextmanager
@@ -88,9 +113,26 @@ class Rewrite(ABC):
             self.job.check_space(needed_bytes - self._shards.written_bytes(), "Name another --out.")
             yield
 
+    def _warn_of_old_thresholds(self) -> None:
+        if not has_thresholds((model := self.job.model).config):
+            return
+        if self.thresholder is None:
+            log.warning("Warning: the activation thresholds of %s are dropped: they fit its old weights.", model.name)
+        else:
+            log.info("The activation thresholds of %s are ignored, and new ones take their place.", model.name)
+
+    def _config(self, keys: dict[str, Any]) -> PreTrainedConfig:
+        config = copy.deepcopy(self.job.model.config)
+        config.update(keys | {"architectures": [type(self.job.model.module).__name__]})
+        drop_thresholds(config)
+        if self.thresholder is not None:
+            self.thresholder.store(config)
+        return config
+
     def write(self, config_keys: dict[str, Any]) -> Outcome:
         """Inside `claim`: the whole model, with these keys added to its config."""
         model, ranks, held_out, depth = self.job.model, self.job.ranks, self.evidence.held_out, len(self._blocks)
+        self._warn_of_old_thresholds()
         if done := sum(map(self._shards.has, range(depth))):
             log.info("Continuing: %d of %d blocks are done already.", done, depth)
         model.place(outside := model.read(None))
@@ -101,5 +143,5 @@ class Rewrite(ABC):
             if ranks.first:
                 self._shards.write(None, model.to_checkpoint(outside))
                 size = self._shards.written_bytes()
-                self._shards.finish(model, self.job.tokenizer, config_keys)
+                self._shards.finish(model, self.job.tokenizer, self._config(config_keys))
         return Outcome(notes, max(ranks.gather(size)), before, after)

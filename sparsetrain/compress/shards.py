@@ -1,7 +1,6 @@
 """A model folder that is written a block at a time, under a temporary name that an interrupted job finds again."""
 
 import contextlib
-import copy
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, remove_partial, write_json
@@ -84,17 +83,13 @@ class Shards:
             names = file.keys()
             return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["sparsetrain"])
 
-    def finish(
-        self, model: StreamedModel, tokenizer: PreTrainedTokenizerFast | None, config_keys: dict[str, Any]
-    ) -> None:
+    def finish(self, model: StreamedModel, tokenizer: PreTrainedTokenizerFast | None, config: PreTrainedConfig) -> None:
         places: dict[str, str] = {}
         for path in map(self._path, (*range(self._blocks), None)):
             with safe_open(path, "pt") as file:
                 places |= dict.fromkeys(file.keys(), path.name)
         index = {"metadata": {"total_size": self.written_bytes()}, "weight_map": places}
         write_json(self.folder / "model.safetensors.index.json", index)
-        config = copy.deepcopy(model.config)
-        config.update(config_keys | {"architectures": [type(model.module).__name__]})
         config.save_pretrained(self.folder)
         if model.generation_config is not None:
             (self.folder / "generation_config.json").write_bytes(model.generation_config)

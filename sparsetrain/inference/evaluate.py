@@ -1,7 +1,8 @@
 """Perplexity of any causal language model."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +17,14 @@ from sparsetrain.common.progress import progress
 from sparsetrain.data.stream import Text
 from sparsetrain.data.tokens import Encoder
 from sparsetrain.inference.logits import plain_head, summed_loss
+from sparsetrain.models.thresholding import Tally, applying, hookable
+from sparsetrain.models.thresholds import read_thresholds
 
 _SEQ_LEN = 2048
 _TOKENS_PER_BATCH = 4096
 _LARGEST_LOSS = 700.0  # whose exponential is still a float
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,12 +35,15 @@ class Evaluation:
     tokens: int
     sequences: int
     seq_len: int
+    activation_sparsity: float | None = None
+    """Of the thresholded layers' inputs, each counting for the weights that it skips. None if there are none."""
 
     def __str__(self) -> str:
+        share = self.activation_sparsity
         return (
             f"Perplexity {self.perplexity:,.3f} (loss {self.loss:.4f}) on {self.tokens:,} tokens, "
             f"in {self.sequences:,} sequence(s) of up to {self.seq_len:,}."
-        )
+        ) + ("" if share is None else f" With its thresholds, the activation sparsity is {share:.2%}.")
 
 
 def context_length(config: Any) -> int | None:
@@ -71,14 +79,21 @@ def _batches(tokens: np.ndarray, start: int, seq_len: int, batch_size: int) -> I
 
 @torch.no_grad()
 @explaining_out_of_memory("Lower --batch-size or --seq-len.")
-def perplexity(model: Any, tokens: np.ndarray, start: int, seq_len: int, batch_size: int | None = None) -> Evaluation:
+def perplexity(
+    model: Any,
+    tokens: np.ndarray,
+    start: int,
+    seq_len: int,
+    batch_size: int | None = None,
+    thresholds: Mapping[str, float] | None = None,
+) -> Evaluation:
     """Score every token once, in sequences that do not overlap. The first is predicted from `start`."""
     modes = {module: module.training for module in model.modules()}
-    total, done = 0.0, 0
+    total, done, tally = 0.0, 0, Tally()
     try:
         head = plain_head(model.eval())
         batch_size = batch_size or (1 if head is None else max(_TOKENS_PER_BATCH // seq_len, 1))
-        with progress("Evaluating", len(tokens)) as bar:
+        with progress("Evaluating", len(tokens)) as bar, applying(model, thresholds or {}, tally):
             for inputs, labels in _batches(tokens, start, seq_len, batch_size):
                 total += summed_loss(model, head, inputs.to(model.device), labels.to(model.device))
                 done += labels.numel()
@@ -86,7 +101,16 @@ def perplexity(model: Any, tokens: np.ndarray, start: int, seq_len: int, batch_s
     finally:
         for module, training in modes.items():
             module.training = training
-    return Evaluation(perplexity_of(total / done), total / done, done, math.ceil(done / seq_len), seq_len)
+    return Evaluation(
+        perplexity_of(total / done), total / done, done, math.ceil(done / seq_len), seq_len, tally.sparsity
+    )
+
+
+def _stored_thresholds(model: Any) -> dict[str, float]:
+    found = hookable(model, stored := read_thresholds(model.config))
+    if left := [name for name in stored if name not in found]:
+        log.info("%d layer(s) such as %s run without thresholds: they are gone, or in a SparseFFN.", len(left), left[0])
+    return found
 
 
 def evaluate(
@@ -97,8 +121,13 @@ def evaluate(
     seq_len: int | None = None,
     samples: int | None = None,
     batch_size: int | None = None,
+    thresholds: bool = True,
 ) -> Evaluation:
-    """Score `text`, or its first `samples` sequences. End tokens count between documents, but not after the last."""
+    """Score `text`, or its first `samples` sequences. End tokens count between documents, but not after the last.
+
+    The model's activation thresholds apply to every token, unless `thresholds` is false.
+    """
+    applied = _stored_thresholds(model) if thresholds else {}
     seq_len, vocabulary = choose_seq_len(model, seq_len), len(model.get_input_embeddings().weight)
     if tokenizer.eos_token_id is None:
         raise UserError("The model's tokenizer has no end token, and documents are separated by it.")
@@ -116,4 +145,4 @@ def evaluate(
         start = encoder.end
     if max(int(tokens.max()), start) >= vocabulary:  # added tokens beyond the model do no harm until they are met
         raise too_large
-    return perplexity(model, tokens, start, seq_len, batch_size)
+    return perplexity(model, tokens, start, seq_len, batch_size, applied)
