@@ -21,6 +21,8 @@ from sparsetrain.ops.ffn.block import Block
 
 # The interpreter multiplies bf16 wrongly.
 DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+# A whole tile and a ragged one. The interpreter's time grows with the neurons that fire on one token.
+NEURONS = 200 if torch.cuda.is_available() else 136
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -39,13 +41,13 @@ def test_gate_writes_twell(kernel_device, pattern, dtype):
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_exact_at_any_density(either_kernels, pattern, gated, dtype):
-    assert_exact(sparse_ffn, make_case(300, 72, 200, pattern, dtype, either_kernels, gated))
+    assert_exact(sparse_ffn, make_case(300, 72, NEURONS, pattern, dtype, either_kernels, gated))
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", ["sparse", "late burst"])
 def test_biases_and_mask(either_kernels, pattern, gated):
-    assert_exact(sparse_ffn, make_case(260, 72, 200, pattern, torch.float16, either_kernels, gated, True, True))
+    assert_exact(sparse_ffn, make_case(260, 72, NEURONS, pattern, torch.float16, either_kernels, gated, True, True))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64)])
@@ -95,7 +97,7 @@ def test_nan_reaches_its_own_token_only(either_kernels):
 
 @pytest.mark.parametrize(("pattern", "spills"), [("sparse", False), ("late burst", True)])
 def test_cases_reach_both_kinds_of_backward(kernel_device, pattern, spills):
-    case = make_case(300, 72, 200, pattern, torch.float16, kernel_device)
+    case = make_case(300, 72, NEURONS, pattern, torch.float16, kernel_device)
     x, block = case["x"].detach(), Block(*(case[name].detach() for name in ("gate", "up", "down")), None, None, None)
     saved = triton_passes.empty_saved(x, block)
     triton_passes.forward(x, block, None, saved)

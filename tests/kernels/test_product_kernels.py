@@ -14,7 +14,7 @@ from sparsetrain.formats import TwELL
 
 pytest.importorskip("triton")
 
-from sparsetrain.kernels import gram_triangle, jobs, tiling
+from sparsetrain.kernels import gram_triangle, jobs, norms, tiling
 from sparsetrain.ops.strassen import torch_passes
 
 on_gpu = pytest.mark.gpu
@@ -27,6 +27,8 @@ def device(kernel_device, monkeypatch):
     monkeypatch.setattr(
         importlib.import_module("sparsetrain.ops.gram"), "_by_panels", lambda *_, **__: pytest.fail("panels")
     )
+    if kernel_device == "cpu":  # the interpreter would spend most of its time past the end of these short rows
+        monkeypatch.setattr(norms, "_DEPTH_PER_PROGRAM", 512)
     return kernel_device
 
 

@@ -14,9 +14,9 @@ COEFFICIENT = 0.3
 
 
 class Stack(nn.Module):
-    def __init__(self, reentrant=None):
+    def __init__(self, reentrant=None, neurons=200):
         super().__init__()
-        self.blocks = nn.ModuleList([SparseFFN(72, 200), SparseFFN(72, 200, gated=False, bias=True)])
+        self.blocks = nn.ModuleList([SparseFFN(72, neurons), SparseFFN(72, neurons, gated=False, bias=True)])
         self.reentrant = reentrant
 
     def forward(self, x):
@@ -85,7 +85,7 @@ def test_whole_model_through_inductor(path, reentrant):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_through_the_kernels(kernel_device, reentrant, compiled):
-    model = Stack(reentrant)
+    model = Stack(reentrant, 80 if kernel_device == "cpu" else 200)  # more still fire than are kept for backward
     for block in model.blocks if compiled else ():
         block.compile(fullgraph=True)
     check(model, "sparse", parts=2, scale=64.0, device=kernel_device, autocast=torch.float16, tolerance=0.03)
