@@ -8,6 +8,7 @@ run: $(READY)
 	$(BIN)/sparsetrain train quickstart $(ARGS)
 
 test: $(READY)
+	$(BIN)/python -m compileall -q sparsetrain
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(READY)

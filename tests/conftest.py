@@ -1,3 +1,7 @@
+import dataclasses
+import functools
+import gc
+import importlib.util
 import os
 import shutil
 
@@ -9,6 +13,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
 
+# The libraries leave a million objects, which the collector would otherwise walk again and again as they load.
+# On a GPU, garbage that waits holds memory that the next test needs.
+GC_THRESHOLD = gc.get_threshold() if torch.cuda.is_available() else (100_000, 20, 20)
+gc.set_threshold(*GC_THRESHOLD)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -19,10 +28,68 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # so that each `gc.collect()` of a benchmark or a `Trainer` skips the libraries
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["SPARSETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["SPARSETRAIN_ATLAS"] = str(tmp_path_factory.mktemp("atlas") / "atlas.json")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def children_collect_as_rarely(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(f"import gc\ngc.set_threshold{GC_THRESHOLD}\n")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def lean_interpreter():
+    """Spare Triton's interpreter the work that changes no result, which is most of its time."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    # It repeats each integer operation in 64 bits, for an assertion that only `debug` would make.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    pointer = interpreter._get_np_dtype(interpreter.tl.pointer_type(interpreter.tl.int8))
+    interpreter._get_np_dtype = lambda kind: pointer if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+
+    # It builds and validates the type of every intermediate block anew.
+    blocks, build = {}, interpreter.tl.block_type.__init__
+
+    def build_once(self, element_ty, shape):
+        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+        if key not in blocks:
+            build(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    interpreter.tl.block_type.__init__ = build_once
+
+    # It patches the language at every call inside a kernel, where once for each module and launch will do.
+    patched, patch, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Ranks that stay up for many cases, since starting them takes longer than any one case."""
 
+import gc
 import multiprocessing
 import os
 import traceback
@@ -18,6 +19,8 @@ def _serve(ranks, device, pipe):
     with ranks.meet(torch.device(device)):
         while True:
             case, arguments, keywords = pipe.recv()
+            gc.collect()
+            gc.freeze()  # ZeRO-3 collects whenever it starts, which takes as long as a case if it walks the libraries
             try:
                 pipe.send(("value", case(*arguments, ranks=ranks, **keywords)))
             except (UserError, SystemExit) as error:

@@ -3,19 +3,33 @@
 import json
 import struct
 from pathlib import Path
+from unittest import mock
 
 from wandb.proto.wandb_internal_pb2 import Record
 
 from sparsetrain.common.ranks import ALONE
+from sparsetrain.data.sources import STDLIB, Files
 from sparsetrain.training.checkpoint_files import read_checkpoint
 from sparsetrain.training.config import load_config
 from sparsetrain.training.run import train
+
+_stdlib_fingerprints = {}
+
+
+def _fingerprint(files, cache, compute=Files.fingerprint):
+    """Hashing the standard library is a sixth of a short run, and it does not change."""
+    if files.name != STDLIB:
+        return compute(files, cache)
+    if (key := tuple(files.paths)) not in _stdlib_fingerprints:
+        _stdlib_fingerprints[key] = compute(files, cache)
+    return _stdlib_fingerprints[key]
 
 
 def smoke(folder, *overrides, ranks=ALONE):
     """Train the smoke preset, on the CPU unless told otherwise, and return its metrics."""
     usual = [f"run.dir={folder}", "train.accelerator=cpu", "train.steps=6", "wandb.mode=disabled"]
-    train(load_config("smoke", [*usual, *overrides]), ranks)
+    with mock.patch.object(Files, "fingerprint", _fingerprint):
+        train(load_config("smoke", [*usual, *overrides]), ranks)
     return rows(folder)
 
 
