@@ -1,26 +1,18 @@
 // What the kernels that build indices share. Their blocks are as large as can be, and work in shared memory.
 #pragma once
 #include "layouts.cuh"
+#include "warps.cuh"
 
 constexpr int THREADS = TILE * READERS;
 
 // The sum of the earlier threads' values. The whole block calls it.
 template <class Number> INLINE Number sum_before(Number value, Number& total) {
     __shared__ Number warps[THREADS / 32];
-    const int lane = threadIdx.x % 32;
-    const auto running = [&](Number sum) {
-#pragma unroll
-        for (int step = 1; step < 32; step *= 2) {
-            const Number earlier = __shfl_up_sync(WHOLE_WARP, sum, step);
-            if (lane >= step) sum += earlier;
-        }
-        return sum;
-    };
-    const Number own = running(value);
+    const Number own = running_sum(value);
     __syncthreads();
-    if (lane == 31) warps[threadIdx.x / 32] = own;
+    if (lane() == 31) warps[threadIdx.x / 32] = own;
     __syncthreads();
-    const Number warp = warps[lane], ends = running(warp);
+    const Number warp = warps[lane()], ends = running_sum(warp);
     total = __shfl_sync(WHOLE_WARP, ends, 31);
     return __shfl_sync(WHOLE_WARP, ends - warp, threadIdx.x / 32) + own - value;
 }

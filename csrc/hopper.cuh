@@ -48,6 +48,13 @@ INLINE u32 positive_halves(u32 pair) {
     return mask;
 }
 
+// Plus the value of the lane `step` before, where there is one. The whole warp calls it.
+INLINE u32 plus_earlier(u32 value, int step) {
+    asm volatile("{ .reg .b32 earlier; .reg .pred there;\n"
+                 "shfl.sync.up.b32 earlier|there, %0, %1, 0, -1; @there add.u32 %0, %0, earlier; }" : "+r"(value) : "r"(step));
+    return value;
+}
+
 // Clusters and registers
 
 INLINE u32 rank_in_cluster() {

@@ -11,6 +11,7 @@
 // Defined: BANDS, DEPTHS, STAGES (steps in shared memory), and OCTETS (of tokens).
 #include "three_layer.cuh"
 
+constexpr int AHEAD = 2;  // steps whose tiles are asked for while the kernel before still runs
 constexpr int WARPS = BANDS * DEPTHS, STRIP = BANDS * SIDE, TOKENS = 8 * OCTETS;
 constexpr int X_BYTES = TOKENS * SIDE * 2, STAGE_BYTES = WARPS * TILE_BYTES + DEPTHS * X_BYTES;
 using Sums = float[4][OCTETS][4];
@@ -77,8 +78,6 @@ template <int HALF> INLINE void multiply(Sums& sums, const u8* tile, const u8* s
     }
 }
 
-INLINE void add(float4& sum, float4 more) { sum.x += more.x, sum.y += more.y, sum.z += more.z, sum.w += more.w; }
-
 // Adds the warps' sums over their depths into `slot` [tokens, STRIP]. They meet in the surplus, 16 tokens at a time.
 INLINE void hand_over(Sums& sums, float4* slot, int tokens, int warp) {
     float* own = (float*)surplus_of(warp);
@@ -133,10 +132,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) spmm_hopper(
         commit_chunks();
     };
 
+    if (const int tile = Place(work, first + lane(), warp).tile(work); lane() < min(count, AHEAD) && tile >= 0) prefetch_tile(weight, tile);
+    clear(surplus);
+    await_last_kernel();
     let_next_kernel_start();
 #pragma unroll 1
     for (int step = 0; step < STAGES - 1; ++step) fetch(step);
-    clear(surplus);
     Sums sums = {};
 #pragma unroll 1
     for (int step = 0; step < count; ++step, place.advance(work)) {
@@ -165,6 +166,7 @@ extern "C" __global__ void __launch_bounds__(256) add_slots_hopper(
     const u32 at = blockIdx.x * 256 + threadIdx.x, fours = (rows + 3) / 4;
     const int token = at / fours, row = at % fours * 4, strip = row / STRIP;
     const int first = work.block_of(strip * work.per_strip, blocks), last = work.block_of((strip + 1) * work.per_strip - 1, blocks);
+    let_next_kernel_start();
     await_last_kernel();
     if (token >= tokens) return;
     const auto offset = [&](int i) { return bias && row + i < rows ? widened(bias[row + i]) : 0.0f; };

@@ -1,6 +1,7 @@
 // How a warp fetches one tile of formats.ThreeLayer, and turns it into two 2:4 matrices in shared memory.
 #pragma once
 #include "sparse_cores.cuh"
+#include "warps.cuh"
 
 constexpr int SIDE = 64;
 constexpr int MATRIX_BYTES = SIDE * SIDE;
@@ -17,9 +18,11 @@ struct ThreeLayer {
     const uint2* starts;
 };
 
-INLINE int lane() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that all lanes agree, which moves what follows from it to the uniform registers.
-INLINE int find_warp() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+INLINE void prefetch_tile(const ThreeLayer& weight, int tile) {
+    prefetch(weight.starts + (tile & ~1), 16);
+    prefetch(weight.values + i64(tile) * (MATRIX_BYTES / 16), MATRIX_BYTES);
+    prefetch(weight.positions + i64(tile) * 32, SWEEP);
+}
 
 INLINE void fetch_two_of_four(u8* to, const ThreeLayer& weight, int tile) {
     const u32 own = shared_address(to) + 16 * lane();
@@ -57,38 +60,37 @@ struct Cursor {
     }
 };
 
-// Each lane decodes 16 bytes of the run, from the sum of all earlier lanes' distances.
-INLINE void move_filled(u8* tile, u8* surplus) {
-    const uint4 run = ((const uint4*)(tile + DISTANCES))[lane()];
-    const u32 words[] = {run.x, run.y, run.z, run.w};
+// Each lane decodes WORDS words of the run, from the sum of all earlier lanes' distances.
+template <int WORDS> INLINE void move_filled(u8* tile, u8* surplus, const u32 (&words)[WORDS]) {
     constexpr u32 ONES = 0x01010101;
-    u32 low[4], high[4];
+    u32 low[WORDS], high[WORDS], lows = 0, highs = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) low[i] = words[i] & 15 * ONES, high[i] = words[i] >> 4 & 15 * ONES;
-    const auto total = [](const u32(&parts)[4]) {
-        const u32 bytes = parts[0] + parts[1] + parts[2] + parts[3];
-        return bytes * ONES >> 24;
-    };
-    const u32 own = total(low) | total(high) << 16;
-    u32 sums = own;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        const u32 earlier = __shfl_up_sync(WHOLE_WARP, sums, step);
-        if (lane() >= step) sums += earlier;
-    }
+    for (int i = 0; i < WORDS; ++i) lows += low[i] = words[i] & 15 * ONES, highs += high[i] = words[i] >> 4 & 15 * ONES;
+    const u32 own = lows * ONES >> 24 | highs * ONES >> 24 << 16, sums = running_sum(own);
     Cursor holding((sums - own) & 0xffff), belonging((sums - own) >> 16);
-    u32 sources[16], targets[16];
-    u16 values[16];
+    u32 sources[4 * WORDS], targets[4 * WORDS];
+    u16 values[4 * WORDS];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) holding.advance(low[i], sources + 4 * i), belonging.advance(high[i], targets + 4 * i);
+    for (int i = 0; i < WORDS; ++i) holding.advance(low[i], sources + 4 * i), belonging.advance(high[i], targets + 4 * i);
 #pragma unroll
-    for (int at = 0; at < 16; ++at) values[at] = *(const u16*)(tile + sources[at]);
+    for (int at = 0; at < 4 * WORDS; ++at) values[at] = *(const u16*)(tile + sources[at]);
     __syncwarp();
 #pragma unroll
-    for (int at = 0; at < 16; ++at) {
+    for (int at = 0; at < 4 * WORDS; ++at) {
         const u32 neither_is_zero = (low[at / 4] + 127 * ONES) & (high[at / 4] + 127 * ONES);
         if (neither_is_zero & 128u << at % 4 * 8) *(u16*)(tile + sources[at]) = 0, *(u16*)(surplus + targets[at]) = values[at];
     }
+}
+
+// A shorter run is spread over the lanes more thinly. Only its padding has bytes of zero.
+INLINE void move_filled(u8* tile, u8* surplus) {
+    const u32* const run = (const u32*)(tile + DISTANCES);
+    const uint4 four = ((const uint4*)run)[lane()];
+    const uint2 two = ((const uint2*)run)[lane()];
+    const u32 used = __ballot_sync(WHOLE_WARP, four.x);
+    if (used >> 24) move_filled<4>(tile, surplus, {four.x, four.y, four.z, four.w});
+    else if (used >> 16) move_filled<3>(tile, surplus, {run[3 * lane()], run[3 * lane() + 1], run[3 * lane() + 2]});
+    else if (used) move_filled<2>(tile, surplus, {two.x, two.y});
 }
 
 INLINE void place_listed(uint4 records, u8* surplus) {

@@ -1,7 +1,11 @@
 """Tiny pruned models, and what stock `transformers` makes of them."""
 
+from functools import partial
+
 import torch
 from models.tiny import tiny_model
+
+from sparsetrain.models.thresholds import read_thresholds, store_thresholds
 
 PROMPTS = ["The quick brown fox", "In 2024 it's 1234 cafés, don't stop", "dog"]
 
@@ -50,3 +54,30 @@ def attention_case(batch, heads, shared, length, width, dtype, device):
     wide = (tensor.double() for tensor in (query, keys, values))
     exact = torch.nn.functional.scaled_dot_product_attention(*wide, mask, scale=0.3, enable_gqa=True)
     return (query, keys, values, mask), exact.transpose(1, 2)
+
+
+def with_thresholds(model):
+    """Each block has its own. Layers that read a norm's output share one."""
+    sizes = {"o_proj": 0.1, "down_proj": 0.03, "c_proj": 0.1}
+    names = [name for name, _ in model.named_modules() if name.endswith(("_proj", "c_attn", "c_fc"))]
+    found = {name: sizes.get(name.rpartition(".")[2], 0.5) * (1.2 if ".1." in name else 1) for name in names}
+    store_thresholds(model.config, found, 0.5)
+    return model
+
+
+def thresholded_logits(model, ids, mask, prompt):
+    """`plain_logits` with small inputs zeroed after the prompt, and the share of the weights that met a zero there."""
+    counts = torch.zeros(2)
+
+    def cut(threshold, layer, args):
+        x = args[0].clone()
+        new = x[:, prompt:].masked_fill_(x[:, prompt:].abs().double() <= threshold, 0)
+        counts.add_(torch.tensor([int((new == 0).sum()), new.numel()]) * (layer.weight.numel() // x.shape[-1]))
+        return x
+
+    thresholds = read_thresholds(model.config).items()
+    hooks = [model.get_submodule(name).register_forward_pre_hook(partial(cut, size)) for name, size in thresholds]
+    logits = plain_logits(model, ids, mask, prompt)
+    for hook in hooks:
+        hook.remove()
+    return logits, (counts[0] / counts[1]).item()

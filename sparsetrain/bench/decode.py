@@ -5,12 +5,13 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsetrain.bench.random_models import RandomModel
+from sparsetrain.bench.random_models import RandomModel, after_prompt
 from sparsetrain.bench.report import Report
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
@@ -19,6 +20,7 @@ from sparsetrain.common.timing import now, peak_memory
 from sparsetrain.inference.decoder import Decoder, NotStatic
 from sparsetrain.inference.evaluate import context_length
 from sparsetrain.inference.request import Sampling
+from sparsetrain.inference.step_thresholds import thresholds_of
 from sparsetrain.models.packing import arrange, describe_layers, require_something_to_skip
 from sparsetrain.models.patching import relu_blocks
 from sparsetrain.training.export import open_architecture, open_model
@@ -62,14 +64,18 @@ def _own_text(model: Any, decoder: Decoder, work: Work) -> Tensor:
     return torch.tensor(rows, device=model.device).T
 
 
-def _plain_pass(model: Any, text: Tensor, work: Work) -> tuple[Tensor, list[float]]:
+def _plain_pass(model: Any, text: Tensor, work: Work, thresholds: dict[str, float]) -> tuple[Tensor, list[float]]:
     """Stock `forward` without a cache: the logits to compare with, and the non-zeros a token of each ReLU block."""
     nonzeros: list[float] = []
 
     def count(down: Any, args: tuple[Tensor, ...]) -> None:
         nonzeros.append((args[0].flatten(0, -2)[work.prompt_tokens :] != 0).sum(1).float().mean().item())
 
+    def cut(name: str, layer: Any, args: tuple[Tensor, ...]) -> Tensor:
+        return after_prompt(args[0], work.prompt_tokens, thresholds[name])
+
     hooks = [site.linears[2].register_forward_pre_hook(count) for site in relu_blocks(model).values()]
+    hooks += [model.get_submodule(name).register_forward_pre_hook(partial(cut, name)) for name in thresholds]
     places = [work.prompt_tokens - 1 + step for step in work.checked]
     logits = torch.stack([model(input_ids=row[None], use_cache=False).logits[0, places].float().cpu() for row in text])
     for hook in hooks:
@@ -98,25 +104,29 @@ def _round(decoder: Decoder, text: Tensor, work: Work) -> tuple[float, float, Te
     return times[1] - times[0], times[-1] - times[1], torch.stack(kept).float().cpu()
 
 
-def _decoder(model: Any, work: Work) -> Decoder:
+def _decoder(model: Any, work: Work, thresholds: dict[str, float]) -> Decoder:
     try:
-        return Decoder(model, work.batch, work.length, work.compiled)
+        return Decoder(model, work.batch, work.length, work.compiled, thresholds)
     except NotStatic as error:
         raise UserError(f"This benchmark needs a static cache, which the model cannot have: {error}.") from error
 
 
-def _measure(model: Any, work: Work, text: Tensor | None, left_over: int) -> tuple[dict[str, Any], Tensor, Tensor]:
+def _measure(
+    model: Any, work: Work, thresholds: dict[str, float], text: Tensor | None, left_over: int
+) -> tuple[dict[str, Any], Tensor, Tensor]:
     """Memory counts the weights, the cache, the graph and a prefill."""
     device = model.device
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    decoder = _decoder(model, work)
+    decoder = _decoder(model, work, thresholds)
     text = _own_text(model, decoder, work) if text is None else text
     decoder.prefill(text[:, : work.prompt_tokens], torch.ones_like(text[:, : work.prompt_tokens]))
     prefills, decodes, logits = zip(*(_round(decoder, text, work) for _ in range(work.rounds)), strict=True)
     step = statistics.median(decodes) / (work.new_tokens - 1)
     row: dict[str, Any] = {"ms_per_step": step * 1e3, "tokens_per_s": work.batch / step, "loop": str(decoder)}
     row |= {"prefill_ms": statistics.median(prefills) * 1e3}
+    if thresholds:
+        row["activation_sparsity"] = decoder.activation_sparsity()
     if device.type == "cuda":  # a process has only one peak
         row["peak_memory_gib"] = (peak_memory(device) - left_over) / 2**30
     return row, text, logits[-1]
@@ -156,17 +166,22 @@ def bench_decode(subject: str | RandomModel, work: Work, device: torch.device, d
         bar.update(0, "dense")
         require_something_to_skip(model := make())
         arrange(model, device, dense_because="it is the baseline", relu=False)
-        dense, text, dense_logits = _measure(model, work, None, left_over)
+        dense, text, dense_logits = _measure(model, work, {}, None, left_over)
+        masked_logits = dense_logits
+        if thresholds := thresholds_of(model):
+            masked_logits = _round(_decoder(model, work._replace(compiled=False), thresholds), text, work)[2]
         del model
         gc.collect()
         bar.update(1, "sparse")
-        wanted, nonzeros = _plain_pass(model := make().to(device), text, work)
-        arrange(model, device)
+        plain, nonzeros = _plain_pass(model := make().to(device), text, work, {})
+        wanted = _plain_pass(model, text, work, thresholds)[0] if thresholds else plain
+        arrange(model, device, batch=work.batch)
         gc.collect()
-        sparse, _, sparse_logits = _measure(model, work, text, left_over)
-    dense = {"model": "dense"} | dense | {"logit_error": _error(dense_logits, wanted)}
+        sparse, _, sparse_logits = _measure(model, work, thresholds, text, left_over)
+    dense = {"model": "dense"} | dense | {"logit_error": _error(dense_logits, plain)}
     sparse = {"model": "sparse"} | sparse | {"logit_error": _error(sparse_logits, wanted)}
-    allowed = 2 * dense["logit_error"] + 8 * torch.finfo(dtype).eps + 1e-4
+    yardstick = _error(masked_logits, wanted)
+    allowed = 2 * yardstick + 8 * torch.finfo(dtype).eps + 1e-4
     agree = dense["logit_error"] <= _LARGEST_ERROR and sparse["logit_error"] <= allowed
     setup: dict[str, Any] = {"weights": subject}
     if isinstance(subject, RandomModel):
@@ -175,7 +190,10 @@ def bench_decode(subject: str | RandomModel, work: Work, device: torch.device, d
         setup |= {"sparsity": subject.sparsity} if subject.sparsity else {}
     setup |= {"dtype": str(dtype).removeprefix("torch."), "batch": work.batch}
     setup |= {"prompt_tokens": work.prompt_tokens, "new_tokens": work.new_tokens}
-    setup["kernels"] = dict(Counter(describe_layers(model, work.batch).values()))
+    setup["kernels"] = dict(Counter(describe_layers(model, work.batch, thresholds).values()))
     summary = _summary(dense, sparse, work) | ({"nonzeros": statistics.mean(nonzeros)} if nonzeros else {})
+    if thresholds:  # rounding moves inputs across them, so two sound runs differ by more than without
+        summary |= {"activation_sparsity": sparse.pop("activation_sparsity"), "masked_logit_error": yardstick}
+        summary["logit_change"] = _error(plain, wanted)
     columns = {key: column for key, column in _COLUMNS.items() if key in dense}
     return Report(device, setup, columns, [dense, sparse], summary, None if agree else "the logits differ")

@@ -1,5 +1,6 @@
 """Models with random weights, which stand in for the speed of pruned ones and of those trained here."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from transformers import LlamaConfig
 
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.models.streamed import skeleton
+from sparsetrain.models.thresholds import store_thresholds
+from sparsetrain.ops.thresholds import thresholded
 
 _CONSTANT = 8.0  # the first feature of every hidden state, through which a gate gets a threshold
 _CALIBRATION_TOKENS = 384
@@ -35,12 +38,35 @@ SHAPES = {
 }
 
 
+def _thresholds(model: Any, ids: Tensor, sparsity: float) -> dict[str, float]:
+    """In one pass. As in decoding, the first third of the tokens is left whole."""
+    found, prompt = {}, ids.shape[1] // 3
+
+    def fit(name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        sizes = args[0][:, prompt:].abs().flatten().sort().values
+        found[name] = sizes[int(sparsity * (len(sizes) - 1))].item()
+        return after_prompt(args[0], prompt, found[name])
+
+    layers = {name: layer for name, layer in model.named_modules() if name.endswith("proj")}
+    hooks = [layer.register_forward_pre_hook(partial(fit, name)) for name, layer in layers.items()]
+    model.model(input_ids=ids, use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return found
+
+
+def after_prompt(x: Tensor, prompt: int, threshold: float) -> Tensor:
+    """x [batch, tokens, inputs], thresholded as `generate` does it. OPT's one sequence has no batch."""
+    return torch.cat([x[..., :prompt, :], thresholded(x[..., prompt:, :], threshold)], -2)
+
+
 class RandomModel(NamedTuple):
-    """Exactly one of `sparsity` and `nonzeros` is set."""
+    """It is pruned, has thresholds, or both; or else it is a ReLU model with `nonzeros`."""
 
     shape: Shape
     sparsity: float | None
     nonzeros: float | None
+    activation_sparsity: float | None = None
 
     def config(self, positions: int) -> LlamaConfig:
         shape = self.shape
@@ -72,6 +98,9 @@ class RandomModel(NamedTuple):
             model.model(input_ids=ids[:, :positions], use_cache=False)
             for hook in hooks:
                 hook.remove()
+        if self.activation_sparsity:
+            ids = torch.randint(self.shape.vocabulary, (2, positions), generator=random, device=device)
+            store_thresholds(model.config, _thresholds(model, ids, self.activation_sparsity), self.activation_sparsity)
         return model
 
     def _weight(self, name: str, normal: Tensor) -> Tensor:
@@ -103,24 +132,29 @@ def choose_subject(
     layers: int | None,
     sparsity: float | None,
     nonzeros: float | None,
+    activation_sparsity: float | None,
     device: torch.device,
 ) -> str | RandomModel:
     """A model's name, or else a shape of that `name`."""
     if source is not None:
-        if (name, layers, sparsity, nonzeros) != (None,) * 4:
-            raise UserError("--shape, --layers, --sparsity and --nonzeros describe random weights. Leave out MODEL.")
+        if (name, layers, sparsity, nonzeros, activation_sparsity) != (None,) * 5:
+            raise UserError("--shape, --layers, --nonzeros and the sparsities describe random weights, not a MODEL.")
         if source.lower() in SHAPES and not Path(source).exists():
             raise UserError(f"{source} is no model. For random weights of that shape, pass --shape {source}.")
         return source
     name = name or ("13b" if device.type == "cuda" else "tiny")
     if (shape := SHAPES.get(name.lower())) is None:
         raise UserError(f"There is no --shape {name}. {suggest(name, SHAPES)}")
-    if sparsity is not None and nonzeros is not None:
-        raise UserError("Give --sparsity for a pruned model or --nonzeros for a ReLU model, not both.")
-    if sparsity is None and nonzeros is None:
+    if (sparsity, activation_sparsity) != (None, None) and nonzeros is not None:
+        raise UserError("Give a sparsity, or --nonzeros for a ReLU model, not both.")
+    if (sparsity, nonzeros, activation_sparsity) == (None,) * 3:
         sparsity, nonzeros = (None, 30.0) if shape.relu else (0.5, None)
     if sparsity is not None and not 0.5 <= sparsity <= 0.99:
         raise UserError(f"--sparsity is the share of zeros, from 0.5 to 0.99, not {sparsity:g}.")
     if nonzeros is not None and not 1 <= nonzeros < shape.neurons:
         raise UserError(f"--nonzeros must be at least 1 and under the {shape.neurons} neurons, not {nonzeros:g}.")
-    return RandomModel(shape._replace(layers=layers or shape.layers), sparsity, nonzeros)
+    if activation_sparsity is not None:
+        if not 0 < activation_sparsity < 1:
+            raise UserError(f"--activation-sparsity is a share between 0 and 1, not {activation_sparsity:g}.")
+        shape = shape._replace(batch=1)
+    return RandomModel(shape._replace(layers=layers or shape.layers), sparsity, nonzeros, activation_sparsity)

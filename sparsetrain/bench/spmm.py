@@ -1,7 +1,6 @@
 """A pruned layer's product beside cuBLAS and PyTorch's 2:4, with the weights coming from memory and not from L2."""
 
 import logging
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,20 +13,18 @@ from torch import Tensor
 from sparsetrain import ops
 from sparsetrain.atlas.records import Record, libraries
 from sparsetrain.atlas.spmm import PATHS
-from sparsetrain.bench.products import DTYPES, Problem, matmul_error
+from sparsetrain.bench.in_turn import copies, is_accurate, random_weight, require_shares, speedups
+from sparsetrain.bench.products import Problem, matmul_error
 from sparsetrain.bench.report import Report
 from sparsetrain.common.devices import device_name, explaining_out_of_memory
-from sparsetrain.common.errors import UserError, first_line
-from sparsetrain.common.graphs import replayed
+from sparsetrain.common.errors import first_line
 from sparsetrain.common.progress import progress
-from sparsetrain.common.timing import median_ms, now, sustained_ms
+from sparsetrain.common.timing import now
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.ops.spmm import chosen_path
 
 # The four products of a block of OPT-30B, and those of OPT-66B.
 OPT_LAYERS = [(a * hidden, b * hidden) for hidden in (7168, 9216) for a, b in ((3, 1), (1, 1), (4, 1), (1, 4))]
-_DENSE_BYTES_IN_TURN, _MOST_COPIES = 2**29, 128  # ten times an H100's L2
-_GRAPH_MS, _LONGEST_GRAPH = 4.0, 512
 _COLUMNS = {
     "layer": ("outputs × inputs", "{}"),
     "sparsity": ("zeros", "{:.0%}"),
@@ -58,14 +55,10 @@ class Layer(NamedTuple):
 
 
 def random_layer(outputs: int, inputs: int, sparsity: float, dtype: str, device: torch.device) -> Layer:
-    torch.manual_seed(0)
-    weight = torch.randn(outputs, inputs, dtype=DTYPES[dtype], device=device).div_(math.sqrt(inputs))
-    weight.masked_fill_(torch.rand(outputs, inputs, device=device) < sparsity, 0)
+    weight = random_weight(outputs, inputs, sparsity, dtype, device)
     start, packed = now(device), ThreeLayer.from_dense(weight)
     seconds = now(device) - start
-    copies = range(min(-(-_DENSE_BYTES_IN_TURN // weight.nbytes), _MOST_COPIES) if weight.is_cuda else 1)
-    clones = [ThreeLayer._of([tensor.clone() for tensor in packed._tensors()], outputs, inputs) for _ in copies]
-    return Layer([weight.clone() for _ in copies], clones, sparsity, seconds)
+    return Layer(copies(weight), copies(packed), sparsity, seconds)
 
 
 def _two_of_four(layer: Layer, x: Tensor) -> list[Product]:
@@ -81,25 +74,6 @@ def _two_of_four(layer: Layer, x: Tensor) -> list[Product]:
     if not matmul_error(x, weight.T)(product(packed, x)) < 8 * torch.finfo(x.dtype).eps:
         raise RuntimeError("its result is wrong")
     return [partial(product, packed.clone()) for _ in layer.dense]
-
-
-def _times_ms(contenders: dict[str, list[Product]], x: Tensor, seconds: float) -> dict[str, list[float]]:
-    """Of one product, in each round. On a GPU, a graph of a few milliseconds goes through the copies in turn."""
-    stock_ms = median_ms([partial(contenders["stock"][0], x)], x.device, 3)[0]
-    copies = len(contenders["stock"])
-    turns = math.ceil(min(_GRAPH_MS / stock_ms, _LONGEST_GRAPH) / copies) if x.is_cuda else 1
-
-    def in_turn(products: list[Product], _: dict[str, Tensor]) -> Tensor:
-        for product in products * turns:
-            y = product(x)
-        return y[:1, :1]
-
-    calls, nothing = [], {"x": x[:0]}  # so that a replay copies no input
-    for products in contenders.values():
-        products[0](x)
-        calls.append(partial(replayed(partial(in_turn, products), nothing), nothing))
-    rounds = sustained_ms(calls, x.device, seconds)
-    return {name: [ms / turns / copies for ms in times] for name, times in zip(contenders, rounds, strict=True)}
 
 
 def _measure(layer: Layer, tokens: int, seconds: float, peer: bool) -> dict[str, Any]:
@@ -118,24 +92,18 @@ def _measure(layer: Layer, tokens: int, seconds: float, peer: bool) -> dict[str,
             contenders["two_of_four"] = _two_of_four(layer, x)
         except (RuntimeError, AttributeError) as refusal:
             log.warning("PyTorch's 2:4 is left out at %d × %d: %s", *weight.shape, first_line(refusal))
-    times = _times_ms(contenders, x, seconds)
-    stock = min(times.pop("stock"), times.pop("turned"), key=statistics.median)
-    row = {
+    calls = {name: [partial(product, x) for product in products] for name, products in contenders.items()}
+    return speedups(calls, x.device, seconds) | {
         "layer": "{} × {}".format(*weight.shape),
         "sparsity": layer.sparsity,
         "bytes": packed.nbytes / weight.nbytes,
         "packing_seconds": layer.packing_seconds,
         "tokens": tokens,
-        "stock_ms": statistics.median(stock),
         "chosen": chosen_path(packed, tokens),
         "stock_error": errors["stock"],
         "error": max(errors[path] for path in PATHS),
-        "accurate": all(errors[path] <= 2 * errors["stock"] + torch.finfo(x.dtype).eps / 2 for path in PATHS),
+        "accurate": all(is_accurate(errors[path], errors["stock"], x.dtype) for path in PATHS),
     }
-    for name, ours in times.items():
-        ratios = [theirs / ms for theirs, ms in zip(stock, ours, strict=True)]
-        row |= {name: statistics.median(ratios), f"{name}_noise": (max(ratios) / min(ratios) - 1) / 2}
-    return row
 
 
 def probe_spmm(problem: Problem, device: torch.device, seconds: float) -> list[Record]:
@@ -157,8 +125,7 @@ def bench_spmm(
     seconds: float,
 ) -> Report:
     Problem("spmm", dtype, "nt", ()).check(device)
-    if wrong := [sparsity for sparsity in sparsities if not 0 <= sparsity <= 1]:
-        raise UserError(f"--sparsity is the share of zeros, from 0 to 1, not {wrong[0]:g}.")
+    require_shares("--sparsity", sparsities)
     gpu, rows = device.type == "cuda", list[dict[str, Any]]()
     cases = [(size, sparsity) for sparsity in sparsities for size in layers or (OPT_LAYERS if gpu else [(512, 512)])]
     with progress("Measuring", len(cases)) as bar, explaining_out_of_memory("Choose a smaller --size or --tokens."):

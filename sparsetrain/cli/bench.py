@@ -82,9 +82,13 @@ def decode(
         str | None, typer.Option(help="Random weights: 13b, 7b, 1.5b or tiny. [default: 13b on a GPU, tiny on a CPU]")
     ] = None,
     sparsity: Annotated[float | None, typer.Option(help="Of a shape's weights. [default: 0.5, but for 1.5b]")] = None,
+    activation_sparsity: Annotated[
+        float | None,
+        typer.Option(help="Gives a shape thresholds. It is then pruned only with --sparsity."),
+    ] = None,
     nonzeros: Annotated[float | None, typer.Option(help="Makes a shape a ReLU model. [default: 30 for 1.5b]")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="In place of a shape's own number.")] = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="[default: 16 for 13b and 7b, 2 for tiny, else 1]")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="[default: 1, but 16 for 13b or 7b only pruned]")] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
     new_tokens: Annotated[int, typer.Option(min=2)] = 256,
     rounds: Annotated[int, typer.Option(min=1, help="Of each side. The median counts.")] = 3,
@@ -99,7 +103,7 @@ def decode(
     from sparsetrain.training.serving import placement
 
     place, precision = placement(device, dtype)
-    subject = choose_subject(source, shape, layers, sparsity, nonzeros, place)
+    subject = choose_subject(source, shape, layers, sparsity, nonzeros, activation_sparsity, place)
     batch = batch or (1 if isinstance(subject, str) else subject.shape.batch)
     work = Work(batch, prompt_tokens, new_tokens, rounds, place.type == "cuda" if compile is None else compile)
     bench_decode(subject, work, place, precision).show(as_json)
@@ -123,6 +127,29 @@ def spmm(
     dtype = usual_dtype(dtype)
     layers = [problem.shape for problem in parse_problems("a layer", size, dtype)]
     bench_spmm(layers, sparsity or [0.5, 0.7], tokens or [8, 16, 32], dtype, fastest_device(), seconds).show(as_json)
+
+
+@app.command()
+def spmspv(
+    size: Annotated[
+        list[str] | None, typer.Option(help="OUTPUTSxINPUTS. Repeatable. [default: 5120x13824 both ways on a GPU]")
+    ] = None,
+    sparsity: Annotated[list[float] | None, typer.Option(help="Repeatable. [default: 0.5 and 0.7]")] = None,
+    activation_sparsity: Annotated[
+        list[float] | None, typer.Option(help="Repeatable. [default: that of the weights]")
+    ] = None,
+    dtype: Dtype = None,
+    seconds: Seconds = 0.02,
+    as_json: AsJson = False,
+) -> None:
+    """Time one token's product under a threshold, in each format, beside cuBLAS, and check its results."""
+    from sparsetrain.bench.spmspv import bench_spmspv
+    from sparsetrain.common.devices import fastest_device
+
+    dtype = usual_dtype(dtype)
+    layers = [problem.shape for problem in parse_problems("a layer", size, dtype)]
+    points = [(zeros, silent) for zeros in sparsity or [0.5, 0.7] for silent in activation_sparsity or [zeros]]
+    bench_spmspv(layers, points, dtype, fastest_device(), seconds).show(as_json)
 
 
 @app.command()

@@ -22,6 +22,7 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     ignore_end: Annotated[bool, typer.Option("--ignore-end", help="Go on after an end token.")] = False,
     pack: Annotated[bool | None, typer.Option(help="--no-pack runs dense. [default: where it is faster]")] = None,
+    thresholds: Annotated[bool, typer.Option(help="Apply the model's activation thresholds to the new tokens.")] = True,
     compile: Compile = None,
     device: Device = "auto",
     dtype: Precision = "auto",
@@ -40,6 +41,7 @@ def generate(
 
     live = len(prompt) == 1 and not as_json
     options = {"ignore_end": ignore_end, "compiled": compile, "stream": (lambda _, text: write(text)) if live else None}
+    options["thresholds"] = thresholds
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
         result = generate_with(
             source, prompt, max_new_tokens, sampling, None, device=device, dtype=dtype, packed=pack, **options

@@ -1,6 +1,7 @@
 """Sparse formats, with packing and unpacking in plain torch."""
 
+from sparsetrain.formats.rlc_csc import RlcCsc
 from sparsetrain.formats.three_layer import ThreeLayer
 from sparsetrain.formats.twell import TwELL
 
-__all__ = ["ThreeLayer", "TwELL"]
+__all__ = ["RlcCsc", "ThreeLayer", "TwELL"]

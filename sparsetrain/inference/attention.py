@@ -13,26 +13,15 @@ from sparsetrain.ops.operators import operator
 
 ONE_QUERY = "sparsetrain_one_query"
 
-_PROGRAMS, _LEAST_SPAN = 256, 1024  # a long cache is cut into spans until there is work for every multiprocessor
 _WIDEST, _LARGEST_GROUP = 256, 64
 
 
-def _empty(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    batch, shared, length, width = keys.shape
-    spans = max(min(_PROGRAMS // (batch * shared), length // _LEAST_SPAN), 1)
-    rows = spans, batch, query.shape[1]
-    out = query.new_empty(*rows, width, dtype=query.dtype if spans == 1 else torch.float32)
-    return out, query.new_empty(rows, dtype=torch.float32)
-
-
-@operator("attend_one_query", _empty)
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+@operator("attend_one_query", lambda query, keys, values, mask, scale: query.new_empty(query[:, :, 0].shape))
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     from sparsetrain.kernels.attend import attend
 
-    out, sums = _empty(query, keys, values, mask, scale)
     with devices.running_on(query):
-        attend(query.contiguous(), keys.contiguous(), values.contiguous(), mask.contiguous(), scale, out, sums)
-    return out, sums
+        return attend(query.contiguous(), keys.contiguous(), values.contiguous(), mask.contiguous(), scale)
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -55,9 +44,7 @@ def one_query_attention(
     ):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = width**-0.5 if options.get("scaling") is None else float(options["scaling"])
-    out, sums = _attend(query, key, value, attention_mask[:, 0, 0], scale)
-    joined = out[0] if len(out) == 1 else (out * sums.softmax(0)[..., None]).sum(0).to(query.dtype)
-    return joined[:, None], None
+    return _attend(query, key, value, attention_mask[:, 0, 0], scale)[:, None], None
 
 
 AttentionInterface.register(ONE_QUERY, one_query_attention)

@@ -13,7 +13,7 @@ from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import FallbackWarning, first_line
 from sparsetrain.common.graphs import Inputs, replayed, require_no_waiting
 from sparsetrain.inference.cache import DecodingCache, plain_depth
-from sparsetrain.inference.step_model import in_eval_mode, step_model
+from sparsetrain.inference.step_model import StepModel, in_eval_mode, step_model
 
 Choose = Callable[[Tensor], Tensor]
 """From logits [batch, vocabulary] to tokens [batch], on the device."""
@@ -35,9 +35,9 @@ def _reason(error: Exception) -> str:
     return (first_line(error) or type(error).__name__).rstrip(".")
 
 
-def _obstacle(model: Any) -> str | None:
+def _obstacle(model: Any, depth: int) -> str | None:
     text = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False) or not plain_depth(model):
+    if getattr(model, "_is_stateful", False) or not depth:
         return "its cache does more than keep keys and values"
     if not model._supports_attention_backend or "position_ids" not in inspect.signature(model.forward).parameters:
         return f"{type(model).__name__} has an attention of its own"
@@ -65,14 +65,19 @@ def _fetching(tokens: Tensor) -> Callable[[], list[int]]:
 
 
 class Decoder:
-    """For batches of `batch` prompts, padded on the left, that grow to at most `length` tokens."""
+    """For batches of `batch` prompts, padded on the left, that grow to at most `length` tokens.
 
-    _stepper: Any
+    `thresholds` apply to the steps, and not to the prompts.
+    """
+
+    _stepper: StepModel
     _replay: Callable[[Inputs], Tensor] | None = None
 
     @torch.no_grad()
-    def __init__(self, model: Any, batch: int, length: int, compiled: bool) -> None:
-        self._model, self.compiled = in_eval_mode(model), False
+    def __init__(
+        self, model: Any, batch: int, length: int, compiled: bool, thresholds: dict[str, float] | None = None
+    ) -> None:
+        self._model, self.compiled, thresholds = in_eval_mode(model), False, thresholds or {}
         taken = inspect.signature(model.forward).parameters
         self._options: dict[str, Any] = {"use_cache": True} | (
             {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
@@ -82,18 +87,19 @@ class Decoder:
         self._padding = torch.zeros(batch, 1, dtype=torch.long, device=device)
         self._example = {"tokens": torch.zeros(batch, dtype=torch.long, device=device)}
         try:
-            if obstacle := _obstacle(model):
+            depth = plain_depth(model) or 0
+            if obstacle := _obstacle(model, depth):
                 raise NotStatic(obstacle)
-            self._cache = DecodingCache(plain_depth(model) or 0, length, device)
+            self._cache = DecodingCache(depth, length, device)
             self._options["cache" if "cache" in taken else "past_key_values"] = self._cache  # renamed after 5.17
-            self.prefill(self._example["tokens"][:, None], self._visible[:, :1].long())
-            self._try(step_model(model, self._cache, compiled=False))
+            self._read_prompts(self._example["tokens"][:, None], self._visible[:, :1].long())
+            self._try(step_model(model, self._cache, False, thresholds))
         except Exception as error:
             raise NotStatic(_reason(error)) from error
         plain = self._stepper
         if compiled:
             with self._or_else("run uncompiled"), torch._dynamo.config.patch(recompile_limit=_COMPILED_GRAPHS):
-                self._try(step_model(model, self._cache, compiled=True))
+                self._try(step_model(model, self._cache, True, thresholds))
                 self.compiled = True
         self._stepper = self._stepper if self.compiled else plain
         if device.type == "cuda":
@@ -113,14 +119,14 @@ class Decoder:
         except Exception as error:  # from the compiler, the driver, or the model's own code
             warnings.warn(f"Decoding steps {outcome}: {_reason(error)}.", FallbackWarning, stacklevel=1)
 
-    def _try(self, stepper: Any) -> None:
+    def _try(self, stepper: StepModel) -> None:
         self._stepper = stepper
         self._cache.end_prompt(1)
         self._step(self._example)
 
     def _step(self, inputs: Inputs) -> Tensor:
         """What the graph holds."""
-        logits = self._stepper(
+        logits = self._stepper.twin(
             input_ids=inputs["tokens"][:, None],
             attention_mask=self._visible,
             position_ids=self._cache.position - self._padding,
@@ -132,6 +138,10 @@ class Decoder:
     @torch.no_grad()
     def prefill(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Start again from these prompts, and return the logits of their next tokens."""
+        self._stepper.thresholds.start_counting()
+        return self._read_prompts(ids, mask)
+
+    def _read_prompts(self, ids: Tensor, mask: Tensor) -> Tensor:
         self._visible.fill_(True)[:, : ids.shape[1]] = mask != 0
         self._padding.copy_((mask == 0).sum(1, keepdim=True))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
@@ -156,6 +166,10 @@ class Decoder:
                 return
             if left and not self.graphed:
                 logits = self.step(tokens)
+
+    def activation_sparsity(self) -> float | None:
+        """In the steps since the last prompts."""
+        return self._stepper.thresholds.sparsity()
 
     def __str__(self) -> str:
         parts = {"static cache": True, "compiled blocks": self.compiled, "CUDA graph": self.graphed}

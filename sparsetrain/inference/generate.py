@@ -15,6 +15,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
 from sparsetrain.inference.continuation import Continuation
 from sparsetrain.inference.request import Request, Sampling
+from sparsetrain.inference.step_thresholds import thresholds_of
 from sparsetrain.inference.stock_decoder import make_decoder
 from sparsetrain.models.packing import describe_layers
 
@@ -37,6 +38,8 @@ class Generation:
     """Such as `static cache, compiled blocks, CUDA graph`."""
     kernels: dict[str, str]
     """What computed each layer in a decoding step."""
+    activation_sparsity: float | None = None
+    """The share of the thresholded layers' weights that met a zero in those steps. None without thresholds."""
 
     def __str__(self) -> str:
         """The report, without the texts."""
@@ -45,6 +48,8 @@ class Generation:
             layers[kernel].append(name.rpartition(".")[2])
         lines = [f"{len(names):4} × {kernel} [{', '.join(dict.fromkeys(names))}]" for kernel, names in layers.items()]
         speed = f", then {self.tokens_per_s:,.1f} tokens/s" if self.tokens_per_s else ""
+        if self.activation_sparsity is not None:
+            lines.append(f"The thresholds reached an activation sparsity of {self.activation_sparsity:.1%}.")
         total = sum(map(len, self.tokens))
         return "\n".join(
             [f"{total:,} new token(s): prefill {self.prefill_seconds:.3f} s{speed} ({self.loop}).", *lines]
@@ -67,9 +72,11 @@ def continue_prompts(
     ignore_end: bool,
     compiled: bool | None,
     stream: Stream | None,
+    thresholds: bool,
 ) -> Generation:
     ids, mask = request.padded(model.device)
-    decoder = make_decoder(model, len(ids), ids.shape[1] + request.new_tokens, compiled)
+    applied = thresholds_of(model) if thresholds else {}
+    decoder = make_decoder(model, len(ids), ids.shape[1] + request.new_tokens, compiled, applied)
     ends = set() if ignore_end else end_tokens(model, tokenizer)
     rows = [
         Continuation(tokenizer, prompt, ends, None if stream is None else partial(stream, index))
@@ -101,5 +108,6 @@ def continue_prompts(
         prefill_seconds=times[1] - times[0],
         tokens_per_s=later / (times[-1] - times[1]) if later else None,
         loop=str(decoder),
-        kernels=describe_layers(model, len(ids)),
+        kernels=describe_layers(model, len(ids), applied),
+        activation_sparsity=decoder.activation_sparsity(),
     )

@@ -1,7 +1,7 @@
 """The model as a decoding step runs it: a twin that shares every tensor, so that the user's model stays as it is."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -9,8 +9,14 @@ from transformers import Cache, PreTrainedConfig
 
 from sparsetrain.inference.attention import ONE_QUERY, has_kernel
 from sparsetrain.inference.cache import BlockCache, DecodingCache
+from sparsetrain.inference.step_thresholds import StepThresholds
 from sparsetrain.models.joint import JointPart
 from sparsetrain.models.streamed import find_blocks
+
+
+class StepModel(NamedTuple):
+    twin: Any
+    thresholds: StepThresholds
 
 
 def _twin(module: Any, made: dict[int, Any], attention: bool) -> Any:
@@ -56,9 +62,10 @@ def _compile_blocks(twin: nn.Module, cache: DecodingCache) -> None:
         compile_block(block, BlockCache(cache.layers[index]))
 
 
-def step_model(model: Any, cache: DecodingCache, compiled: bool) -> Any:
+def step_model(model: Any, cache: DecodingCache, compiled: bool, thresholds: dict[str, float]) -> StepModel:
     """If `compiled`, blocks that are alike share one compiled graph."""
     twin = _twin(model, {}, attention=has_kernel(model.device, model.dtype))
+    applied = StepThresholds(twin, thresholds)
     if compiled:
         _compile_blocks(twin, cache)
-    return twin
+    return StepModel(twin, applied)

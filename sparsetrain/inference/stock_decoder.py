@@ -1,5 +1,6 @@
 """`model.generate` with the interface of a `Decoder`, for models that cannot have one."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -10,37 +11,47 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.inference.decoder import Choose, Decoder, NotStatic, Take
 from sparsetrain.inference.step_model import in_eval_mode
+from sparsetrain.models.thresholding import Tally, applying
 
 
 class StockDecoder:
-    def __init__(self, model: Any) -> None:
-        self._model = in_eval_mode(model)
+    def __init__(self, model: Any, thresholds: dict[str, float]) -> None:
+        self._model, self._thresholds, self._tally = in_eval_mode(model), thresholds, Tally()
         self._model.generation_config = GenerationConfig()  # the model's own may ask for penalties or beams
 
     def run(self, ids: Tensor, mask: Tensor, count: int, choose: Choose, take: Take) -> None:
         def only_the_chosen(so_far: Tensor, logits: Tensor) -> Tensor:
+            if so_far.shape == ids.shape:  # the prompts have been read
+                hooks.enter_context(applying(self._model, self._thresholds, self._tally))
             return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
 
         def stop(so_far: Tensor, scores: Tensor, **more: Any) -> Tensor:
             return so_far.new_full((len(so_far),), take(so_far[:, -1].tolist()), dtype=torch.bool)
 
-        self._model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=count,
-            logits_processor=LogitsProcessorList([only_the_chosen]),
-            stopping_criteria=StoppingCriteriaList([stop]),
-        )
+        self._tally = Tally()
+        with contextlib.ExitStack() as hooks:
+            self._model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=count,
+                logits_processor=LogitsProcessorList([only_the_chosen]),
+                stopping_criteria=StoppingCriteriaList([stop]),
+            )
+
+    def activation_sparsity(self) -> float | None:
+        return self._tally.sparsity
 
     def __str__(self) -> str:
         return "transformers' own loop"
 
 
-def make_decoder(model: Any, batch: int, length: int, compiled: bool | None) -> Decoder | StockDecoder:
+def make_decoder(
+    model: Any, batch: int, length: int, compiled: bool | None, thresholds: dict[str, float]
+) -> Decoder | StockDecoder:
     """By default blocks are compiled on a GPU."""
     try:
-        return Decoder(model, batch, length, model.device.type == "cuda" if compiled is None else compiled)
+        return Decoder(model, batch, length, model.device.type == "cuda" if compiled is None else compiled, thresholds)
     except NotStatic as error:
         message = f"Decoding without a static cache or a CUDA graph: {error}."
     warnings.warn(message, FallbackWarning, stacklevel=2)
-    return StockDecoder(model)
+    return StockDecoder(model, thresholds)

@@ -20,7 +20,6 @@ from sparsetrain.common.errors import FallbackWarning
 
 Defines = tuple[tuple[str, int], ...]
 
-_HEADERS = ("hopper.cuh", "layouts.cuh", "tiles.cuh", "blocks.cuh", "sparse_cores.cuh", "three_layer.cuh")
 _SHARED_BYTES = (4 * 48 + 1) * 1024  # the ring of tiles.cuh, and room to align it
 _OPTIONS = ("--std=c++17", "--generate-line-info")
 _HOPPER = "sm_90a"
@@ -73,12 +72,17 @@ def _source(file: str) -> bytes:
     return (resources.files("sparsetrain.csrc") / file).read_bytes()
 
 
+@functools.cache
+def _headers() -> list[str]:
+    return sorted(file.name for file in resources.files("sparsetrain.csrc").iterdir() if file.name.endswith(".cuh"))
+
+
 def compile_source(name: str, defines: Defines, target: str = _HOPPER) -> tuple[bytes, str]:
     """Return the machine code of `name`.cu, and the compiler's report on its registers and memory."""
     nvrtc, switches = _library("nvrtc"), [f"-D{key}={value}" for key, value in defines]
     options = [*_OPTIONS, f"--gpu-architecture={target}", "--ptxas-options=-v", *switches]
-    file, headers = f"{name}.cu", ([*map(_source, _HEADERS)], [*map(str.encode, _HEADERS)])
-    program = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), len(_HEADERS), *headers))
+    file, headers = f"{name}.cu", ([*map(_source, _headers())], [*map(str.encode, _headers())])
+    program = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), len(_headers()), *headers))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         _checked(nvrtc.nvrtcGetProgramLog(program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))))
@@ -94,7 +98,7 @@ def _machine_code(name: str, defines: Defines, target: str = _HOPPER) -> bytes:
     def build(folder: Path) -> None:
         (folder / "kernel.cubin").write_bytes(compile_source(name, defines, target)[0])
 
-    sources = [_source(file).decode() for file in (f"{name}.cu", *_HEADERS)]
+    sources = [_source(file).decode() for file in (f"{name}.cu", *_headers())]
     key = digest(sources, _OPTIONS, defines, target, _checked(_library("nvrtc").nvrtcVersion()))
     try:
         return (Cache().folder("kernels", key, build) / "kernel.cubin").read_bytes()

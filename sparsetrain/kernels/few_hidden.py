@@ -22,7 +22,7 @@ class Tuning(NamedTuple):
     several: Tiles
 
 
-TUNING = Tuning(one=Tiles(4, 2048, 4, 1), several=Tiles(32, 256, 4, 4))
+TUNING = Tuning(one=Tiles(1, 2048, 4, 1), several=Tiles(32, 256, 4, 4))
 
 
 @triton.jit

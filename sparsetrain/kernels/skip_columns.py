@@ -40,7 +40,7 @@ class Tuning(NamedTuple):
     several: Rounds
 
 
-TUNING = Tuning(one=Rounds(16, 256, 4, 16, 1), several=Rounds(16, 256, 1, 4, 5))
+TUNING = Tuning(one=Rounds(32, 256, 3, 16, 1), several=Rounds(16, 256, 1, 4, 5))
 
 
 @functools.cache

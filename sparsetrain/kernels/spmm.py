@@ -46,7 +46,7 @@ def _one_pass(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) -> 
     strips, sizes, switches = -(-tile_count(rows) // shape.BANDS), (tokens, rows, columns), shape._asdict()
     blocks = min(multiprocessors(x.device), strips * -(-tile_count(columns) // shape.DEPTHS))
     slots = x.new_empty(blocks + strips - 1, tokens, shape.BANDS * SIDE, dtype=torch.float32)
-    cuda.launch("spmm", x, blocks, x, *weight._tensors(), slots, *sizes, shared=shape.shared, **switches)
+    cuda.launch("spmm", x, blocks, x, *weight._tensors(), slots, *sizes, shared=shape.shared, early=True, **switches)
     adders = -(-y.numel() // _ADDED_BY_A_BLOCK)
     cuda.launch("spmm.add_slots", x, adders, slots, bias, y, *sizes, blocks, shared=0, early=True, **switches)
 

@@ -1,19 +1,22 @@
-"""Arrange a `transformers` model for decoding: pack what is pruned, and skip what a ReLU silences."""
+"""Arrange a `transformers` model for decoding: pack what is pruned, and skip what a ReLU or a threshold silences."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from sparsetrain.atlas.formats import DENSE, RLC_CSC, THREE_LAYER
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.progress import progress
-from sparsetrain.formats import ThreeLayer
+from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.models.joint import Joint, JointPart
 from sparsetrain.models.packing_plan import (
     LEAST_ZEROS,
     Plan,
+    choose_form,
     holds_matrices,
     is_hooked,
     is_packed,
@@ -26,13 +29,15 @@ from sparsetrain.models.patching import relu_blocks
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.nn.report import PatchReport, explain
+from sparsetrain.nn.thresholded import ColumnLinear
 
-TOO_SMALL = "it is too small to gain from packing"
+NO_GAIN = "it is too small to gain from packing, or the batch too large"
+_USUAL_BATCH = 16  # of a model without thresholds
 _UNPRUNED = "it is not pruned"
 _REASONS = "_sparsetrain_left_dense"  # an attribute of the model
 
 
-class PackedConv1D(PackedLinear):
+class _SavedAsConv1D(nn.Module):
     """GPT-2's checkpoints hold a weight as [inputs, outputs]."""
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -40,21 +45,32 @@ class PackedConv1D(PackedLinear):
         destination[f"{prefix}weight"] = destination[f"{prefix}weight"].T.contiguous()
 
 
-def _dense(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], len(weight), bias is not None, "meta")
-    layer.weight = nn.Parameter(weight, False)
+class PackedConv1D(_SavedAsConv1D, PackedLinear):
+    pass
+
+
+class ColumnConv1D(_SavedAsConv1D, ColumnLinear):
+    pass
+
+
+def _product(weight: Tensor, bias: Tensor | None, form: str, conv: bool) -> nn.Module:
+    if form in (THREE_LAYER, RLC_CSC):
+        packed = ThreeLayer.from_dense(weight) if form == THREE_LAYER else RlcCsc.from_dense(weight)
+        return (PackedConv1D if conv else PackedLinear)(packed, bias)
+    kind = nn.Linear if form == DENSE else ColumnConv1D if conv else ColumnLinear
+    layer = kind(weight.shape[1], len(weight), bias is not None, "meta")
+    layer.weight = nn.Parameter(weight if form == DENSE else weight.T.contiguous().T, False)
     if bias is not None:
         layer.bias = nn.Parameter(bias, False)
     return layer
 
 
-def _replace(model: nn.Module, names: list[str], packed: bool, device: torch.device | None) -> None:
+def _replace(model: nn.Module, names: list[str], form: str, device: torch.device | None) -> None:
     """Only these layers are ever dense on `device`."""
     layers: list[Any] = [model.get_submodule(name) for name in names]
     weight = torch.cat([matrix(layer).to(device) for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach().to(device) for layer in layers])
-    kind = PackedConv1D if isinstance(layers[0], Conv1D) else PackedLinear
-    product = kind(ThreeLayer.from_dense(weight), bias) if packed else _dense(weight, bias)
+    product = _product(weight, bias, form, isinstance(layers[0], Conv1D))
     if len(names) == 1:
         model.set_submodule(names[0], product)
         return
@@ -67,13 +83,14 @@ def _split(model: nn.Module, plan: Plan, pruned: set[str]) -> tuple[dict[str, An
     """Return the ReLU blocks that will skip what is silent, and the layers that are in none of them.
 
     A gated block then reads one matrix of its three, which is less than all three packed. Without a gate, a pruned
-    block reads about as much either way, so it is packed.
+    block reads about as much either way, so it is packed. A `SparseFFN` applies no threshold.
     """
     names = {layer: name for name, layer in model.named_modules()}
     sites, free = {}, list(plan.zeros)
     for name, site in relu_blocks(model).items():
         inner = {names[layer] for layer in site.linears if layer is not None}
         gains = site.linears[0] is not None or not inner & pruned
+        gains &= not any(plan.thresholds.get(layer) for layer in inner)
         if gains and inner <= plan.zeros.keys() and (site.inline or not is_hooked(site.module)):
             sites[name], free = site, [other for other in free if other not in inner]
     return sites, free
@@ -81,7 +98,7 @@ def _split(model: nn.Module, plan: Plan, pruned: set[str]) -> tuple[dict[str, An
 
 def require_something_to_skip(model: nn.Module, plan: Plan | None = None) -> None:
     plan = plan or make_plan(model)
-    if any(map(plan.is_pruned, plan.zeros)) or _split(model, plan, set())[0] or is_packed(model):
+    if any(map(plan.is_pruned, plan.zeros)) or _split(model, plan, set())[0] or is_packed(model) or plan.thresholds:
         return
     what = getattr(model, "name_or_path", "") or type(model).__name__
     if not plan.zeros:
@@ -112,47 +129,50 @@ def arrange(
     device: torch.device | None,
     *,
     dense_because: str | None = None,
-    least_weights: int = 0,
+    only_gains: bool = False,
+    batch: int | None = None,
+    thresholds: bool = True,
     relu: bool = True,
     insist: bool = False,
 ) -> PatchReport:
     """Layers that read the same input come to share a product, whether they are packed or not.
 
-    `dense_because` is a reason to pack nothing. A product of fewer than `least_weights` stays dense.
+    `dense_because` is a reason to pack nothing. With `only_gains`, a product is packed only where that is faster.
+    `batch` is the one to expect. Without `thresholds`, the model's own play no part.
     `insist` refuses a model with nothing to skip.
     """
-    plan = make_plan(model)
+    plan = make_plan(model, thresholds)
+    batch = batch or (1 if plan.thresholds else _USUAL_BATCH)
     if insist:
         require_something_to_skip(model, plan)
     pruned = set() if dense_because else {name for name in plan.zeros if plan.is_pruned(name)}
     sites, free = _split(model, plan, pruned) if relu else ({}, list(plan.zeros))
-    groups = products(model, free, pruned)
+    forms, groups = dict[str, str](), products(model, plan, free)
     for group in groups:
-        if sum(matrix(model.get_submodule(name)).numel() for name in group) < least_weights:
-            pruned -= set(group)
-    groups = [group for group in groups if len(group) > 1 or group[0] in pruned]
+        forms |= dict.fromkeys(group, DENSE if dense_because else choose_form(model, plan, group, batch, only_gains))
+    groups = [group for group in groups if len(group) > 1 or forms[group[0]] != DENSE]
     if groups:  # before it could have overwritten anything
         model.register_load_state_dict_pre_hook(_refuse_weights)
     with progress("Packing", len(groups)) as bar:
         for done, group in enumerate(groups):
             bar.update(done)
-            _replace(model, group, group[0] in pruned, device)
+            _replace(model, group, forms[group[0]], device)
     for site in sites.values():
         site.replace(Padding(nn.Module(), []))  # no controller counts the padding
     model.to(device).eval().requires_grad_(False)
     for block in model.modules():
         if isinstance(block, SparseFFN) and not block.silu_share and relu:
             block.prepare_for_decoding()
-    why_pruned = dense_because or TOO_SMALL
-    skipped = {name: why_pruned if plan.is_pruned(name) else _UNPRUNED for name in free if name not in pruned}
+    why_pruned = dense_because or NO_GAIN
+    skipped = {name: why_pruned if plan.is_pruned(name) else _UNPRUNED for name in free if forms[name] == DENSE}
     skipped |= plan.obstacles
     setattr(model, _REASONS, getattr(model, _REASONS, {}) | skipped)
     return PatchReport(
-        [*(name for name in free if name in pruned), *sites], skipped, "layers", _note(model, len(sites))
+        [*(name for name in free if forms[name] != DENSE), *sites], skipped, "layers", _note(model, len(sites))
     )
 
 
-def describe_layers(model: nn.Module, tokens: int) -> dict[str, str]:
+def describe_layers(model: nn.Module, tokens: int, thresholded: Collection[str] = ()) -> dict[str, str]:
     """What computes each layer, or each sparse block, in a step of this many tokens."""
     reasons, found = getattr(model, _REASONS, {}), {}
     inner: set[nn.Module | None] = set()
@@ -165,8 +185,10 @@ def describe_layers(model: nn.Module, tokens: int) -> dict[str, str]:
         product = module.joint.product if isinstance(module, JointPart) else module
         if module in inner:
             continue
-        if isinstance(product, PackedLinear | SparseFFN):
+        if isinstance(product, PackedLinear | SparseFFN) or (isinstance(product, ColumnLinear) and name in thresholded):
             found[name] = product.describe(tokens)
+        elif isinstance(product, ColumnLinear):
+            found[name] = "dense: its threshold is turned off"
         elif holds_matrices(product):
             found[name] = f"dense: {reasons.get(name, 'the model is not packed')}"
     return found

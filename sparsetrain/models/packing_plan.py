@@ -1,4 +1,4 @@
-"""Which of a model's matrices can be packed, which gain from it, and which can share a product."""
+"""Which of a model's matrices can be packed, which can share a product, and the form in which each is fastest."""
 
 import dis
 import inspect
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from sparsetrain.atlas.formats import BY_COLUMN, DENSE, RLC_CSC, THREE_LAYER, Use, fastest_form
+from sparsetrain.formats.rlc_csc import UNIT
 from sparsetrain.models.joint import JointPart
 from sparsetrain.models.streamed import find_blocks
+from sparsetrain.models.thresholds import calibrated_sparsity, read_thresholds
 from sparsetrain.nn import FmmLinear, SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
 
@@ -26,6 +29,9 @@ class Plan(NamedTuple):
     """Their share in each layer that another module could replace."""
     obstacles: dict[str, str]
     """Why none could replace each other layer."""
+    thresholds: dict[str, float]
+    input_density: float
+    """Of the layers that have a threshold."""
 
     def is_pruned(self, name: str) -> bool:
         return self.zeros.get(name, 0.0) >= LEAST_ZEROS
@@ -67,9 +73,10 @@ def _obstacle(layer: Any, name: str, read: set[str], uses: Counter[int]) -> str 
     return "its weight is tied to another layer's" if uses[id(layer.weight)] > 1 else None
 
 
-def make_plan(model: nn.Module) -> Plan:
+def make_plan(model: Any, thresholds: bool = True) -> Plan:
     """Layers that were swapped earlier are in neither part."""
-    plan, prefix = Plan({}, {}), find_blocks(model)[0]
+    applied = (read_thresholds(model.config), 1 - calibrated_sparsity(model.config)) if thresholds else ({}, 1.0)
+    plan, prefix = Plan({}, {}, *applied), find_blocks(model)[0]
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     read = {name for kind in {type(module) for module in model.modules()} for name in _weights_read_by(kind)}
     done = {inner for part in model.modules() if isinstance(part, JointPart) for inner in part.modules()}
@@ -91,12 +98,13 @@ def is_packed(model: nn.Module) -> bool:
     return any(isinstance(module, PackedLinear | SparseFFN) for module in model.modules())
 
 
-def products(model: nn.Module, names: list[str], packed: set[str]) -> list[list[str]]:
-    """Group the layers. Siblings share a product if they are alike, and all or none of them are to be packed."""
+def products(model: nn.Module, plan: Plan, names: list[str]) -> list[list[str]]:
+    """Group the layers. Siblings share a product if they are alike, have one threshold, and are all or none pruned."""
 
     def kind(name: str) -> object:
         layer: Any = model.get_submodule(name)
-        return name in packed, matrix(layer).shape[1], layer.weight.dtype, layer.weight.device, layer.bias is None
+        alike = matrix(layer).shape[1], layer.weight.dtype, layer.weight.device, layer.bias is None
+        return plan.is_pruned(name), plan.thresholds.get(name), alike
 
     groups, left = [], dict.fromkeys(names)
     for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
@@ -107,3 +115,14 @@ def products(model: nn.Module, names: list[str], packed: set[str]) -> list[list[
                 for name in group:
                     del left[name]
     return groups + [[name] for name in left]
+
+
+def choose_form(model: nn.Module, plan: Plan, group: list[str], batch: int, only_gains: bool) -> str:
+    """A pruned product is packed even where dense is faster, unless `only_gains`."""
+    weights = [matrix(model.get_submodule(name)) for name in group]
+    size, skips = sum(weight.numel() for weight in weights), group[0] in plan.thresholds
+    zeros = sum(weight.numel() * plan.zeros[name] for name, weight in zip(group, weights, strict=True))
+    forms = [DENSE, BY_COLUMN] if skips and not sum(map(len, weights)) % UNIT else [DENSE]
+    if plan.is_pruned(group[0]):
+        forms = [*(forms if only_gains else []), THREE_LAYER, RLC_CSC]
+    return fastest_form(forms, Use(size, 1 - zeros / size, plan.input_density if skips else 1.0, batch))

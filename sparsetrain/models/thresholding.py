@@ -6,21 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sparsetrain.nn import SparseFFN
-
-
-@functools.lru_cache(maxsize=4096)
-def _rounded_down(threshold: float, dtype: torch.dtype) -> float:
-    """A comparison would round the threshold to the nearest value of the input's type, which may lie above it."""
-    nearest = torch.tensor(threshold, dtype=torch.float64, device="cpu").to(dtype)
-    return float(nearest.nextafter(torch.zeros_like(nearest)) if float(nearest) > threshold else nearest)
-
-
-def thresholded(x: Tensor, threshold: float) -> Tensor:
-    return x.masked_fill(x.abs() <= _rounded_down(threshold, x.dtype), 0)
+from sparsetrain.ops.thresholds import thresholded
 
 
 @dataclass

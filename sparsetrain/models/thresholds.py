@@ -42,6 +42,14 @@ def read_thresholds(config: PreTrainedConfig) -> dict[str, float]:
     return _checked(record.get("layers"), f"{_WHAT} is damaged")
 
 
+def calibrated_sparsity(config: PreTrainedConfig) -> float:
+    """The share of zeros that the thresholds were chosen for. 0 if there are none."""
+    sparsity = getattr(config, KEY).get("sparsity") if read_thresholds(config) else 0.0
+    if not (_is_magnitude(sparsity) and sparsity <= 1):
+        raise UserError(f"{_WHAT} is damaged: its sparsity must be a number from 0 to 1, not {sparsity!r}.")
+    return float(sparsity)
+
+
 def store_thresholds(config: PreTrainedConfig, thresholds: Mapping[str, float], sparsity: float) -> None:
     """Replace the config's thresholds. `sparsity` is the share of zeros that they were calibrated for."""
     layers = _checked(thresholds, f"Cannot store {KEY}")

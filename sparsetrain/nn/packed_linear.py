@@ -6,37 +6,42 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from sparsetrain.formats import ThreeLayer
-from sparsetrain.ops.spmm import chosen_path, expanded, spmm
+from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.ops.packed import expanded
+from sparsetrain.ops.spmm import chosen_path as spmm_path
+from sparsetrain.ops.spmm import spmm
+from sparsetrain.ops.spmspv import chosen_path as spmspv_path
+from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
 
-_KERNELS = {
-    "sparse": "spmm on sparse tensor cores",
-    "expand": "expanded for cuBLAS",
-    "torch": "unpacked in plain torch",
-}
+_SLOWER_PATHS = {"expand": "expanded for cuBLAS", "torch": "unpacked in plain torch"}
+_NO_THRESHOLD = host_threshold(0.0)
 
 
 class PackedLinear(nn.Module):
     """Its state dict is that of `nn.Linear`, with the weight written out on the host. It loads none."""
 
-    def __init__(self, weight: ThreeLayer, bias: Tensor | None) -> None:
+    def __init__(self, weight: ThreeLayer | RlcCsc, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
         self._keep(weight)
 
-    def _keep(self, weight: ThreeLayer) -> None:
+    def _keep(self, weight: ThreeLayer | RlcCsc) -> None:
         """Not in buffers, whose lengths `torch.compile` would fix, so that each layer needed a graph of its own."""
         self.packed = weight
-        for ragged in (weight._distances, weight._residual):
+        for ragged in weight._tensors()[2:4] if isinstance(weight, ThreeLayer) else weight._tensors()[:2]:
             torch._dynamo.decorators.mark_unbacked(ragged, 0)
 
     def forward(self, input: Tensor) -> Tensor:
-        return spmm(input, self.packed, self.bias)
+        if isinstance(self.packed, ThreeLayer):
+            return spmm(input, self.packed, self.bias)
+        return tallied_spmspv(input, self.packed, _NO_THRESHOLD, self.bias, None)
 
     def describe(self, tokens: int) -> str:
         """What multiplies so many tokens."""
-        return _KERNELS[chosen_path(self.packed, tokens)]
+        if isinstance(self.packed, ThreeLayer):
+            return _SLOWER_PATHS.get(spmm_path(self.packed, tokens), "spmm on sparse tensor cores")
+        return _SLOWER_PATHS.get(spmspv_path(self.packed, tokens), "spmspv on RLC-CSC")
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -44,8 +49,8 @@ class PackedLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The residual holds its values as bits, so a change of type packs anew."""
         old = self.packed
-        new = ThreeLayer._of([fn(tensor) for tensor in old._tensors()], *old.shape)
-        self._keep(new if new.dtype == old.dtype else ThreeLayer.from_dense(fn(expanded(old))))
+        new = old._of([fn(tensor) for tensor in old._tensors()], *old.shape)
+        self._keep(new if new.dtype == old.dtype else old.from_dense(fn(expanded(old))))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

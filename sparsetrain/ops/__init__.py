@@ -5,5 +5,6 @@ from sparsetrain.ops.ffn.function import sparse_ffn
 from sparsetrain.ops.gram import gram
 from sparsetrain.ops.matmul import matmul
 from sparsetrain.ops.spmm import spmm
+from sparsetrain.ops.spmspv import spmspv
 
-__all__ = ["FfnOutput", "gram", "matmul", "sparse_ffn", "spmm"]
+__all__ = ["FfnOutput", "gram", "matmul", "sparse_ffn", "spmm", "spmspv"]

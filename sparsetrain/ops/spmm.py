@@ -1,6 +1,5 @@
 """A Linear layer's product, with its weight in the three-layer format."""
 
-import functools
 import warnings
 from typing import Any
 
@@ -8,41 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.atlas.spmm import PATHS, most_sparse_tokens
+from sparsetrain.atlas.spmm import most_sparse_tokens
 from sparsetrain.common import devices
-from sparsetrain.common.errors import FallbackWarning, UserError, suggest
+from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import ThreeLayer
+from sparsetrain.ops import packed
 from sparsetrain.ops.dtypes import is_plain
 from sparsetrain.ops.operators import operator
 
 
-@functools.cache
-def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    if why := devices.obstacle(device):
-        return why
-    if dtype.itemsize != 2:
-        return f"the kernel takes float16 or bfloat16, not {dtype}"
-    from sparsetrain.kernels.cuda import why_no_compiler
-
-    return why_no_compiler()
-
-
 def chosen_path(weight: ThreeLayer, tokens: int, path: str = "auto") -> str:
     """One of `PATHS`, or `torch` where no kernel runs."""
-    if kernel_obstacle(weight.device, weight.dtype):
+    if packed.kernel_obstacle(weight.device, weight.dtype):
         return "torch"
     if path != "auto":
         return path
     return "sparse" if tokens <= most_sparse_tokens(weight.device, *weight.shape) else "expand"
-
-
-def expanded(weight: ThreeLayer) -> Tensor:
-    """`weight.to_dense()`, by a kernel where there is one. Its rows may not be contiguous."""
-    if not weight.shape.numel() or kernel_obstacle(weight.device, weight.dtype):
-        return weight.to_dense()
-    from sparsetrain.kernels.spmm import expand
-
-    return expand(weight)
 
 
 def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str) -> Tensor:
@@ -54,11 +34,11 @@ def _product(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int
     weight = ThreeLayer._of(tensors, outputs, x.shape[1])
     path = chosen_path(weight, len(x), path)
     if path == "torch" and not x.is_cpu:
-        why = kernel_obstacle(x.device, x.dtype)
+        why = packed.kernel_obstacle(x.device, x.dtype)
         warnings.warn(f"spmm unpacks its weight in plain torch at each call: {why}.", FallbackWarning, stacklevel=2)
     with devices.running_on(x):
         if path != "sparse" or not x.numel() * outputs:
-            return F.linear(x, expanded(weight), bias)
+            return F.linear(x, packed.expanded(weight), bias)
         from sparsetrain.kernels.spmm import spmm
 
         return spmm(x, weight, bias)
@@ -71,7 +51,7 @@ def _fake_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
 @operator("spmm_backward", _fake_back)
 def _product_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
     with devices.running_on(dy):
-        return dy @ expanded(ThreeLayer._of(tensors, dy.shape[1], inputs))
+        return dy @ packed.expanded(ThreeLayer._of(tensors, dy.shape[1], inputs))
 
 
 class _Spmm(torch.autograd.Function):
@@ -88,20 +68,6 @@ class _Spmm(torch.autograd.Function):
         return dx, dy.sum(0) if of_bias else None, None, None
 
 
-def _check(x: Tensor, weight: ThreeLayer, bias: Tensor | None, path: str) -> None:
-    if path != "auto" and path not in PATHS:
-        raise UserError(f"spmm has no path {path!r}. {suggest(path, ('auto', *PATHS))}")
-    if not x.dim() or x.shape[-1] != weight.shape[1]:
-        raise UserError(f"The weight takes {weight.shape[1]} inputs, but x has shape {tuple(x.shape)}.")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise UserError(f"The weight gives {weight.shape[0]} outputs, but the bias has shape {tuple(bias.shape)}.")
-    for name, tensor in (("x", x), ("the bias", bias)):
-        if tensor is not None and (tensor.dtype, tensor.device) != (weight.dtype, weight.device):
-            raise UserError(
-                f"The weight is {weight.dtype} on {weight.device}, but {name} is {tensor.dtype} on {tensor.device}."
-            )
-
-
 def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str = "auto") -> Tensor:
     """Return `F.linear(x, weight.to_dense(), bias)`, summed in at least fp32. x and the bias get gradients.
 
@@ -114,10 +80,7 @@ def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str
     """
     if not (isinstance(weight, ThreeLayer) and is_plain(x) and (bias is None or is_plain(bias))):
         raise UserError("spmm takes a plain tensor, a ThreeLayer (from ThreeLayer.from_dense), and a plain bias.")
-    if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        x, bias = x.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
-    _check(x, weight, bias, path)
-    rows = x.unsqueeze(0).flatten(0, -2)
+    rows, bias = packed.checked_operands("spmm", x, weight, bias, path)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = _Spmm.apply(rows, bias, weight, path)
     else:

@@ -1,6 +1,7 @@
 """The public calls for decoding. They lie above the trainer because a model's name may be a run's."""
 
 import logging
+import numbers
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,15 +14,14 @@ from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.inference.generate import Generation, Stream, continue_prompts
 from sparsetrain.inference.placement import choose_device, choose_dtype
 from sparsetrain.inference.request import Sampling, make_request
-from sparsetrain.models.packing import TOO_SMALL, arrange
+from sparsetrain.models.packing import NO_GAIN, arrange
+from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn.report import PatchReport
-from sparsetrain.ops.spmm import kernel_obstacle
+from sparsetrain.ops.packed import kernel_obstacle
 from sparsetrain.training.export import open_architecture, open_model, open_tokenizer
 
 Device = torch.device | str
 Dtype = torch.dtype | str
-
-_LEAST_WEIGHTS = 2**24  # in a product: below it, the bytes saved take an H100 less time than spmm's fixed cost
 
 log = logging.getLogger(__name__)
 
@@ -38,38 +38,53 @@ def _open(source: str | Path, dtype: torch.dtype) -> PreTrainedModel:
     return model
 
 
-def pack(model: PreTrainedModel, *, device: Device | None = None) -> PatchReport:
+def _checked_batch(batch: int | None) -> int | None:
+    if batch is not None and (not isinstance(batch, numbers.Integral) or batch < 1):
+        raise UserError(f"batch is the number of prompts to expect, from 1 on, not {batch!r}.")
+    return batch
+
+
+def pack(model: PreTrainedModel, *, device: Device | None = None, batch: int | None = None) -> PatchReport:
     """Pack a model's pruned layers and make its ReLU blocks sparse, in place and for inference only.
 
     With `device`, each layer is packed there, and the rest follows. Nothing changes if the model is refused.
+    Each layer gets the format that is fastest for `batch` prompts: by default 1 with thresholds, and else 16.
     """
     if not isinstance(model, PreTrainedModel):
         raise UserError(f"pack takes a transformers model, not a {type(model).__name__}. load_packed takes a name.")
-    return arrange(model, None if device is None else choose_device(str(device)), insist=True).logged()
+    place = None if device is None else choose_device(str(device))
+    return arrange(model, place, batch=_checked_batch(batch), insist=True).logged()
 
 
-def load_packed(source: str | Path, *, device: Device = "auto", dtype: Dtype = "auto") -> PreTrainedModel:
+def load_packed(
+    source: str | Path, *, device: Device = "auto", dtype: Dtype = "auto", batch: int | None = None
+) -> PreTrainedModel:
     """Return the model of a folder, a Hub name or a run, packed. Its dense weights are never on `device` together."""
     if not isinstance(source, str | Path):
         raise UserError(f"load_packed takes a name, not a {type(source).__name__}. pack takes a model in memory.")
-    place, precision = placement(device, dtype)
+    (place, precision), batch = placement(device, dtype), _checked_batch(batch)
     model = _open(source, precision)
-    log.info("%s", arrange(model, place, insist=True))
+    log.info("%s", arrange(model, place, batch=batch, insist=True))
     return model
 
 
-def _load_for_decoding(source: str | Path, device: torch.device, dtype: torch.dtype, packed: bool | None) -> Any:
+def _load_for_decoding(
+    source: str | Path, device: torch.device, dtype: torch.dtype, packed: bool | None, batch: int, thresholds: bool
+) -> Any:
     """By default a layer is packed only where that is faster."""
     model, because = _open(source, dtype), None if packed else kernel_obstacle(device, dtype)
     if packed is False:
         arrange(model, device, dense_because="packing is turned off", relu=False)
         return model
-    least = 0 if packed else _LEAST_WEIGHTS
-    report = arrange(model, device, dense_because=because, least_weights=least, insist=bool(packed))
-    if count := list(report.skipped.values()).count(because or TOO_SMALL):
-        why = because or "they are too small to gain from packing"
+    options = {"only_gains": not packed, "thresholds": thresholds, "insist": bool(packed)}
+    report = arrange(model, device, dense_because=because, batch=batch, **options)
+    if count := list(report.skipped.values()).count(because or NO_GAIN):
+        why = because or "they are too small to gain from packing, or the batch too large"
         message = f"{count} pruned layers of {source} run dense, which is faster here: {why}."
         warnings.warn(message, FallbackWarning, stacklevel=2)
+    elif not report.swapped and thresholds and read_thresholds(model.config):
+        why = because or "only a single prompt can"
+        warnings.warn(f"The thresholds of {source} apply, but skip no weights: {why}.", FallbackWarning, stacklevel=2)
     elif not report.swapped:
         log.warning("%s has no pruned layer to pack and no ReLU block to skip in, so it runs dense.", source)
     return model
@@ -88,14 +103,16 @@ def generate(
     stream: Stream | None = None,
     tokenizer: PreTrainedTokenizerFast | None = None,
     compile: bool | None = None,
+    thresholds: bool = True,
 ) -> Generation:
     """Continue each prompt, greedily unless `temperature`, `top_k` or `top_p` is set.
 
     A model in memory runs as it is. A name is loaded as by `load_packed` where that gains, and else dense.
     `stream(index, text)` is called with each new piece of a prompt's continuation.
+    The model's activation thresholds apply to the new tokens, unless `thresholds` is false.
     """
     sampling = Sampling(temperature, top_k, top_p, seed)
-    options = {"ignore_end": ignore_end, "compiled": compile, "stream": stream}
+    options = {"ignore_end": ignore_end, "compiled": compile, "stream": stream, "thresholds": thresholds}
     return generate_with(model, prompts, max_new_tokens, sampling, tokenizer, **options)  # type: ignore[arg-type]
 
 
@@ -127,5 +144,7 @@ def generate_with(
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise UserError(f"The tokenizer must be a fast one of transformers, not a {type(tokenizer).__name__}.")
     request = make_request(prompts, max_new_tokens, tokenizer, config)
-    loaded = _load_for_decoding(source, *where, packed) if named else model
+    if options["thresholds"]:
+        read_thresholds(config)  # a damaged record is refused before the weights load
+    loaded = _load_for_decoding(source, *where, packed, len(request.prompts), options["thresholds"]) if named else model
     return continue_prompts(loaded, tokenizer, request, sampling, **options)

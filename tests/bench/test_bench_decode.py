@@ -35,6 +35,14 @@ def test_a_relu_shape_fires_as_asked():
     assert found["nonzeros"] == pytest.approx(12, rel=0.25)
 
 
+@pytest.mark.parametrize("pruning", [[], ["--sparsity", 0.6]])
+def test_a_shape_with_thresholds_reaches_them_and_is_checked_under_them(pruning):
+    found = json.loads(bench(*pruning, "--activation-sparsity", 0.6, "--new-tokens", 8, "--json"))
+    assert (found["correct"], found["batch"]) == (True, 1)
+    assert found["activation_sparsity"] == pytest.approx(0.6, abs=0.05)
+    assert found["rows"][1]["logit_error"] < 1e-5 < 0.01 < found["logit_change"]
+
+
 def test_a_run():
     table = bench(RUN)
     assert all(words in table for words in (f"weights {RUN}", "fired rows", "prefill slowdown", "nonzeros"))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from sparsetrain import csrc
 
-THREADS = {"ffn_entries": 128, "spmm": 256, "three_layer_expand": 128}
+THREADS = {"ffn_entries": 128, "spmm": 256, "three_layer_expand": 128, "spmspv": 128, "rlc_csc_expand": 256}
 
 
 def twell_gate(x, weight, bias, words, counts, firing, counted, *_):
@@ -71,7 +71,8 @@ class EmulatedGpu:
             return globals()[name](*arguments, **switches)
         source, kernel = name.partition(".")[0], name.rpartition(".")[2]
         library = self._library(source, switches)
-        threads = 32 * switches["BANDS"] * switches["DEPTHS"] if name == "spmm" else THREADS.get(source, 1024)
+        warps = switches.get("WARPS") or switches.get("BANDS", 0) * switches.get("DEPTHS", 0)
+        threads = 32 * warps if warps and name == source else THREADS.get(source, 1024)
         values = (ctypes.c_int64 * 24)(*(a.data_ptr() if torch.is_tensor(a) else a or 0 for a in arguments))
         library.emulate.restype = ctypes.c_bool
         assert library.emulate(library[f"{kernel}_hopper"], blocks, threads, shared, values), "threads wait for ever"

@@ -18,6 +18,7 @@ using i64 = long long;
 using std::max, std::min;
 struct uint2 { u32 x, y; };
 struct uint4 { u32 x, y, z, w; };
+struct float4 { float x, y, z, w; };
 
 #define INLINE inline
 #define __global__
@@ -59,6 +60,7 @@ template <class T> T __shfl_xor_sync(u32, T value, int step) { return __shfl_syn
 template <class T> T __shfl_up_sync(u32, T value, u32 step) {
     return __shfl_sync(0, value, threadIdx.x % 32 - (threadIdx.x % 32 < step ? 0 : step));
 }
+inline u32 plus_earlier(u32 value, u32 step) { return value + __shfl_up_sync(0, value, step) * (threadIdx.x % 32 >= step); }
 
 template <class T, class V> T atomicAdd(T* to, V value) { return std::exchange(*to, *to + value); }
 inline void atomicOr(u32* to, u32 value) { *to |= value; }

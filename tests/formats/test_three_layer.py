@@ -25,7 +25,7 @@ def test_any_matrix_comes_back(rows, columns, pattern, dtype):
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_matrix_packed_in_pieces_comes_back(pattern, monkeypatch):
-    monkeypatch.setattr(three_layer, "_AT_ONCE", 2**15)
+    monkeypatch.setattr(three_layer, "AT_ONCE", 2**15)
     assert_lossless(pruned(333, 200, pattern))
 
 

@@ -38,7 +38,7 @@ def interpreted(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("test_decoding_on_gpu.py runs the kernel itself")
     kernel, calls = pytest.importorskip("sparsetrain.kernels.attend"), []
-    monkeypatch.setattr(kernel, "attend", lambda *given, attend=kernel.attend: calls.append(attend(*given)))
+    monkeypatch.setattr(kernel, "attend", lambda *given, attend=kernel.attend: calls.append(1) or attend(*given))
     monkeypatch.setattr(devices, "obstacle", lambda _: None)
     return calls
 

@@ -7,8 +7,17 @@ from collections import Counter
 
 import pytest
 import torch
-from generation_cases import PROMPTS, attention_case, forced_logits, plain_logits, pruned_model
+from generation_cases import (
+    PROMPTS,
+    attention_case,
+    forced_logits,
+    plain_logits,
+    pruned_model,
+    thresholded_logits,
+    with_thresholds,
+)
 from models.tiny import padded, tiny_tokenizer
+from pruned_cases import assert_product
 
 import sparsetrain
 from sparsetrain import FallbackWarning
@@ -17,6 +26,8 @@ from sparsetrain.bench.random_models import SHAPES, RandomModel
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.inference.attention import one_query_attention
 from sparsetrain.inference.decoder import Decoder
+from sparsetrain.inference.step_thresholds import thresholds_of
+from sparsetrain.ops.spmspv import tallied_spmspv
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")]
 
@@ -55,6 +66,7 @@ def captured(monkeypatch):
 
     count("kernels.attend", "attend")
     count("kernels.spmm", "spmm")
+    count("kernels.spmspv", "spmspv")
     count("kernels.few_hidden", "few_hidden")
     return counts
 
@@ -83,6 +95,39 @@ def test_a_graph_of_our_kernels_gives_the_stock_logits(case, dtype, compiled, ca
     decoder._stepper = None  # only the graph can make a step now
     for _ in range(2):
         assert (forced_logits(decoder, *given) - exact).norm() <= 2 * rounding
+
+
+@pytest.mark.parametrize(("case", "compiled"), [("pruned", True), ("relu", False)])
+def test_a_graph_skips_columns_under_thresholds(case, compiled, captured, monkeypatch):
+    """Rounding moves inputs across a threshold, which blurs the logits. So each product is checked by itself."""
+    model, batch = with_thresholds(model_of(case)).to(GPU), padded((14,), left=True)
+    given, thresholds = (batch["input_ids"].to(GPU), batch["attention_mask"].to(GPU), 7), thresholds_of(model)
+    (exact, reached), unmasked = thresholded_logits(model, *given), plain_logits(model, *given)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
+    sparsetrain.pack(model)
+    decoder = Decoder(model, 1, 14, compiled, thresholds)
+    assert (decoder.graphed, decoder.compiled, +captured) == (True, compiled, {"attend": 2, "spmspv": 8})
+    replayed = forced_logits(decoder, *given)
+    assert (replayed - exact).norm() < (replayed - unmasked).norm()
+    assert decoder.activation_sparsity() == pytest.approx(reached, abs=0.02)
+    seen = []
+
+    def checked(x, weight, threshold, bias, tally):
+        y, dense = (
+            tallied_spmspv(x, weight, threshold, bias, tally),
+            weight if torch.is_tensor(weight) else weight.to_dense(),
+        )
+        assert_product(y, x * (x.abs().double() > threshold.item()), dense)
+        seen.append(threshold.item())
+        return y
+
+    monkeypatch.setattr("sparsetrain.nn.thresholded.tallied_spmspv", checked)
+    monkeypatch.setattr(decoder, "_replay", None)
+    with torch.compiler.set_stance("force_eager"):
+        stepped = forced_logits(decoder, *given)
+    assert (len(seen), set(seen)) == (7 * 8, set(thresholds.values()))
+    assert compiled or torch.equal(stepped, replayed)
 
 
 @pytest.mark.parametrize("sizes", [(16, 40, 40, 384, 128), (1, 32, 32, 384, 64), (2, 6, 2, 5000, 80)])
@@ -137,9 +182,9 @@ def test_loading_holds_one_dense_product_at_a_time(tmp_path):
     assert model.generate(ids.to(GPU), min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
 
 
-@pytest.mark.parametrize(("sparsity", "nonzeros"), [(0.5, None), (None, 12.0)])
-def test_the_benchmark(sparsity, nonzeros):
-    subject = RandomModel(SHAPES["tiny"], sparsity, nonzeros)
+@pytest.mark.parametrize("kind", [(0.5, None), (None, 12.0), (0.6, None, 0.6)])
+def test_the_benchmark(kind):
+    subject = RandomModel(SHAPES["tiny"], *kind)
     report = bench_decode(subject, Work(2, 8, 8, rounds=1, compiled=False), GPU, torch.bfloat16)
     assert report.wrong is None
     assert [row["loop"] for row in report.rows] == ["static cache, CUDA graph"] * 2

@@ -168,7 +168,7 @@ def test_an_overflow_is_no_end_of_text(options, tokenizer):
 
 def test_by_default_only_large_products_are_packed(folder, monkeypatch):
     monkeypatch.setattr("sparsetrain.training.serving.kernel_obstacle", lambda *_: None)
-    monkeypatch.setattr("sparsetrain.training.serving._LEAST_WEIGHTS", 16 * 16 + 1)
+    monkeypatch.setattr("sparsetrain.atlas.formats._WEIGHTS_PER_US", 50)
     with pytest.warns(FallbackWarning, match="2 pruned layers .* too small"):
         kernels = sparsetrain.generate(folder, "dog", max_new_tokens=2).kernels
     assert {name.rpartition(".")[2] for name, kernel in kernels.items() if "dense" in kernel} == {"o_proj", "lm_head"}

@@ -15,8 +15,8 @@ from sparsetrain.inference.evaluate import evaluate
 from sparsetrain.models import patch
 from sparsetrain.models.load import load_architecture
 from sparsetrain.models.packing import arrange
-from sparsetrain.models.thresholding import thresholded
 from sparsetrain.models.thresholds import KEY, read_thresholds, store_thresholds
+from sparsetrain.ops.thresholds import thresholded
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "thresholds-1"
 BLOCK = {"self_attn.q_proj": 0.625, "self_attn.k_proj": 0.625, "self_attn.v_proj": 0.625, "self_attn.o_proj": 0.25}

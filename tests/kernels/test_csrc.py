@@ -37,9 +37,12 @@ def test_a_source_compiles_with_its_products_pipelined(name, switches):
         ("spmm", {"BF16": 1, "BANDS": 1, "DEPTHS": 8, "STAGES": 3, "OCTETS": 1}),
         ("spmm", {"BF16": 0, "BANDS": 4, "DEPTHS": 2, "STAGES": 3, "OCTETS": 8}),
         ("three_layer_expand", {"BF16": 1}),
+        ("spmspv", {"BF16": 1, "PACKED": 1, "WARPS": 12, "UNITS": 3, "DEPTH": 2}),
+        ("spmspv", {"BF16": 0, "PACKED": 0, "WARPS": 8, "UNITS": 4, "DEPTH": 4}),
+        ("rlc_csc_expand", {"BF16": 0}),
     ],
 )
-def test_the_three_layer_sources_compile_from_ampere_on(name, switches, target):
+def test_the_pruned_weights_sources_compile_from_ampere_on(name, switches, target):
     report = cuda.compile_source(name, tuple(switches.items()), target)[1]
     assert f"for '{target}'" in report
     assert not re.search(r"warning|[1-9]\d* bytes (spill|stack)", report), report

@@ -1,7 +1,5 @@
 """spmm's kernels: on a GPU, or without one compiled for the CPU."""
 
-import importlib
-
 import pytest
 import torch
 from pruned_cases import PATTERNS, assert_product, pruned
@@ -22,7 +20,7 @@ def device(csrc_device, monkeypatch):
     """Only the kernels can run."""
     monkeypatch.setattr(ThreeLayer, "to_dense", lambda _: pytest.fail("fell back to plain torch"))
     if csrc_device == "cpu":
-        monkeypatch.setattr(importlib.import_module("sparsetrain.ops.spmm"), "kernel_obstacle", lambda *_: None)
+        monkeypatch.setattr("sparsetrain.ops.packed.kernel_obstacle", lambda *_: None)
         monkeypatch.setattr(cuda, "shared_limit", lambda _: HOPPER)
         monkeypatch.setattr(kernels, "multiprocessors", lambda _: 3)
     return csrc_device
