@@ -76,7 +76,12 @@ def test_the_hugging_face_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "folder", "packed"), [("compression.md", "models/int4", True), ("pruning.md", "models/pruned", False)]
+    ("page", "folder", "packed"),
+    [
+        ("compression.md", "models/int4", True),
+        ("pruning.md", "models/pruned", False),
+        ("thresholds.md", "models/dual", False),
+    ],
 )
 def test_the_compression_examples_run(tmp_path, monkeypatch, page, folder, packed):
     monkeypatch.chdir(tmp_path)
