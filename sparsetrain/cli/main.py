@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import sparsetrain
-from sparsetrain.cli import atlas, bench, compress, evaluate, export, generate, train
+from sparsetrain.cli import atlas, bench, compress, evaluate, export, generate, simulate, train
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import print_always, route_messages
 
@@ -22,6 +22,7 @@ app.command()(compress.prune)
 app.command()(compress.thresholds)
 app.command()(atlas.probe)
 app.command()(atlas.atlas)
+app.command()(simulate.simulate)
 app.add_typer(bench.app, name="bench")
 
 
