@@ -32,12 +32,12 @@ _POINT = {
 }
 _ESTIMATE = _POINT | {
     "design": ("design", "{}"),
-    "register_share": ("in registers", "{:.0%}"),
+    "register_share": ("registers", "{:.0%}"),
     "stalls": ("stalls", "{:g}"),
     "us": ("estimated µs", "{:.1f}"),
     "over_cublas": ("over cuBLAS", "{:.2f}×"),
-    "over_kernel": ("over the kernel", "{:.2f}×"),
-    "conflicts": ("cycles an access", "{:.2f}"),
+    "over_kernel": ("over kernel", "{:.2f}×"),
+    "conflicts": ("bank cycles", "{:.2f}"),
     "memory": ("busy: memory", "{:.0%}"),
     **{kind: (kind, "{:.0%}") for kind in ("schedulers", "shared", "decoder")},
 }
