@@ -131,8 +131,9 @@ def _measurement(row: dict[str, Any]) -> tuple[Case, float]:
 
 def check(path: Path, gpu: Gpu) -> Report:
     """The model without the extension, beside the times in the output of `bench spmspv --json`."""
+    text = read_small_text(path, 2**24)
     try:
-        found = json.loads(read_small_text(path, 2**24))
+        found = json.loads(text)
         cases, times = zip(*map(_measurement, found["rows"]), strict=True)
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise UserError(f"{path} holds no rows from `sparsetrain bench spmspv --json`.") from error
