@@ -82,8 +82,8 @@ struct Sums {
         u32 own = 0;
 #pragma unroll
         for (int i = 0; i < UNITS; ++i) steps[i] = Steps::of(piece.runs[i]), own = steps[i].added_to(own);
-        const u32 last_row = __shfl_sync(WHOLE_WARP, reached, 31);
-        reached = (round.first ? ~0u : last_row) + running_sum(own);
+        const u32 last_row = __ballot_sync(WHOLE_WARP, !round.first) ? __shfl_sync(WHOLE_WARP, reached, 31) : ~0u;
+        reached = last_row + running_sum(own);
         u32 cursor = (reached - own) * 8;  // which gives each five bits of a row a byte of their own
 #pragma unroll
         for (int i = 0; i < UNITS; ++i) {

@@ -39,7 +39,7 @@ INLINE void add_columns(Sums& sums, const Ring& ring, const Column* list, u32 at
 #pragma unroll
         for (int slot = 0; slot < DEPTH; ++slot) {
             const Round round = rounds[slot];
-            if (!round.units) return;
+            if (!__ballot_sync(WHOLE_WARP, round.units)) return;  // a vote tells the compiler that the lanes agree
             const Piece piece = ring.take(slot, round);
             fetch(slot);
             sums.add(piece, round);

@@ -40,6 +40,7 @@ def run_examples(page):
     namespace = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
         exec(example, namespace)
+    return namespace
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch):
@@ -56,6 +57,10 @@ def test_the_product_examples_run(capsys):
 def test_the_pruned_weights_example_runs(capsys):
     run_examples("pruned-weights.md")
     assert "Entries(sparse_tc=" in capsys.readouterr().out
+
+
+def test_the_dual_sparse_example_runs():
+    assert run_examples("dual-sparse.md")["y"].shape == (1, 512)
 
 
 def test_the_decoding_examples_run(tmp_path, monkeypatch, capsys):

@@ -1,7 +1,7 @@
 """The form in which a layer decodes fastest, from a model of each product's time that was fitted on an H100.
 
-Every product costs a fixed time, and a share of the time that reading the dense weight takes. docs/dual-sparse.md
-compares the model with measurements.
+Every product costs a fixed time, and a share of the time that reading the dense weight takes. `bench spmspv` shows
+what the model expects beside what it measures.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 DENSE, BY_COLUMN, THREE_LAYER, RLC_CSC = "dense", "by column", "three-layer", "RLC-CSC"
 
 _WEIGHTS_PER_US = 1.5e6
-_FIXED_US = {DENSE: 3.0, BY_COLUMN: 4.0, THREE_LAYER: 5.0, RLC_CSC: 4.5}
+_FIXED_US = {DENSE: 3.0, BY_COLUMN: 4.0, THREE_LAYER: 5.0, RLC_CSC: 4.3}
 _MASKING_US = 2.0  # where a threshold takes a kernel of its own
 _SPMM_TOKENS = 64  # in one pass
 
@@ -33,9 +33,10 @@ def estimated_us(form: str, use: Use) -> float:
     weights, density, passing, tokens = use
     reading, masking = weights / _WEIGHTS_PER_US, _MASKING_US if passing < 1 else 0.0
     if form in (BY_COLUMN, RLC_CSC) and tokens <= most_skipping_tokens(form == RLC_CSC):
-        return _FIXED_US[form] + reading * tokens * passing * (max(1.5 * density, 0.3) if form == RLC_CSC else 1.04)
+        column = max(1.6 * density, 0.33 + 0.8 * density) if form == RLC_CSC else 1.06
+        return _FIXED_US[form] + reading * tokens * passing * column
     if form == THREE_LAYER:
-        one_pass = max(0.62, 0.6 + 2 * (density - 0.47)) + 0.003 * min(tokens, _SPMM_TOKENS)
+        one_pass = max(0.62, 0.6 + 2 * (density - 0.47)) + 0.38 * min(tokens / _SPMM_TOKENS, 1) ** 2
         return masking + _FIXED_US[form] + reading * min(one_pass * math.ceil(tokens / _SPMM_TOKENS), 2.7)
     expanding = _FIXED_US[DENSE] + reading * (1.2 + 1.2 * density) if form == RLC_CSC else 0.0
     return masking + expanding + _FIXED_US[DENSE] + reading

@@ -10,8 +10,8 @@ from sparsetrain.atlas.records import Record
 from sparsetrain.common.devices import device_name
 
 PATHS = ("sparse", "expand")
-# An estimate from bytes, where nothing was measured: expanding moves as much as four passes of 64 tokens do.
-_MOST_SPARSE_TOKENS = 192
+# Where nothing was measured. On an H100, expanding takes about as long as two or three passes of 64 tokens.
+_MOST_SPARSE_TOKENS = 128
 _REACH = 4.0  # a measurement speaks for layers with up to this many times more or fewer weights
 
 

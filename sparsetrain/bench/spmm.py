@@ -35,7 +35,7 @@ _COLUMNS = {
     "sparse": ("sparse", "{:.2f}×"),
     "expand": ("expanded", "{:.2f}×"),
     "chosen": ("auto takes", "{}"),
-    "two_of_four": ("PyTorch's 2:4", "{:.2f}×"),
+    "two_of_four": ("PyTorch's 2:4, fp16", "{:.2f}×"),
     "stock_error": ("error: stock", "{:.1e}"),
     "error": ("ours", "{:.1e}"),
 }
@@ -62,16 +62,20 @@ def random_layer(outputs: int, inputs: int, sparsity: float, dtype: str, device:
 
 
 def _two_of_four(layer: Layer, x: Tensor) -> list[Product]:
-    """Another matrix of that shape, with the algorithm that cuSPARSELt finds fastest."""
-    weight = layer.dense[0].unflatten(1, (-1, 4))
+    """Another matrix of that shape, with the algorithm that cuSPARSELt finds fastest.
+
+    It is in fp16, whatever the others' type: on an H100 the library's fastest kernels are missing for bf16.
+    """
+    half = x.half()
+    weight = layer.dense[0].half().unflatten(1, (-1, 4))
     weight = weight.scatter(2, weight.abs().topk(2, largest=False).indices, 0).flatten(1)
     packed = torch._cslt_compress(weight)
-    *found, _ = torch._C._cusparselt.mm_search(packed, x.T, None, None, None, False)  # type: ignore[attr-defined]
+    *found, _ = torch._C._cusparselt.mm_search(packed, half.T, None, None, None, False)  # type: ignore[attr-defined]
 
-    def product(copy: Tensor, x: Tensor) -> Tensor:
-        return torch._cslt_sparse_mm(copy, x.T, None, None, None, False, *found).T
+    def product(copy: Tensor, _: Tensor) -> Tensor:
+        return torch._cslt_sparse_mm(copy, half.T, None, None, None, False, *found).T
 
-    if not matmul_error(x, weight.T)(product(packed, x)) < 8 * torch.finfo(x.dtype).eps:
+    if not matmul_error(half, weight.T)(product(packed, x)) < 8 * torch.finfo(half.dtype).eps:
         raise RuntimeError("its result is wrong")
     return [partial(product, packed.clone()) for _ in layer.dense]
 

@@ -10,6 +10,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.text import read_small_text
 from sparsetrain.models.settings import ModelSettings
+from sparsetrain.models.thresholds import drop_thresholds
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "arcee")
 _NON_GATED = "arcee"  # stock transformers' Llama without a gate
@@ -93,5 +94,6 @@ def continued_config(
         )
     config = copy.deepcopy(pretrained)
     config.hidden_act, config.dtype = wanted, None
+    drop_thresholds(config)  # they would not fit the trained weights
     config.max_position_embeddings = max(seq_len, config.max_position_embeddings)
     return config

@@ -22,7 +22,7 @@ def chosen(shape, op="matmul", dtype="fp32", layout="nt"):
 
 
 @pytest.mark.parametrize(
-    ("wins", "losses", "most"), [((), (), 192), ((16,), (), 192), ((16, 64), (128, 512), 127), ((320,), (512,), 320)]
+    ("wins", "losses", "most"), [((), (), 128), ((16,), (), 128), ((16, 64), (128, 512), 127), ((320,), (512,), 320)]
 )
 def test_probes_of_the_nearest_layer_move_the_line_from_which_spmm_expands(wins, losses, most):
     def probed(tokens, side, speedup):

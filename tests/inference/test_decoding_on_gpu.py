@@ -92,7 +92,7 @@ def test_a_graph_of_our_kernels_gives_the_stock_logits(case, dtype, compiled, ca
     decoder = Decoder(model, 3, 14, compiled)
     assert (decoder.graphed, decoder.compiled) == (True, compiled)
     assert +captured == {"attend": 2} | ({"few_hidden": 2} if case == "relu" else {"spmm": 8})
-    decoder._stepper = None  # only the graph can make a step now
+    decoder._stepper = decoder._stepper._replace(twin=None)  # only the graph can make a step now
     for _ in range(2):
         assert (forced_logits(decoder, *given) - exact).norm() <= 2 * rounding
 
