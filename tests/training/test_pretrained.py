@@ -8,7 +8,10 @@ from rank_cases import twisted, under
 from runs import column, weights
 
 from sparsetrain import UserError
-from sparsetrain.training.export import export, open_model
+from sparsetrain.models.config import continued_config
+from sparsetrain.models.settings import ModelSettings
+from sparsetrain.models.thresholds import has_thresholds, store_thresholds
+from sparsetrain.training.export import export, open_architecture, open_model
 
 CHANGE = ["sparsity.relu_steps=4", "sparsity.path=sparse", "run.save_every=2", "run.keep_checkpoints=9"]
 
@@ -31,6 +34,12 @@ def test_the_run_starts_at_the_pretrained_loss(tmp_path, silu, source):
     assert kept[0]["val/loss"] == pytest.approx(silu[1], rel=1e-6)
     assert gradual[0]["train/loss"] == pytest.approx(kept[0]["train/loss"], rel=1e-6)
     assert abrupt[0]["train/loss"] != pytest.approx(kept[0]["train/loss"], rel=1e-5)
+
+
+def test_a_pretrained_models_thresholds_are_dropped(silu):
+    store_thresholds(config := open_architecture(silu[0] / "model"), {"model.layers.0.mlp.up_proj": 0.5}, 0.5)
+    assert not has_thresholds(continued_config(ModelSettings(ffn="silu"), config, False, 8))
+    assert has_thresholds(config)
 
 
 def test_the_change_its_export_and_a_restart_in_its_middle(tmp_path, silu):
