@@ -20,9 +20,9 @@ from sparsetrain.common.timing import now, peak_memory
 from sparsetrain.inference.decoder import Decoder, NotStatic
 from sparsetrain.inference.evaluate import context_length
 from sparsetrain.inference.request import Sampling
-from sparsetrain.inference.step_thresholds import thresholds_of
 from sparsetrain.models.packing import arrange, describe_layers, require_something_to_skip
 from sparsetrain.models.patching import relu_blocks
+from sparsetrain.models.thresholding import thresholds_of
 from sparsetrain.training.export import open_architecture, open_model
 
 _CHECKED_STEPS = 5

@@ -39,7 +39,7 @@ class Problem(NamedTuple):
 
     def check(self, device: torch.device) -> None:
         narrow = ("bf16", "fp16") if device.type == "cuda" else ("bf16", "fp16", "fp32")
-        known = {"gram": GRAM_DTYPES, "spmm": narrow}.get(self.op, tuple(DTYPES))
+        known = {"gram": GRAM_DTYPES, "spmm": narrow, "spmspv": narrow}.get(self.op, tuple(DTYPES))
         if self.dtype not in known:
             raise UserError(f"{self.op} has no --dtype {self.dtype}. {suggest(self.dtype, known)}")
         if self.dtype == "tf32" and device.type != "cuda":

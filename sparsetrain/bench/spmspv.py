@@ -89,7 +89,7 @@ def bench_spmspv(
     seconds: float,
 ) -> Report:
     """A point is a share of zeros among the weights, and one among the inputs."""
-    Problem("spmm", dtype, "nt", ()).check(device)
+    Problem("spmspv", dtype, "nt", ()).check(device)
     for option, shares in zip(("--sparsity", "--activation-sparsity"), zip(*points, strict=True), strict=True):
         require_shares(option, shares)
     sizes, rows = layers or (LAYERS if device.type == "cuda" else [(512, 512)]), []

@@ -17,8 +17,7 @@ from sparsetrain.common.progress import progress
 from sparsetrain.data.stream import Text
 from sparsetrain.data.tokens import Encoder
 from sparsetrain.inference.logits import plain_head, summed_loss
-from sparsetrain.models.thresholding import Tally, applying, hookable
-from sparsetrain.models.thresholds import read_thresholds
+from sparsetrain.models.thresholding import Tally, applying, thresholds_of
 
 _SEQ_LEN = 2048
 _TOKENS_PER_BATCH = 4096
@@ -106,13 +105,6 @@ def perplexity(
     )
 
 
-def _stored_thresholds(model: Any) -> dict[str, float]:
-    found = hookable(model, stored := read_thresholds(model.config))
-    if left := [name for name in stored if name not in found]:
-        log.info("%d layer(s) such as %s run without thresholds: they are gone, or in a SparseFFN.", len(left), left[0])
-    return found
-
-
 def evaluate(
     model: Any,
     tokenizer: PreTrainedTokenizerFast,
@@ -127,7 +119,7 @@ def evaluate(
 
     The model's activation thresholds apply to every token, unless `thresholds` is false.
     """
-    applied = _stored_thresholds(model) if thresholds else {}
+    applied = thresholds_of(model) if thresholds else {}
     seq_len, vocabulary = choose_seq_len(model, seq_len), len(model.get_input_embeddings().weight)
     if tokenizer.eos_token_id is None:
         raise UserError("The model's tokenizer has no end token, and documents are separated by it.")

@@ -15,9 +15,9 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
 from sparsetrain.inference.continuation import Continuation
 from sparsetrain.inference.request import Request, Sampling
-from sparsetrain.inference.step_thresholds import thresholds_of
 from sparsetrain.inference.stock_decoder import make_decoder
 from sparsetrain.models.packing import describe_layers
+from sparsetrain.models.thresholding import thresholds_of
 
 Stream = Callable[[int, str], object]
 

@@ -5,13 +5,7 @@ from typing import Any
 import torch
 
 from sparsetrain.models.joint import JointPart
-from sparsetrain.models.thresholding import hookable
-from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn.thresholded import Thresholded
-
-
-def thresholds_of(model: Any) -> dict[str, float]:
-    return hookable(model, read_thresholds(model.config))
 
 
 class StepThresholds:

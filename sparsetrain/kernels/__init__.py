@@ -1,1 +1,1 @@
-"""Triton kernels and their launchers. Internal; importing a module here imports Triton."""
+"""Triton kernels, and the launchers of those in csrc/. Internal; importing a module here may import Triton."""

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from sparsetrain.kernels.skip_columns import launches_early
+from sparsetrain.kernels.tiling import launches_early
 
 _SCAN = 1024  # entries of the mask at a time
 _PROGRAMS, _LEAST_SPAN = 512, 32  # the cache is cut into spans until every multiprocessor has a few
@@ -94,7 +94,7 @@ def join_spans_kernel(
     tl.store(out + tl.program_id(0) * WIDTH + d, tl.sum(part * weights, 0, keep_dims=True) / tl.sum(weights), d < WIDTH)
 
 
-def tiling(span: int, padded: int, rows: int) -> tuple[int, int, int]:
+def _tiles(span: int, padded: int, rows: int) -> tuple[int, int, int]:
     """Positions at a time, warps and stages."""
     if span <= _LEAST_SPAN and rows * padded <= 2048:
         return _LEAST_SPAN, 1, 1
@@ -110,7 +110,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: flo
     group, padded = heads // shared, max(triton.next_power_of_2(width), 16)
     spans = max(min(_PROGRAMS // (batch * shared), length // _LEAST_SPAN, 64), 1)
     span, rows = triton.cdiv(length, spans), max(triton.next_power_of_2(group), 16)
-    step, warps, stages = tiling(span, padded, rows)
+    step, warps, stages = _tiles(span, padded, rows)
     out, sums = query.new_empty(batch, heads, width), query.new_empty(spans, batch, heads, dtype=torch.float32)
     parts = out if spans == 1 else sums.new_empty(*sums.shape, width)
     attend_kernel[batch * shared, spans](

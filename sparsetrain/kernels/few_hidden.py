@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from sparsetrain.kernels.skip_columns import FEW, launches_early
-from sparsetrain.kernels.tiling import Tiles
+from sparsetrain.kernels.skip_columns import FEW
+from sparsetrain.kernels.tiling import Tiles, launches_early
 
 
 class Tuning(NamedTuple):

@@ -10,15 +10,14 @@ the columns in use. It notes them in one word for each stripe of 32, and a round
 The loads of several rounds are in flight together, and there are as many rounds as the fullest word has bits.
 """
 
-import functools
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
+from sparsetrain.kernels.tiling import launches_early
 from sparsetrain.kernels.twell_gate import _popcount
 
 FEW = 16
@@ -41,12 +40,6 @@ class Tuning(NamedTuple):
 
 
 TUNING = Tuning(one=Rounds(32, 256, 3, 16, 1), several=Rounds(16, 256, 1, 4, 5))
-
-
-@functools.cache
-def launches_early(device: torch.device) -> bool:
-    """From Hopper on, a kernel can start while the one before it still runs, and wait for it in `gdc_wait`."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 @triton.jit(do_not_specialize=["tokens"])

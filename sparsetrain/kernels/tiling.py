@@ -78,5 +78,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+@functools.cache
+def launches_early(device: torch.device) -> bool:
+    """From Hopper on, a kernel can start while the one before it still runs, and wait for it in `gdc_wait`."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
 def tile_count(size: int) -> int:
     return (size + twell.TILE - 1) // twell.TILE

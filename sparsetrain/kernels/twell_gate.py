@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sparsetrain.formats import TwELL
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.tiling import TILE
 
@@ -27,11 +26,6 @@ class Packed(NamedTuple):
     """[neuron tiles, padded tokens], int16."""
     fired: Tensor
     """[token tiles, padded neurons], uint8: not zero where a neuron fired on any of a tile's tokens."""
-
-    def as_twell(self, tokens: int, neurons: int, dtype: torch.dtype) -> TwELL:
-        """View the same memory as the plain-torch format."""
-        halves = self.words.unsqueeze(-1).view(torch.int16).permute(2, 0, 1, 3)[:tokens]
-        return TwELL(halves[..., 0].view(dtype), halves[..., 1], self.counts.T[:tokens], neurons)
 
 
 @triton.jit

@@ -33,6 +33,7 @@ from sparsetrain.nn.thresholded import ColumnLinear
 
 NO_GAIN = "it is too small to gain from packing, or the batch too large"
 _USUAL_BATCH = 16  # of a model without thresholds
+_NO_SKIPPING = "that takes a single prompt, and outputs that are a multiple of 8"
 _UNPRUNED = "it is not pruned"
 _REASONS = "_sparsetrain_left_dense"  # an attribute of the model
 
@@ -163,8 +164,9 @@ def arrange(
     for block in model.modules():
         if isinstance(block, SparseFFN) and not block.silu_share and relu:
             block.prepare_for_decoding()
-    why_pruned = dense_because or NO_GAIN
-    skipped = {name: why_pruned if plan.is_pruned(name) else _UNPRUNED for name in free if forms[name] == DENSE}
+    reasons = dict.fromkeys(plan.thresholds, f"it skips no columns, since {dense_because or _NO_SKIPPING}")
+    reasons |= dict.fromkeys(filter(plan.is_pruned, free), dense_because or NO_GAIN)
+    skipped = {name: reasons.get(name, _UNPRUNED) for name in free if forms[name] == DENSE}
     skipped |= plan.obstacles
     setattr(model, _REASONS, getattr(model, _REASONS, {}) | skipped)
     return PatchReport(
@@ -185,10 +187,11 @@ def describe_layers(model: nn.Module, tokens: int, thresholded: Collection[str] 
         product = module.joint.product if isinstance(module, JointPart) else module
         if module in inner:
             continue
-        if isinstance(product, PackedLinear | SparseFFN) or (isinstance(product, ColumnLinear) and name in thresholded):
+        skips = isinstance(product, ColumnLinear) and name in thresholded and not is_hooked(product)
+        if isinstance(product, PackedLinear | SparseFFN) or skips:
             found[name] = product.describe(tokens)
         elif isinstance(product, ColumnLinear):
-            found[name] = "dense: its threshold is turned off"
+            found[name] = "dense: its threshold is turned off, or it has hooks"
         elif holds_matrices(product):
             found[name] = f"dense: {reasons.get(name, 'the model is not packed')}"
     return found

@@ -14,6 +14,7 @@ from sparsetrain.atlas.formats import BY_COLUMN, DENSE, RLC_CSC, THREE_LAYER, Us
 from sparsetrain.formats.rlc_csc import UNIT
 from sparsetrain.models.joint import JointPart
 from sparsetrain.models.streamed import find_blocks
+from sparsetrain.models.thresholding import hookable
 from sparsetrain.models.thresholds import calibrated_sparsity, read_thresholds
 from sparsetrain.nn import FmmLinear, SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
@@ -75,7 +76,11 @@ def _obstacle(layer: Any, name: str, read: set[str], uses: Counter[int]) -> str 
 
 def make_plan(model: Any, thresholds: bool = True) -> Plan:
     """Layers that were swapped earlier are in neither part."""
-    applied = (read_thresholds(model.config), 1 - calibrated_sparsity(model.config)) if thresholds else ({}, 1.0)
+    applied = (
+        (hookable(model, read_thresholds(model.config)), 1 - calibrated_sparsity(model.config))
+        if thresholds
+        else ({}, 1.0)
+    )
     plan, prefix = Plan({}, {}, *applied), find_blocks(model)[0]
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     read = {name for kind in {type(module) for module in model.modules()} for name in _weights_read_by(kind)}

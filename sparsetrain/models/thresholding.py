@@ -2,14 +2,19 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
+from sparsetrain.common.errors import UserError
+from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn import SparseFFN
 from sparsetrain.ops.thresholds import thresholded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -52,9 +57,24 @@ def hookable(model: nn.Module, thresholds: Mapping[str, float]) -> dict[str, flo
     inner = {layer for block in model.modules() if isinstance(block, SparseFFN) for layer in block._layers()}
     found = {}
     for name, threshold in thresholds.items():
-        with contextlib.suppress(AttributeError):
-            if model.get_submodule(name) not in inner:
-                found[name] = threshold
+        try:
+            layer = model.get_submodule(name)
+        except AttributeError:
+            continue
+        if not (hasattr(layer, "out_features") or hasattr(layer, "nf")):
+            raise UserError(
+                f"The model has a threshold for {name}, which is a {type(layer).__name__} and no linear layer."
+            )
+        if layer not in inner:
+            found[name] = threshold
+    return found
+
+
+def thresholds_of(model: Any) -> dict[str, float]:
+    """Those of its own that can apply. It logs the others."""
+    found = hookable(model, stored := read_thresholds(model.config))
+    if left := [name for name in stored if name not in found]:
+        log.info("%d layer(s) such as %s run without thresholds: they are gone, or in a SparseFFN.", len(left), left[0])
     return found
 
 

@@ -12,6 +12,7 @@ from sparsetrain.atlas.formats import most_skipping_tokens
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import RlcCsc
+from sparsetrain.formats.packed import BITS
 from sparsetrain.formats.rlc_csc import UNIT
 from sparsetrain.ops import packed
 from sparsetrain.ops.dtypes import is_plain
@@ -113,7 +114,7 @@ def spmspv(
         path: `auto` goes by the number of tokens. `sparse` reads, for each token, only the columns that pass.
             `expand` hands the whole weight to cuBLAS, as a CPU does, and any call that needs a gradient.
     """
-    matrix = isinstance(weight, Tensor) and is_plain(weight) and weight.dim() == 2 and weight.is_floating_point()
+    matrix = isinstance(weight, Tensor) and is_plain(weight) and weight.dim() == 2 and weight.dtype in BITS
     if not ((matrix or isinstance(weight, RlcCsc)) and is_plain(x) and (bias is None or is_plain(bias))):
         raise UserError("spmspv takes a plain tensor, an RlcCsc (from RlcCsc.from_dense) or a matrix, and a bias.")
     if not isinstance(threshold, int | float | numbers.Real) or not threshold >= 0:

@@ -15,6 +15,7 @@ from sparsetrain.inference.generate import Generation, Stream, continue_prompts
 from sparsetrain.inference.placement import choose_device, choose_dtype
 from sparsetrain.inference.request import Sampling, make_request
 from sparsetrain.models.packing import NO_GAIN, arrange
+from sparsetrain.models.thresholding import hookable
 from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn.report import PatchReport
 from sparsetrain.ops.packed import kernel_obstacle
@@ -82,7 +83,7 @@ def _load_for_decoding(
         why = because or "they are too small to gain from packing, or the batch too large"
         message = f"{count} pruned layers of {source} run dense, which is faster here: {why}."
         warnings.warn(message, FallbackWarning, stacklevel=2)
-    elif not report.swapped and thresholds and read_thresholds(model.config):
+    elif not report.swapped and thresholds and hookable(model, read_thresholds(model.config)):
         why = because or "only a single prompt can"
         warnings.warn(f"The thresholds of {source} apply, but skip no weights: {why}.", FallbackWarning, stacklevel=2)
     elif not report.swapped:

@@ -26,7 +26,7 @@ from sparsetrain.bench.random_models import SHAPES, RandomModel
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.inference.attention import one_query_attention
 from sparsetrain.inference.decoder import Decoder
-from sparsetrain.inference.step_thresholds import thresholds_of
+from sparsetrain.models.thresholding import thresholds_of
 from sparsetrain.ops.spmspv import tallied_spmspv
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")]

@@ -16,11 +16,12 @@ from sparsetrain import FallbackWarning, UserError
 from sparsetrain.cli.main import app
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.inference.decoder import Decoder
-from sparsetrain.inference.step_thresholds import thresholds_of
+from sparsetrain.models.thresholding import thresholds_of
 from sparsetrain.models.thresholds import store_thresholds
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
-from sparsetrain.nn.thresholded import ColumnLinear
+from sparsetrain.nn.thresholded import ColumnLinear, Thresholded
+from sparsetrain.ops.spmspv import tallied_spmspv
 
 CASES = {
     "pruned": ({}, 1, {RlcCsc}),
@@ -89,13 +90,31 @@ def test_the_stock_loop_applies_them_as_the_static_one_does(monkeypatch):
     model = with_thresholds(pruned_model().double())
     run = functools.partial(sparsetrain.generate, model, PROMPTS, tokenizer=tiny_tokenizer(), max_new_tokens=6)
     static, without = run(), run(thresholds=False)
+    sparsetrain.pack(model)
+    calls = []
     monkeypatch.setattr("sparsetrain.inference.decoder._obstacle", lambda *_: "a test")
+    monkeypatch.setattr(
+        "sparsetrain.nn.thresholded.tallied_spmspv", lambda *job: calls.append(1) or tallied_spmspv(*job)
+    )
     with pytest.warns(FallbackWarning):
         stock = run()
     assert stock.tokens == static.tokens != without.tokens
     assert [row[0] for row in static.tokens] == [row[0] for row in without.tokens]
     assert (stock.activation_sparsity, without.activation_sparsity) == (pytest.approx(static.activation_sparsity), None)
-    assert not any(layer._forward_pre_hooks or layer._forward_hooks for layer in model.modules())
+    assert len(calls) == 5 * 2 * 4
+    assert not any(isinstance(layer, Thresholded) for layer in model.modules())
+
+
+def test_thresholds_that_fit_no_layer(caplog):
+    model = pruned_model()
+    run = functools.partial(sparsetrain.generate, model, "dog", tokenizer=tiny_tokenizer(), max_new_tokens=2)
+    store_thresholds(model.config, {"layers.0.mlp.up_proj": 0.5}, 0.5)
+    with caplog.at_level("INFO"):
+        assert run().activation_sparsity is None
+    assert "layers.0.mlp.up_proj run without thresholds" in caplog.text
+    store_thresholds(model.config, {"model.layers.0.self_attn": 0.5}, 0.5)
+    with pytest.raises(UserError, match="a LlamaAttention and no linear layer"):
+        run()
 
 
 def test_the_command_reports_what_they_reach(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from ffn_cases import PATTERNS, assert_exact, make_case, results, textbook
 
+from sparsetrain.formats import TwELL
 from sparsetrain.ops import sparse_ffn
 
 pytest.importorskip("triton")
@@ -33,7 +34,10 @@ def test_gate_writes_twell(kernel_device, pattern, dtype):
     firing = torch.zeros(300, dtype=torch.int32, device=kernel_device)
     packed = twell_gate(x, gate, None, firing=firing)
     expected = (x.float() @ gate.float().T).relu().to(dtype)
-    assert torch.equal(packed.as_twell(200, 300, dtype).to_dense(), expected)
+    halves = packed.words.unsqueeze(-1).view(torch.int16).permute(2, 0, 1, 3)[:200]
+    assert torch.equal(
+        TwELL(halves[..., 0].view(dtype), halves[..., 1], packed.counts.T[:200], 300).to_dense(), expected
+    )
     assert torch.equal(firing.long(), (expected > 0).sum(0))
 
 
