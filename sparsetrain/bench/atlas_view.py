@@ -12,7 +12,7 @@ from sparsetrain.atlas.records import Record
 from sparsetrain.atlas.zones import LEVELS, best_path
 from sparsetrain.bench.products import Problem
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import atomic
+from sparsetrain.common.pictures import check_picture_path, write_picture
 
 COLUMNS = {
     "op": ("op", "{}"),
@@ -28,7 +28,6 @@ COLUMNS = {
     "stock_error": ("stock's", "{:.1e}"),
     "verdict": ("", "{}"),
 }
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 def wins(record: Record) -> bool:
@@ -89,8 +88,7 @@ def problem_of(record: Record) -> Problem:
 
 def plot(records: Sequence[Record], path: Path) -> None:
     """One panel for each op. Hollow marks did not win."""
-    if path.suffix.lower() not in _PICTURES:
-        raise UserError(f"--plot takes a file that ends in {', '.join(_PICTURES)}, not {path}.")
+    check_picture_path(path, "--plot")
     if not records:
         raise UserError("There is nothing to plot.")
     from matplotlib.figure import Figure
@@ -114,5 +112,4 @@ def plot(records: Sequence[Record], path: Path) -> None:
         axes.axhline(1, color="gray", linewidth=0.8)
         axes.set(title=op, xscale="log", xlabel="size, in stock PyTorch's FLOPs", ylabel="speed-up (filled: wins)")
         axes.legend(fontsize=7, ncols=1 + (len(series) > 8))
-    with atomic(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
+    write_picture(figure, path)
