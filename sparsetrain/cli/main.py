@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 import sparsetrain
-from sparsetrain.cli import atlas, bench, compress, evaluate, export, generate, simulate, train
+from sparsetrain.cli import atlas, bench, compress, evaluate, export, generate, report, simulate, train
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import print_always, route_messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.train)
 app.command()(train.prepare)
+app.command()(report.report)
 app.command()(export.export)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
