@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import sparsetrain
-from sparsetrain.cli import atlas, bench, compress, evaluate, export, generate, report, simulate, train
+from sparsetrain.cli import atlas, bench, compress, doctor, evaluate, export, generate, report, simulate, train
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import print_always, route_messages
 
@@ -21,6 +21,7 @@ app.command()(compress.hessians)
 app.command()(compress.quantize)
 app.command()(compress.prune)
 app.command()(compress.thresholds)
+app.command()(doctor.doctor)
 app.command()(atlas.probe)
 app.command()(atlas.atlas)
 app.command()(simulate.simulate)

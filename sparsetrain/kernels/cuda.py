@@ -37,9 +37,13 @@ def _checked(answer: Sequence[Any]) -> Any:
     return answer[1] if len(answer) == 2 else answer[1:]
 
 
+def compiler_version() -> tuple[int, ...]:
+    return tuple(_checked(_library("nvrtc").nvrtcVersion()))
+
+
 def why_no_compiler() -> str | None:
     try:
-        _checked(_library("nvrtc").nvrtcVersion())
+        compiler_version()
     except (ImportError, RuntimeError) as error:
         return str(error)
     return None
@@ -99,7 +103,7 @@ def _machine_code(name: str, defines: Defines, target: str = _HOPPER) -> bytes:
         (folder / "kernel.cubin").write_bytes(compile_source(name, defines, target)[0])
 
     sources = [_source(file).decode() for file in (f"{name}.cu", *_headers())]
-    key = digest(sources, _OPTIONS, defines, target, _checked(_library("nvrtc").nvrtcVersion()))
+    key = digest(sources, _OPTIONS, defines, target, compiler_version())
     try:
         return (Cache().folder("kernels", key, build) / "kernel.cubin").read_bytes()
     except OSError:  # a home folder that cannot be written costs a second in each process
