@@ -87,7 +87,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
                     }
                 }
             }
-            ring.drain();
         }
     } else {
         claim_registers<240>();
@@ -111,4 +110,5 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
             }
         }
     }
+    sync_cluster();  // neither block may end while the other can still arrive at its barriers
 }

@@ -37,11 +37,6 @@ struct Stages {
     INLINE void advance(int steps = 1) {
         if ((stage += steps) >= STAGES) stage -= STAGES, parity ^= 1;
     }
-
-    // Before a block of a cluster ends: the other must not arrive at barriers that are gone.
-    INLINE void drain() {
-        for (int at = 0; at < STAGES; ++at, advance()) await_empty();
-    }
 };
 
 // Each warp frees a stage, in every block of the cluster that wrote to it.

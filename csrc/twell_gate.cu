@@ -102,7 +102,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) t
                     copy_tile_to(0b11, ring.b() + half * TILE_BYTES, weight, 0, neuron + half * TILE, step * DEPTH, ring.full());
                 }
             }
-            ring.drain();
         }
     } else {
         claim_registers<232>();
@@ -114,4 +113,5 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) t
             pack(sums, out, tile * TILE + first_row(), neuron);
         }
     }
+    sync_cluster();  // neither block may end while the other can still arrive at its barriers
 }
