@@ -1,15 +1,15 @@
-"""Which parameters Shampoo preconditions, and which parameters and settings it refuses."""
+"""Which parameters Shampoo preconditions, and which it refuses."""
 
-import math
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
-from sparsetrain.common.errors import UserError, require
+from sparsetrain.common.errors import UserError
 from sparsetrain.ops.dtypes import is_plain
 from sparsetrain.optim.blocks import check_count, is_matrix
+from sparsetrain.optim.settings import check_settings
 
 _MARKS_OF_SHARDING = ("ds_id", "_hp_mapping", "_is_flat_param", "_fsdp_flattened")
 SHARDED = (
@@ -34,23 +34,6 @@ def model_groups(model: nn.Module) -> list[dict[str, Any]]:
 
 def matrices_of(group: Mapping[str, Any]) -> list[Tensor]:
     return [p for p in group["params"] if group["precondition"] and is_matrix(p)]
-
-
-def check_settings(settings: Any, prefix: str) -> None:
-    def whole(value: object) -> bool:
-        return isinstance(value, int) and not isinstance(value, bool)
-
-    require(
-        settings,
-        prefix,
-        lr=(0 <= settings.lr < math.inf, "zero or more"),
-        betas=(len(settings.betas) == 2 and all(0 <= beta < 1 for beta in settings.betas), "two numbers in [0, 1)"),
-        eps=(0 < settings.eps < math.inf, "positive"),
-        weight_decay=(0 <= settings.weight_decay < math.inf, "zero or more"),
-        block_size=(whole(settings.block_size) and settings.block_size >= 2, "a whole number, 2 or more"),
-        root_every=(whole(settings.root_every) and settings.root_every > 0, "a positive whole number"),
-        damping=(1e-12 <= settings.damping <= 1, "from 1e-12 to 1"),
-    )
 
 
 def check_group(group: Mapping[str, Any]) -> None:

@@ -17,9 +17,8 @@ from sparsetrain.optim.blocks import is_matrix
 from sparsetrain.optim.exchange import Exchange, Replicas
 from sparsetrain.optim.groups import SHARDED, check_folding, check_group, matrices_of, model_groups
 from sparsetrain.optim.plan import Blocks, Plan
+from sparsetrain.optim.settings import BLOCK_SIZE, DAMPING, ROOT_EVERY
 from sparsetrain.optim.tally import Tally, is_sound
-
-BLOCK_SIZE, ROOT_EVERY, DAMPING = 1024, 25, 1e-6
 
 
 def _total_norm(gradients: list[Tensor]) -> Tensor:

@@ -9,8 +9,7 @@ from sparsetrain.common.files import user_path
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.nn.settings import SparsitySettings
-from sparsetrain.optim.groups import check_settings
-from sparsetrain.optim.shampoo import BLOCK_SIZE, DAMPING, ROOT_EVERY
+from sparsetrain.optim.settings import BLOCK_SIZE, DAMPING, ROOT_EVERY, check_settings
 
 
 @dataclass(kw_only=True)
