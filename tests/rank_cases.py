@@ -16,7 +16,7 @@ from sparsetrain.nn import controller
 from sparsetrain.training import module
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.strategies import _Started
-from sparsetrain.training.zero import import_deepspeed
+from sparsetrain.training.zero_start import import_deepspeed
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3"]
 SHORT = "data.seq_len=16"

@@ -19,7 +19,7 @@ from sparsetrain.optim.groups import model_groups
 from sparsetrain.optim.tally import takes_roots
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.run import fit
-from sparsetrain.training.zero import check_zero
+from sparsetrain.training.zero_start import check_zero
 
 _WARMUP = 2  # steps in which the state is made and kernels compile; the next two always include one with roots
 _LR = 1e-5  # moves the weights enough to check, and too little to change what a step costs

@@ -14,7 +14,7 @@ from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.run import fit
-from sparsetrain.training.zero import check_zero
+from sparsetrain.training.zero_start import check_zero
 
 _WARMUP = 6  # steps in which blocks settle on their path and compile
 

@@ -16,7 +16,7 @@ from sparsetrain.training.memory import estimate_memory
 from sparsetrain.training.origin import Origin
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
-from sparsetrain.training.zero import check_zero
+from sparsetrain.training.zero_start import check_zero
 
 
 def _memory(config: Config, architecture: PreTrainedConfig, ranks: int, precision: str) -> str:

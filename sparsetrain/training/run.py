@@ -31,7 +31,7 @@ from sparsetrain.training.schema import Config
 from sparsetrain.training.stopping import Stop
 from sparsetrain.training.strategies import trainer_options
 from sparsetrain.training.validation import Validation
-from sparsetrain.training.zero import check_zero
+from sparsetrain.training.zero_start import check_zero, restoring_local_rank
 
 _NEEDLESS_ADVICE = (
     ".*does not have many workers",  # batches are slices of a memory map
@@ -137,6 +137,7 @@ def _train_in(
     return stop.signal if module.global_step < config.train.steps else 0, url
 
 
+@restoring_local_rank()
 def train(config: Config, ranks: Ranks = ALONE) -> str:
     """Train, or continue, the run in `config.run.dir`. Returns its summary on rank 0, and nothing on the others."""
     if not ranks.first:

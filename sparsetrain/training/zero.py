@@ -2,9 +2,6 @@
 
 import copy
 import functools
-import logging
-import os
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,46 +16,10 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.nn.shards import saving_by_reference, shard_of, whole_shape
 from sparsetrain.training.checkpoint_files import Scattered, open_checkpoint, piece
 from sparsetrain.training.hardware import Hardware
-from sparsetrain.training.schema import Config
-from sparsetrain.training.zero_config import ROUND_ROBIN, check_for_shampoo, deepspeed_config, own_settings
 from sparsetrain.training.zero_shampoo import ZeroShampoo
+from sparsetrain.training.zero_start import forget_closed_groups, import_deepspeed
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-
-log = logging.getLogger(__name__)
-
-
-def import_deepspeed(device: torch.device) -> Any:
-    """DeepSpeed chooses its device on import, and reads its index from the environment."""
-    if "deepspeed" not in sys.modules:
-        os.environ["DS_ACCELERATOR"] = device.type
-    os.environ["LOCAL_RANK"] = str(device.index or 0)
-    try:
-        import deepspeed
-    except ImportError as error:
-        raise UserError(f"ZeRO needs the deepspeed package, which did not load: {error}") from error
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles for a minute
-    deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: None  # it prints whatever the log level
-    deepspeed.utils.nvtx.enable_nvtx = False  # 500 profiler marks a step, where the host is what ZeRO-3 waits for
-    return deepspeed
-
-
-def check_zero(config: Config, hardware: Hardware, ranks: int) -> None:
-    """Judge a user's own JSON before any work starts."""
-    if (settings := config.train).deepspeed is None:
-        return
-    if config.optim.name == "shampoo":
-        check_for_shampoo(settings)
-    if own_settings(settings).get("zero_optimization", {}).get(ROUND_ROBIN):
-        log.warning("train.deepspeed: %s is ignored, since it would scramble the weights in checkpoints.", ROUND_ROBIN)
-    one_rank = deepspeed_config(settings, hardware.precision, ranks)
-    del one_rank["train_batch_size"]
-    deepspeed = import_deepspeed(hardware.device)
-    try:
-        deepspeed.DeepSpeedConfig(one_rank)
-    except Exception as error:  # assertions, pydantic's errors, and whatever a wrong type causes
-        reason = " ".join(line.strip() for line in str(error).splitlines()[:3])
-        raise UserError(f"train.deepspeed: DeepSpeed refuses it: {reason}") from error
 
 
 class _Precision(DeepSpeedPrecision):
@@ -91,6 +52,7 @@ class Zero(DeepSpeedStrategy):
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
+        forget_closed_groups(self._deepspeed)
         self._deepspeed.init_distributed(self._get_process_group_backend())  # adopts the open process group
 
     def setup(self, trainer: Trainer) -> None:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from sparsetrain.optim import Shampoo, blocks, exchange
 from sparsetrain.training import module
-from sparsetrain.training.zero import import_deepspeed
+from sparsetrain.training.zero_start import import_deepspeed
 
 
 def small_rounds(patch, ranks, notes):
