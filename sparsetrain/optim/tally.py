@@ -27,6 +27,7 @@ class Tally:
     def __init__(self, counts: Mapping[str, int] | None = None) -> None:
         self._counts = dict(counts or dict.fromkeys(("steps", "skipped_steps", "root_retries", "root_failures"), 0))
         self._unread_skips: Tensor | None = None
+        self.skipped_last: Tensor | bool = False
 
     def counts(self) -> dict[str, int]:
         """The host waits for the device."""
@@ -43,7 +44,7 @@ class Tally:
     def count_step(self, sound: Tensor, intervals: Iterable[int]) -> set[int]:
         """Returns those of the `intervals` for which this step takes roots."""
         self._counts["steps"] += 1
-        skipped = (~sound).to(torch.int64)
+        skipped = self.skipped_last = (~sound).to(torch.int64)
         self._unread_skips = skipped if self._unread_skips is None else skipped + self._unread_skips.to(sound.device)
         if not any(takes_roots(self._counts["steps"], every) for every in intervals):
             return set()

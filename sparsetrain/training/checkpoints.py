@@ -9,7 +9,6 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, user_path
-from sparsetrain.nn.shards import shard_of
 from sparsetrain.training.checkpoint_files import (
     checkpoint_path,
     list_checkpoints,
@@ -18,8 +17,11 @@ from sparsetrain.training.checkpoint_files import (
     write_whole,
 )
 from sparsetrain.training.hardware import Hardware
+from sparsetrain.training.health import Health
 from sparsetrain.training.schema import Config
 from sparsetrain.training.stopping import Stop
+
+_SUSPECT_SKIPS, _HOPELESS_SKIPS = 2, 10  # in a row. A single one may be a bad batch's.
 
 
 class CheckpointReader(TorchCheckpointIO):
@@ -33,7 +35,7 @@ class Checkpoints(Reporter):
     def __init__(self, config: Config, hardware: Hardware, stop: Stop) -> None:
         self._config, self._run, self._stop = config, config.run.folder, stop
         self._hardware, self._ranks = hardware, hardware.ranks
-        self._first_bad_step: torch.Tensor | None = None  # on the device; 0 while all is well
+        self._health, self._saves = Health(hardware.ranks), False
         self._step = 0
 
     def _wants_row(self, step: int) -> bool:
@@ -43,21 +45,26 @@ class Checkpoints(Reporter):
         self._step = trainer.global_step + 1
 
     def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
-        bad = torch.where(outputs["loss"].isfinite(), 0, self._step)
-        first = self._first_bad_step
-        self._first_bad_step = bad if first is None else torch.where(first > 0, first, bad)
+        self._health.note_loss(outputs["loss"], self._step)
+        if trainer.global_step == self._step:
+            self._health.note_step(trainer)
 
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
-        if steps := list(filter(None, self._ranks.gather(int(self._first_bad_step or 0)))):
-            raise self._diverged(f"The loss turned NaN or infinite at step {min(steps)}")
-        if self._wants_row(trainer.global_step):
-            weights = [part.detach() for p in module.parameters() if (part := shard_of(p).weights).numel()]
-            if self._ranks.largest(int(not torch.nn.utils.get_total_norm(weights, float("inf")).isfinite())):
-                raise self._diverged(f"The weights turned NaN or infinite at step {trainer.global_step}")
+        step, due = trainer.global_step, self._wants_row(trainer.global_step)
+        if bad := self._health.first_bad_step():
+            raise self._diverged(f"The loss turned NaN or infinite at step {bad}")
+        # Weights whose gradients overflow on every batch never change again, and their loss may stay finite.
+        skips = self._health.skips_in_a_row()
+        if skips >= (_SUSPECT_SKIPS if step == self._config.train.steps else _HOPELESS_SKIPS):
+            steps = f"every step from {step - skips + 1} to {step}"
+            raise self._diverged(f"The run has diverged: {steps} was skipped, since its gradients overflowed")
+        if due and not self._health.has_finite_weights(module):
+            raise self._diverged(f"The weights turned NaN or infinite at step {step}")
+        self._saves = due and (skips < _SUSPECT_SKIPS or bool(self._stop.signal))
         return {}
 
     def _after_row(self, trainer: Trainer, row: Row) -> None:
-        if not self._wants_row(trainer.global_step):
+        if not self._saves:
             return
         # Not Trainer.save_checkpoint, in whose barrier the others would wait for a rank that failed to write.
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
