@@ -37,11 +37,15 @@ class Sampling:
         _check("Top-p", self.top_p, Real, lambda value: 0 < value <= 1, "above 0 and at most 1")
         _check("The seed", self.seed, Integral, lambda value: 0 <= value < 2**64, "a whole number from 0 to 2^64 − 1")
 
+    @property
+    def greedy(self) -> bool:
+        return (self.top_k, self.top_p) == (None, None) if self.temperature is None else self.temperature < _COLDEST
+
     def chooser(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """With a seed it draws from a generator of its own."""
-        temperature = 1.0 if self.temperature is None else float(self.temperature)
-        if temperature < _COLDEST or (self.temperature, self.top_k, self.top_p) == (None, None, None):
+        if self.greedy:
             return lambda logits: logits.argmax(-1)
+        temperature = 1.0 if self.temperature is None else float(self.temperature)
         warpers: list[Any] = [TemperatureLogitsWarper(temperature)]
         warpers += [TopKLogitsWarper(int(self.top_k))] if self.top_k else []
         warpers += [TopPLogitsWarper(float(self.top_p))] if self.top_p else []

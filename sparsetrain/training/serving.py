@@ -145,6 +145,8 @@ def generate_with(
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise UserError(f"The tokenizer must be a fast one of transformers, not a {type(tokenizer).__name__}.")
     request = make_request(prompts, max_new_tokens, tokenizer, config)
+    if sampling.greedy and sampling.seed is not None:
+        log.warning("The seed changes nothing, since decoding is greedy. Give a temperature above 0 to sample.")
     if options["thresholds"]:
         read_thresholds(config)  # a damaged record is refused before the weights load
     loaded = _load_for_decoding(source, *where, packed, len(request.prompts), options["thresholds"]) if named else model
