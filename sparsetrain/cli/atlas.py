@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, AsJson, Dtype, Seconds, parse_problems, usual_dtype
+from sparsetrain.cli.sizes import (
+    GRAM_HELP,
+    MATMUL_HELP,
+    AsJson,
+    Dtype,
+    Seconds,
+    given_dtype,
+    parse_problems,
+    usual_dtype,
+)
 from sparsetrain.common.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -66,7 +75,7 @@ def probe(
 
 def atlas(
     op: Annotated[str | None, typer.Option(help="Only matmul, gram, ffn or spmm.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Only this type.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Only this type.", callback=given_dtype)] = None,
     gpu: Annotated[str | None, typer.Option(help="Only devices with this in their name.")] = None,
     wins: Annotated[bool, typer.Option("--wins", help="Only the paths that win.")] = False,
     model: Model = None,

@@ -1,7 +1,9 @@
 """`sparsetrain hessians`, `quantize`, `prune` and `thresholds`."""
 
 import contextlib
+import dataclasses
 import itertools
+import json
 import re
 import sys
 from collections.abc import Iterable
@@ -11,21 +13,23 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.compress_jobs import open_source, print_quantized, print_sparse, rewrite
-from sparsetrain.cli.options import DATA_HELP, Data, Device, Model, Precision, SeqLen, TextField
+from sparsetrain.cli.options import DATA_HELP, Data, Device, Model, Precision, SeqLen, TextField, not_empty
 from sparsetrain.cli.sizes import AsJson
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.messages import announce_loading
 
 Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="[default: 16384 tokens' worth on a GPU, 2048 on a CPU]")]
 NewFolder = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")]
 Hessians = Annotated[Path | None, typer.Option(metavar="DIR", help="Use these, and do not calibrate.")]
 Skip = Annotated[list[str] | None, typer.Option(help="Leave layers whose names end so. Takes *; repeatable.")]
-EvalData = Annotated[str | None, typer.Option(metavar="PATH", help="[default: the rest of --data]")]
+EvalData = Annotated[str | None, typer.Option(metavar="PATH", help="[default: the rest of --data]", callback=not_empty)]
 EvalSamples = Annotated[int, typer.Option(min=0, help="How many held-out sequences to score.")]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Log the report to W&B.")]
 WandbProject = Annotated[str, typer.Option(help="With --wandb.")]
 
 _DAMPING_HELP = "Of a Hessian's mean diagonal. It rises where it must."
+_GROUP_HELP = "Inputs that share a scale, or 0 for whole rows. [default: 128, or the next that fits every layer]"
 
 
 def _blocks(text: str | None) -> Iterable[int] | None:
@@ -49,9 +53,11 @@ def hessians(
     text_field: TextField = "text",
     device: Device = "auto",
     dtype: Precision = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a sentence.")] = False,
 ) -> None:
     """Store XᵀX of the input of every layer, one block at a time."""
     blocks = _blocks(layers)
+    announce_loading()
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
         from sparsetrain.compress import compute_hessians
         from sparsetrain.data.stream import Text
@@ -62,18 +68,19 @@ def hessians(
             **model, data=text, out=out, samples=samples, seq_len=seq_len, layers=blocks, batch_size=batch_size,
             device=device, dtype=dtype,
         )  # fmt: skip
-    if first:
-        print(stored)
+    if first and stored is not None:
+        facts = {"folder": str(stored.folder), **dataclasses.asdict(stored.origin), "layers": list(stored)}
+        print(json.dumps(facts, indent=2) if as_json else stored)
 
 
 def quantize(
     context: typer.Context,
     source: Model,
     out: NewFolder,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help=DATA_HELP)] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help=DATA_HELP, callback=not_empty)] = None,
     hessians: Hessians = None,
     bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
-    group_size: Annotated[int, typer.Option(help="Inputs that share a scale, or 0 for whole rows.")] = 128,
+    group_size: Annotated[int | None, typer.Option(help=_GROUP_HELP)] = None,
     symmetric: Annotated[bool, typer.Option("--symmetric/--asymmetric", help="Without or with zero points.")] = True,
     act_order: Annotated[bool, typer.Option(help="Round the inputs with the largest activations first.")] = True,
     damping: Annotated[float, typer.Option(help=_DAMPING_HELP)] = 0.01,
@@ -100,7 +107,8 @@ def prune(
     source: Model,
     out: NewFolder,
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help=f"{DATA_HELP} Magnitude only measures perplexity on it.")
+        str | None,
+        typer.Option(metavar="PATH", help=f"{DATA_HELP} Magnitude only measures perplexity on it.", callback=not_empty),
     ] = None,
     hessians: Hessians = None,
     method: Annotated[str, typer.Option(help="magnitude, wanda, ria or sparsegpt.")] = "sparsegpt",

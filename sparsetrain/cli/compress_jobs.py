@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsetrain.common.files import user_path
-from sparsetrain.common.messages import fall_silent
+from sparsetrain.common.messages import announce_loading, fall_silent
 from sparsetrain.common.run_files import is_run_or_checkpoint
 
 _QUANTIZED_COLUMNS = {
@@ -81,6 +81,7 @@ def rewrite(name: str, options: dict[str, Any], print_layers: Callable[[list[dic
     source, field, wandb, project, as_json = map(
         keywords.pop, ("source", "text_field", "wandb", "wandb_project", "as_json")
     )
+    announce_loading()
     with contextlib.redirect_stdout(sys.stderr):
         from sparsetrain import compress
         from sparsetrain.data.stream import Text

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.options import Data, Device, Model, Precision, SeqLen, TextField
+from sparsetrain.common.messages import announce_loading
 
 
 def evaluate(
@@ -24,6 +25,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a sentence.")] = False,
 ) -> None:
     """Measure a causal language model's perplexity on a text."""
+    announce_loading()
     from sparsetrain.data.stream import Text
     from sparsetrain.inference import evaluate as evaluation
     from sparsetrain.inference.placement import choose_device, choose_dtype

@@ -5,15 +5,22 @@ from typing import Annotated
 
 import typer
 
+from sparsetrain.cli.options import not_empty
+from sparsetrain.common.messages import announce_loading
+
 
 def export(
     source: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or a model of the TwELL authors.")
+        str,
+        typer.Argument(
+            metavar="RUN", help="A run, one of its checkpoints, or a model of the TwELL authors.", callback=not_empty
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[str, typer.Option(help="auto (as stored: fp32 for a run), fp32, bf16 or fp16.")] = "auto",
 ) -> None:
     """Write a stock Hugging Face folder, tokenizer included. Needs no GPU."""
+    announce_loading()
     import torch
 
     from sparsetrain.inference.placement import choose_dtype

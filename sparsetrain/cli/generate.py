@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.options import Compile, Device, Model, Precision
+from sparsetrain.common.messages import announce_loading
 from sparsetrain.common.progress import console
 
 
@@ -29,6 +30,7 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the text and the report.")] = False,
 ) -> None:
     """Continue a prompt, with pruned layers packed and ReLU blocks sparse."""
+    announce_loading()
     from sparsetrain.inference.request import Sampling
     from sparsetrain.training.serving import generate_with
 

@@ -7,12 +7,19 @@ import typer
 
 import sparsetrain
 from sparsetrain.cli import atlas, bench, compress, doctor, evaluate, export, generate, report, simulate, train
+from sparsetrain.cli.options import warn_of_repeated_text
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import print_always, route_messages
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train.train)
-app.command()(train.prepare)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command(context_settings=train.TAKES_KEYS)(train.train)
+app.command(context_settings=train.TAKES_KEYS)(train.prepare)
 app.command()(report.report)
 app.command()(export.export)
 app.command("eval")(evaluate.evaluate)
@@ -26,6 +33,9 @@ app.command()(atlas.probe)
 app.command()(atlas.atlas)
 app.command()(simulate.simulate)
 app.add_typer(bench.app, name="bench")
+
+for _command in (*app.registered_commands, *bench.app.registered_commands):
+    _command.short_help = (_command.callback.__doc__ or "").partition("\n")[0]  # or the list cuts it short
 
 
 def _print_version(asked: bool) -> None:
@@ -43,6 +53,7 @@ def _root(
 
 def main() -> None:
     route_messages()
+    warn_of_repeated_text(sys.argv)
     try:
         app()
     except (UserError, OSError) as error:

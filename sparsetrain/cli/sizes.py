@@ -6,14 +6,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.spelling import short_dtype
 
 if TYPE_CHECKING:
     from sparsetrain.bench.products import Problem
 
+
+def given_dtype(name: str | None) -> str | None:
+    """`auto` is the same as no choice."""
+    return None if name in (None, "auto") else short_dtype(str(name))
+
+
+_DTYPE_HELP = "auto (bf16 on a GPU, fp32 on a CPU), bf16, fp16, fp32, tf32, fp64, fp8 or int8. [default: auto]"
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-Dtype = Annotated[
-    str | None, typer.Option(help="bf16, fp16, fp32, tf32, fp64, fp8 or int8. [default: bf16 on a GPU, fp32 on a CPU]")
-]
+Dtype = Annotated[str | None, typer.Option(help=_DTYPE_HELP, callback=given_dtype)]
 Seconds = Annotated[float, typer.Option(min=0, max=60, help="How long each path runs on end, in each of four rounds.")]
 MATMUL_HELP = "ROWSxCOLUMNSxDEPTH, with :nn, :nt (the default: a Linear's forward) or :tn. May be repeated."
 GRAM_HELP = "FEATURESxTOKENS, with :nt for X Xᵀ. May be repeated."

@@ -1,8 +1,15 @@
 """`sparsetrain train` and `sparsetrain prepare`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from sparsetrain.common.messages import announce_loading
+
+if TYPE_CHECKING:
+    from sparsetrain.training.schema import Config
+
+TAKES_KEYS = {"ignore_unknown_options": True}  # so that a flag can be answered with its key
 
 ConfigName = Annotated[
     str,
@@ -14,15 +21,22 @@ Overrides = Annotated[
 ]
 
 
+def _load(config: str, overrides: list[str]) -> "Config":
+    from sparsetrain.training.config import load_config, refuse_flags
+
+    refuse_flags([config, *overrides])
+    loaded = load_config(config, overrides)
+    announce_loading()
+    return loaded
+
+
 def train(
     config: ConfigName,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config and a memory estimate.")] = False,
 ) -> None:
     """Train a model, or continue the one in run.dir."""
-    from sparsetrain.training.config import load_config
-
-    loaded = load_config(config, overrides or [])
+    loaded = _load(config, overrides or [])
     if dry_run:
         from sparsetrain.training.dry_run import describe
 
@@ -36,9 +50,7 @@ def train(
 
 def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Tokenize a config's text into the cache, ahead of training."""
-    from sparsetrain.training.config import load_config
-
-    loaded = load_config(config, overrides or [])
+    loaded = _load(config, overrides or [])
     from sparsetrain.training.origin import Origin
 
     corpus = Origin(loaded).corpus()

@@ -1,6 +1,7 @@
 """What a process of ours prints: our own messages, briefly, and none of the libraries' chatter."""
 
 import logging
+import sys
 import warnings
 from typing import Any
 
@@ -33,6 +34,12 @@ def route_messages() -> None:
             show(message, category, *where, **more)
 
     warnings.showwarning = show_briefly  # type: ignore[assignment]
+
+
+def announce_loading() -> None:
+    """Call it before the imports, which take seconds and have no progress to show."""
+    if console.is_terminal and "torch" not in sys.modules:
+        console.print("Loading PyTorch...", style="dim")
 
 
 def fall_silent() -> None:

@@ -1,5 +1,6 @@
 """The values that a quantized weight can take: scale × (code − zero), with a scale for each group of inputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from sparsetrain.common.errors import UserError
 _SHRINKS = {4: (1.0, 0.95, 0.9, 0.85, 0.8, 0.75), 8: (1.0,)}
 _FITTED_AT_ONCE = 2**26  # weights
 _USUAL_GROUPS = (128, 64, 32, 16, 8)
+
+
+def fitting_group(widths: Collection[int]) -> int | None:
+    """The largest usual group size that divides them all."""
+    return next((size for size in _USUAL_GROUPS if not any(width % size for width in widths)), None)
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,8 @@ class Scheme:
     def check_widths(self, widths: dict[str, int]) -> None:
         for name, width in widths.items():
             if self.group_size and width % self.group_size:
-                fitting = [size for size in _USUAL_GROUPS if not any(other % size for other in widths.values())]
-                advice = f"{fitting[0]}, which fits every layer" if fitting else "0, for one group in each row"
+                fitting = fitting_group(widths.values())
+                advice = f"{fitting}, which fits every layer" if fitting else "0, for one group in each row"
                 raise UserError(
                     f"{name} has {width} inputs, which --group-size {self.group_size} does not divide. Try {advice}."
                 )

@@ -16,7 +16,7 @@ from sparsetrain.compress.layers import Layer
 from sparsetrain.compress.quantize_run import Run
 from sparsetrain.compress.report import QuantizationReport
 from sparsetrain.compress.samples import Data
-from sparsetrain.compress.targets import choose_targets
+from sparsetrain.compress.targets import choose_layers, choose_targets, default_group
 from sparsetrain.models.save import check_destination
 from sparsetrain.models.streamed import Source
 
@@ -35,7 +35,7 @@ def quantize(
     *,
     hessians: str | Path | None = None,
     bits: int = 4,
-    group_size: int = 128,
+    group_size: int | None = None,
     symmetric: bool = True,
     act_order: bool = True,
     damping: float = 0.01,
@@ -54,14 +54,19 @@ def quantize(
 
     Among several ranks, all must call it. docs/compression.md has the arguments.
     """
-    method = Method(Scheme(bits, group_size, symmetric), act_order, damping, allow_rounding)
+    method = Method(
+        Scheme(bits, 0 if group_size is None else group_size, symmetric), act_order, damping, allow_rounding
+    )
     request = Request(data, hessians, samples, seq_len, eval_data, eval_samples, batch_size)
     if data is None and hessians is None:
         raise UserError("GPTQ needs --data to calibrate on, or stored --hessians.")
     with start(model, out, tokenizer, request.has_text, device, dtype) as job:
         with job.ranks.together():
             check_destination(Path(out))
-        targets = choose_targets(job.model, method.scheme, [skip] if isinstance(skip, str) else skip)
+        blocks = choose_layers(job.model, [skip] if isinstance(skip, str) else skip, "quantize")
+        if group_size is None:
+            method = dataclasses.replace(method, scheme=Scheme(bits, default_group(blocks), symmetric))
+        targets = choose_targets(job.model, method.scheme, blocks)
         run = Run(job, method, targets, request.gather(job, targets.blocks, method.permit_rounding))
         purpose = dataclasses.asdict(method.scheme) | {"act_order": act_order, "damping": damping, "skip": list(skip)}
         with run.claim(purpose, _needed_bytes(job, targets.packed, method.scheme)):

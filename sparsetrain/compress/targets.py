@@ -9,7 +9,7 @@ from torch import nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.compress.grid import Scheme
+from sparsetrain.compress.grid import Scheme, fitting_group
 from sparsetrain.compress.layers import Layer, find_layers
 from sparsetrain.models.streamed import StreamedModel, skeleton
 
@@ -77,8 +77,14 @@ def choose_layers(model: StreamedModel, skip: Sequence[str], verb: str) -> list[
     return blocks
 
 
-def choose_targets(model: StreamedModel, scheme: Scheme, skip: Sequence[str]) -> Targets:
-    blocks = choose_layers(model, skip, "quantize")
+def default_group(blocks: list[list[Layer]]) -> int:
+    size = fitting_group({layer.inputs for layers in blocks for layer in layers}) or Scheme.group_size
+    if size != Scheme.group_size:
+        log.info("Groups have %d inputs, since %d does not divide every layer's.", size, Scheme.group_size)
+    return size
+
+
+def choose_targets(model: StreamedModel, scheme: Scheme, blocks: list[list[Layer]]) -> Targets:
     chosen = [layer for layers in blocks for layer in layers]
     everything = (layer for block in range(len(model.blocks)) for layer in find_layers(model, block))
     scheme.check_widths({layer.name: layer.inputs for layer in chosen})

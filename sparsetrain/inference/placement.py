@@ -5,9 +5,9 @@ import re
 import torch
 
 from sparsetrain.common.errors import UserError, suggest
+from sparsetrain.common.spelling import short_dtype
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def choose_device(name: str) -> torch.device:
@@ -27,7 +27,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """`auto` never means fp16, in which models trained in bf16 can overflow."""
     if name == "auto":
         name = "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
-    name = _ALIASES.get(name, name)
+    name = short_dtype(name)
     if name not in _DTYPES:
         raise UserError(f"There is no --dtype {name}. {suggest(name, ['auto', *_DTYPES])}")
     return _DTYPES[name]

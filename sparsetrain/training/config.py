@@ -10,14 +10,17 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.common.files import user_path
+from sparsetrain.common.spelling import short_dtype
 from sparsetrain.common.text import read_small_text
 from sparsetrain.training.plain_yaml import parse_yaml
 from sparsetrain.training.schema import Config
 
 _MAX_CHARACTERS = 2**20
 _LISTS = ("data.weights", "optim.betas", "wandb.tags")
+_KEYS_OF_FLAGS = {"data": "data.path", "out": "run.dir", "device": "train.accelerator", "dtype": "train.precision"}
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -46,6 +49,8 @@ def _locate(name: str, beside: Path) -> Path:
         return path
     if name.lower() in presets():
         return presets()[name.lower()]
+    if (path / run_files.MARKER).is_file():
+        raise UserError(f"{name} is a run, not a config. Its config is {Path(name, run_files.CONFIG)}.")
     raise UserError(f"{name} is neither a file nor a preset. {suggest(name, presets())}")
 
 
@@ -70,6 +75,15 @@ def _file_values(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[
             raise UserError(f"{path}: extends takes one preset or file.")
         yield from _file_values(_locate(parent, path.parent), (*children, path.resolve()))
     yield from ((key, value, f"{path}: ") for key, value in _leaves(tree))
+
+
+def refuse_flags(arguments: Sequence[str]) -> None:
+    """Answer what is written like another command's flag with the key that it stands for."""
+    for flag in (argument.partition("=")[0] for argument in arguments if argument.startswith("-")):
+        name = flag.lstrip("-").replace("-", "_")
+        keys = [key for key in _KEYS if f".{key}".endswith(f".{_KEYS_OF_FLAGS.get(name, name)}")]
+        hint = " or ".join(f"{key}=VALUE" for key in keys) or "key=value, as in train.steps=100. See --help"
+        raise UserError(f"There is no option {flag} here. Write {hint}.")
 
 
 def _override(text: str) -> tuple[str, Any, str]:
@@ -114,6 +128,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}.") from error
     assert isinstance(loaded, Config)
+    settings = loaded.train  # these two also take the words of --device and --dtype
+    settings.accelerator = "gpu" if settings.accelerator == "cuda" else settings.accelerator
+    settings.precision = short_dtype(settings.precision)
     loaded.check()
     return loaded
 
