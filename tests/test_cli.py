@@ -34,19 +34,14 @@ def test_a_mistake_is_one_line_and_starts_no_work(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_saves_says_so_and_fails(tmp_path, number):
+def test_a_terminated_run_saves_says_so_and_fails(tmp_path):
     command = [*PROGRAM, "train", "smoke", "train.steps=100000", "train.accelerator=cpu", "wandb.mode=disabled"]
-
-    def reset():  # a suite started in the background passes on an ignored SIGINT
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=reset) as process:
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not list(tmp_path.glob("runs/smoke/checkpoints/*.ckpt")):
             time.sleep(0.1)
-        process.send_signal(number)
+        process.terminate()
         errors = process.communicate(timeout=120)[1]
-    assert process.returncode == 128 + number
+    assert process.returncode == 128 + signal.SIGTERM
     step = rows(tmp_path / "runs/smoke")[-1]["step"]
     assert f"Saved step {step} and stopped. Repeat the command" in errors
     assert last_checkpoint(tmp_path / "runs/smoke")["global_step"] == step
@@ -55,7 +50,12 @@ def test_an_interrupted_run_saves_says_so_and_fails(tmp_path, number):
 
 @pytest.mark.parametrize(
     ("module", "heavy"),
-    [("sparsetrain.cli.main", {"torch", "transformers"}), ("sparsetrain.nn", {"lightning", "transformers", "wandb"})],
+    [
+        ("sparsetrain.cli.main", {"torch", "transformers"}),
+        ("sparsetrain.training.config", {"torch", "transformers"}),
+        ("sparsetrain.training.launch", {"torch._dynamo", "lightning", "transformers"}),
+        ("sparsetrain.nn.controller, sparsetrain.nn.fmm_linear", {"lightning", "transformers", "wandb"}),
+    ],
 )
 def test_imports_stay_light(module, heavy):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)

@@ -1,13 +1,21 @@
 """The package's layers, and the examples in its manual."""
 
 import re
+import shlex
+import string
 from pathlib import Path
 
 import pytest
 from generation_cases import pruned_model
 from models.tiny import tiny_model, tiny_tokenizer
+from typer.main import get_command
+
+from sparsetrain.cli.main import app
+from sparsetrain.training.config import load_config
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PLACEHOLDERS = {"CONFIG": "smoke", "KEYS": "run.seed=0"} | dict.fromkeys(string.ascii_uppercase, "2")
 LAYERS = [
     "common",
     "formats",
@@ -41,6 +49,36 @@ def run_examples(page):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
         exec(example, namespace)
     return namespace
+
+
+def test_every_page_with_examples_has_a_test():
+    tests = Path(__file__).read_text()
+    assert not [page.name for page in PAGES if "```python" in page.read_text() and f'"{page.name}"' not in tests]
+
+
+def command_lines(page):
+    """Those that stand on lines of their own, with their optional parts put in."""
+    for line in re.findall(r"^(?: {4}|srun )?sparsetrain (.*)", page.read_text().replace("\\\n", " "), re.MULTILINE):
+        line = re.sub(r"(?<= )\[([^]]*)\]", r"\1", line.replace("[key=value ...]", ""))
+        yield [PLACEHOLDERS.get(word, word) for word in shlex.split(line, comments=True)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(command_lines(page))], ids=lambda page: page.name)
+def test_the_command_lines_parse(page):
+    for words in command_lines(page):
+        if {"--help", "--version"} & set(words):
+            continue
+        command = get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        given = command.make_context(command.name, words).params
+        if "overrides" in given:
+            load_config(given.get("config", "smoke"), given["overrides"] or [])
+
+
+def test_the_shampoo_example_learns():
+    namespace = run_examples("shampoo.md")
+    assert namespace["loss"] < 0.1 * namespace["y"].square().mean()
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch):

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -269,10 +267,3 @@ def test_what_is_no_dense_real_matrix():
         Shampoo([torch.zeros(2, 3, 4).mT])
     with pytest.raises(UserError, match="sparse gradients"):
         run([torch.zeros(2, 2)], [[torch.eye(2).to_sparse()]])
-
-
-def test_the_manuals_example_learns():
-    page, namespace = (Path(__file__).parents[2] / "docs/shampoo.md").read_text(), {}
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(example, namespace)
-    assert namespace["loss"] < 0.1 * namespace["y"].square().mean()
