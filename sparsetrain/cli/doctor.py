@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.options import Device
-from sparsetrain.cli.sizes import AsJson
+from sparsetrain.cli.sizes import AsJson, given_dtype
 from sparsetrain.common.errors import UserError
 
 _MOST_JOBS = 8
@@ -21,6 +21,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Say which kernels can run on this machine, and check each against its reference."""
+    dtype = given_dtype(dtype) or "bf16"
     if dtype not in ("bf16", "fp16"):
         raise UserError(f"--dtype must be bf16 or fp16, not {dtype!r}.")
     from sparsetrain.bench.doctor import examine, machine
