@@ -19,10 +19,11 @@ from filelock import BaseFileLock, FileLock
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path, write_text
-from sparsetrain.common.versions import NewerFormatError, read_stamped, stamp
+from sparsetrain.common.json_files import BrokenJsonError, read_json
+from sparsetrain.common.text import text_chunks
+from sparsetrain.common.versions import MAX_CHARACTERS, NewerFormatError, read_stamped, stamp
 
 _FORMAT, _VERSION = "atlas", 2
-_LARGEST_FILE = 2**26
 SHIPPED = Path(__file__).with_name("h100.json")
 DIMENSIONS = {"matmul": 3, "gram": 2, "ffn": 3, "spmm": 3}
 
@@ -91,14 +92,11 @@ def _record(stored: dict[str, Any]) -> Record:
 
 
 def read_file(path: Path) -> list[Record]:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise UserError(f"{path} is larger than the limit of {_LARGEST_FILE:,} bytes.")
+    stored = read_stamped(path, _FORMAT, _VERSION, records=list)
     try:
-        return [_record(stored) for stored in read_stamped(path, _FORMAT, _VERSION)["records"]]
-    except (KeyError, TypeError, RecursionError) as error:
+        return list(map(_record, stored["records"]))
+    except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged: {error!r}.") from error
-    except ValueError as error:
-        raise error if isinstance(error, UserError) else UserError(f"{path} is damaged: {error}.") from None
 
 
 def _lock(path: Path) -> BaseFileLock:
@@ -106,11 +104,13 @@ def _lock(path: Path) -> BaseFileLock:
 
 
 def _is_someone_elses(path: Path) -> bool:
-    """Sound JSON of another kind, as when SPARSETRAIN_ATLAS names the wrong file."""
+    """As when SPARSETRAIN_ATLAS names the wrong file: JSON of another kind, or no JSON even at its start."""
     try:
-        found = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_FILE else {}
-    except (ValueError, RecursionError):
-        return False
+        found = read_json(path, MAX_CHARACTERS)
+    except BrokenJsonError:
+        return next(text_chunks(path), "").lstrip()[:1] not in ("", "{", "[")
+    except UserError:
+        return True
     return isinstance(found, dict) and found.get("format") != stamp(_FORMAT, _VERSION)["format"]
 
 

@@ -1,10 +1,12 @@
 """Everything stored says what it is and which version of its format it follows."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.json_files import read_json
+
+MAX_CHARACTERS = 2**26
 
 
 class NewerFormatError(UserError):
@@ -27,11 +29,9 @@ def check_format(stored: object, name: str, version: int, what: str) -> None:
         )
 
 
-def read_stamped(path: Path, name: str, version: int) -> dict[str, Any]:
-    """Read a JSON file that `stamp` marked."""
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}.") from error
-    check_format(stored, name, version, str(path))
+def read_stamped(path: Path, name: str, version: int, **fields: type) -> dict[str, Any]:
+    """Read a JSON file that `stamp` marked, and that must have `fields` of these types."""
+    check_format(stored := read_json(path, MAX_CHARACTERS), name, version, str(path))
+    if odd := [field for field, kind in fields.items() if not isinstance(stored.get(field), kind)]:
+        raise UserError(f"{path} is damaged: it has no proper {odd[0]}.")
     return dict(stored)

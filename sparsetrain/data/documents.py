@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparsetrain.common.errors import UserError, suggest
-from sparsetrain.common.text import COMPRESSIONS, check_text, open_text
+from sparsetrain.common.text import COMPRESSIONS, check_text, open_text, text_chunks
 
 READABLE = ".txt, .md and .jsonl (each also as .gz, .xz or .zst), and .parquet"
 MAX_LINE = 2**26  # characters in one JSONL line
@@ -67,15 +67,6 @@ def _missing_field(field: str, fields: Iterable[str], where: str) -> UserError:
     return UserError(f"{where}: there is no field {field!r}. Set data.text_field. {suggest(field, fields)}")
 
 
-def _text_chunks(path: Path) -> Iterator[str]:
-    with open_text(path) as stream:
-        line = 1
-        while chunk := stream.read(_PIECE * 8):
-            check_text(chunk, path, line)
-            line += chunk.count("\n")
-            yield chunk
-
-
 def _jsonl_pieces(path: Path, field: str) -> Iterator[Piece]:
     with open_text(path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
@@ -89,7 +80,8 @@ def _jsonl_pieces(path: Path, field: str) -> Iterator[Piece]:
             try:
                 record = json.loads(line, strict=False)
             except json.JSONDecodeError as error:
-                raise UserError(f"{where}: broken JSON at column {error.pos + 1}: {error.msg}.") from error
+                advice = " JSONL has one whole object on each line." if line.strip() in ("[", "{") else ""
+                raise UserError(f"{where}: broken JSON at column {error.pos + 1}: {error.msg}.{advice}") from error
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{where}: broken JSON: {error}.") from error
             yield from record_pieces(record, field, where)
@@ -115,4 +107,4 @@ def read_pieces(path: Path, field: str) -> Iterator[Piece]:
     kind = file_kind(path)
     if kind == "jsonl":
         return _jsonl_pieces(path, field)
-    return _parquet_pieces(path, field) if kind == "parquet" else _pieces(_text_chunks(path))
+    return _parquet_pieces(path, field) if kind == "parquet" else _pieces(text_chunks(path))

@@ -13,12 +13,13 @@ from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import write_json
 from sparsetrain.common.progress import progress
-from sparsetrain.common.versions import read_stamped, stamp
+from sparsetrain.common.versions import NewerFormatError, read_stamped, stamp
 from sparsetrain.data.documents import Piece
 from sparsetrain.data.sources import Source
 
 _FORMAT, _VERSION = "token-cache", 1
 _BATCH_CHARACTERS = 2**21
+_BYTES = {"<u2": 2, "<u4": 4}
 
 
 class Encoder:
@@ -79,9 +80,17 @@ def write_tokens(source: Source, encoder: Encoder, limit: int | None, folder: Pa
 
 def open_tokens(folder: Path) -> tuple[np.ndarray, str]:
     """Map the tokens into memory without reading them. Also returns their checksum."""
-    facts, file = read_stamped(folder / "tokens.json", _FORMAT, _VERSION), folder / "tokens.bin"
-    if not file.is_file() or file.stat().st_size != facts["tokens"] * np.dtype(facts["dtype"]).itemsize:
-        raise UserError(f"The token cache {folder} is damaged. Delete that folder, and it will be built again.")
+    file = folder / "tokens.bin"
+    damaged = f"The token cache {folder} is damaged. Delete that folder, and it will be built again."
+    try:
+        facts = read_stamped(folder / "tokens.json", _FORMAT, _VERSION, tokens=int, dtype=str, sha256=str)
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        raise UserError(f"{damaged} {error}") from error
+    size = facts["tokens"] * _BYTES.get(facts["dtype"], 0)
+    if not size or not file.is_file() or file.stat().st_size != size:
+        raise UserError(damaged)
     return np.memmap(file, facts["dtype"], "r"), facts["sha256"]
 
 

@@ -1,14 +1,13 @@
 """The Hugging Face config of a model to be trained. It always names the true activation."""
 
 import copy
-import json
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.common.text import read_small_text
+from sparsetrain.common.json_files import read_json
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import drop_thresholds
 
@@ -21,9 +20,9 @@ def _from_file(settings: ModelSettings) -> dict[str, Any]:
     path = user_path(settings.config or "")
     path = path / "config.json" if path.is_dir() else path
     try:
-        values = json.loads(read_small_text(path, 2**20))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"model.config: {path} is not JSON: {error}.") from error
+        values = read_json(path, 2**20)
+    except UserError as error:
+        raise UserError(f"model.config: {error}") from error
     family = values.get("model_type") if isinstance(values, dict) else None
     if family not in _FAMILIES:
         raise UserError(f"model.config: {path} has model_type {family!r}. We train {', '.join(_FAMILIES)}.")

@@ -1,11 +1,13 @@
 """Every config key, with its type, default and range. docs/config.md explains them."""
 
+import functools
 import math
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from sparsetrain.common.errors import one_of, require
+from sparsetrain.common.errors import UserError, one_of, require
 from sparsetrain.common.files import user_path
+from sparsetrain.common.json_files import read_json, without_repeats
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.nn.settings import SparsitySettings
@@ -53,6 +55,14 @@ class TrainSettings:
     activation_checkpointing: bool = False
     validate_every: int = 500
     validation_sequences: int = 256
+
+    @functools.cached_property
+    def deepspeed_json(self) -> object:
+        """Read once, so that every part of a run sees the same settings even if the file changes, or is a pipe."""
+        try:
+            return None if self.deepspeed is None else read_json(user_path(self.deepspeed), 2**20, without_repeats)
+        except UserError as error:
+            raise UserError(f"train.deepspeed: {error}") from error
 
     def split(self, ranks: int) -> tuple[int, int]:
         """Return the sequences in one rank's micro-batch, and its micro-batches in a step."""

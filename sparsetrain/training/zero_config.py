@@ -5,8 +5,6 @@ import json
 from typing import Any
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import user_path
-from sparsetrain.common.text import read_small_text
 from sparsetrain.training.schema import TrainSettings
 
 # What a file may not contradict, and the keys of ours that set it.
@@ -60,12 +58,8 @@ def own_settings(settings: TrainSettings) -> dict[str, Any]:
     """What the user's file sets."""
     if settings.deepspeed is None:
         return {}
-    path = user_path(settings.deepspeed)
-    try:
-        stored = json.loads(read_small_text(path, 2**20))
-        own = _without_auto(stored) if isinstance(stored, dict) else None
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"train.deepspeed: {path} is not JSON: {error}.") from error
+    path, stored = settings.deepspeed, settings.deepspeed_json
+    own = _without_auto(stored) if isinstance(stored, dict) else None
     if own is None or not all(isinstance(own.get(key, {}), dict) for key in ("zero_optimization", "bf16", "fp16")):
         raise UserError(f"train.deepspeed: {path} must hold an object, and so must its zero_optimization, bf16, fp16.")
     for key, advice in _REFUSED.items():
@@ -91,11 +85,12 @@ def check_for_shampoo(settings: TrainSettings) -> None:
 
 def zero_stage(settings: TrainSettings) -> int:
     """0 if DeepSpeed is not used."""
+    own = own_settings(settings)  # under any strategy, so that a launcher hands its ranks what it read
     if settings.strategy.startswith("zero"):
         return int(settings.strategy[-1])
     if not settings.offload and settings.deepspeed is None:
         return 0
-    stage = _find(own_settings(settings), "zero_optimization.stage")
+    stage = _find(own, "zero_optimization.stage")
     if stage not in (None, 1, 2, 3):
         raise UserError(
             f"train.deepspeed: the stage must be 1, 2 or 3, not {stage!r}. For none, use train.strategy=ddp."

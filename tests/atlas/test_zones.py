@@ -133,6 +133,15 @@ def test_a_newer_atlas_or_another_file_is_left_as_it_is(own_atlas, caplog, conte
     assert own_atlas.read_text() == text
 
 
+@pytest.mark.parametrize("content", [b"my notes\n", b"PK\3\4\0\0"])
+def test_a_file_that_never_was_json_is_left_as_it_is(own_atlas, caplog, content):
+    own_atlas.parent.mkdir()
+    own_atlas.write_bytes(content)
+    assert chosen(CUBE) == "stock"
+    assert "Your atlas is not used" in caplog.text
+    assert own_atlas.read_bytes() == content
+
+
 def test_storing_keeps_other_sizes_and_replaces_the_same(own_atlas):
     first, second = measured(CUBE, 1.06), measured((2, 3, 4), 0.1)
     for record in (measured(CUBE, 2.0), second, first):

@@ -109,7 +109,12 @@ def test_a_damaged_or_newer_cache_is_refused(tmp_path, book):
     (folder / "tokens.bin").write_bytes(b"cut short")
     with pytest.raises(UserError, match="damaged"):
         prepare(tmp_path, book)
-    (folder / "tokens.json").write_text(json.dumps({"format": "sparsetrain/token-cache", "version": 2}))
+    stamp = {"format": "sparsetrain/token-cache", "version": 1}
+    for facts in ("{", json.dumps(stamp), json.dumps(stamp | {"tokens": 9, "dtype": "u1", "sha256": ""})):
+        (folder / "tokens.json").write_text(facts)
+        with pytest.raises(UserError, match=r"damaged\. Delete that folder"):
+            prepare(tmp_path, book)
+    (folder / "tokens.json").write_text(json.dumps(stamp | {"version": 2}))
     with pytest.raises(UserError, match="Upgrade"):
         prepare(tmp_path, book)
 

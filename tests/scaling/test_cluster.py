@@ -1,5 +1,6 @@
 """What the config and the environment say about ranks, DeepSpeed's config, and the memory that a run will need."""
 
+import copy
 import json
 import re
 
@@ -86,6 +87,15 @@ def test_what_auto_means(tmp_path):
     (tmp_path / "z.json").write_text('{"zero_optimization": {"stage": 3}}')
     cases = [([], 1), ([], 2), (["train.offload=true"], 1), ([f"train.deepspeed={tmp_path}/z.json"], 2)]
     assert [strategy_for(settings(*keys), ranks) for keys, ranks in cases] == ["single", "ddp", "zero2", "zero3"]
+
+
+def test_the_file_is_read_once_for_a_launcher_and_its_ranks(tmp_path):
+    (tmp_path / "z.json").write_text('{"zero_optimization": {"reduce_bucket_size": 5}}')
+    launcher = settings("train.strategy=zero2", f"train.deepspeed={tmp_path}/z.json")
+    strategy_for(launcher, 2)
+    (tmp_path / "z.json").unlink()
+    deepspeed_config(launcher, "bf16", 2)["zero_optimization"].clear()
+    assert deepspeed_config(copy.deepcopy(launcher), "bf16", 2)["zero_optimization"]["reduce_bucket_size"] == 5
 
 
 def test_a_file_written_for_transformers(tmp_path):

@@ -1,6 +1,5 @@
 """The estimate of what the Sparse SIMT Core would gain, and the model's check against the measured kernel."""
 
-import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -18,8 +17,8 @@ from sparsetrain.bench.simt_core.multiprocessor import Core, Gpu, simulate
 from sparsetrain.bench.simt_core.work import Work, sample
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.json_files import read_json
 from sparsetrain.common.progress import progress
-from sparsetrain.common.text import read_small_text
 from sparsetrain.formats.rlc_csc import RlcCsc, strip_count
 
 TOLERANCE = 0.25
@@ -131,9 +130,8 @@ def _measurement(row: dict[str, Any]) -> tuple[Case, float]:
 
 def check(path: Path, gpu: Gpu) -> Report:
     """The model without the extension, beside the times in the output of `bench spmspv --json`."""
-    text = read_small_text(path, 2**24)
+    found = read_json(path, 2**24)
     try:
-        found = json.loads(text)
         cases, times = zip(*map(_measurement, found["rows"]), strict=True)
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise UserError(f"{path} holds no rows from `sparsetrain bench spmspv --json`.") from error
