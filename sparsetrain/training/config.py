@@ -18,7 +18,7 @@ from sparsetrain.common.text import read_small_text
 from sparsetrain.training.plain_yaml import parse_yaml
 from sparsetrain.training.schema import Config
 
-_MAX_CHARACTERS = 2**20
+_MAX_CHARACTERS, _MAX_FILES, _MAX_INTERPOLATIONS = 2**20, 32, 32
 _LISTS = ("data.weights", "optim.betas", "wandb.tags")
 _KEYS_OF_FLAGS = {"data": "data.path", "out": "run.dir", "device": "train.accelerator", "dtype": "train.precision"}
 
@@ -67,6 +67,8 @@ def _file_values(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[
     """Yield (key, value, origin), those of the file that this one extends first."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself.")
+    if len(children) == _MAX_FILES:
+        raise UserError(f"{children[0]} starts a chain of extends longer than the limit of {_MAX_FILES} files.")
     tree = parse_yaml(read_small_text(path, _MAX_CHARACTERS), str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as 'train:', each with its keys.")
@@ -104,6 +106,8 @@ def _apply(config: DictConfig, key: str, value: Any, origin: str) -> None:
         ]
         hint = f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggest(key, (*_KEYS, "extends"))
         raise UserError(f"{origin}There is no key {key}. {hint}")
+    if any(str(item).count("${") > _MAX_INTERPOLATIONS for item in (value if isinstance(value, list) else [value])):
+        raise UserError(f"{origin}{key} has more than the limit of {_MAX_INTERPOLATIONS} interpolations in one value.")
     if key in _LISTS and isinstance(value, str) and "${" not in value:
         value = value.split(",")
     if isinstance(value, str) and key in _INTEGERS and re.fullmatch(r"\d{1,9}(\.\d+)?e\+?\d{1,2}", value):

@@ -3,6 +3,7 @@
 A standard loader reads `2:4` as 124, `off` as False and `010` as 8.
 """
 
+import contextlib
 import re
 from typing import Any, ClassVar
 
@@ -20,6 +21,9 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
+                if key.value.startswith("\xa0"):
+                    problem = "it is indented with no-break spaces, as text copied from a web page can be"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
@@ -41,13 +45,31 @@ def _size(value: Any, budget: int, depth: int = 0) -> int:
     return total
 
 
+def _written_size(text: str) -> int:
+    """Count values as they are written, giving up once past the limit. libyaml does so in a fraction of a second."""
+    total = depth = 0
+    with contextlib.suppress(yaml.YAMLError, UnicodeError):  # the loader words its errors better
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            total += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_DEPTH + 1:
+                raise RecursionError
+            if total > _MAX_NODES:
+                break
+    return total
+
+
 def parse_yaml(text: str, origin: str) -> Any:
     try:
-        tree = yaml.load(text, _Loader)
-        size = _size(tree, _MAX_NODES)
+        if (size := _written_size(text)) <= _MAX_NODES:
+            tree = yaml.load(text, _Loader)
+            size = _size(tree, _MAX_NODES)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: broken YAML: {error.problem}.") from error
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{origin}, line {number}: YAML cannot hold the character U+{error.character:04X}.") from error
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin}: broken YAML: {error}") from error
     except RecursionError as error:

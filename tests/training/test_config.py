@@ -96,6 +96,10 @@ def test_bad_overrides(override, message):
         ("a: " + "[" * 5000 + "]" * 5000, "nests deeper"),
         ("a: &a [*a]\n", "nests deeper"),
         ("k0: &k0 x\n" + "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i},' * 9}]\n" for i in range(9)), "more than the limit"),
+        ("a: [" + "1," * 500_000, "limit of 100,000 values"),  # before the end shows that it is broken
+        ("run:\n  dir: " + "${" * 2000, "limit of 32 interpolations"),
+        ("optim:\n\xa0\xa0lr: 1\n", "line 2: broken YAML: it is indented with no-break spaces"),
+        ("optim:\n  lr: 1\n\x1a", "line 3: YAML cannot hold the character U+001A"),
         ("#" * 2**21, "longer than the limit"),
         ("run: !!python/object:os.system {}\n", "broken YAML"),
     ],
@@ -104,6 +108,14 @@ def test_bad_overrides(override, message):
 def test_bad_files(tmp_path, text, message):
     with pytest.raises(UserError, match=re.escape(message)):
         from_file(tmp_path, text)
+
+
+def test_a_chain_of_files_has_a_limit(tmp_path):
+    for number in range(33):
+        (tmp_path / f"{number}.yaml").write_text(f"extends: {number + 1}.yaml" if number < 32 else "train.steps: 7")
+    assert load_config(tmp_path / "1.yaml").train.steps == 7
+    with pytest.raises(UserError, match="limit of 32 files"):
+        load_config(tmp_path / "0.yaml")
 
 
 def test_schedules():
