@@ -1,6 +1,7 @@
 """Feed-forward layers to measure: synthetic, fitted to recorded masks, or taken from a run."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _NEURON_SPREAD = 0.4  # of the neurons' thresholds, in standard deviations of a 
 _TOKEN_SPREAD = 0.2
 _TOPIC_SHARE, _TOPIC_TOKENS = 0.15, 256
 _FIT_STEPS, _FIT_MARGIN = 300, 0.25
+_MAX_MASK_BYTES = 2**32
 
 
 class Layer(NamedTuple):
@@ -65,12 +67,20 @@ def _fitted(fires: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
     return x.detach(), first.detach()
 
 
-def read_masks(path: Path, tokens: int | None, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
-        archive = np.load(path, allow_pickle=False)
-        masks = dict(archive) if isinstance(archive, np.lib.npyio.NpzFile) else {}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size <= _MAX_MASK_BYTES:
+            with np.load(path, allow_pickle=False) as arrays:
+                return dict(arrays)
+    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {path} as an .npz file: {error}") from error
+    raise UserError(f"{path} unpacks to more than the limit of {_MAX_MASK_BYTES:,} bytes.")
+
+
+def read_masks(path: Path, tokens: int | None, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    masks = _read_arrays(path)
     if not masks or any(getattr(m, "dtype", None) != np.uint8 or m.ndim != 2 or not m.size for m in masks.values()):
         raise UserError(f"{path} must hold one array a layer, each np.packbits(fired[tokens, neurons], axis=1).")
     for name, packed in masks.items():

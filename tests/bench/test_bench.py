@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from sparsetrain import UserError
 from sparsetrain.bench import ffn
-from sparsetrain.bench.layers import synthetic_layer
+from sparsetrain.bench.layers import read_masks, synthetic_layer
 from sparsetrain.cli.main import app
 
 SMALL = ["--tokens", "256", "--hidden", "64"]
@@ -56,6 +56,19 @@ def test_recorded_masks(tmp_path):
     np.savez(tmp_path / "masks.npz", first=fires)
     with pytest.raises(UserError, match="packbits"):
         bench("ffn", "--masks", tmp_path / "masks.npz")
+
+
+def test_damaged_and_oversized_masks(tmp_path, monkeypatch):
+    np.savez_compressed(file := tmp_path / "masks.npz", first=np.packbits(torch.rand(64, 64) < 0.05, axis=1))
+    whole = file.read_bytes()
+    for harmed in (b"", b"some text", whole[:100], whole[:70] + b"\xff" * 20 + whole[90:]):
+        file.write_bytes(harmed)
+        with pytest.raises(UserError, match=r"as an \.npz file: (?!.*pickle)"):
+            next(read_masks(file, None, torch.device("cpu")))
+    file.write_bytes(whole)
+    monkeypatch.setattr("sparsetrain.bench.layers._MAX_MASK_BYTES", 512)
+    with pytest.raises(UserError, match="limit of 512 bytes"):
+        next(read_masks(file, None, torch.device("cpu")))
 
 
 def test_a_dropped_entry_fails_the_benchmark(monkeypatch):
