@@ -9,7 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from sparsetrain.bench.products import GRAM_DTYPES, Problem
 from sparsetrain.common.errors import UserError
-from sparsetrain.models.load import explaining, load_any_architecture
+from sparsetrain.models.failures import explaining
+from sparsetrain.models.load import load_any_architecture
 
 
 def _linear_shapes(source: str) -> Counter[tuple[int, int]]:

@@ -48,7 +48,7 @@ def open_source(source: str) -> tuple[dict[str, Any], bool]:
 
 def _start_wandb(project: str, out: Path, config: dict[str, Any]) -> Any:
     from sparsetrain.callbacks import wandb_logger
-    from sparsetrain.models.load import explaining
+    from sparsetrain.models.failures import explaining
 
     with explaining("Cannot start W&B"):
         return wandb_logger(out.parent, project=project, name=out.name, config=config).experiment

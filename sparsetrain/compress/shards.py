@@ -15,7 +15,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, remove_partial, write_json
 from sparsetrain.common.tensor_files import save_tensors
 from sparsetrain.common.versions import read_stamped, stamp
-from sparsetrain.models.load import explaining
+from sparsetrain.models.failures import explaining
 from sparsetrain.models.save import save_tokenizer
 from sparsetrain.models.streamed import StreamedModel
 

@@ -10,17 +10,19 @@ from sparsetrain.common.errors import UserError, first_line
 from sparsetrain.common.files import user_path
 from sparsetrain.common.progress import progress
 from sparsetrain.data.sources import Source
+from sparsetrain.models.failures import TOKENIZER_FILES, naming_the_file
 
 END_TOKEN = "<|endoftext|>"
 
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
     """`name` is a folder or a Hub name. Code that comes with a tokenizer is never run."""
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(user_path(name), trust_remote_code=False)
-    except Exception as error:  # from the Hub client, the JSON reader or the Rust library
-        reason = first_line(error)
-        raise UserError(f"Cannot load the tokenizer {name} from a folder or the Hub: {reason}") from error
+    with naming_the_file(user_path(name), TOKENIZER_FILES):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(user_path(name), trust_remote_code=False)
+        except Exception as error:  # from the Hub client, the JSON reader or the Rust library
+            reason = first_line(error)
+            raise UserError(f"Cannot load the tokenizer {name} from a folder or the Hub: {reason}") from error
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         raise UserError(f"The tokenizer {name} has no fast version (tokenizer.json).")
     if tokenizer.eos_token_id is None:

@@ -2,10 +2,10 @@
 
 import contextlib
 import io
-import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,63 +17,24 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import cached_file
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import user_path
-from sparsetrain.common.progress import console
+from sparsetrain.common.files import user_path, write_json
 from sparsetrain.models.activation import refuse_changing
+from sparsetrain.models.failures import TOKENIZER_FILES, explaining, naming_the_file, reading_weights
+from sparsetrain.models.folder_files import locate, model_file, read_object, weight_files
 from sparsetrain.models.twell_checkpoint import is_twell, stock_config, stock_tensors
 
 GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")  # which follow tokenizer.json to the letter
 
-_HUB_NAME = re.compile(r"((?P<owner>\w[\w.-]*)/)?\w[\w.-]*")
 _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")  # the latter may be Hub kernels
 
 log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def explaining(failure: str) -> Iterator[None]:
-    """Turn whatever goes wrong into one `UserError`, without the library's own report before it."""
-    logs = transformers.logging
-    verbosity, hide_bars = logs.get_verbosity(), logs.is_progress_bar_enabled() and not console.is_terminal
-    logs.set_verbosity_error()
-    if hide_bars:
-        logs.disable_progress_bar()
-    try:
-        yield
-    except Exception as error:  # from the Hub client, the config classes, the JSON reader or a Rust library
-        reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
-        raise UserError(f"{failure}: {reason}.") from error
-    finally:
-        logs.set_verbosity(verbosity)
-        if hide_bars:
-            logs.enable_progress_bar()
-
-
-def _locate(source: str | Path) -> str:
-    """What exists on disk wins over a model of that name, and a mistyped path never goes to the Hub."""
-    path = user_path(source)
-    if path.is_file():
-        raise UserError(f"{source} is a file. Name the model's folder, which holds config.json.")
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise UserError(f"{source} is no model folder: it has no config.json.")
-        return str(path)
-    found = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if not found or (found["owner"] and Path(found["owner"]).exists()):
-        raise UserError(f"No model found: {source} does not exist.")
-    return found[0]
-
-
-def _special_float(values: dict[str, Any]) -> Any:
-    """As `transformers` writes infinity."""
-    return float(values["__float__"]) if values.keys() == {"__float__"} else values
-
-
 def _read_config(name: str) -> dict[str, Any]:
     remote = f"No model found: {name} is no local folder, and the Hub gave no such model"
     with explaining(f"Cannot read {name}/config.json" if Path(name).is_dir() else remote):
-        values = json.loads(Path(cached_file(name, "config.json") or "").read_bytes(), object_hook=_special_float)
-    if not isinstance(values, dict) or not isinstance(values.get("model_type"), str):
+        path = cached_file(name, "config.json") or ""
+    if not isinstance((values := read_object(path)).get("model_type"), str):
         raise UserError(f"The config.json of {name} names no model_type.")
     return {key: value for key, value in values.items() if not _NAMES_CODE.fullmatch(key)}
 
@@ -93,42 +54,31 @@ def _architecture(name: str, values: dict[str, Any]) -> PreTrainedConfig:
 
 def load_architecture(source: str | Path) -> PreTrainedConfig:
     """Return the config of the model that `load_model` would give, without reading its weights."""
-    name = _locate(source)
+    name = locate(source)
     return _architecture(name, _read_config(name))
 
 
 def load_any_architecture(source: str | Path) -> PreTrainedConfig:
     """The same for a model of any kind, such as an encoder. `source` may be a config.json itself."""
     path = user_path(source)
-    name = _locate(path.parent if path.name == "config.json" else source)
+    name = locate(path.parent if path.name == "config.json" else source)
     values = _read_config(name)
     with explaining(f"The config.json of {name} makes no model that transformers has"):
         return stock_config(values) if is_twell(values) else AutoConfig.for_model(**values)
 
 
-def _optional_file(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-
-def model_file(source: str | Path, file: str) -> str | None:
-    """Where one of a model's files lies on this machine, fetched if need be. None if the model has no such file."""
-    return _optional_file(_locate(source), file)
+def generation_config(source: str | Path) -> transformers.GenerationConfig:
+    """`transformers` would silently pass over a file that it cannot parse, and with it the model's end tokens."""
+    path = model_file(source, "generation_config.json")
+    values = read_object(path) if path else _read_config(locate(source)) | {"_from_model_config": True}
+    # Not `from_dict`: only a config that came from a file can be saved again if its settings contradict each other.
+    with explaining(f"Cannot use the generation settings of {source}"), tempfile.TemporaryDirectory() as plain:
+        write_json(Path(plain, "generation_config.json"), values)
+        return transformers.GenerationConfig.from_pretrained(plain)
 
 
 def is_twell_checkpoint(source: str | Path) -> bool:
-    return is_twell(_read_config(_locate(source)))
-
-
-def weight_files(source: str | Path) -> list[str]:
-    """Where a model's safetensors files lie on this machine, fetched if need be. Empty if it has none."""
-    if not (index := model_file(source, "model.safetensors.index.json")):
-        return [single] if (single := model_file(source, "model.safetensors")) else []
-    paths = []
-    for file in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
-        if not (path := model_file(source, file)):
-            raise FileNotFoundError(f"{file} is missing")
-        paths.append(path)
-    return paths
+    return is_twell(_read_config(locate(source)))
 
 
 def _read_tensors(name: str) -> dict[str, torch.Tensor]:
@@ -159,6 +109,10 @@ def _check_tensors(name: str, found: dict[str, Any]) -> None:
         raise UserError(f"{name} does not fit its config: {key} has shape {tuple(stored)}, not {tuple(wanted)}.")
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} tensor(s) that its config calls for, such as {missing[0]}.")
+    zero_points = {key for key in found["unexpected_keys"] if key.endswith("weight_zero_point")}
+    for path in weight_files(name) if zero_points else ():
+        if any(key in zero_points and tensor.any() for key, tensor in load_file(path).items()):
+            raise UserError(f"{name} does not fit its config: its weights have zero points, but it says symmetric.")
     warn_of_unused(name, found["unexpected_keys"])
 
 
@@ -166,11 +120,13 @@ def load_model(
     source: str | Path, *, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
 ) -> PreTrainedModel:
     """Return the causal language model in a folder or on the Hub, in eval mode. `dtype` defaults to the stored one."""
-    name = _locate(source)
+    name = locate(source)
     values = _read_config(name)
     config = _architecture(name, values)
+    generation = generation_config(name)
     options = {
         "config": config,
+        "generation_config": generation,
         "dtype": dtype or "auto",
         "weights_only": True,
         "trust_remote_code": False,
@@ -179,18 +135,17 @@ def load_model(
         "output_loading_info": True,
     }
     kind: Any = transformers.AutoModelForCausalLM
-    with explaining(f"Cannot load the weights of {name}, which may be missing or damaged"):
+    with reading_weights(name):
         if is_twell(values):
             tensors = stock_tensors(_read_tensors(name), values, config)
             kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
             model, found = kind.from_pretrained(None, state_dict=tensors, **options)
-            if _optional_file(name, "generation_config.json"):
-                model.generation_config = transformers.GenerationConfig.from_pretrained(name)
         elif (values.get("quantization_config") or {}).get("quant_method") == "compressed-tensors":
             model, found = _load_packed(name, options)
         else:
             model, found = kind.from_pretrained(name, **options)
     _check_tensors(name, found)
+    model.generation_config = generation  # `from_pretrained` makes its copy with `from_dict`
     if is_twell(values) and values.get("hidden_act") != "relu":
         log.warning("%s is in the TwELL authors' format: it computes ReLU, whatever its config says.", name)
     return model.to(device)
@@ -198,10 +153,10 @@ def load_model(
 
 def load_model_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
     """Return the tokenizer that lies beside a model."""
-    name = _locate(source)
+    name = locate(source)
     values = _read_config(name)
     config = _architecture(name, values)
-    with explaining(f"Cannot load the tokenizer of {name}"):
+    with naming_the_file(name, TOKENIZER_FILES), explaining(f"Cannot load the tokenizer of {name}"):
         # Some model types overrule the tokenizer's own class, which is right only for that family's vocabulary.
         if is_twell(values) or get_tokenizer_config(name).get("tokenizer_class") in GENERIC_TOKENIZERS:
             tokenizer = PreTrainedTokenizerFast.from_pretrained(name)

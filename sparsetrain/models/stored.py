@@ -1,5 +1,6 @@
 """A model's tensors, each read only when it is asked for."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,7 +9,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sparsetrain.models.load import explaining, is_twell_checkpoint, load_model, model_file, weight_files
+from sparsetrain.models.failures import explaining, reading_weights
+from sparsetrain.models.folder_files import model_file, read_object, weight_files
+from sparsetrain.models.load import is_twell_checkpoint, load_model
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,7 @@ def open_stored(source: str | Path | PreTrainedModel) -> Stored:
     if isinstance(source, PreTrainedModel):
         return Stored(source.name_or_path or type(source).__name__, source.state_dict())
     if not is_twell_checkpoint(source):
-        with explaining(f"Cannot load the weights of {source}, which may be missing or damaged"):
+        with reading_weights(source):
             if places := _in_files(source):
                 return Stored(str(source), places)
     model = load_model(source)
@@ -52,8 +55,8 @@ def open_stored(source: str | Path | PreTrainedModel) -> Stored:
 
 
 def generation_settings(source: str | Path | PreTrainedModel) -> bytes | None:
-    """The text of the model's generation_config.json."""
+    """The text of the model's generation_config.json, in plain UTF-8."""
     if isinstance(source, PreTrainedModel):
         return source.generation_config.to_json_string().encode() if source.can_generate() else None
     path = model_file(source, "generation_config.json")
-    return Path(path).read_bytes() if path else None
+    return (json.dumps(read_object(path), indent=2) + "\n").encode() if path else None

@@ -16,7 +16,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.models.activation import refuse_changing
-from sparsetrain.models.load import explaining, load_architecture, warn_of_unused
+from sparsetrain.models.failures import explaining
+from sparsetrain.models.load import load_architecture, warn_of_unused
 from sparsetrain.models.stored import Stored, generation_settings, open_stored
 
 Source = str | Path | PreTrainedModel

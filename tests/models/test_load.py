@@ -8,10 +8,12 @@ from models.tiny import TEXT, padded, tiny_model, tiny_tokenizer
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from sparsetrain import UserError
 from sparsetrain.models import load_model, patch
 from sparsetrain.models.load import load_architecture, load_model_tokenizer
+from sparsetrain.models.stored import generation_settings, open_stored
 
 
 def edit(file, **changes):
@@ -77,13 +79,41 @@ def test_unused_tensors_are_named(folder, caplog):
     assert "9 tensor(s) that its config has no use for" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json"])
 @pytest.mark.parametrize("kept", [0.0, 0.9])
 def test_a_truncated_file(folder, name, kept):
     data = (folder / name).read_bytes()
     (folder / name).write_bytes(data[: int(len(data) * kept)])
-    with pytest.raises(UserError, match=r"damaged|Cannot read"):
+    with pytest.raises(UserError, match=f"{name} is .*damaged"):
         load_model(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_that_an_editor_saved(folder, encoding):
+    tiny_tokenizer().save_pretrained(folder)
+    edit(folder / "generation_config.json", eos_token_id=[5, 7])
+    for file in (folder / name for name in ("config.json", "generation_config.json", "tokenizer_config.json")):
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert load_model(folder).generation_config.eos_token_id == [5, 7]
+    assert json.loads(generation_settings(folder).decode())["eos_token_id"] == [5, 7]
+    with pytest.raises(UserError, match=r"tokenizer_config\.json has a byte order mark"):
+        load_model_tokenizer(folder)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_generation_settings_load_as_in_transformers(folder, file):
+    edit(folder / file, do_sample=False, temperature=0.6, eos_token_id=5)
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+    stock = AutoModelForCausalLM.from_pretrained(folder)
+    assert vars(load_model(folder).generation_config) == vars(stock.generation_config)
+
+
+@pytest.mark.parametrize("read", [load_model, open_stored])
+def test_a_clone_without_git_lfs(folder, read):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    with pytest.raises(UserError, match=r"model\.safetensors is a Git LFS pointer"):
+        read(folder)
 
 
 def test_an_untied_head_is_never_made_up(folder):
