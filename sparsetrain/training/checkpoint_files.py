@@ -70,6 +70,8 @@ def _load(file: Path, name: str, checkpoint: Path) -> dict[str, Any]:
     except Exception as error:  # torch raises whatever its zip reader or its unpickler met
         raise _damaged(checkpoint, "is damaged or holds more than tensors") from error
     check_format(stored.get("sparsetrain") if isinstance(stored, dict) else None, name, _VERSIONS[name], str(file))
+    if not isinstance(stored.get("state_dict"), dict):
+        raise _damaged(checkpoint, "holds no weights")
     return dict(stored)
 
 
@@ -92,10 +94,7 @@ def _shard_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05d}.pt"
 
 
-def open_checkpoint(path: Path) -> dict[str, Any]:
-    """Return a Lightning checkpoint, in which ZeRO's tensors are `Scattered`. No code is unpickled."""
-    if not path.is_dir():
-        return _load(path, _WHOLE, path)
+def _open_shards(path: Path) -> dict[str, Any]:
     first = _load(_shard_file(path, 0), _SHARD, path)
     shards = [
         first,
@@ -107,6 +106,16 @@ def open_checkpoint(path: Path) -> dict[str, Any]:
         "state_dict": _merge([shard["state_dict"] for shard in shards], path),
         "optimizer_states": [_merge([shard["optimizer_states"][0] for shard in shards], path)],
     }
+
+
+def open_checkpoint(path: Path) -> dict[str, Any]:
+    """Return a Lightning checkpoint, in which ZeRO's tensors are `Scattered`. No code is unpickled."""
+    if not path.is_dir():
+        return _load(path, _WHOLE, path)
+    try:
+        return _open_shards(path)
+    except (LookupError, TypeError) as error:
+        raise _damaged(path, "has shards that do not fit together") from error
 
 
 def joined(stored: Any) -> Any:

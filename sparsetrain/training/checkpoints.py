@@ -9,6 +9,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, user_path
+from sparsetrain.training.checkpoint_checks import RUN_KEY
 from sparsetrain.training.checkpoint_files import (
     checkpoint_path,
     list_checkpoints,
@@ -18,6 +19,7 @@ from sparsetrain.training.checkpoint_files import (
 )
 from sparsetrain.training.hardware import Hardware
 from sparsetrain.training.health import Health
+from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 from sparsetrain.training.stopping import Stop
 
@@ -88,6 +90,7 @@ class Checkpoints(Reporter):
         gpu = pl_module.device.type == "cuda"
         mine = {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state() if gpu else None}
         checkpoint["random"], *checkpoint["random_of_other_ranks"] = self._ranks.gather(mine)
+        checkpoint[RUN_KEY] = RunFolder(self._run).id
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Lightning finds a step's end by counting micro-batches, and their number may have changed since.

@@ -11,8 +11,10 @@ from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.models.load import explaining, load_architecture, load_model, load_model_tokenizer
+from sparsetrain.models.failures import explaining
+from sparsetrain.models.load import generation_config, load_architecture, load_model, load_model_tokenizer
 from sparsetrain.models.save import check_destination, save_model
+from sparsetrain.training.checkpoint_checks import check_belongs
 from sparsetrain.training.checkpoint_files import joined, list_checkpoints, open_checkpoint
 from sparsetrain.training.run_folder import RunFolder
 
@@ -48,18 +50,18 @@ def _find(source: str | Path) -> _Saved | None:
 
 
 def _stock_model(saved: _Saved, dtype: torch.dtype | None) -> PreTrainedModel:
-    config, stored = saved.folder.architecture(), open_checkpoint(saved.path)["state_dict"]
+    config, checkpoint = saved.folder.architecture(), open_checkpoint(saved.path)
+    check_belongs(checkpoint, saved.path, saved.folder.id, config)
+    stored = checkpoint["state_dict"]
     skipped = "model.lm_head.weight" if config.tie_word_embeddings else None
     weights = {name.removeprefix("model."): joined(tensor) for name, tensor in stored.items() if name != skipped}
     kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with explaining(f"{saved.path} does not fit its run's model"):
-        model, found = kind.from_pretrained(
-            None, config=config, state_dict=weights, dtype=dtype or torch.float32, output_loading_info=True
+        model: PreTrainedModel = kind.from_pretrained(
+            None, config=config, state_dict=weights, dtype=dtype or torch.float32
         )
-    if odd := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
-        raise UserError(f"{saved.path} does not fit its run's model: they differ in {odd[0]}.")
     if (saved.folder.path / run_files.MODEL / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(saved.folder.path / run_files.MODEL)
+        model.generation_config = generation_config(saved.folder.path / run_files.MODEL)
     return model
 
 

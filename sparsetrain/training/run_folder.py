@@ -16,10 +16,12 @@ from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, remove_partial, user_path, write_json, write_text
 from sparsetrain.common.ranks import Ranks
+from sparsetrain.common.text import open_text
 from sparsetrain.common.versions import read_stamped, stamp
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.models.load import explaining
-from sparsetrain.training.checkpoint_files import list_checkpoints
+from sparsetrain.models.failures import explaining, naming_the_file
+from sparsetrain.training.checkpoint_checks import check_belongs, check_continues
+from sparsetrain.training.checkpoint_files import list_checkpoints, open_checkpoint
 from sparsetrain.training.config import flatten, load_config, to_yaml
 from sparsetrain.training.schema import Config
 from sparsetrain.training.zero_config import own_settings
@@ -46,7 +48,7 @@ class RunFolder:
     def facts(self) -> dict[str, Any] | None:
         """None if no run has started here."""
         marker = self.path / run_files.MARKER
-        return read_stamped(marker, _FORMAT, _VERSION) if marker.is_file() else None
+        return read_stamped(marker, _FORMAT, _VERSION, id=str, tokens=str) if marker.is_file() else None
 
     @property
     def id(self) -> str:
@@ -58,8 +60,9 @@ class RunFolder:
         return load_config(self.path / run_files.CONFIG, overrides or [])
 
     def architecture(self) -> PreTrainedConfig:
-        with explaining(f"Cannot read the run's architecture in {self.path / run_files.MODEL}"):
-            return AutoConfig.from_pretrained(self.path / run_files.MODEL, trust_remote_code=False)
+        folder = self.path / run_files.MODEL
+        with naming_the_file(folder, ("config.json",)), explaining(f"Cannot read the run's architecture in {folder}"):
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def last_checkpoint(self) -> tuple[int, Path | None]:
         return max(list_checkpoints(self.path).items(), default=(0, None))
@@ -67,10 +70,11 @@ class RunFolder:
     def rows(self) -> list[dict[str, Any]]:
         """The metrics, without a last line that a kill cut short."""
         file, rows = self.path / run_files.METRICS, []
-        for line in file.read_bytes().splitlines() if file.is_file() else ():
-            with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-        return rows
+        with open_text(file) if file.is_file() else contextlib.nullcontext(()) as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, RecursionError):
+                    rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int | float)]
 
     def _has_results(self) -> bool:
         return bool(list_checkpoints(self.path) or self.rows())
@@ -138,6 +142,10 @@ class RunFolder:
                 raise self._another_run("it was trained on other text, or with another tokenizer")
             if differing := _differences(self.architecture(), architecture):
                 raise self._another_run(f"its model differs in {', '.join(differing)}")
+            step, last = self.last_checkpoint()
+            if last is not None and step < config.train.steps:
+                check_belongs(checkpoint := open_checkpoint(last), last, self.id, architecture)
+                check_continues(checkpoint, last, step, config.optim.name)
             if facts.get("deepspeed", {}) != deepspeed:
                 changes.append(f"DeepSpeed's JSON held {facts.get('deepspeed', {})}, now {deepspeed}")
                 write_json(self.path / run_files.MARKER, facts | {"deepspeed": deepspeed})

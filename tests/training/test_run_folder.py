@@ -10,6 +10,7 @@ from runs import column, contents, rows, smoke
 
 from sparsetrain import UserError
 from sparsetrain.training.checkpoint_files import read_checkpoint
+from sparsetrain.training.export import open_model
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.run_folder import RunFolder
 
@@ -136,3 +137,36 @@ def test_a_checkpoint_that_holds_code_is_not_run(finished, tmp_path):
     with pytest.raises(UserError, match="more than tensors"):
         smoke(finished, "train.steps=7")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("harm", "message", "exports"),
+    [
+        (lambda stored: stored.update(run_id=stored["run_id"] + "0"), "comes from another run", False),
+        (lambda stored: stored["state_dict"].pop("model.model.norm.weight"), "lacks model.norm.weight", False),
+        (lambda stored: stored["state_dict"].update({"model.lm_head.weight": torch.ones(3)}), "has shape", False),
+        (lambda stored: stored.pop("state_dict"), "holds no weights", False),
+        (lambda stored: stored.pop("optimizer_states"), "lacks optimizer_states", True),
+        (lambda stored: stored["optimizer_states"][0].update(shampoo={}), "optimizer is not adamw", True),
+        (lambda stored: stored.update(global_step=4), "holds step 4", True),
+    ],
+)
+def test_a_foreign_or_stripped_checkpoint_changes_nothing(finished, harm, message, exports):
+    harm(stored := read_checkpoint(path := finished / "checkpoints/step-00000006.ckpt"))
+    path.unlink()  # its tensors are still mapped
+    torch.save(stored, path)
+    before = contents(finished)
+    with pytest.raises(UserError, match=message):
+        smoke(finished, "train.steps=7")
+    assert contents(finished) == before
+    if exports:
+        assert torch.equal(open_model(finished).model.norm.weight, stored["state_dict"]["model.model.norm.weight"])
+    else:
+        with pytest.raises(UserError, match=message):
+            open_model(finished)
+
+
+def test_metrics_that_an_editor_saved_keep_their_rows(finished):
+    before, file = rows(finished), finished / "metrics.jsonl"
+    file.write_text(file.read_text() + '\n3\n{"note": 1}\n', "utf-16", newline="\r\n")
+    assert RunFolder(finished).rows() == before
