@@ -177,7 +177,7 @@ def test_a_damaged_atlas_and_an_unwritable_cache_are_named_and_left_alone(tmp_pa
     monkeypatch.setenv("SPARSETRAIN_ATLAS", str(file))
     monkeypatch.setenv("SPARSETRAIN_CACHE", str(file / "cache"))
     facts = machine.describe(CPU)
-    assert facts["atlas"].startswith(f"not usable: {file} is damaged")
+    assert facts["atlas"].startswith(f"not usable: {file} is not JSON, or is damaged")
     assert facts["cache"].startswith("not usable: Cannot create files in")
     assert list(tmp_path.iterdir()) == [file]
 

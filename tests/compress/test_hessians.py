@@ -216,7 +216,7 @@ def test_an_input_that_is_not_finite_names_its_layer(tmp_path):
     assert Q.format(0) in compress.load_hessians(tmp_path)
 
 
-@pytest.mark.parametrize(("damage", "message"), [("cut", "missing or damaged"), ("lost", "lacks 1 tensor")])
+@pytest.mark.parametrize(("damage", "message"), [("cut", "safetensors is damaged"), ("lost", "lacks 1 tensor")])
 def test_a_damaged_model_is_refused_before_any_block_runs(tmp_path, llama, damage, message):
     folder = Path(shutil.copytree(llama[0], tmp_path / "model"))
     places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]

@@ -17,7 +17,7 @@ from sparsetrain.bench.simt_core.multiprocessor import Core, Gpu, simulate
 from sparsetrain.bench.simt_core.work import Work, sample
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.json_files import read_json
+from sparsetrain.common.json_files import BrokenJsonError, read_json
 from sparsetrain.common.progress import progress
 from sparsetrain.formats.rlc_csc import RlcCsc, strip_count
 
@@ -130,11 +130,15 @@ def _measurement(row: dict[str, Any]) -> tuple[Case, float]:
 
 def check(path: Path, gpu: Gpu) -> Report:
     """The model without the extension, beside the times in the output of `bench spmspv --json`."""
-    found = read_json(path, 2**24)
+    no_rows = f"{path} holds no rows from `sparsetrain bench spmspv --json`."
+    try:
+        found = read_json(path, 2**24)
+    except BrokenJsonError as error:
+        raise UserError(f"{no_rows} {error}") from error
     try:
         cases, times = zip(*map(_measurement, found["rows"]), strict=True)
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise UserError(f"{path} holds no rows from `sparsetrain bench spmspv --json`.") from error
+        raise UserError(no_rows) from error
     rows = []
     for (case, work), measured in zip(_works(cases, gpu), times, strict=True):
         us = simulate(work, gpu, None).us
