@@ -1,0 +1,28 @@
+"""A program that runs one kind of product with packed weights on ragged shapes, and says how far it came."""
+
+import sys
+
+import torch
+
+from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.ops import spmm
+from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
+
+LAYERS = [(1100, 700, 0.5), (2056, 333, 0.7), (7, 100, 0.0), (1024, 2100, 0.9), (200, 520, 0.6)]
+PACKERS = {"three-layer": ThreeLayer.from_dense, "rlc-csc": RlcCsc.from_dense, "columns": lambda w: w.T.contiguous().T}
+
+form, path, device = sys.argv[1:]
+torch.manual_seed(0)
+for rows, columns, zeros in LAYERS:
+    weight = (torch.randn(rows, columns) * (torch.rand(rows, columns) >= zeros)).to(device, torch.bfloat16)
+    packed, bias, tally = PACKERS[form](weight), weight[:, 0].clone(), torch.zeros(2, dtype=torch.long, device=device)
+    for tokens in (2, 20) if form == "three-layer" else (2,):
+        print(rows, columns, zeros, tokens, flush=True)
+        x = torch.randn(tokens, columns).to(weight)
+        masked = x * (x.abs() > 0.5)
+        if form == "three-layer":
+            found = spmm(masked, packed, bias, path=path)
+        else:
+            found = tallied_spmspv(x, packed, host_threshold(0.5), bias, tally, path)
+        wanted = masked.float() @ weight.float().T + bias
+        assert (found - wanted).norm() < 0.01 * wanted.norm()
