@@ -21,7 +21,7 @@ from sparsetrain.common.errors import first_line
 from sparsetrain.common.progress import progress
 from sparsetrain.common.timing import now
 from sparsetrain.formats import ThreeLayer
-from sparsetrain.ops.spmm import chosen_path
+from sparsetrain.ops.packed import chosen_path
 
 # The four products of a block of OPT-30B, and those of OPT-66B.
 OPT_LAYERS = [(a * hidden, b * hidden) for hidden in (7168, 9216) for a, b in ((3, 1), (1, 1), (4, 1), (1, 4))]

@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.options import Compile, Device, Precision
-from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, AsJson, Dtype, Seconds, parse_problems, usual_dtype
+from sparsetrain.cli.sizes import (
+    GRAM_HELP,
+    MATMUL_HELP,
+    USUAL_SPARSITIES,
+    ActivationSparsities,
+    AsJson,
+    Dtype,
+    Seconds,
+    Sparsities,
+    parse_problems,
+    sparsity_points,
+    usual_dtype,
+)
 from sparsetrain.cli.train import Overrides
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed against dense PyTorch.", rich_markup_mode=None)
@@ -88,7 +100,9 @@ def decode(
     ] = None,
     nonzeros: Annotated[float | None, typer.Option(help="Makes a shape a ReLU model. [default: 30 for 1.5b]")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="In place of a shape's own number.")] = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="[default: 1, but 16 for 13b or 7b only pruned]")] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="[default: 16 for 13b and 7b, 2 for tiny; else, or with thresholds, 1]")
+    ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
     new_tokens: Annotated[int, typer.Option(min=2)] = 256,
     rounds: Annotated[int, typer.Option(min=1, help="Of each side. The median counts.")] = 3,
@@ -114,7 +128,7 @@ def spmm(
     size: Annotated[
         list[str] | None, typer.Option(help="OUTPUTSxINPUTS. Repeatable. [default: OPT's on a GPU]")
     ] = None,
-    sparsity: Annotated[list[float] | None, typer.Option(help="Repeatable. [default: 0.5 and 0.7]")] = None,
+    sparsity: Sparsities = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. [default: 8, 16 and 32]")] = None,
     dtype: Dtype = None,
     seconds: Seconds = 0.02,
@@ -126,7 +140,9 @@ def spmm(
 
     dtype = usual_dtype(dtype)
     layers = [problem.shape for problem in parse_problems("a layer", size, dtype)]
-    bench_spmm(layers, sparsity or [0.5, 0.7], tokens or [8, 16, 32], dtype, fastest_device(), seconds).show(as_json)
+    bench_spmm(layers, sparsity or USUAL_SPARSITIES, tokens or [8, 16, 32], dtype, fastest_device(), seconds).show(
+        as_json
+    )
 
 
 @app.command()
@@ -134,10 +150,8 @@ def spmspv(
     size: Annotated[
         list[str] | None, typer.Option(help="OUTPUTSxINPUTS. Repeatable. [default: 5120x13824 both ways on a GPU]")
     ] = None,
-    sparsity: Annotated[list[float] | None, typer.Option(help="Repeatable. [default: 0.5 and 0.7]")] = None,
-    activation_sparsity: Annotated[
-        list[float] | None, typer.Option(help="Repeatable. [default: that of the weights]")
-    ] = None,
+    sparsity: Sparsities = None,
+    activation_sparsity: ActivationSparsities = None,
     dtype: Dtype = None,
     seconds: Seconds = 0.02,
     as_json: AsJson = False,
@@ -148,7 +162,7 @@ def spmspv(
 
     dtype = usual_dtype(dtype)
     layers = [problem.shape for problem in parse_problems("a layer", size, dtype)]
-    points = [(zeros, silent) for zeros in sparsity or [0.5, 0.7] for silent in activation_sparsity or [zeros]]
+    points = sparsity_points(sparsity, activation_sparsity)
     bench_spmspv(layers, points, dtype, fastest_device(), seconds).show(as_json)
 
 

@@ -6,7 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from sparsetrain.cli.sizes import AsJson, parse_problems
+from sparsetrain.cli.sizes import (
+    ActivationSparsities,
+    AsJson,
+    Sparsities,
+    parse_problems,
+    sparsity_points,
+)
 from sparsetrain.common.errors import UserError
 
 
@@ -21,10 +27,8 @@ def simulate(
     ] = None,
     layer: Annotated[str | None, typer.Option(help="The end of its name, such as layers.0.mlp.down_proj.")] = None,
     size: Annotated[list[str] | None, typer.Option(help="OUTPUTSxINPUTS. Repeatable. [default: 5120x13824]")] = None,
-    sparsity: Annotated[list[float] | None, typer.Option(help="Repeatable. [default: 0.5 and 0.7]")] = None,
-    activation_sparsity: Annotated[
-        list[float] | None, typer.Option(help="Repeatable. [default: that of the weights]")
-    ] = None,
+    sparsity: Sparsities = None,
+    activation_sparsity: ActivationSparsities = None,
     register_share: Annotated[
         list[float] | None, typer.Option(help="Of the rows, summed in registers. Repeatable. [default: 0.5, 0 and 1]")
     ] = None,
@@ -66,7 +70,7 @@ def simulate(
         cases = stored_layer(model, layer, activation_sparsity)
     else:
         sizes = [problem.shape for problem in parse_problems("a layer", size or ["5120x13824"], "bf16")]
-        points = [(zeros, silent) for zeros in sparsity or [0.5, 0.7] for silent in activation_sparsity or [zeros]]
+        points = sparsity_points(sparsity, activation_sparsity)
         cases = [Case(outputs, inputs, *point) for outputs, inputs in sizes for point in points]
     settings = [(shares[0], lost) for lost in stalls] + [(share, stalls[0]) for share in shares[1:]]
     estimate(cases, gpu, [Core(*setting, decoders, ports) for setting in settings]).show(as_json)

@@ -22,6 +22,9 @@ _DTYPE_HELP = "auto (bf16 on a GPU, fp32 on a CPU), bf16, fp16, fp32, tf32, fp64
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 Dtype = Annotated[str | None, typer.Option(help=_DTYPE_HELP, callback=given_dtype)]
 Seconds = Annotated[float, typer.Option(min=0, max=60, help="How long each path runs on end, in each of four rounds.")]
+Sparsities = Annotated[list[float] | None, typer.Option(help="Repeatable. [default: 0.5 and 0.7]")]
+ActivationSparsities = Annotated[list[float] | None, typer.Option(help="Repeatable. [default: that of the weights]")]
+USUAL_SPARSITIES = (0.5, 0.7)
 MATMUL_HELP = "ROWSxCOLUMNSxDEPTH, with :nn, :nt (the default: a Linear's forward) or :tn. May be repeated."
 GRAM_HELP = "FEATURESxTOKENS, with :nt for X Xᵀ. May be repeated."
 
@@ -39,6 +42,11 @@ def usual_dtype(given: str | None) -> str:
     import torch
 
     return given or ("bf16" if torch.cuda.is_available() else "fp32")
+
+
+def sparsity_points(weights: list[float] | None, inputs: list[float] | None) -> list[tuple[float, float]]:
+    """Every pair of a share of zeros among the weights and one among the inputs."""
+    return [(zeros, silent) for zeros in weights or USUAL_SPARSITIES for silent in inputs or [zeros]]
 
 
 def parse_problems(op: str, texts: list[str] | None, dtype: str) -> list["Problem"]:

@@ -1,6 +1,5 @@
 """Perplexity of any causal language model."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from sparsetrain.models.thresholding import Tally, applying, thresholds_of
 _SEQ_LEN = 2048
 _TOKENS_PER_BATCH = 4096
 _LARGEST_LOSS = 700.0  # whose exponential is still a float
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.formats import RlcCsc, ThreeLayer
-from sparsetrain.ops.packed import expanded
-from sparsetrain.ops.spmm import chosen_path as spmm_path
+from sparsetrain.ops.packed import chosen_path, expanded
 from sparsetrain.ops.spmm import spmm
-from sparsetrain.ops.spmspv import chosen_path as spmspv_path
 from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
 
 _SLOWER_PATHS = {"expand": "expanded for cuBLAS", "torch": "unpacked in plain torch"}
@@ -29,8 +27,9 @@ class PackedLinear(nn.Module):
     def _keep(self, weight: ThreeLayer | RlcCsc) -> None:
         """Not in buffers, whose lengths `torch.compile` would fix, so that each layer needed a graph of its own."""
         self.packed = weight
-        for ragged in weight._tensors()[2:4] if isinstance(weight, ThreeLayer) else weight._tensors()[:2]:
-            torch._dynamo.decorators.mark_unbacked(ragged, 0)
+        ragged = (weight._values, weight._runs) if isinstance(weight, RlcCsc) else (weight._distances, weight._residual)
+        for tensor in ragged:
+            torch._dynamo.decorators.mark_unbacked(tensor, 0)
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(self.packed, ThreeLayer):
@@ -39,9 +38,8 @@ class PackedLinear(nn.Module):
 
     def describe(self, tokens: int) -> str:
         """What multiplies so many tokens."""
-        if isinstance(self.packed, ThreeLayer):
-            return _SLOWER_PATHS.get(spmm_path(self.packed, tokens), "spmm on sparse tensor cores")
-        return _SLOWER_PATHS.get(spmspv_path(self.packed, tokens), "spmspv on RLC-CSC")
+        kernel = "spmm on sparse tensor cores" if isinstance(self.packed, ThreeLayer) else "spmspv on RLC-CSC"
+        return _SLOWER_PATHS.get(chosen_path(self.packed, tokens), kernel)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

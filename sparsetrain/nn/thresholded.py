@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from sparsetrain.formats import RlcCsc
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops.dtypes import wide_dtype
-from sparsetrain.ops.spmspv import Weight, chosen_path, host_threshold, tallied_spmspv
+from sparsetrain.ops.packed import chosen_path
+from sparsetrain.ops.spmspv import Weight, host_threshold, tallied_spmspv
 from sparsetrain.ops.thresholds import count_into, rounded_down
 
 
@@ -33,9 +34,11 @@ class Thresholded(nn.Module):
         self.layer, self.outputs = layer, getattr(layer, "out_features", None) or layer.nf
         self.tally = torch.zeros(2, dtype=torch.long, device=device)
         self._fused = self._columns() is not None and not (layer._forward_hooks or layer._forward_pre_hooks)
-        wide = wide_dtype(dtype)
-        on_device = torch.tensor([rounded_down(threshold, wide)], dtype=wide, device=device)
-        self._threshold = host_threshold(threshold) if self._fused else on_device
+        if self._fused:
+            self._threshold = host_threshold(threshold)
+        else:
+            wide = wide_dtype(dtype)
+            self._threshold = torch.tensor([rounded_down(threshold, wide)], dtype=wide, device=device)
 
     def _columns(self) -> Weight | None:
         if isinstance(self.layer, PackedLinear):

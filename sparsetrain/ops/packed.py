@@ -1,11 +1,12 @@
-"""What the products with packed weights share: where their kernels run, their arguments, and writing a weight out."""
+"""What the products with packed weights share: which path runs, their arguments, and writing a weight out."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-from sparsetrain.atlas.spmm import PATHS
+from sparsetrain.atlas.formats import most_skipping_tokens
+from sparsetrain.atlas.spmm import PATHS, most_sparse_tokens
 from sparsetrain.common import devices
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.formats import RlcCsc, ThreeLayer
@@ -20,6 +21,19 @@ def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     from sparsetrain.kernels.cuda import why_no_compiler
 
     return why_no_compiler()
+
+
+def chosen_path(weight: ThreeLayer | RlcCsc | Tensor, tokens: int, path: str = "auto") -> str:
+    """One of `PATHS`, or `torch` where no kernel runs."""
+    if kernel_obstacle(weight.device, weight.dtype):
+        return "torch"
+    if path != "auto":
+        return path
+    if isinstance(weight, ThreeLayer):
+        most = most_sparse_tokens(weight.device, *weight.shape)
+    else:
+        most = most_skipping_tokens(isinstance(weight, RlcCsc))
+    return "sparse" if tokens <= most else "expand"
 
 
 def expanded(weight: ThreeLayer | RlcCsc) -> Tensor:

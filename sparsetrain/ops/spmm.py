@@ -7,22 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.atlas.spmm import most_sparse_tokens
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.ops import packed
 from sparsetrain.ops.dtypes import is_plain
 from sparsetrain.ops.operators import operator
-
-
-def chosen_path(weight: ThreeLayer, tokens: int, path: str = "auto") -> str:
-    """One of `PATHS`, or `torch` where no kernel runs."""
-    if packed.kernel_obstacle(weight.device, weight.dtype):
-        return "torch"
-    if path != "auto":
-        return path
-    return "sparse" if tokens <= most_sparse_tokens(weight.device, *weight.shape) else "expand"
 
 
 def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str) -> Tensor:
@@ -32,7 +22,7 @@ def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, p
 @operator("spmm", _fake)
 def _product(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str) -> Tensor:
     weight = ThreeLayer._of(tensors, outputs, x.shape[1])
-    path = chosen_path(weight, len(x), path)
+    path = packed.chosen_path(weight, len(x), path)
     if path == "torch" and not x.is_cpu:
         why = packed.kernel_obstacle(x.device, x.dtype)
         warnings.warn(f"spmm unpacks its weight in plain torch at each call: {why}.", FallbackWarning, stacklevel=2)

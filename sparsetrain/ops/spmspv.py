@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.atlas.formats import most_skipping_tokens
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import RlcCsc
@@ -27,15 +26,6 @@ def lies_by_column(weight: Tensor) -> bool:
     return weight.T.is_contiguous() and not len(weight) % UNIT and not weight.storage_offset() % UNIT
 
 
-def chosen_path(weight: Weight, tokens: int, path: str = "auto") -> str:
-    """One of `PATHS`, or `torch` where no kernel runs."""
-    if packed.kernel_obstacle(weight.device, weight.dtype):
-        return "torch"
-    if path != "auto":
-        return path
-    return "sparse" if tokens <= most_skipping_tokens(isinstance(weight, RlcCsc)) else "expand"
-
-
 @functools.lru_cache(maxsize=4096)
 def _bits(threshold: float, dtype: torch.dtype) -> int:
     return int(torch.tensor(abs(rounded_down(threshold, dtype)), dtype=dtype, device="cpu").view(torch.int16))
@@ -52,8 +42,11 @@ def _in_kernel(x: Tensor, weight: Weight, bias: Tensor | None, threshold: float,
     return spmspv(x, weight, bias, _bits(threshold, x.dtype), rows, tally)
 
 
-def _dense(weight: Weight) -> Tensor:
-    return weight if isinstance(weight, Tensor) else packed.expanded(weight)
+def _in_torch(x: Tensor, weight: Weight, bias: Tensor | None, threshold: float, tally: Tensor | None) -> Tensor:
+    x = thresholded(x, threshold) if threshold else x
+    if tally is not None:
+        count_into(tally, x)
+    return F.linear(x, weight if isinstance(weight, Tensor) else packed.expanded(weight), bias)
 
 
 @operator("spmspv", lambda x, tensors, bias, threshold, tally, outputs, path: x.new_empty(len(x), outputs), "tally")
@@ -67,17 +60,13 @@ def _product(
     path: str,
 ) -> Tensor:
     weight = tensors[0] if len(tensors) == 1 else RlcCsc._of(tensors, outputs, x.shape[1])
-    path = chosen_path(weight, len(x), path)
+    path = packed.chosen_path(weight, len(x), path)
     if path == "torch" and not x.is_cpu:
         why = packed.kernel_obstacle(x.device, x.dtype)
         warnings.warn(f"spmspv reads its whole weight, in plain torch: {why}.", FallbackWarning, stacklevel=2)
+    multiply = _in_kernel if path == "sparse" and x.numel() * outputs else _in_torch
     with devices.running_on(x):
-        if path == "sparse" and x.numel() * outputs:
-            return _in_kernel(x, weight, bias, threshold.item(), tally)
-        x = thresholded(x, threshold.item()) if threshold.item() else x
-        if tally is not None:
-            count_into(tally, x)
-        return F.linear(x, _dense(weight), bias)
+        return multiply(x, weight, bias, threshold.item(), tally)
 
 
 def tallied_spmspv(
@@ -90,8 +79,8 @@ def tallied_spmspv(
     rows, bias = packed.checked_operands("spmspv", x, weight, bias, path)
     tensors = [weight] if isinstance(weight, Tensor) else list(weight._tensors())
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, bias, *tensors)):
-        with devices.running_on(x), torch.autocast(x.device.type, enabled=False):
-            y = F.linear(thresholded(rows, threshold.item()) if threshold.item() else rows, _dense(weight), bias)
+        with devices.running_on(x):
+            y = _in_torch(rows, weight, bias, threshold.item(), None)
     else:
         y = _product(rows, tensors, bias, threshold, tally, weight.shape[0], path)
     return y.view(*x.shape[:-1], weight.shape[0])
