@@ -58,6 +58,8 @@ class Ranks:
                 "MASTER_PORT, and name the nodes' network in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
             ) from error
         yield
+        # A group's threads end with its last reference. One that is still at work when Python exits aborts the process.
+        _hosts.cache_clear()
         dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:

@@ -1,4 +1,4 @@
-"""A program that runs one kind of product with packed weights on ragged shapes, and says how far it came."""
+"""A program that runs one kernel for packed weights on ragged shapes, and says how far it came."""
 
 import sys
 
@@ -6,18 +6,24 @@ import torch
 
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.ops import spmm
+from sparsetrain.ops.packed import expanded, kernel_obstacle
 from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
 
 LAYERS = [(1100, 700, 0.5), (2056, 333, 0.7), (7, 100, 0.0), (1024, 2100, 0.9), (200, 520, 0.6)]
 PACKERS = {"three-layer": ThreeLayer.from_dense, "rlc-csc": RlcCsc.from_dense, "columns": lambda w: w.T.contiguous().T}
 
-form, path, device = sys.argv[1:]
+form, path = sys.argv[1:]
+device = torch.device("cuda")
+assert not kernel_obstacle(device, torch.bfloat16)
 torch.manual_seed(0)
 for rows, columns, zeros in LAYERS:
+    print(rows, columns, zeros, flush=True)
     weight = (torch.randn(rows, columns) * (torch.rand(rows, columns) >= zeros)).to(device, torch.bfloat16)
     packed, bias, tally = PACKERS[form](weight), weight[:, 0].clone(), torch.zeros(2, dtype=torch.long, device=device)
+    if path == "expand":  # without the product that follows: cuBLAS's own kernels can crash under the race check
+        assert torch.equal(expanded(packed), weight)
+        continue
     for tokens in (2, 20) if form == "three-layer" else (2,):
-        print(rows, columns, zeros, tokens, flush=True)
         x = torch.randn(tokens, columns).to(weight)
         masked = x * (x.abs() > 0.5)
         if form == "three-layer":

@@ -18,7 +18,7 @@ PRODUCTS = ["three-layer sparse", "three-layer expand", "rlc-csc sparse", "rlc-c
 def test_it_finds_nothing(product, tool):
     """Without torch's cache of memory, every tensor ends where its allocation does."""
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", "--kernel-name", "kns=_hopper"]
-    program = [sys.executable, Path(__file__).with_name("packed_products.py"), *product.split(), "cuda"]
+    program = [sys.executable, Path(__file__).with_name("packed_products.py"), *product.split()]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(["compute-sanitizer", *options, *program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[:2000]
