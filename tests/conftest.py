@@ -102,12 +102,14 @@ def kernel_device(monkeypatch):
     """A device on which `sparse_ffn` can only run kernels: a GPU, or the interpreter."""
     pytest.importorskip("triton")
     from sparsetrain.common import devices
-    from sparsetrain.ops.ffn import function, torch_passes
+    from sparsetrain.ops import packed
+    from sparsetrain.ops.ffn import torch_passes
 
     monkeypatch.setattr(torch_passes, "forward", lambda *_: pytest.fail("fell back to plain torch"))
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setattr(function, "kernel_obstacle", lambda *_: None)
+    monkeypatch.setattr(devices, "kernel_obstacle", lambda *_: None)
+    monkeypatch.setattr(packed, "kernel_obstacle", lambda *_: "the interpreter runs only Triton's kernels")
     monkeypatch.setattr(devices, "obstacle", lambda _: None)
     return "cpu"
 

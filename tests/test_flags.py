@@ -14,6 +14,8 @@ from sparsetrain.cli.options import warn_of_repeated_text
 from sparsetrain.common import run_files
 from sparsetrain.training.config import load_config
 
+BENCHMARKS = ("ffn", "decode", "spmm", "spmspv", "gram", "gptq", "matmul")
+
 
 def call(*arguments):
     return CliRunner().invoke(app, arguments, catch_exceptions=False)
@@ -80,3 +82,15 @@ def test_text_that_is_not_read_is_pointed_out(caplog):
 def test_a_seed_without_sampling_is_pointed_out(caplog, sampling, warns):
     sparsetrain.generate(pruned_model(), "The fox", tokenizer=tiny_tokenizer(), max_new_tokens=1, seed=1, **sampling)
     assert ("The seed changes nothing" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("command", ["probe", "doctor", *(f"bench {name}" for name in BENCHMARKS)])
+def test_what_measures_takes_a_device(command):
+    with pytest.raises(UserError, match="--device is cuda:99, but"):
+        call(*command.split(), "--device", "cuda:99")
+
+
+def test_a_run_in_place_of_a_model_folder_is_told_apart(tmp_path):
+    (tmp_path / run_files.MARKER).touch()
+    with pytest.raises(UserError, match="sparsetrain export"):
+        call("atlas", "--model", str(tmp_path))

@@ -1,5 +1,7 @@
 """The package's layers, and the examples in its manual."""
 
+import ast
+import importlib.util
 import re
 import shlex
 import string
@@ -35,13 +37,29 @@ LAYERS = [
 ]
 
 
+def imports(source, package):
+    """The full name of everything that a module of `package` imports, anywhere in it."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_every_way_to_import_is_seen():
+    source = "import a.b, c\ndef f():\n    from sparsetrain import cli\n    from ..bench import ffn"
+    assert set(imports(source, "sparsetrain.ops")) == {"a.b", "c", "sparsetrain.cli", "sparsetrain.bench.ffn"}
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_up(layer):
-    source = "\n".join(path.read_text() for path in (ROOT / "sparsetrain" / layer).resolve().rglob("*.py"))
-    used = set(re.findall(r"^\s*(?:from|import) sparsetrain\.(\w+)", source, re.MULTILINE))
-    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
-    if LAYERS.index(layer) < LAYERS.index("callbacks"):
-        assert not re.search(r"^\s*(from|import) (lightning|deepspeed)", source, re.MULTILINE)
+    folder, allowed = (ROOT / "sparsetrain" / layer).resolve(), {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+    for path in folder.rglob("*.py"):
+        for name in imports(path.read_text(), ".".join(["sparsetrain", layer, *path.relative_to(folder).parts[:-1]])):
+            library, package, *_ = [*name.split("."), ""]
+            assert library != "sparsetrain" or package in allowed, f"{path} imports {name}"
+            assert library not in ("lightning", "deepspeed") or "callbacks" in allowed, f"{path} imports {name}"
 
 
 def run_examples(page):

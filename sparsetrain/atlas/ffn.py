@@ -7,6 +7,9 @@ from torch import Tensor
 
 from sparsetrain.formats.twell import TILE
 
+LEAST_UNION_WORK = 10**11
+"""Tokens × hidden × neurons: an estimate of where an H100's dense inference outlasts the union kernels' launches."""
+
 
 class CostModel(NamedTuple):
     """The terms of sparse time over dense time. docs/kernels.md says how they were measured."""

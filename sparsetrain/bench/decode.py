@@ -23,7 +23,7 @@ from sparsetrain.inference.request import Sampling
 from sparsetrain.models.packing import arrange, describe_layers, require_something_to_skip
 from sparsetrain.models.patching import relu_blocks
 from sparsetrain.models.thresholding import thresholds_of
-from sparsetrain.training.export import open_architecture, open_model
+from sparsetrain.training.opening import open_architecture, open_model
 
 _CHECKED_STEPS = 5
 _LARGEST_ERROR = 0.1  # of the dense side, beyond which it is no yardstick

@@ -83,13 +83,13 @@ def bench_ffn(
     hidden: int | None,
     neurons: int | None,
     gated: bool,
+    device: torch.device,
 ) -> Report:
     if run and (masks or nonzeros):
         raise UserError("A run brings its own firing. Leave out --masks and --nonzeros.")
     if (run and (hidden or not gated)) or ((run or masks) and neurons):
         raise UserError("A run fixes the block's shape, and masks fix its neurons. Leave those options out.")
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if gpu else "cpu")
+    gpu = device.type == "cuda"
     sizes = (16384, 2048, 5632) if gpu else (1024, 256, 2048)
     size, hidden, neurons = (given or usual for given, usual in zip((tokens, hidden, neurons), sizes, strict=True))
     torch.manual_seed(0)

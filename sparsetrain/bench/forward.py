@@ -8,7 +8,7 @@ from sparsetrain.bench.report import Report
 from sparsetrain.bench.runs import load_subject
 from sparsetrain.bench.steps import Figures, Stretch, compare
 from sparsetrain.common.graphs import replayed
-from sparsetrain.inference.placement import choose_dtype
+from sparsetrain.common.placement import choose_dtype
 from sparsetrain.ops.ffn.decoding import lay_out_by_neuron
 from sparsetrain.training.hardware import choose_hardware, fastest_attention
 

@@ -14,6 +14,7 @@ from sparsetrain.bench import textbook_gptq as textbook
 from sparsetrain.bench.report import Report
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError, suggest
+from sparsetrain.common.placement import choose_dtype
 from sparsetrain.common.progress import progress
 from sparsetrain.common.ranks import ALONE
 from sparsetrain.common.timing import now
@@ -27,7 +28,6 @@ from sparsetrain.compress.layer_gptq import Method, Quantized
 from sparsetrain.compress.layers import Layer, Watcher, find_layers
 from sparsetrain.compress.quantize_run import quantize_block
 from sparsetrain.compress.samples import batched
-from sparsetrain.inference.placement import choose_dtype
 from sparsetrain.models.streamed import StreamedModel
 
 SHAPES = {"small": (256, 768, 4, 2), "8b": (4096, 14336, 32, 8), "70b": (8192, 28672, 64, 8)}

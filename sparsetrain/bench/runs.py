@@ -9,14 +9,13 @@ from transformers import PreTrainedConfig
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.training.checkpoint_files import joined, open_checkpoint
+from sparsetrain.training.checkpoint_files import joined
 from sparsetrain.training.cluster import planned_size
 from sparsetrain.training.config import load_config
-from sparsetrain.training.export import open_model
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.module import LanguageModel
+from sparsetrain.training.opening import find_saved, open_model
 from sparsetrain.training.origin import Origin
-from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 
 
@@ -42,18 +41,17 @@ class Subject:
 
 def load_subject(source: str, overrides: list[str]) -> Subject:
     """A benchmark has one rank, whatever the run had."""
-    alone, weights, step = ["train.devices=null", "train.nodes=null"], None, 0
-    if user_path(source).is_dir():
-        folder = RunFolder(source)
-        config, (step, path) = folder.config([*alone, *overrides]), folder.last_checkpoint()
-        if path is None:
-            raise UserError(f"{source} has no checkpoint yet.")
-        config.run.dir, weights = source, joined(open_checkpoint(path)["state_dict"])
+    overrides, weights = ["train.devices=null", "train.nodes=null", *overrides], None
+    if saved := find_saved(source):
+        config, weights = saved.folder.config(overrides), joined(saved.weights())
+        config.run.dir = str(saved.folder.path)
+    elif user_path(source).is_dir():
+        raise UserError(f"{source} is not a sparsetrain run.")
     else:
-        config = load_config(source, [*alone, *overrides])
+        config = load_config(source, overrides)
     if planned_size(config.train) > 1:
         raise UserError("A benchmark runs on one device. Leave out train.devices and train.nodes, and any launcher.")
-    if config.model.ffn == "silu" or step < (config.sparsity.relu_steps or 0):
+    if config.model.ffn == "silu" or (saved.step if saved else 0) < (config.sparsity.relu_steps or 0):
         raise UserError(f"{source} is a SiLU model, which has no zeros to skip.")
     origin = Origin(config)
     corpus = origin.corpus()

@@ -6,16 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sparsetrain.cli.sizes import (
-    GRAM_HELP,
-    MATMUL_HELP,
-    AsJson,
-    Dtype,
-    Seconds,
-    given_dtype,
-    parse_problems,
-    usual_dtype,
-)
+from sparsetrain.cli.options import AsJson, Device, Dtype, Seconds, given_dtype, usual_dtype
+from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, parse_problems
 from sparsetrain.common.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -49,6 +41,7 @@ def probe(
     ] = None,
     model: Model = None,
     tokens: Tokens = 16384,
+    device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 1.0,
     as_json: AsJson = False,
@@ -56,11 +49,12 @@ def probe(
     """Measure which paths win on this machine, and keep the results in your atlas. Without sizes, a few usual ones."""
     from sparsetrain.atlas.records import own_file
     from sparsetrain.bench import probe as probing
-    from sparsetrain.common.devices import fastest_device
+    from sparsetrain.common.placement import use_device
 
-    device, dtype = fastest_device(), usual_dtype(dtype)
+    place = use_device(device)
+    dtype = usual_dtype(dtype, place)
     if not (matmul or gram or ffn or spmm or model):
-        sides = (4096, 8192, 16384) if device.type == "cuda" else (512, 1024)
+        sides = (4096, 8192, 16384) if place.type == "cuda" else (512, 1024)
         matmul = [f"{side}x{side}x{side}" for side in sides]
         gram = [f"{side}x{sides[-1]}" for side in sides if dtype not in ("fp8", "int8")]
     sizes = {"matmul": matmul, "gram": gram, "ffn": ffn, "spmm": spmm}
@@ -69,7 +63,7 @@ def probe(
         from sparsetrain.bench.model_problems import model_problems
 
         problems += model_problems(model, tokens, dtype)
-    records = probing.probe(list(dict.fromkeys(problems)), device, seconds)
+    records = probing.probe(list(dict.fromkeys(problems)), place, seconds)
     _show(records, [f"Stored {len(records)} measurement(s) in {own_file()}."], as_json)
 
 
@@ -95,8 +89,9 @@ def atlas(
     records, notes = atlas_view.select(op, dtype, gpu), []
     if model:
         from sparsetrain.bench.model_problems import model_problems
+        from sparsetrain.common.placement import choose_device
 
-        problems = model_problems(model, tokens, usual_dtype(dtype))
+        problems = model_problems(model, tokens, usual_dtype(dtype, choose_device("auto")))
         records = [record for record in records if atlas_view.problem_of(record) in problems]
         notes = [f"Over {total_tokens:.3g} tokens:", *atlas_view.savings(records, problems, total_tokens / tokens)]
     if not records:

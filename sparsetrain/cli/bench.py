@@ -5,20 +5,20 @@ from typing import Annotated
 
 import typer
 
-from sparsetrain.cli.options import Compile, Device, Precision
-from sparsetrain.cli.sizes import (
-    GRAM_HELP,
-    MATMUL_HELP,
+from sparsetrain.cli.options import (
     USUAL_SPARSITIES,
     ActivationSparsities,
     AsJson,
+    Compile,
+    Device,
     Dtype,
+    Precision,
     Seconds,
     Sparsities,
-    parse_problems,
     sparsity_points,
     usual_dtype,
 )
+from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, parse_problems
 from sparsetrain.cli.train import Overrides
 
 app = typer.Typer(no_args_is_help=True, help="Measure speed against dense PyTorch.", rich_markup_mode=None)
@@ -40,12 +40,14 @@ def ffn(
     hidden: Annotated[int | None, typer.Option(min=2, help="[default: 2048 on a GPU, 256 on a CPU]")] = None,
     neurons: Annotated[int | None, typer.Option(min=1, help="[default: 5632 on a GPU, 2048 on a CPU]")] = None,
     gated: Annotated[bool, typer.Option(help="Whether the block has a gate.")] = True,
+    device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Time one feed-forward block, in training and in inference, and check its results."""
     from sparsetrain.bench.ffn import bench_ffn
+    from sparsetrain.common.placement import use_device
 
-    bench_ffn(run, masks, nonzeros, tokens, hidden, neurons, gated).show(as_json)
+    bench_ffn(run, masks, nonzeros, tokens, hidden, neurons, gated, use_device(device)).show(as_json)
 
 
 @app.command()
@@ -130,19 +132,19 @@ def spmm(
     ] = None,
     sparsity: Sparsities = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. [default: 8, 16 and 32]")] = None,
+    device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 0.02,
     as_json: AsJson = False,
 ) -> None:
     """Time a pruned layer's product beside cuBLAS and PyTorch's 2:4, and check its results."""
     from sparsetrain.bench.spmm import bench_spmm
-    from sparsetrain.common.devices import fastest_device
+    from sparsetrain.common.placement import use_device
 
-    dtype = usual_dtype(dtype)
+    place = use_device(device)
+    dtype = usual_dtype(dtype, place)
     layers = [problem.shape for problem in parse_problems("a layer", size, dtype)]
-    bench_spmm(layers, sparsity or USUAL_SPARSITIES, tokens or [8, 16, 32], dtype, fastest_device(), seconds).show(
-        as_json
-    )
+    bench_spmm(layers, sparsity or USUAL_SPARSITIES, tokens or [8, 16, 32], dtype, place, seconds).show(as_json)
 
 
 @app.command()
@@ -152,34 +154,38 @@ def spmspv(
     ] = None,
     sparsity: Sparsities = None,
     activation_sparsity: ActivationSparsities = None,
+    device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 0.02,
     as_json: AsJson = False,
 ) -> None:
     """Time one token's product under a threshold, in each format, beside cuBLAS, and check its results."""
     from sparsetrain.bench.spmspv import bench_spmspv
-    from sparsetrain.common.devices import fastest_device
+    from sparsetrain.common.placement import use_device
 
-    dtype = usual_dtype(dtype)
+    place = use_device(device)
+    dtype = usual_dtype(dtype, place)
     layers = [problem.shape for problem in parse_problems("a layer", size, dtype)]
     points = sparsity_points(sparsity, activation_sparsity)
-    bench_spmspv(layers, points, dtype, fastest_device(), seconds).show(as_json)
+    bench_spmspv(layers, points, dtype, place, seconds).show(as_json)
 
 
 @app.command()
 def gram(
     size: Annotated[list[str] | None, typer.Option(help=GRAM_HELP)] = None,
     masks: Annotated[Path | None, typer.Option(help="An .npz of firing masks, for the path from TwELL.")] = None,
+    device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 1.0,
     as_json: AsJson = False,
 ) -> None:
     """Time XᵀX on each path, and check its results."""
     from sparsetrain.bench.gram import bench_gram
-    from sparsetrain.common.devices import fastest_device
+    from sparsetrain.common.placement import use_device
 
-    dtype = usual_dtype(dtype)
-    bench_gram(parse_problems("gram", size, dtype), masks, dtype, fastest_device(), seconds).show(as_json)
+    place = use_device(device)
+    dtype = usual_dtype(dtype, place)
+    bench_gram(parse_problems("gram", size, dtype), masks, dtype, place, seconds).show(as_json)
 
 
 @app.command()
@@ -187,26 +193,28 @@ def gptq(
     shape: Annotated[list[str] | None, typer.Option(help="8b, 70b or small. [default: the first two on a GPU]")] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="[default: 128 on a GPU, 16 on a CPU]")] = None,
     seq_len: Annotated[int | None, typer.Option(min=1, help="[default: 2048 on a GPU, 128 on a CPU]")] = None,
+    device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Time one block's Hessians and its quantization beside the textbook procedure, and check their results."""
     from sparsetrain.bench.gptq import bench_gptq
-    from sparsetrain.common.devices import fastest_device
+    from sparsetrain.common.placement import use_device
 
-    bench_gptq(shape or [], samples, seq_len, fastest_device()).show(as_json)
+    bench_gptq(shape or [], samples, seq_len, use_device(device)).show(as_json)
 
 
 @app.command()
 def matmul(
     size: Annotated[list[str] | None, typer.Option(help=MATMUL_HELP)] = None,
+    device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 1.0,
     as_json: AsJson = False,
 ) -> None:
     """Time Strassen's products, forced and as the atlas chooses, and check their results."""
     from sparsetrain.bench.matmul import bench_matmul, usual_problems
-    from sparsetrain.common.devices import fastest_device
+    from sparsetrain.common.placement import use_device
 
-    device = fastest_device()
-    problems = parse_problems("matmul", size, usual_dtype(dtype)) or usual_problems(device, dtype)
-    bench_matmul(problems, device, seconds).show(as_json)
+    place = use_device(device)
+    problems = parse_problems("matmul", size, usual_dtype(dtype, place)) or usual_problems(place, dtype)
+    bench_matmul(problems, place, seconds).show(as_json)

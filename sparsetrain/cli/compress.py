@@ -13,8 +13,7 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.compress_jobs import open_source, print_quantized, print_sparse, rewrite
-from sparsetrain.cli.options import DATA_HELP, Data, Device, Model, Precision, SeqLen, TextField, not_empty
-from sparsetrain.cli.sizes import AsJson
+from sparsetrain.cli.options import DATA_HELP, AsJson, Data, Device, Model, Precision, SeqLen, TextField, not_empty
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.messages import announce_loading
 

@@ -39,7 +39,7 @@ def open_source(source: str) -> tuple[dict[str, Any], bool]:
         fall_silent()
     if not is_run_or_checkpoint(user_path(source)):
         return {"model": source}, first
-    from sparsetrain.training.export import open_model, open_tokenizer
+    from sparsetrain.training.opening import open_model, open_tokenizer
 
     model = open_model(source)
     model.name_or_path = source

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sparsetrain.cli.options import Device
-from sparsetrain.cli.sizes import AsJson, given_dtype
+from sparsetrain.cli.options import AsJson, Device, given_dtype
 from sparsetrain.common.errors import UserError
 
 _MOST_JOBS = 8
@@ -25,7 +24,7 @@ def doctor(
     if dtype not in ("bf16", "fp16"):
         raise UserError(f"--dtype must be bf16 or fp16, not {dtype!r}.")
     from sparsetrain.bench.doctor import examine, machine
-    from sparsetrain.inference.placement import choose_device, choose_dtype
+    from sparsetrain.common.placement import choose_device, choose_dtype
 
     place = choose_device(device)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1

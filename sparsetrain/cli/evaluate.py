@@ -26,10 +26,10 @@ def evaluate(
 ) -> None:
     """Measure a causal language model's perplexity on a text."""
     announce_loading()
+    from sparsetrain.common.placement import choose_device, choose_dtype
     from sparsetrain.data.stream import Text
     from sparsetrain.inference import evaluate as evaluation
-    from sparsetrain.inference.placement import choose_device, choose_dtype
-    from sparsetrain.training.export import open_model, open_tokenizer
+    from sparsetrain.training.opening import open_model, open_tokenizer
 
     place = choose_device(device)
     precision = choose_dtype(dtype, place)

@@ -23,7 +23,7 @@ def export(
     announce_loading()
     import torch
 
-    from sparsetrain.inference.placement import choose_dtype
+    from sparsetrain.common.placement import choose_dtype
     from sparsetrain.training import export as exporting
 
     precision = None if dtype == "auto" else choose_dtype(dtype, torch.device("cpu"))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-import sparsetrain
+from sparsetrain import __version__
 from sparsetrain.cli import atlas, bench, compress, doctor, evaluate, export, generate, report, simulate, train
 from sparsetrain.cli.options import warn_of_repeated_text
 from sparsetrain.common.errors import UserError
@@ -40,7 +40,7 @@ for _command in (*app.registered_commands, *bench.app.registered_commands):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(sparsetrain.__version__)
+        print(__version__)
         raise typer.Exit
 
 

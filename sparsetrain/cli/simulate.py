@@ -6,13 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sparsetrain.cli.sizes import (
-    ActivationSparsities,
-    AsJson,
-    Sparsities,
-    parse_problems,
-    sparsity_points,
-)
+from sparsetrain.cli.options import ActivationSparsities, AsJson, Sparsities, sparsity_points
+from sparsetrain.cli.sizes import parse_problems
 from sparsetrain.common.errors import UserError
 
 

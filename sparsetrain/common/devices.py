@@ -15,10 +15,6 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
 
 
-def fastest_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
     """Say why Triton kernels cannot run, or return None if they can."""
@@ -29,6 +25,13 @@ def obstacle(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     return None
+
+
+def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """The same for those that take only 16-bit numbers."""
+    if (why := obstacle(device)) or dtype in (torch.bfloat16, torch.float16):
+        return why
+    return f"the kernels take only bfloat16 or float16, not {str(dtype).removeprefix('torch.')}"
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

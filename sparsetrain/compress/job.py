@@ -12,11 +12,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import nearest_existing, require_writable, user_path
+from sparsetrain.common.placement import choose_device, choose_dtype
 from sparsetrain.common.ranks import Ranks, launched_ranks
 from sparsetrain.compress.layers import warn_of_other_matrices
 from sparsetrain.compress.samples import Data, Samples, draw
 from sparsetrain.inference.evaluate import choose_seq_len
-from sparsetrain.inference.placement import choose_device, choose_dtype
 from sparsetrain.models.load import load_model_tokenizer
 from sparsetrain.models.streamed import Source, StreamedModel
 

@@ -14,7 +14,7 @@ from sparsetrain.compress.masks import TWO_OF_FOUR, Sparsity
 from sparsetrain.compress.prune_run import Run
 from sparsetrain.compress.report import PruningReport
 from sparsetrain.compress.samples import Data
-from sparsetrain.compress.targets import choose_layers
+from sparsetrain.compress.targets import choose_layers, skip_patterns
 from sparsetrain.compress.thresholder import Thresholder, checked_sparsity
 from sparsetrain.models.save import check_destination
 from sparsetrain.models.streamed import Source
@@ -55,7 +55,7 @@ def prune(
         raise UserError(
             f"--method {how.name} needs --data to calibrate on, or stored --hessians. Only magnitude needs neither."
         )
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    patterns = skip_patterns(skip)
     with start(model, out, tokenizer, request.has_text, device, dtype) as job:
         with job.ranks.together():
             check_destination(Path(out))

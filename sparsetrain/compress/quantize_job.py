@@ -16,7 +16,7 @@ from sparsetrain.compress.layers import Layer
 from sparsetrain.compress.quantize_run import Run
 from sparsetrain.compress.report import QuantizationReport
 from sparsetrain.compress.samples import Data
-from sparsetrain.compress.targets import choose_layers, choose_targets, default_group
+from sparsetrain.compress.targets import choose_layers, choose_targets, default_group, skip_patterns
 from sparsetrain.models.save import check_destination
 from sparsetrain.models.streamed import Source
 
@@ -60,14 +60,15 @@ def quantize(
     request = Request(data, hessians, samples, seq_len, eval_data, eval_samples, batch_size)
     if data is None and hessians is None:
         raise UserError("GPTQ needs --data to calibrate on, or stored --hessians.")
+    patterns = skip_patterns(skip)
     with start(model, out, tokenizer, request.has_text, device, dtype) as job:
         with job.ranks.together():
             check_destination(Path(out))
-        blocks = choose_layers(job.model, [skip] if isinstance(skip, str) else skip, "quantize")
+        blocks = choose_layers(job.model, patterns, "quantize")
         if group_size is None:
             method = dataclasses.replace(method, scheme=Scheme(bits, default_group(blocks), symmetric))
         targets = choose_targets(job.model, method.scheme, blocks)
         run = Run(job, method, targets, request.gather(job, targets.blocks, method.permit_rounding))
-        purpose = dataclasses.asdict(method.scheme) | {"act_order": act_order, "damping": damping, "skip": list(skip)}
+        purpose = dataclasses.asdict(method.scheme) | {"act_order": act_order, "damping": damping, "skip": patterns}
         with run.claim(purpose, _needed_bytes(job, targets.packed, method.scheme)):
             return run.finish()

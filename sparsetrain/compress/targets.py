@@ -57,6 +57,11 @@ def _packable(model: StreamedModel, layers: Sequence[Layer]) -> set[Layer]:
     return set(found) if found and _loads_packed(model, found) else set()
 
 
+def skip_patterns(skip: Sequence[str]) -> list[str]:
+    """A string is one pattern."""
+    return [skip] if isinstance(skip, str) else list(skip)
+
+
 def choose_layers(model: StreamedModel, skip: Sequence[str], verb: str) -> list[list[Layer]]:
     """Each block's layers to `verb`. Experts that load as one tensor are taken or left together."""
     blocks = [find_layers(model, block) for block in range(len(model.blocks))]

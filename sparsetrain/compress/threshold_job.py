@@ -15,7 +15,7 @@ from sparsetrain.compress.layers import Layer
 from sparsetrain.compress.report import ThresholdReport
 from sparsetrain.compress.rewrite import Notes, Rewrite
 from sparsetrain.compress.samples import Data
-from sparsetrain.compress.targets import choose_layers
+from sparsetrain.compress.targets import choose_layers, skip_patterns
 from sparsetrain.compress.thresholder import Thresholder, checked_sparsity
 from sparsetrain.models.save import check_destination
 from sparsetrain.models.streamed import Source
@@ -69,7 +69,7 @@ def calibrate_thresholds(
     request = Request(data, None, samples, seq_len, eval_data, eval_samples, batch_size)
     if data is None:
         raise UserError("Thresholds need --data to calibrate on.")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    patterns = skip_patterns(skip)
     with start(model, out, tokenizer, request.has_text, device, dtype) as job:
         with job.ranks.together():
             check_destination(Path(out))

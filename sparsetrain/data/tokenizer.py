@@ -4,27 +4,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-from sparsetrain.common.errors import UserError, first_line
+from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.progress import progress
 from sparsetrain.data.sources import Source
-from sparsetrain.models.failures import TOKENIZER_FILES, naming_the_file
+from sparsetrain.models.tokenizer import read_tokenizer
 
 END_TOKEN = "<|endoftext|>"
 
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
-    """`name` is a folder or a Hub name. Code that comes with a tokenizer is never run."""
-    with naming_the_file(user_path(name), TOKENIZER_FILES):
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(user_path(name), trust_remote_code=False)
-        except Exception as error:  # from the Hub client, the JSON reader or the Rust library
-            reason = first_line(error)
-            raise UserError(f"Cannot load the tokenizer {name} from a folder or the Hub: {reason}") from error
-    if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        raise UserError(f"The tokenizer {name} has no fast version (tokenizer.json).")
+    """`name` is a folder or a Hub name."""
+    tokenizer = read_tokenizer(user_path(name), f"Cannot load the tokenizer {name} from a folder or the Hub")
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer {name} has no end token, and documents are separated by it.")
     return tokenizer

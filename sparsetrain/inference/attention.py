@@ -25,7 +25,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: fl
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype in (torch.float16, torch.bfloat16) and devices.obstacle(device) is None
+    return devices.kernel_obstacle(device, dtype) is None
 
 
 def one_query_attention(

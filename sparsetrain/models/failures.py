@@ -13,7 +13,6 @@ from sparsetrain.common.progress import console
 from sparsetrain.common.text import check_downloaded
 from sparsetrain.models.folder_files import read_object
 
-TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 _WEIGHT_FILES = ("model.safetensors.index.json", "model*.safetensors")
 
 

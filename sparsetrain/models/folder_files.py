@@ -9,6 +9,7 @@ from transformers.utils import cached_file
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import Pairs, read_json
+from sparsetrain.common.run_files import is_run_or_checkpoint
 
 _HUB_NAME = re.compile(r"((?P<owner>\w[\w.-]*)/)?\w[\w.-]*")
 _MAX_CHARACTERS = 2**28
@@ -28,6 +29,8 @@ def read_object(path: str | Path) -> dict[str, Any]:
 def locate(source: str | Path) -> str:
     """What exists on disk wins over a model of that name, and a mistyped path never goes to the Hub."""
     path = user_path(source)
+    if is_run_or_checkpoint(path) and not (path / "config.json").is_file():
+        raise UserError(f"{source} is a training run's. Make a model's folder of it with `sparsetrain export`.")
     if path.is_file():
         raise UserError(f"{source} is a file. Name the model's folder, which holds config.json.")
     if path.is_dir():

@@ -12,18 +12,16 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
-from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path, write_json
 from sparsetrain.models.activation import refuse_changing
-from sparsetrain.models.failures import TOKENIZER_FILES, explaining, naming_the_file, reading_weights
+from sparsetrain.models.failures import explaining, reading_weights
 from sparsetrain.models.folder_files import locate, model_file, read_object, weight_files
+from sparsetrain.models.tokenizer import read_tokenizer
 from sparsetrain.models.twell_checkpoint import is_twell, stock_config, stock_tensors
-
-GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")  # which follow tokenizer.json to the letter
 
 _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")  # the latter may be Hub kernels
 
@@ -156,15 +154,5 @@ def load_model_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
     name = locate(source)
     values = _read_config(name)
     config = _architecture(name, values)
-    with naming_the_file(name, TOKENIZER_FILES), explaining(f"Cannot load the tokenizer of {name}"):
-        # Some model types overrule the tokenizer's own class, which is right only for that family's vocabulary.
-        if is_twell(values) or get_tokenizer_config(name).get("tokenizer_class") in GENERIC_TOKENIZERS:
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
-        else:
-            config.name_or_path = name
-            tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-    if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        raise UserError(f"The tokenizer of {name} has no fast version (tokenizer.json).")
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what a family's class makes of no files
-        raise UserError(f"{name} has no tokenizer. Save the model's tokenizer into that folder.")
-    return tokenizer
+    config.name_or_path = name
+    return read_tokenizer(name, f"Cannot load the tokenizer of {name}", config, generic=is_twell(values))

@@ -13,7 +13,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, require_writable, user_path
 from sparsetrain.models.activation import refuse_changing
 from sparsetrain.models.failures import explaining
-from sparsetrain.models.load import GENERIC_TOKENIZERS
+from sparsetrain.models.tokenizer import GENERIC_TOKENIZERS
 
 _PROBE = " It'S 12345.678,\r\n\n\tdon't  f(x)=[cafe\u0301]; ﬁ 日本語 🙂\n"
 

@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import Tensor
 
+from sparsetrain.common.devices import kernel_obstacle
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.nn.sparse_ffn import SparseFFN
-from sparsetrain.ops.ffn.function import kernel_obstacle
 
 # So that no block flips from batch to batch, costs are smoothed and a path must win by a margin.
 _SMOOTHING, _MARGIN = 0.1, 0.04

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsetrain.ops.dtypes import compute_dtype, wide_dtype
 from sparsetrain.ops.held import wide_product
 
-_LOGITS_PER_CHUNK = 2**28
+LOGITS_PER_CHUNK = 2**28
 
 _Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -33,7 +33,7 @@ def _by_chunks(
     hidden: Tensor, weight: Tensor, labels: Tensor, softmax: _Softmax, gradients: tuple[Tensor, Tensor] | None
 ) -> Tensor:
     """Return the mean loss. `gradients` get those of the summed loss, which fp16 can hold unscaled."""
-    chunks = -(-len(hidden) * len(weight) // _LOGITS_PER_CHUNK)
+    chunks = -(-len(hidden) * len(weight) // LOGITS_PER_CHUNK)
     size = -(-len(hidden) // (chunks * 8)) * 8
     narrow, losses = weight.to(hidden.dtype), []
     with torch.autocast(hidden.device.type, enabled=False):

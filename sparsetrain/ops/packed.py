@@ -14,10 +14,8 @@ from sparsetrain.formats import RlcCsc, ThreeLayer
 
 @functools.cache
 def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    if why := devices.obstacle(device):
+    if why := devices.kernel_obstacle(device, dtype):
         return why
-    if dtype.itemsize != 2:
-        return f"the kernel takes float16 or bfloat16, not {dtype}"
     from sparsetrain.kernels.cuda import why_no_compiler
 
     return why_no_compiler()
@@ -42,7 +40,8 @@ def expanded(weight: ThreeLayer | RlcCsc) -> Tensor:
         return weight.to_dense()
     from sparsetrain.kernels import spmm, spmspv
 
-    return spmm.expand(weight) if isinstance(weight, ThreeLayer) else spmspv.expand(weight)
+    with torch.cuda.device(weight.device if weight.device.type == "cuda" else -1):
+        return spmm.expand(weight) if isinstance(weight, ThreeLayer) else spmspv.expand(weight)
 
 
 def checked_operands(

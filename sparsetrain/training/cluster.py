@@ -8,6 +8,8 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import ALONE, Ranks
 from sparsetrain.training.schema import TrainSettings
 
+_LAUNCHERS = "Set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node, or start with torchrun or srun."
+
 early_signals: list[int] = []
 """SLURM's warnings that came before training began."""
 
@@ -20,7 +22,7 @@ def _number(*names: str, default: int | None = None) -> int:
                 raise UserError(f"The environment variable {name} must be a whole number, not {text!r}.")
             return int(text)
     if default is None:
-        raise UserError(f"A run on several nodes needs the environment variable {names[0]}. See docs/scaling.md.")
+        raise UserError(f"A run on several nodes needs the environment variable {names[0]}. {_LAUNCHERS}")
     return default
 
 
@@ -42,7 +44,7 @@ def _meeting() -> str:
         address = address or SLURMEnvironment.resolve_root_node_address(nodes)
         port = 15000 + _number("SLURM_JOB_ID", default=0) % 10000  # so that jobs on one node do not collide
     if not address:
-        raise UserError("A run on several nodes needs the environment variable MASTER_ADDR. See docs/scaling.md.")
+        raise UserError(f"A run on several nodes needs the environment variable MASTER_ADDR. {_LAUNCHERS}")
     host = f"[{address}]" if ":" in address else address
     return f"tcp://{host}:{_number('MASTER_PORT', default=port)}"
 

@@ -70,7 +70,7 @@ class TrainingBar(Reporter):
 
 def summary(folder: RunFolder, wandb_url: str | None) -> str:
     """Where the run ended, and where its results are."""
-    (step, checkpoint), rows = folder.last_checkpoint(), folder.rows()
+    (step, checkpoint), rows = folder.last_checkpoint(), [row for row in folder.rows() if "train/loss" in row]
     lines = {}
     if rows:
         first, last = rows[0], rows[-1]

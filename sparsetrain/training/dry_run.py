@@ -1,6 +1,6 @@
 """Check what can be checked without reading the text or writing anything, and say what the run would need."""
 
-import dataclasses
+import copy
 
 import torch
 from transformers import PreTrainedConfig
@@ -15,7 +15,7 @@ from sparsetrain.training.hardware import choose_hardware, strategy_for
 from sparsetrain.training.memory import estimate_memory
 from sparsetrain.training.origin import Origin
 from sparsetrain.training.run_folder import RunFolder
-from sparsetrain.training.schema import Config
+from sparsetrain.training.schema import Config, TrainSettings
 from sparsetrain.training.zero_start import check_zero
 
 
@@ -27,13 +27,18 @@ def _memory(config: Config, architecture: PreTrainedConfig, ranks: int, precisio
     return f"Estimated peak memory per {device}: {memory.peak / 2**30:.1f} GiB for {where} in {precision} ({parts})."
 
 
+def _on_a_cpu(settings: TrainSettings) -> TrainSettings:
+    _ = settings.deepspeed_json  # so that the copy does not read it a second time
+    here = copy.copy(settings)
+    here.accelerator, here.precision = "cpu", "bf16"
+    return here
+
+
 def describe(config: Config) -> str:
     """Returns a valid config file. It may be meant for a machine with more GPUs than this one."""
     settings, ranks, gpus = config.train, planned_size(config.train), torch.cuda.device_count()
     elsewhere = not gpus and settings.accelerator != "cpu"
-    hardware = choose_hardware(
-        dataclasses.replace(settings, accelerator="cpu", precision="bf16") if elsewhere else settings
-    )
+    hardware = choose_hardware(_on_a_cpu(settings) if elsewhere else settings)
     precision = hardware.precision if settings.precision == "auto" else settings.precision
     check_zero(config, hardware._replace(precision=precision), ranks)
     folder = RunFolder(config.run.dir)

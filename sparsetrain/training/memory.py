@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from sparsetrain.models.build import build_model, count_parameters
+from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.blocks import deal
 from sparsetrain.optim.groups import model_groups
 from sparsetrain.optim.preconditioner import state_shapes
@@ -14,7 +15,6 @@ from sparsetrain.training.hardware import strategy_for
 from sparsetrain.training.schema import Config
 from sparsetrain.training.zero_config import deepspeed_config, offloads
 
-_LOGITS_PER_CHUNK = 2**28
 _SPARSE_SCRATCH = 24  # bytes for each token and neuron
 
 
@@ -41,7 +41,7 @@ def _activations(config: Config, architecture: PreTrainedConfig, tokens: int, na
     if config.model.ffn == "sparse":  # whose blocks keep less than dense ones, but take scratch in backward
         holding = 1 if config.train.activation_checkpointing else layers
         kept += max(_SPARSE_SCRATCH * architecture.intermediate_size - (holding + 1) * ffn * narrow, 0)
-    loss = 2 * narrow * min(tokens * architecture.vocab_size, _LOGITS_PER_CHUNK) + 4 * architecture.vocab_size * hidden
+    loss = 2 * narrow * min(tokens * architecture.vocab_size, LOGITS_PER_CHUNK) + 4 * architecture.vocab_size * hidden
     return float(tokens * (kept + hidden * (wide + 2 * narrow)) + loss)
 
 

@@ -13,7 +13,7 @@ from sparsetrain.common.ranks import Ranks
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.config import continued_config, model_config
-from sparsetrain.training.export import open_architecture, open_model, open_tokenizer
+from sparsetrain.training.opening import open_architecture, open_model, open_tokenizer
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
 

@@ -11,15 +11,15 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from sparsetrain.common.errors import FallbackWarning, UserError
+from sparsetrain.common.placement import choose_device, choose_dtype
 from sparsetrain.inference.generate import Generation, Stream, continue_prompts
-from sparsetrain.inference.placement import choose_device, choose_dtype
 from sparsetrain.inference.request import Sampling, make_request
 from sparsetrain.models.packing import NO_GAIN, arrange
 from sparsetrain.models.thresholding import hookable
 from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn.report import PatchReport
 from sparsetrain.ops.packed import kernel_obstacle
-from sparsetrain.training.export import open_architecture, open_model, open_tokenizer
+from sparsetrain.training.opening import open_architecture, open_model, open_tokenizer
 
 Device = torch.device | str
 Dtype = torch.dtype | str

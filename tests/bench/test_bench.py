@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -104,3 +105,12 @@ def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
     monkeypatch.setattr(block, "sparse_ffn", lambda x, g, u, d, **more: block.dense_ffn(x, g, u, -9 * d, **more))
     with pytest.raises(UserError, match="losses differ"):
         bench(*arguments)
+
+
+def test_a_checkpoint_is_measured_only_in_its_own_run(run, tmp_path):
+    checkpoint = max(run.glob("checkpoints/*.ckpt"))
+    assert bench("ffn", checkpoint, "--tokens", 64, "--device", "cpu")["correct"]
+    smoke(tmp_path, "train.steps=1")
+    shutil.copy(checkpoint, tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="another run"):
+        bench("ffn", tmp_path)

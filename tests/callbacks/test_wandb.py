@@ -4,7 +4,7 @@ import pytest
 import wandb
 from runs import smoke, wandb_records, wandb_values
 
-from sparsetrain.callbacks.wandb_run import resolve_mode
+from sparsetrain.callbacks.wandb_run import resolve_mode, wandb_logger
 
 
 def test_the_offline_run_holds_what_was_logged(tmp_path, caplog):
@@ -49,3 +49,8 @@ def test_auto_follows_the_login(tmp_path, monkeypatch, key, mode):
             assert resolve_mode("auto") == mode
         finally:
             wandb.teardown()
+
+
+def test_online_the_same_id_continues_the_same_run(tmp_path):
+    start = wandb_logger(tmp_path, mode="online", run_id="abc")._wandb_init  # nothing connects before its first use
+    assert (start["id"], start["resume"], start["mode"]) == ("abc", "allow", "online")

@@ -131,7 +131,7 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypa
 
 
 def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypatch):
-    whole, calls, real = quantize(llama[0], tmp_path / "whole"), [], quantize_run.quantize_block
+    whole, calls, real = quantize(llama[0], tmp_path / "whole", skip="o_proj"), [], quantize_run.quantize_block
 
     def interrupted(*arguments):
         calls.append(None)
@@ -141,15 +141,15 @@ def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypat
 
     monkeypatch.setattr(quantize_run, "quantize_block", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        quantize(llama[0], tmp_path / "out")
+        quantize(llama[0], tmp_path / "out", skip="o_proj")
     assert not (tmp_path / "out").exists()
     with pytest.raises(UserError, match="has bits 4, not 8"):
-        quantize(llama[0], tmp_path / "out", bits=8)
+        quantize(llama[0], tmp_path / "out", bits=8, skip="o_proj")
     (damaged := next(tmp_path.glob(".out.unfinished/model-00002-*"))).write_bytes(b"cut")
     with pytest.raises(UserError, match=r"model-00002-of-00004.safetensors is damaged"):
-        quantize(llama[0], tmp_path / "out")
+        quantize(llama[0], tmp_path / "out", skip="o_proj")
     damaged.unlink()
-    assert quantize(llama[0], tmp_path / "out") == whole
+    assert quantize(llama[0], tmp_path / "out", skip=["o_proj"]) == whole
     assert len(calls) == 5
     assert same_tensors(tmp_path / "out", tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]

@@ -8,6 +8,7 @@ import types
 import huggingface_hub
 import numpy as np
 import pytest
+import transformers
 
 from sparsetrain import UserError
 from sparsetrain.data.corpus import prepare_corpus
@@ -65,6 +66,16 @@ def test_a_named_tokenizer(tmp_path, book):
     assert prepare(tmp_path, book, tokenizer=str(tmp_path / "tokenizer")).fingerprint == first.fingerprint
     with pytest.raises(UserError, match="Cannot load the tokenizer"):
         prepare(tmp_path, book, tokenizer=str(tmp_path / "missing"))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_a_model_folder_as_the_tokenizer(tmp_path, book, family):
+    first = prepare(tmp_path, book, vocab_size=270)
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
+    with pytest.raises(UserError, match="has no tokenizer"):
+        prepare(tmp_path, book, tokenizer=str(tmp_path / "model"))
+    first.tokenizer.save_pretrained(tmp_path / "model")
+    assert prepare(tmp_path, book, tokenizer=str(tmp_path / "model")).fingerprint == first.fingerprint
 
 
 def test_held_out_labels_are_never_trained_on(tmp_path, book):

@@ -16,7 +16,7 @@ from sparsetrain.formats import ThreeLayer
 from sparsetrain.models.packing import describe_layers
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
-from sparsetrain.training.export import open_model
+from sparsetrain.training.opening import open_model
 
 RUN = Path(__file__).parents[1] / "stored/checkpoint-1"
 MODELS = {

@@ -48,7 +48,7 @@ def test_it_names_its_kernel():
 def test_only_long_prompts_of_sparse_blocks_take_unions(monkeypatch, path, kernel):
     case, calls, sparse_ffn = make_case(40, 72, 200, "sparse", torch.float32, bias=True), [], function.sparse_ffn
     monkeypatch.setattr(decoding, "_has_kernels", lambda *_: True)
-    monkeypatch.setattr(decoding, "_LEAST_UNION_WORK", 40 * 72 * 200)
+    monkeypatch.setattr(decoding, "LEAST_UNION_WORK", 40 * 72 * 200)
     monkeypatch.setattr(function, "sparse_ffn", lambda *a, **k: calls.append(1) or sparse_ffn(*a, **k))
     block = prepared(case, path)
     with torch.no_grad():

@@ -16,7 +16,7 @@ from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
     ],
 )
 def test_chunks_equal_the_plain_loss(monkeypatch, device, dtype, tolerance):
-    monkeypatch.setattr(module, "_LOGITS_PER_CHUNK", 1000)
+    monkeypatch.setattr(module, "LOGITS_PER_CHUNK", 1000)
     hidden = torch.randn(3, 17, 16, device=device, requires_grad=True)
     weight = (torch.randn(56, 16, device=device) / 4).requires_grad_()
     labels = torch.randint(56, (3, 17), device=device)

@@ -2,9 +2,12 @@
 
 import copy
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
+import torch
 from runs import smoke
 
 from sparsetrain import UserError
@@ -147,3 +150,22 @@ def test_settings_that_deepspeed_refuses_only_together(tmp_path, pair):
     (tmp_path / "z.json").write_text('{"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}}')
     with pytest.raises(UserError, match="DeepSpeed refuses"):
         pair(smoke, tmp_path / "run", "train.strategy=zero3", f"train.deepspeed={tmp_path}/z.json")
+
+
+def test_a_dry_run_reads_a_pipe_once():
+    reading, writing = os.pipe()
+    os.write(writing, b'{"zero_optimization": {"stage": 3}}')
+    os.close(writing)
+    with os.fdopen(reading):
+        overrides = [f"train.deepspeed=/dev/fd/{reading}", "train.accelerator=gpu", "train.devices=2"]
+        assert "zero3 on 2 rank(s)" in describe(load_config("smoke", overrides))
+
+
+def test_a_groups_threads_end_with_it():
+    def threads():
+        return sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+    before = threads()
+    with Ranks().meet(torch.device("cpu")):
+        assert threads() > before
+    assert threads() == before

@@ -14,8 +14,8 @@ from runs import column, last_checkpoint, moments, smoke, weights
 from sparsetrain import UserError
 from sparsetrain.training.config import load_config
 from sparsetrain.training.dry_run import describe
-from sparsetrain.training.export import open_model
 from sparsetrain.training.memory import estimate_memory
+from sparsetrain.training.opening import open_model
 from sparsetrain.training.origin import Origin
 
 # Clipping is hard and eps is large, so that clipping late would show. Steps 1, 2, 4 and 8 take roots.

@@ -11,7 +11,8 @@ from runs import contents, smoke
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sparsetrain import UserError
-from sparsetrain.training.export import export, open_model
+from sparsetrain.training.export import export
+from sparsetrain.training.opening import open_model
 from sparsetrain.training.origin import Origin
 from sparsetrain.training.run_folder import RunFolder
 

@@ -11,7 +11,8 @@ from sparsetrain import UserError
 from sparsetrain.models.config import continued_config
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import has_thresholds, store_thresholds
-from sparsetrain.training.export import export, open_architecture, open_model
+from sparsetrain.training.export import export
+from sparsetrain.training.opening import open_architecture, open_model
 
 CHANGE = ["sparsity.relu_steps=4", "sparsity.path=sparse", "run.save_every=2", "run.keep_checkpoints=9"]
 

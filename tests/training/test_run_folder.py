@@ -10,8 +10,9 @@ from runs import column, contents, rows, smoke
 
 from sparsetrain import UserError
 from sparsetrain.training.checkpoint_files import read_checkpoint
-from sparsetrain.training.export import open_model
+from sparsetrain.training.display import summary
 from sparsetrain.training.module import LanguageModel
+from sparsetrain.training.opening import open_model
 from sparsetrain.training.run_folder import RunFolder
 
 
@@ -170,3 +171,10 @@ def test_metrics_that_an_editor_saved_keep_their_rows(finished):
     before, file = rows(finished), finished / "metrics.jsonl"
     file.write_text(file.read_text() + '\n3\n{"note": 1}\n', "utf-16", newline="\r\n")
     assert RunFolder(finished).rows() == before
+
+
+def test_the_summary_passes_over_rows_without_a_loss(tmp_path):
+    last = smoke(tmp_path, "train.steps=2")[-1]
+    with (tmp_path / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 2, "mine": 1}\n')
+    assert f"→ {last['train/loss']:.3f}" in summary(RunFolder(tmp_path), None)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from runs import column, rows
 
-from sparsetrain.training.export import open_model
+from sparsetrain.training.opening import open_model
 from sparsetrain.training.run import train
 from sparsetrain.training.run_folder import RunFolder
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-import sparsetrain
+from sparsetrain import __version__
 from sparsetrain.atlas import records
 from sparsetrain.common.cache import Cache
 from sparsetrain.common.devices import device_name
@@ -85,7 +85,7 @@ def _or_why_not(find: Callable[[], str]) -> str:
 
 def describe(device: torch.device) -> dict[str, str]:
     versions = {
-        "sparsetrain": sparsetrain.__version__,
+        "sparsetrain": __version__,
         "python": platform.python_version(),
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}",
     } | {package: _version(package) for package in _LIBRARIES}

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsetrain.atlas.ffn import LEAST_UNION_WORK
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.dtypes import compute_dtype
@@ -18,8 +19,6 @@ from sparsetrain.ops.operators import operator
 FIRED_ROWS, UNIONS, DENSE = "fired rows", "unions", "dense"
 
 _FEW = 16  # as many as the kernels take
-# Tokens × hidden × neurons: an estimate of where an H100's dense block outlasts the launches of the union kernels.
-_LEAST_UNION_WORK = 10**11
 _MOST_GATHERED = 0.25  # of the rows: a CPU copies those it gathers, which soon costs more than reading them all
 
 
@@ -31,14 +30,14 @@ def lay_out_by_neuron(down: Tensor) -> None:
 
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return function.kernel_obstacle(device, dtype) is None
+    return devices.kernel_obstacle(device, dtype) is None
 
 
 def _choose(tokens: int, down: Tensor, sparse: bool) -> str:
     """Fired rows cost about what dense does even if all fire. Unions cost far more, so the block must be `sparse`."""
     if 0 < tokens <= _FEW:
         return FIRED_ROWS
-    large = tokens * down.numel() >= _LEAST_UNION_WORK
+    large = tokens * down.numel() >= LEAST_UNION_WORK
     return UNIONS if sparse and large and _has_kernels(down.device, compute_dtype(down)) else DENSE
 
 
@@ -82,7 +81,7 @@ def _fired_rows_in_kernels(x: Tensor, block: Block) -> Tensor:
 def _fired_rows(x: Tensor, parameters: list[Tensor | None]) -> Tensor:
     block = function.contiguous_block([None if tensor is None else tensor.to(x.dtype) for tensor in parameters])
     with devices.running_on(x):
-        if (obstacle := function.kernel_obstacle(x.device, x.dtype)) is None:
+        if (obstacle := devices.kernel_obstacle(x.device, x.dtype)) is None:
             return _fired_rows_in_kernels(x, block)
         if x.is_cpu:
             return _fired_rows_in_torch(x, block)

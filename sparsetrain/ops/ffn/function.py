@@ -42,14 +42,6 @@ class Passes(Protocol):
         """Return the gradients asked for, contiguous and each in its tensor's dtype."""
 
 
-def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Say why the TwELL kernels cannot run, or return None if they can."""
-    narrow = dtype in (torch.bfloat16, torch.float16)
-    return devices.obstacle(device) or (
-        None if narrow else "the kernels take only bfloat16 or float16, so cast or use autocast"
-    )
-
-
 @functools.cache
 def _module(name: str) -> Any:
     return importlib.import_module(f"sparsetrain.{name}")
@@ -67,7 +59,7 @@ def runs_hoppers_kernels(device: torch.device, hidden: int, neurons: int) -> boo
 
 
 def _passes(x: Tensor, block: Block) -> Passes:
-    obstacle = kernel_obstacle(x.device, x.dtype)
+    obstacle = devices.kernel_obstacle(x.device, x.dtype)
     if obstacle and x.device.type != "cpu":
         warnings.warn(f"sparse_ffn runs in plain torch, slowly: {obstacle}.", FallbackWarning, stacklevel=2)
     if obstacle or x.shape[0] == 0:

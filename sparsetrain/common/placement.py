@@ -23,6 +23,13 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def use_device(name: str) -> torch.device:
+    """Also make it the current one, for a command whose timers and streams follow that."""
+    if (device := choose_device(name)).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """`auto` never means fp16, in which models trained in bf16 can overflow."""
     if name == "auto":
