@@ -5,10 +5,12 @@ import json
 import pytest
 from generation_cases import pruned_model
 from models.tiny import tiny_tokenizer
+from rich.text import Text
 from typer.testing import CliRunner
 
 import sparsetrain
 from sparsetrain import UserError
+from sparsetrain.bench.report import print_table
 from sparsetrain.cli.main import app
 from sparsetrain.cli.options import warn_of_repeated_text
 from sparsetrain.common import run_files
@@ -94,3 +96,14 @@ def test_a_run_in_place_of_a_model_folder_is_told_apart(tmp_path):
     (tmp_path / run_files.MARKER).touch()
     with pytest.raises(UserError, match="sparsetrain export"):
         call("atlas", "--model", str(tmp_path))
+
+
+@pytest.mark.parametrize(("width", "fits"), [(40, True), (10, False)])
+def test_a_table_fits_the_terminal_but_cuts_no_word(monkeypatch, capsys, width, fits):
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    row = {"name": "layers.10.down_proj", "status": "cannot run: the kernels need an NVIDIA GPU"}
+    print_table({key: (key, "{}") for key in row}, [row])
+    shown = Text.from_ansi(capsys.readouterr().out).plain
+    assert set(" ".join(row.values()).split()) <= set(shown.split())
+    assert (max(map(len, shown.splitlines())) <= width) == fits

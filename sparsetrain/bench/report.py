@@ -1,11 +1,14 @@
 """A benchmark's result, as a table or as JSON."""
 
 import json
+import shutil
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -14,12 +17,18 @@ from sparsetrain.common.errors import UserError
 
 
 def print_table(columns: dict[str, tuple[str, str]], rows: list[dict[str, Any]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading, _ in columns.values():
-        table.add_column(heading, justify="right")
-    for row in rows:
-        table.add_row(*("" if row.get(key) is None else style.format(row[key]) for key, (_, style) in columns.items()))
-    Console(markup=False, highlight=False, emoji=False, width=200).print(table)
+    """On a terminal, cells wrap between words to fit it. No word or number is ever cut."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    cells = [
+        ["" if row.get(key) is None else style.format(row[key]) for key, (_, style) in columns.items()] for row in rows
+    ]
+    for (heading, _), *texts in zip(columns.values(), *cells, strict=True):
+        longest = max(map(cell_len, " ".join([heading, *texts]).split()), default=0)
+        table.add_column(heading, justify="right", min_width=longest)
+    for texts in cells:
+        table.add_row(*texts)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
+    Console(markup=False, highlight=False, emoji=False, width=width).print("", table, "", crop=False)
 
 
 @dataclass

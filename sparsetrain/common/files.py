@@ -27,7 +27,9 @@ def nearest_existing(path: Path) -> Path:
 def require_writable(folder: Path, out: str | Path) -> None:
     """Refuse a `folder` that can be neither made nor written to. `out` is what the user named."""
     nearest = nearest_existing(folder)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+    if not nearest.is_dir():
+        raise UserError(f"Cannot create files in {out}: {nearest} is a file.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"Cannot create files in {out}: {nearest} is not a folder that you may write to.")
 
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from sparsetrain.common.errors import UserError
+
 MARKER = "sparsetrain-run.json"
 CONFIG = "config.yaml"
 MODEL = "model"
@@ -19,4 +21,11 @@ def belongs_to_a_run(file: Path) -> bool:
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
-    return (path / MARKER).is_file() or (path.suffix == ".ckpt" and path.exists())
+    in_a_run = (path.absolute().parent.parent / MARKER).is_file()
+    return (path / MARKER).is_file() or (path.suffix == ".ckpt" and (in_a_run or path.exists()))
+
+
+def refuse_part_of_a_run(path: Path) -> None:
+    """For a caller that needs a whole model."""
+    if path.name in (MODEL, TOKENIZER, CHECKPOINTS) and (path.parent / MARKER).is_file():
+        raise UserError(f"{path} is only a part of a run. Name {path.parent}.")

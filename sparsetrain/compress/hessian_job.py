@@ -124,6 +124,11 @@ def compute_hessians(
         blocks = _missing(job, origin, chosen)
         if len(blocks) < len(chosen):
             log.info("%s has %d of the %d block(s) already.", out, len(chosen) - len(blocks), len(chosen))
-        if blocks:
-            _compute(job, origin, Calibration(job.model, drawn.calibration, batch_size, job.ranks), blocks)
+        try:
+            if blocks:
+                _compute(job, origin, Calibration(job.model, drawn.calibration, batch_size, job.ranks), blocks)
+        except KeyboardInterrupt:
+            if (job.out / files.MANIFEST).exists():
+                log.info("Kept the finished blocks in %s. Repeat the command to go on.", out)
+            raise
         return files.StoredHessians(job.out) if job.ranks.first else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from sparsetrain.models.save import save_tokenizer
 from sparsetrain.models.streamed import StreamedModel
 
 _FORMAT, _VERSION, _PURPOSE = "unfinished-model", 1, "purpose.json"
+
+log = logging.getLogger(__name__)
 
 
 class Shards:
@@ -62,6 +65,10 @@ class Shards:
             write_json(self.folder / _PURPOSE, stamp(_FORMAT, _VERSION) | purpose)
             remove_partial(self.folder)
             yield
+        except KeyboardInterrupt:
+            if done := sum(map(self.has, range(self._blocks))):
+                log.info("Kept %d of %d blocks in %s. Repeat the command to go on.", done, self._blocks, self.folder)
+            raise
         finally:
             if self.folder.exists() and not self.written_bytes():
                 remove(self.folder)

@@ -114,7 +114,7 @@ def find_source(name: str, field: str) -> Source:
     files = sorted(file for file in found if not belongs_to_a_run(file))
     readable = [file for file in files if file_kind(file)]
     if not readable:
-        raise UserError(f"No text found in {name}. We read {READABLE}.")
+        raise UserError(f"No text found in {name}{', going by its extension' * path.is_file()}. We read {READABLE}.")
     if skipped := [file for file in files if not file_kind(file)]:
         log.warning("%s: skipping %d file(s) of other kinds, such as %s.", name, len(skipped), skipped[0])
     return Files(name, readable, field)

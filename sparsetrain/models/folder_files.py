@@ -9,7 +9,7 @@ from transformers.utils import cached_file
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import Pairs, read_json
-from sparsetrain.common.run_files import is_run_or_checkpoint
+from sparsetrain.common.run_files import MARKER, is_run_or_checkpoint
 
 _HUB_NAME = re.compile(r"((?P<owner>\w[\w.-]*)/)?\w[\w.-]*")
 _MAX_CHARACTERS = 2**28
@@ -35,7 +35,11 @@ def locate(source: str | Path) -> str:
         raise UserError(f"{source} is a file. Name the model's folder, which holds config.json.")
     if path.is_dir():
         if not (path / "config.json").is_file():
-            raise UserError(f"{source} is no model folder: it has no config.json.")
+            inside = min(
+                (file.parent for name in ("config.json", MARKER) for file in path.glob(f"[!.]*/{name}")), default=None
+            )
+            advice = f" Did you mean {inside}?" if inside else ""
+            raise UserError(f"{source} is no model folder: it has no config.json.{advice}")
         return str(path)
     found = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if not found or (found["owner"] and Path(found["owner"]).exists()):

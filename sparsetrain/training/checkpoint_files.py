@@ -24,11 +24,14 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / run_files.CHECKPOINTS / f"step-{step:08d}.ckpt"
 
 
+def checkpoint_step(path: Path) -> int | None:
+    return int(match[1]) if (match := _NAME.fullmatch(path.name)) else None
+
+
 def list_checkpoints(run: Path) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
-    found = {
-        int(match[1]): path for path in (run / run_files.CHECKPOINTS).glob("*") if (match := _NAME.fullmatch(path.name))
-    }
+    paths = (run / run_files.CHECKPOINTS).glob("*")
+    found = {step: path for path in paths if (step := checkpoint_step(path)) is not None}
     return dict(sorted(found.items()))
 
 
@@ -59,7 +62,9 @@ class Scattered(NamedTuple):
 
 
 def _damaged(path: Path, how: str) -> UserError:
-    return UserError(f"The checkpoint {path} {how}. Delete it to go back to the one before.")
+    others = len(list_checkpoints(path.parent.parent)) > 1
+    advice = "Delete it to go back to the one before." if others else "The run has no other."
+    return UserError(f"The checkpoint {path} {how}. {advice}")
 
 
 def _load(file: Path, name: str, checkpoint: Path) -> dict[str, Any]:
@@ -68,7 +73,8 @@ def _load(file: Path, name: str, checkpoint: Path) -> dict[str, Any]:
     except FileNotFoundError as error:
         raise _damaged(checkpoint, f"lacks {file.name}") from error
     except Exception as error:  # torch raises whatever its zip reader or its unpickler met
-        raise _damaged(checkpoint, "is damaged or holds more than tensors") from error
+        where = "" if file == checkpoint else f", in {file.name}"
+        raise _damaged(checkpoint, f"is damaged or holds more than tensors{where}") from error
     check_format(stored.get("sparsetrain") if isinstance(stored, dict) else None, name, _VERSIONS[name], str(file))
     if not isinstance(stored.get("state_dict"), dict):
         raise _damaged(checkpoint, "holds no weights")

@@ -14,7 +14,7 @@ from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.failures import explaining
 from sparsetrain.models.load import generation_config, load_architecture, load_model, load_model_tokenizer
 from sparsetrain.training.checkpoint_checks import check_belongs
-from sparsetrain.training.checkpoint_files import joined, list_checkpoints, open_checkpoint
+from sparsetrain.training.checkpoint_files import checkpoint_step, joined, list_checkpoints, open_checkpoint
 from sparsetrain.training.run_folder import RunFolder
 
 
@@ -30,15 +30,22 @@ class Saved(NamedTuple):
         return dict(checkpoint["state_dict"])
 
 
+def _named_checkpoint(folder: RunFolder, path: Path) -> tuple[int, Path]:
+    """Its number may lack the leading zeros."""
+    if folder.facts() is None or path.absolute().parent.name != run_files.CHECKPOINTS:
+        raise UserError(f"{path} is not among a run's checkpoints. The run holds its architecture and tokenizer.")
+    saved, step = list_checkpoints(folder.path), checkpoint_step(path)
+    if step is None or step not in saved:
+        raise UserError(f"{path} is not among a run's checkpoints. That run has the steps {list(saved)}.")
+    return step, saved[step]
+
+
 def find_saved(source: str | Path) -> Saved | None:
     """A run stands for its last checkpoint. Returns None for anything that is not ours."""
-    path = user_path(source)
-    if path.suffix == ".ckpt" and path.exists():
+    run_files.refuse_part_of_a_run(path := user_path(source))
+    if path.suffix == ".ckpt" and run_files.is_run_or_checkpoint(path):
         folder = RunFolder(path.absolute().parent.parent)
-        steps = [step for step, found in list_checkpoints(folder.path).items() if found == path.absolute()]
-        if folder.facts() is None or not steps:
-            raise UserError(f"{source} is not among a run's checkpoints. The run holds its architecture and tokenizer.")
-        step = steps[0]
+        step, path = _named_checkpoint(folder, path)
     elif (folder := RunFolder(path)).facts() is not None:
         step, last = folder.last_checkpoint()
         if last is None:

@@ -13,6 +13,7 @@ from sparsetrain.common.ranks import Ranks
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.config import continued_config, model_config
+from sparsetrain.models.packing_plan import make_plan
 from sparsetrain.training.opening import open_architecture, open_model, open_tokenizer
 from sparsetrain.training.run_folder import RunFolder
 from sparsetrain.training.schema import Config
@@ -80,6 +81,8 @@ class Origin:
         pretrained = open_model(self._pretrained)
         model.load_state_dict(pretrained.state_dict())
         if ranks.first:
+            if any(map((plan := make_plan(pretrained, thresholds=False)).is_pruned, plan.zeros)):
+                log.warning("Warning: %s is pruned, and training fills its zeros in again.", self._pretrained)
             try:
                 pretrained.generation_config.save_pretrained(self._folder.path / run_files.MODEL)
             except ValueError:

@@ -110,7 +110,7 @@ def _layers(axes: Axes, layers: dict[int, Curve], name: str) -> None:
 
 
 def draw(runs: Sequence[History], names: Sequence[str]) -> Figure:
-    sparse = [(name, run.layers) for name, run in zip(names, runs, strict=True) if run.layers]
+    sparse = [(name, run) for name, run in zip(names, runs, strict=True) if run.layers]
     has_means = any(NONZEROS in run.curves for run in runs)
     count = 2 + has_means + len(sparse)
     columns = 2 if count in (2, 4) else 3
@@ -126,15 +126,15 @@ def draw(runs: Sequence[History], names: Sequence[str]) -> Figure:
     throughput.set_ylim(0, 1.05 * throughput.get_ylim()[1])
     if has_means:
         _compare(rest.pop(0), runs, colors, NONZEROS, "non-zeros per token, mean of the layers")
-    for axes, (name, layers) in zip(rest, sparse, strict=True):
-        _layers(axes, layers, name)
+    for axes, (name, run) in zip(rest, sparse, strict=True):
+        _layers(axes, run.layers, name)
         axes.sharey(rest[0])
     if rest:
-        _scale(rest[0], [curve for _, layers in sparse for curve in layers.values()])
+        _scale(rest[0], [curve for _, run in sparse for curve in run.layers.values()])
 
-    first, last = min(run.span[0] for run in runs), max(run.span[1] for run in runs)
-    margin = 0.03 * (last - first) or 1
-    for axes in panels:
+    whole = min(run.span[0] for run in runs), max(run.span[1] for run in runs)
+    for axes, (first, last) in zip(panels, [whole] * (2 + has_means) + [run.span for _, run in sparse], strict=True):
+        margin = 0.03 * (last - first) or 1
         axes.set(xlabel="step", xlim=(first - margin, last + margin))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.25)

@@ -79,8 +79,11 @@ class RunFolder:
     def _has_results(self) -> bool:
         return bool(list_checkpoints(self.path) or self.rows())
 
+    def _refusal(self, why: str) -> UserError:
+        return UserError(f"{self.path} {why}. Nothing was changed. Choose another run.dir.")
+
     def _another_run(self, difference: str) -> UserError:
-        return UserError(f"{self.path} holds another run: {difference}. Nothing was changed. Choose another run.dir.")
+        return self._refusal(f"holds another run: {difference}")
 
     def settle(self, config: Config) -> None:
         """Decide what `config` leaves open. A run goes on as it began, and pretrained neurons are not drawn anew."""
@@ -94,16 +97,16 @@ class RunFolder:
             raise UserError(f"run.dir is {self.path}, which is a file.")
         if self.facts() is None:
             if foreign := [name for name in (*run_files.WRITTEN_BY_US, "config.json") if (self.path / name).exists()]:
-                raise self._another_run(f"it has {', '.join(foreign)}, which we did not write")
+                raise self._refusal(f"has {', '.join(foreign)}, which no run wrote there")
             return []
         if not self._has_results():
             return []
         old, new = flatten(self.config()), flatten(config)
-        changes = {key: f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if old[key] != new[key]}
+        changes = {key: f"{key} was {_shown(old[key])}, now {_shown(new[key])}" for key in new if old[key] != new[key]}
         if fixed := [change for key, change in changes.items() if not key.startswith(_MAY_CHANGE)]:
             raise self._another_run("; ".join(fixed))
         if (done := self.last_checkpoint()[0]) > config.train.steps:
-            raise self._another_run(f"it has reached step {done}, past train.steps={config.train.steps}")
+            raise self._refusal(f"has reached step {done}, past train.steps={config.train.steps}")
         return list(changes.values())
 
     @contextlib.contextmanager
@@ -113,7 +116,7 @@ class RunFolder:
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout as error:
-            raise self._another_run("a process is training in it now") from error
+            raise self._refusal("is in use: a process is training in it now") from error
         try:
             yield
         finally:
@@ -183,6 +186,11 @@ def _check_alike(views: list[tuple[Any, str, dict[str, Any]]]) -> None:
             raise UserError(f"Rank {rank} and rank 0 were started with different {', '.join(keys)}.")
         if its_tokens != tokens:
             raise UserError(f"Rank {rank} has other text than rank 0, or another tokenizer.")
+
+
+def _shown(value: object) -> str:
+    """As a config spells it."""
+    return json.dumps(value) if value is None or isinstance(value, bool) else repr(value)
 
 
 def _differences(old: PreTrainedConfig, new: PreTrainedConfig) -> list[str]:

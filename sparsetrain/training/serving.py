@@ -86,6 +86,8 @@ def _load_for_decoding(
     elif not report.swapped and thresholds and hookable(model, read_thresholds(model.config)):
         why = because or "only a single prompt can"
         warnings.warn(f"The thresholds of {source} apply, but skip no weights: {why}.", FallbackWarning, stacklevel=2)
+    elif not report.swapped and getattr(model.config, "quantization_config", None):
+        log.warning("%s is quantized, and the sparse kernels take no such layers, so it runs dense.", source)
     elif not report.swapped:
         log.warning("%s has no pruned layer to pack and no ReLU block to skip in, so it runs dense.", source)
     return model

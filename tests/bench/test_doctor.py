@@ -116,7 +116,7 @@ def test_wrong_and_failing_checks_are_named_and_stop_no_other(monkeypatch):
     assert "gram (plain torch), wrong: the error in XᵀX is 1.0e-03, and the limit is 2.0e-05" in done.stdout
     assert "spmm (plain torch), wrong: the error in y is nan" in done.stdout
     assert "Strassen (plain torch), failed: ZeroDivisionError" in done.stdout
-    assert "cannot run: the kernels need an NVIDIA GPU" in done.stdout
+    assert "Cannot run: the kernels need an NVIDIA GPU" in done.stdout
     assert done.stdout.endswith("7 ok, 15 cannot run, 3 wrong, 1 failed\n")
     assert json.loads(doctor("--device", "cpu", "--json").stdout, parse_constant=pytest.fail)["correct"] is False
 

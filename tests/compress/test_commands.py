@@ -16,7 +16,7 @@ def call(*arguments):
     return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).stdout
 
 
-def test_a_run_is_calibrated_quantized_and_scored(tmp_path):
+def test_a_run_is_calibrated_quantized_and_scored(tmp_path, caplog):
     smoke(tmp_path / "run", "train.steps=2")
     common = tmp_path / "run", "--data", TEXT, "--samples", 4, "--seq-len", 16, "--device", "cpu"
     assert "4 Hessians for 7 layers in 1 block(s)" in call("hessians", *common, "--out", tmp_path / "h", "--layers", 1)
@@ -26,6 +26,10 @@ def test_a_run_is_calibrated_quantized_and_scored(tmp_path):
     assert all(part in told for part in ("model.layers.1.mlp.down_proj", "Size: ", "held-out tokens: "))
     before, after = (json.loads(call("eval", tmp_path / name, *common[1:], "--json")) for name in ("run", "q"))
     assert after["perplexity"] == pytest.approx(before["perplexity"], rel=0.05)
+    call("generate", tmp_path / "q", "--prompt", "The", "--max-new-tokens", 1, "--device", "cpu")
+    assert "is quantized, and the sparse kernels take no such layers" in caplog.text
+    with pytest.raises(UserError, match="only a part of a run"):
+        call("quantize", tmp_path / "run/model", *common[1:], "--out", tmp_path / "no")
     for wrong in ("3-1", "one", ""):
         with pytest.raises(UserError, match="block numbers from 0"):
             call("hessians", *common, "--out", tmp_path / "h", "--layers", wrong)

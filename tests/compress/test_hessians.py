@@ -131,7 +131,8 @@ def test_only_one_block_is_in_memory_at_a_time(tmp_path, llama, monkeypatch):
     assert loaded == 2 * torch.eye(3, dtype=torch.bool).tolist()
 
 
-def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeypatch):
+def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeypatch, caplog):
+    caplog.set_level("INFO", "sparsetrain")
     options = {"samples": 4, "seq_len": 16}
     compute(llama[0], TEXT, tmp_path / "whole", **options)
     assert set(compute(llama[0], TEXT, tmp_path / "parts", layers=[1], **options)) >= {Q.format(1), DOWN.format(1)}
@@ -148,6 +149,7 @@ def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeyp
         compute(llama[0], TEXT, tmp_path / "parts", **options)
     parts, whole = compute(llama[0], TEXT, tmp_path / "parts", **options), compress.load_hessians(tmp_path / "whole")
     assert written == [0, 2, 2]
+    assert "Kept the finished blocks" in caplog.text
     assert list(parts) == list(whole)
     assert all(torch.equal(parts[name].matrix, whole[name].matrix) for name in whole)
     before = contents(tmp_path / "parts")

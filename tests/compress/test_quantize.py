@@ -130,7 +130,8 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypa
         quantize(tuned, tmp_path / "out", hessians=tmp_path / "h")
 
 
-def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypatch):
+def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypatch, caplog):
+    caplog.set_level("INFO", "sparsetrain")
     whole, calls, real = quantize(llama[0], tmp_path / "whole", skip="o_proj"), [], quantize_run.quantize_block
 
     def interrupted(*arguments):
@@ -143,6 +144,7 @@ def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypat
     with pytest.raises(KeyboardInterrupt):
         quantize(llama[0], tmp_path / "out", skip="o_proj")
     assert not (tmp_path / "out").exists()
+    assert "Kept 2 of 3 blocks" in caplog.text
     with pytest.raises(UserError, match="has bits 4, not 8"):
         quantize(llama[0], tmp_path / "out", bits=8, skip="o_proj")
     (damaged := next(tmp_path.glob(".out.unfinished/model-00002-*"))).write_bytes(b"cut")

@@ -6,11 +6,12 @@ import sys
 
 import pytest
 import torch
+from compress_cases import TEXT, saved
 from rank_cases import twisted, under
 from runs import contents, smoke
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sparsetrain import UserError
+from sparsetrain import UserError, compress
 from sparsetrain.training.export import export
 from sparsetrain.training.opening import open_model
 from sparsetrain.training.origin import Origin
@@ -101,3 +102,34 @@ def test_refusals_change_nothing(tmp_path, run):
             export(str(source), out, None)
     assert contents(run) == before
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("family", "symmetric"), [("llama", False), ("mixtral", True)])
+def test_a_quantized_model_becomes_a_plain_one(tmp_path, family, symmetric):
+    saved(tmp_path / "model", family)
+    compress.quantize(
+        tmp_path / "model", TEXT, tmp_path / "q", samples=4, seq_len=16, symmetric=symmetric, allow_rounding=True
+    )
+    export(str(tmp_path / "q"), tmp_path / "out", None)
+    plain, found = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(found.values())
+    assert "quantization" not in (tmp_path / "out/config.json").read_text()
+    ids, quantized = torch.arange(8)[None], open_model(tmp_path / "q")
+    assert all(torch.equal(weight, quantized.get_parameter(name)) for name, weight in plain.named_parameters())
+    torch.testing.assert_close(plain(ids).logits, quantized(ids).logits)
+
+
+def test_paths_that_nearly_name_a_model(tmp_path):
+    smoke(run := tmp_path / "runs/first", "train.steps=2")
+    assert "step 2" in export(str(run / "checkpoints/step-2.ckpt"), tmp_path / "out", None)
+    for source, message in [
+        (run / "checkpoints/step-3.ckpt", r"has the steps \[2\]"),
+        (run / "model", f"only a part of a run. Name {run}"),
+        (run / "checkpoints", "only a part of a run"),
+        (run.parent, f"Did you mean {run}"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            open_model(source)
+    next(run.glob("checkpoints/*")).write_bytes(b"cut")
+    with pytest.raises(UserError, match=r"damaged.*The run has no other"):
+        open_model(run)

@@ -7,7 +7,7 @@ import torch
 from rank_cases import twisted, under
 from runs import column, weights
 
-from sparsetrain import UserError
+from sparsetrain import UserError, compress
 from sparsetrain.models.config import continued_config
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import has_thresholds, store_thresholds
@@ -95,8 +95,15 @@ def test_the_generation_config_survives_and_the_source_is_no_run_dir(tmp_path, s
     source = shutil.copytree(silu[0] / "model", tmp_path / "source")
     (source / "generation_config.json").write_text('{"eos_token_id": [0, 5]}')
     start = [f"model.pretrained={source}", "model.ffn=silu", "train.steps=1"]
-    with pytest.raises(UserError, match=r"it has config\.json"):
+    with pytest.raises(UserError, match=r"has config\.json"):
         twisted(source, *start)
     twisted(tmp_path / "run", *start)
     export(str(tmp_path / "run"), tmp_path / "out", None)
     assert open_model(tmp_path / "out").generation_config.eos_token_id == [0, 5]
+
+
+def test_that_training_undoes_pruning_is_pointed_out(tmp_path, silu, caplog):
+    compress.prune(silu[0] / "model", None, tmp_path / "half", method="magnitude")
+    for source, warns in ((silu[0] / "model", False), (tmp_path / "half", True)):
+        twisted(tmp_path / str(warns), f"model.pretrained={source}", "model.ffn=silu", "train.steps=1")
+        assert ("fills its zeros in again" in caplog.text) == warns

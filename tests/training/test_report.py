@@ -128,3 +128,9 @@ def test_a_failed_write_leaves_the_old_picture(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write_report([str(STORED)], out)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_short_runs_layers_fill_their_panel(tmp_path):
+    runs = [read_history(logged(tmp_path / str(last), line(1), line(last))) for last in (20, 700)]
+    ends = {axes.get_title(): axes.get_xlim()[1] for axes in draw(runs, ["short", "long"]).axes}
+    assert ends["non-zeros by layer: short"] < 21 < 700 < ends["loss"] == ends["non-zeros by layer: long"]

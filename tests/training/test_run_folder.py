@@ -78,22 +78,22 @@ def test_a_complete_run_can_be_repeated_or_extended(finished, caplog):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("optim.lr=0.1", "optim.lr was 0.003, now 0.1"),
-        ("train.steps=3", "reached step 6"),
-        ("data.path={}", "other text"),
+        ("optim.lr=0.1", "holds another run: optim.lr was 0.003, now 0.1"),
+        ("train.steps=3", "has reached step 6"),
+        ("data.path={}", "holds another run.*other text"),
     ],
 )
 def test_another_run_is_left_alone(finished, tmp_path, override, message):
     (tmp_path / "other.txt").write_text("other words " * 5000)
     before = contents(finished)
-    with pytest.raises(UserError, match=f"holds another run.*{message}"):
+    with pytest.raises(UserError, match=message):
         smoke(finished, override.format(tmp_path / "other.txt"))
     assert contents(finished) == before
 
 
 def test_foreign_files_and_a_busy_folder_are_left_alone(finished, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UserError, match=r"it has config\.yaml"):
+    with pytest.raises(UserError, match=r"has config\.yaml"):
         smoke(tmp_path)
     with RunFolder(finished).locked(), pytest.raises(UserError, match="training in it now"):
         smoke(finished)

@@ -54,10 +54,12 @@ def show(machine: dict[str, str], verdicts: list[Verdict], as_json: bool) -> Non
         print(json.dumps({"machine": machine, "rows": rows, "correct": not bad}, indent=2))
     else:
         print("\n".join(f"{name:<14}{fact}" for name, fact in machine.items()))
-        explained = [
-            row | {"status": f"{CANNOT_RUN}: {row['reason']}"} if row["status"] == CANNOT_RUN else row for row in rows
-        ]
-        print_table(_COLUMNS, explained)
+        print_table(_COLUMNS, rows)
+        unable = [verdict for verdict in verdicts if verdict.status == CANNOT_RUN]
+        for reason in dict.fromkeys(verdict.reason for verdict in unable):
+            names = [f"{verdict.name} ({verdict.path})" for verdict in unable if verdict.reason == reason]
+            which = "" if len(names) == len(unable) else f" {', '.join(names)}"
+            print(f"Cannot run{which}: {reason}")
         for verdict in bad:
             print(f"{verdict.name} ({verdict.path}), {verdict.status}: {verdict.reason}")
         counts = Counter(verdict.status for verdict in verdicts)

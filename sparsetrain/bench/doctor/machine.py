@@ -47,7 +47,7 @@ def _device(device: torch.device) -> str:
 
 def _nvrtc() -> str:
     why = cuda.why_no_compiler()
-    return f"does not load: {why}" if why else "{}.{}".format(*cuda.compiler_version())
+    return f"does not load: {why.splitlines()[0]}" if why else "{}.{}".format(*cuda.compiler_version())
 
 
 def _triton() -> str:
