@@ -55,6 +55,7 @@ def forget_closed_groups(deepspeed: Any) -> None:
             groups._WORLD_GROUP = None
 
 
+@restoring_local_rank()
 def check_zero(config: Config, hardware: Hardware, ranks: int) -> None:
     """Judge a user's own JSON before any work starts."""
     if (settings := config.train).deepspeed is None:

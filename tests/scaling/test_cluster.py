@@ -152,13 +152,15 @@ def test_settings_that_deepspeed_refuses_only_together(tmp_path, pair):
         pair(smoke, tmp_path / "run", "train.strategy=zero3", f"train.deepspeed={tmp_path}/z.json")
 
 
-def test_a_dry_run_reads_a_pipe_once():
+def test_a_dry_run_reads_a_pipe_once_and_leaves_no_rank_behind(monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
     reading, writing = os.pipe()
     os.write(writing, b'{"zero_optimization": {"stage": 3}}')
     os.close(writing)
     with os.fdopen(reading):
         overrides = [f"train.deepspeed=/dev/fd/{reading}", "train.accelerator=gpu", "train.devices=2"]
         assert "zero3 on 2 rank(s)" in describe(load_config("smoke", overrides))
+    assert "LOCAL_RANK" not in os.environ  # with it, a later Trainer would wait for ranks that nobody starts
 
 
 def test_a_groups_threads_end_with_it():
