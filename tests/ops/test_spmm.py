@@ -56,7 +56,7 @@ def test_bad_arguments_are_named(changes, message):
 @pytest.mark.gpu
 def test_fp32_on_a_gpu_falls_back_aloud():
     weight, x = pruned(70, 100, dtype=torch.float32, device="cuda"), torch.randn(3, 100, device="cuda")
-    with pytest.warns(FallbackWarning, match="float16 or bfloat16"):
+    with pytest.warns(FallbackWarning, match="bfloat16 or float16"):
         assert_product(spmm(x, ThreeLayer.from_dense(weight)), x, weight)
 
 
