@@ -59,7 +59,7 @@ def test_imports_point_up(layer):
         for name in imports(path.read_text(), ".".join(["sparsetrain", layer, *path.relative_to(folder).parts[:-1]])):
             library, package, *_ = [*name.split("."), ""]
             assert library != "sparsetrain" or package in allowed, f"{path} imports {name}"
-            assert library not in ("lightning", "deepspeed") or "callbacks" in allowed, f"{path} imports {name}"
+            assert "callbacks" in allowed or not name.startswith(("lightning", "deepspeed")), f"{path} imports {name}"
 
 
 def run_examples(page):

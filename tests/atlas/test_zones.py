@@ -121,7 +121,10 @@ def test_a_damaged_atlas_is_set_aside(own_atlas, caplog, harm):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [({"format": "sparsetrain/atlas", "version": 99}, "Upgrade sparsetrain"), ({"mine": 1}, "not in the format")],
+    [
+        ({"format": "sparsetrain/atlas", "version": 99}, "Upgrade sparsetrain"),
+        ({"mine": 1}, "is not in the format sparsetrain/atlas"),
+    ],
 )
 def test_a_newer_atlas_or_another_file_is_left_as_it_is(own_atlas, caplog, content, message):
     own_atlas.parent.mkdir()

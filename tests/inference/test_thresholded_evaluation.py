@@ -43,7 +43,7 @@ def test_version_1_is_read():
     ("change", "message"),
     [
         ({"version": 2}, "version 2.*Upgrade"),
-        ({"version": None}, "is not in the format"),
+        ({"version": None}, "is not in the format sparsetrain/threshold-record"),
         ({"layers": [0.5]}, "damaged: its layers must map"),
         *(({"layers": {"a.b": x}}, "damaged: the threshold of a.b") for x in (-1, torch.nan, torch.inf, "1", True)),
     ],

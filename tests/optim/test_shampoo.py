@@ -198,7 +198,7 @@ def test_state_that_does_not_fit_is_refused():
     state = optimizer.state_dict()
     for stored, model, message in [
         (state | {"shampoo": state["shampoo"] | {"version": 2}}, start, "Upgrade sparsetrain"),
-        (torch.optim.AdamW(parameters).state_dict(), start, "format sparsetrain/shampoo"),
+        (torch.optim.AdamW(parameters).state_dict(), start, "is not in the format sparsetrain/shampoo"),
         (state, start[:2], "other parameter groups"),
         (state, [torch.zeros(20, 16), *start[1:]], "lacks block 8:20,0:8 of parameter 0"),
         (state, [*start[:3], torch.zeros(8)], "does not fit parameter 3"),

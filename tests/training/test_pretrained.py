@@ -95,7 +95,7 @@ def test_the_generation_config_survives_and_the_source_is_no_run_dir(tmp_path, s
     source = shutil.copytree(silu[0] / "model", tmp_path / "source")
     (source / "generation_config.json").write_text('{"eos_token_id": [0, 5]}')
     start = [f"model.pretrained={source}", "model.ffn=silu", "train.steps=1"]
-    with pytest.raises(UserError, match=r"has config\.json"):
+    with pytest.raises(UserError, match=r"has config\.json, which no run wrote"):
         twisted(source, *start)
     twisted(tmp_path / "run", *start)
     export(str(tmp_path / "run"), tmp_path / "out", None)

@@ -93,7 +93,7 @@ def test_another_run_is_left_alone(finished, tmp_path, override, message):
 
 def test_foreign_files_and_a_busy_folder_are_left_alone(finished, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UserError, match=r"has config\.yaml"):
+    with pytest.raises(UserError, match=r"has config\.yaml, which no run wrote"):
         smoke(tmp_path)
     with RunFolder(finished).locked(), pytest.raises(UserError, match="training in it now"):
         smoke(finished)
