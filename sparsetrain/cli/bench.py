@@ -116,9 +116,10 @@ def decode(
     """Time decoding beside the dense model in the same loop, and check the logits."""
     from sparsetrain.bench.decode import Work, bench_decode
     from sparsetrain.bench.random_models import choose_subject
-    from sparsetrain.training.serving import placement
+    from sparsetrain.common.placement import choose_dtype, use_device
 
-    place, precision = placement(device, dtype)
+    place = use_device(device)
+    precision = choose_dtype(dtype, place)
     subject = choose_subject(source, shape, layers, sparsity, nonzeros, activation_sparsity, place)
     batch = batch or (1 if isinstance(subject, str) else subject.shape.batch)
     work = Work(batch, prompt_tokens, new_tokens, rounds, place.type == "cuda" if compile is None else compile)

@@ -10,7 +10,7 @@ from typing import Any
 
 from sparsetrain.common.files import user_path
 from sparsetrain.common.messages import announce_loading, fall_silent
-from sparsetrain.common.run_files import is_run_or_checkpoint, refuse_part_of_a_run
+from sparsetrain.common.run_files import is_trained_model
 
 _QUANTIZED_COLUMNS = {
     "name": ("layer", "{}"),
@@ -37,8 +37,7 @@ def open_source(source: str) -> tuple[dict[str, Any], bool]:
 
     if not (first := launched_ranks().first):
         fall_silent()
-    refuse_part_of_a_run(user_path(source))
-    if not is_run_or_checkpoint(user_path(source)):
+    if not is_trained_model(user_path(source)):
         return {"model": source}, first
     from sparsetrain.training.opening import open_model, open_tokenizer
 

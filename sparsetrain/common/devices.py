@@ -51,7 +51,7 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running_on(x: torch.Tensor) -> Iterator[None]:
-    """Launch on x's device, and in the very types given."""
-    with torch.cuda.device(x.device if x.is_cuda else -1), torch.autocast(x.device.type, enabled=False):
+def running_on(device: torch.device) -> Iterator[None]:
+    """Launch there, and in the very types given."""
+    with torch.cuda.device(device if device.type == "cuda" else -1), torch.autocast(device.type, enabled=False):
         yield

@@ -25,7 +25,8 @@ def is_run_or_checkpoint(path: Path) -> bool:
     return (path / MARKER).is_file() or (path.suffix == ".ckpt" and (in_a_run or path.exists()))
 
 
-def refuse_part_of_a_run(path: Path) -> None:
-    """For a caller that needs a whole model."""
+def is_trained_model(path: Path) -> bool:
+    """Whether it is a run or a checkpoint. A part of a run is refused, or it would pass for a Hugging Face folder."""
     if path.name in (MODEL, TOKENIZER, CHECKPOINTS) and (path.parent / MARKER).is_file():
         raise UserError(f"{path} is only a part of a run. Name {path.parent}.")
+    return is_run_or_checkpoint(path)

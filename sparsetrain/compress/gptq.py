@@ -113,6 +113,6 @@ def solve(weight: Tensor, grid: Grid, factor: Factor, scheme: Scheme) -> Tensor:
     codes = torch.empty_like(weights, dtype=torch.int8)
     columns = Columns(weights, weights.clone(), codes, scales, zeros, groups, factor.feedback)
     edges = [*range(0, len(weights), BLOCK), len(weights)]
-    with devices.running_on(weight):
+    with devices.running_on(weight.device):
         sweep(columns.targets, factor.feedback, edges, lambda at, end: round_columns(columns, at, end, *scheme.codes))
     return codes[factor.order.argsort()].T.contiguous()

@@ -60,7 +60,7 @@ def solve(weights: Sequence[Tensor], diagonal: Tensor, factor: Factor, sparsity:
         torch.sub(columns[block], values, out=errors[block])
         columns[block] = values
 
-    with devices.running_on(columns):
+    with devices.running_on(columns.device):
         sweep(errors, factor.feedback, [0, *range(width % BLOCK or BLOCK, width + 1, BLOCK)], settle)
     back, pruned = factor.order.argsort(), []
     for weight, values, mask in zip(weights, columns.split(heights, 1), gone.split(heights, 1), strict=True):

@@ -20,7 +20,7 @@ _WIDEST, _LARGEST_GROUP = 256, 64
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     from sparsetrain.kernels.attend import attend
 
-    with devices.running_on(query):
+    with devices.running_on(query.device):
         return attend(query.contiguous(), keys.contiguous(), values.contiguous(), mask.contiguous(), scale)
 
 

@@ -84,7 +84,7 @@ def packed(x: Tensor) -> TwELL:
         return TwELL.from_dense(x)
     from sparsetrain.kernels.twell_pack import twell_pack
 
-    with devices.running_on(x):
+    with devices.running_on(x.device):
         return twell_pack(x.contiguous())
 
 
@@ -155,7 +155,7 @@ def gram(x: Tensor | TwELL, out: Tensor | None = None, *, path: str = "auto") ->
         return values.new_zeros(shape, dtype=wide_dtype(values.dtype)) if out is None else out
     in_place = out is not None and out.is_contiguous()
     result = out if out is not None and in_place else values.new_empty(shape, dtype=wide_dtype(values.dtype))
-    with devices.running_on(values):
+    with devices.running_on(values.device):
         if isinstance(x, TwELL):
             _sparse(x, result[None], in_place, path)
         else:

@@ -40,7 +40,7 @@ def expanded(weight: ThreeLayer | RlcCsc) -> Tensor:
         return weight.to_dense()
     from sparsetrain.kernels import spmm, spmspv
 
-    with torch.cuda.device(weight.device if weight.device.type == "cuda" else -1):
+    with devices.running_on(weight.device):
         return spmm.expand(weight) if isinstance(weight, ThreeLayer) else spmspv.expand(weight)
 
 

@@ -26,7 +26,7 @@ def _product(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int
     if path == "torch" and not x.is_cpu:
         why = packed.kernel_obstacle(x.device, x.dtype)
         warnings.warn(f"spmm unpacks its weight in plain torch at each call: {why}.", FallbackWarning, stacklevel=2)
-    with devices.running_on(x):
+    with devices.running_on(x.device):
         if path != "sparse" or not x.numel() * outputs:
             return F.linear(x, packed.expanded(weight), bias)
         from sparsetrain.kernels.spmm import spmm
@@ -40,7 +40,7 @@ def _fake_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
 
 @operator("spmm_backward", _fake_back)
 def _product_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
-    with devices.running_on(dy):
+    with devices.running_on(dy.device):
         return dy @ packed.expanded(ThreeLayer._of(tensors, dy.shape[1], inputs))
 
 

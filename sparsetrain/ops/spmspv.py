@@ -65,7 +65,7 @@ def _product(
         why = packed.kernel_obstacle(x.device, x.dtype)
         warnings.warn(f"spmspv reads its whole weight, in plain torch: {why}.", FallbackWarning, stacklevel=2)
     multiply = _in_kernel if path == "sparse" and x.numel() * outputs else _in_torch
-    with devices.running_on(x):
+    with devices.running_on(x.device):
         return multiply(x, weight, bias, threshold.item(), tally)
 
 
@@ -79,7 +79,7 @@ def tallied_spmspv(
     rows, bias = packed.checked_operands("spmspv", x, weight, bias, path)
     tensors = [weight] if isinstance(weight, Tensor) else list(weight._tensors())
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (x, bias, *tensors)):
-        with devices.running_on(x):
+        with devices.running_on(x.device):
             y = _in_torch(rows, weight, bias, threshold.item(), None)
     else:
         y = _product(rows, tensors, bias, threshold, tally, weight.shape[0], path)

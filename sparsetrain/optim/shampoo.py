@@ -114,7 +114,7 @@ class Shampoo(Optimizer):
         for parameter in plan.places:
             if exchange.has_gradient(parameter) and not self.state.get(parameter):
                 self.state[parameter] = {"blocks": plan.start(parameter)}
-        with running_on(sound):
+        with running_on(sound.device):
             self._tally.count_roots(*plan.step(exchange, sound, group, roots))
 
     def _step_adamw(self, parameters: list[Tensor], sound: Tensor, group: dict[str, Any]) -> None:

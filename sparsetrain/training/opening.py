@@ -42,17 +42,16 @@ def _named_checkpoint(folder: RunFolder, path: Path) -> tuple[int, Path]:
 
 def find_saved(source: str | Path) -> Saved | None:
     """A run stands for its last checkpoint. Returns None for anything that is not ours."""
-    run_files.refuse_part_of_a_run(path := user_path(source))
-    if path.suffix == ".ckpt" and run_files.is_run_or_checkpoint(path):
+    if not run_files.is_trained_model(path := user_path(source)):
+        return None
+    if (folder := RunFolder(path)).facts() is None:
         folder = RunFolder(path.absolute().parent.parent)
         step, path = _named_checkpoint(folder, path)
-    elif (folder := RunFolder(path)).facts() is not None:
+    else:
         step, last = folder.last_checkpoint()
         if last is None:
             raise UserError(f"{source} has no checkpoint yet.")
         path = last
-    else:
-        return None
     if step < (needed := folder.config().sparsity.relu_steps or 0):
         raise UserError(
             f"{source} is between SiLU and ReLU, at step {step} of sparsity.relu_steps={needed}, and no stock model "

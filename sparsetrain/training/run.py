@@ -45,6 +45,7 @@ _NEEDLESS_ADVICE = (
 log = logging.getLogger(__name__)
 
 
+@restoring_local_rank()
 def fit(
     module: LanguageModel,
     config: Config,
@@ -137,7 +138,6 @@ def _train_in(
     return stop.signal if module.global_step < config.train.steps else 0, url
 
 
-@restoring_local_rank()
 def train(config: Config, ranks: Ranks = ALONE) -> str:
     """Train, or continue, the run in `config.run.dir`. Returns its summary on rank 0, and nothing on the others."""
     if not ranks.first:

@@ -27,7 +27,7 @@ Dtype = torch.dtype | str
 log = logging.getLogger(__name__)
 
 
-def placement(device: Device, dtype: Dtype) -> tuple[torch.device, torch.dtype]:
+def _placement(device: Device, dtype: Dtype) -> tuple[torch.device, torch.dtype]:
     place = choose_device(str(device))
     return place, choose_dtype(str(dtype).removeprefix("torch."), place)
 
@@ -63,7 +63,7 @@ def load_packed(
     """Return the model of a folder, a Hub name or a run, packed. Its dense weights are never on `device` together."""
     if not isinstance(source, str | Path):
         raise UserError(f"load_packed takes a name, not a {type(source).__name__}. pack takes a model in memory.")
-    (place, precision), batch = placement(device, dtype), _checked_batch(batch)
+    (place, precision), batch = _placement(device, dtype), _checked_batch(batch)
     model = _open(source, precision)
     log.info("%s", arrange(model, place, batch=batch, insist=True))
     return model
@@ -132,7 +132,7 @@ def generate_with(
     **options: Any,
 ) -> Generation:
     """`device`, `dtype` and `packed` say how to load a model that is given by name."""
-    named, where = isinstance(model, str | Path), placement(device, dtype)
+    named, where = isinstance(model, str | Path), _placement(device, dtype)
     if not named and not (isinstance(model, PreTrainedModel) and model.can_generate()):
         raise UserError(f"generate takes a causal language model or its name, not a {type(model).__name__}.")
     if not (options["stream"] is None or callable(options["stream"])):

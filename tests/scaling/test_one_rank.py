@@ -8,6 +8,7 @@ import torch.distributed as dist
 from runs import column, smoke
 
 from sparsetrain import UserError
+from sparsetrain.bench.train import bench_train
 from sparsetrain.training.module import LanguageModel
 
 SHORT = "train.steps=3", "data.seq_len=16"
@@ -27,6 +28,12 @@ def test_one_process_trains_twice(tmp_path, monkeypatch):
     ]
     assert len(losses[0]) == 3
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+    assert "LOCAL_RANK" not in os.environ
+
+
+def test_a_benchmark_leaves_no_local_rank_behind(monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    assert bench_train("smoke", [*SHORT, "train.strategy=zero2"], steps=1).wrong is None
     assert "LOCAL_RANK" not in os.environ
 
 

@@ -63,7 +63,7 @@ def _judge(check: Check, trial: Trial, verdict: Verdict) -> None:
     with (
         warnings.catch_warnings(action="error", category=FallbackWarning),
         contextlib.nullcontext() if check.path == TORCH else _noting_launches(verdict.launched, check.path),
-        devices.running_on(torch.empty(0, device=trial.device)),
+        devices.running_on(trial.device),
         multiplying_in("ieee"),
     ):
         worst = max(check.case(trial), key=lambda comparison: comparison.excess)

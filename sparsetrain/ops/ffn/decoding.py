@@ -80,7 +80,7 @@ def _fired_rows_in_kernels(x: Tensor, block: Block) -> Tensor:
 @operator("fired_rows_ffn", lambda x, parameters: x.new_empty(x.shape))
 def _fired_rows(x: Tensor, parameters: list[Tensor | None]) -> Tensor:
     block = function.contiguous_block([None if tensor is None else tensor.to(x.dtype) for tensor in parameters])
-    with devices.running_on(x):
+    with devices.running_on(x.device):
         if (obstacle := devices.kernel_obstacle(x.device, x.dtype)) is None:
             return _fired_rows_in_kernels(x, block)
         if x.is_cpu:

@@ -90,7 +90,7 @@ def _fake_forward(x: Tensor, parameters: list[Tensor | None], counted: Tensor | 
 def _forward(x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool) -> list[Tensor]:
     block = contiguous_block(parameters)
     passes = _passes(x, block)
-    with devices.running_on(x):
+    with devices.running_on(x.device):
         saved = passes.empty_saved(x, block) if save else []
         return [*passes.forward(x.contiguous(), block, _contiguous(counted), saved), *saved]
 
@@ -113,7 +113,7 @@ def _backward(
     for_block: bool,
 ) -> list[Tensor]:
     block = contiguous_block(parameters)
-    with devices.running_on(x):
+    with devices.running_on(x.device):
         dx, d_block = _passes(x, block).backward(
             x.contiguous(), block, _contiguous(counted), saved, dy.contiguous(), d_l1, for_input, for_block
         )

@@ -31,7 +31,7 @@ def strassen(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool = 
     if not obstacle or a.device.type == "cpu":
         passes = importlib.import_module(f"{__package__}.{'torch_passes' if obstacle else 'triton_passes'}")
         try:
-            with devices.running_on(a):
+            with devices.running_on(a.device):
                 return passes.multiply(a, b, out, levels, add)  # which allocates all it needs before it writes
         except torch.OutOfMemoryError:
             obstacle = "its scratch does not fit in the free memory"
