@@ -26,9 +26,13 @@ class SparsityControl(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:
-            raise UserError("With manual optimization, call sparsetrain.nn.SparsityController in training_step.")
+            raise UserError(
+                "With manual optimization, call sparsetrain.nn.SparsityController in training_step."
+            )
         state = self.state_dict()
-        self._controller = controller = SparsityController(pl_module, self._settings, seed=self._seed)
+        self._controller = controller = SparsityController(
+            pl_module, self._settings, seed=self._seed
+        )
         if state:
             controller.load_state_dict(state)
         self._loaded, self._closed_step = {}, trainer.global_step
@@ -46,10 +50,14 @@ class SparsityControl(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         vars(trainer.strategy).pop("training_step", None)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         self.on_train_end(trainer, pl_module)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
         self._close_step(trainer)
 
     def _close_step(self, trainer: Trainer) -> StepStatistics | None:

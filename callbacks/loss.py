@@ -34,14 +34,18 @@ class LossLogger(Reporter):
     ) -> None:
         self._optimizer_metrics = {"train/lr": optimizer.param_groups[0]["lr"]}
         if _engine(trainer) is None and is_logged(trainer, trainer.global_step + 1):
-            gradients = [parameter.grad for parameter in pl_module.parameters() if parameter.grad is not None]
+            gradients = [
+                parameter.grad for parameter in pl_module.parameters() if parameter.grad is not None
+            ]
             norm = torch.nn.utils.get_total_norm(gradients)
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             if scaler is not None and optimizer.defaults.get("fused"):
                 norm = norm / scaler.get_scale()  # a fused optimizer unscales only inside its step
             self._optimizer_metrics["train/grad_norm"] = norm
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         if trainer.global_step != self._step:
             self._step, self._losses = trainer.global_step, []
 
@@ -51,14 +55,23 @@ class LossLogger(Reporter):
 
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
         values = dict(self._optimizer_metrics)
-        if (engine := _engine(trainer)) is not None and (norm := engine.get_global_grad_norm()) is not None:
+        if (engine := _engine(trainer)) is not None and (
+            norm := engine.get_global_grad_norm()
+        ) is not None:
             values["train/grad_norm"] = norm
         if self._losses:
             loss = trainer.strategy.reduce(torch.stack(self._losses).mean(), reduce_op="mean")
             values = {"train/loss": loss, "train/perplexity": loss.double().exp()} | values
         if statistics := step_statistics(trainer):
-            values |= {"train/l1": statistics.l1, "train/l1_loss": statistics.l1 * statistics.coefficient}
+            values |= {
+                "train/l1": statistics.l1,
+                "train/l1_loss": statistics.l1 * statistics.coefficient,
+            }
         for optimizer in map(inner_optimizer, trainer.optimizers):
             if isinstance(optimizer, Shampoo):
-                values |= {f"shampoo/{name}": count for name, count in optimizer.counts().items() if name != "steps"}
+                values |= {
+                    f"shampoo/{name}": count
+                    for name, count in optimizer.counts().items()
+                    if name != "steps"
+                }
         return {name: float(value) for name, value in values.items()}

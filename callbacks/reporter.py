@@ -30,7 +30,9 @@ def _reporters(trainer: Trainer) -> list["Reporter"]:
 def is_logged(trainer: Trainer, step: int) -> bool:
     """Whether optimizer step `step`, counted from 1, gets a row."""
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    last = step == trainer.max_steps or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs)
+    last = step == trainer.max_steps or (
+        trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    )
     regular = step == 1 or last or (every > 0 and step % every == 0)
     return regular or any(reporter._wants_row(step) for reporter in _reporters(trainer))
 
@@ -77,14 +79,20 @@ def _publish(trainer: Trainer, row: Row, step: int) -> None:
     """Every rank's callbacks see the row; rank 0 alone writes it."""
     histograms = {name: value for name, value in row.items() if isinstance(value, Histogram)}
     numbers = {name: value for name, value in row.items() if not isinstance(value, Histogram)}
-    trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in numbers.items()})
+    trainer.callback_metrics.update(
+        {name: torch.tensor(float(value)) for name, value in numbers.items()}
+    )
     if not trainer.is_global_zero:
         return
-    line = {name: value if math.isfinite(value) else None for name, value in numbers.items()}  # JSON has no NaN
+    line = {
+        name: value if math.isfinite(value) else None for name, value in numbers.items()
+    }  # JSON has no NaN
     folder = Path(trainer.default_root_dir)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / run_files.METRICS).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(line | {name: value._asdict() for name, value in histograms.items()}) + "\n")
+        file.write(
+            json.dumps(line | {name: value._asdict() for name, value in histograms.items()}) + "\n"
+        )
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
             _log_to_wandb(logger, numbers, histograms, step)
@@ -92,14 +100,21 @@ def _publish(trainer: Trainer, row: Row, step: int) -> None:
             logger.log_metrics(numbers, step)
 
 
-def _log_to_wandb(logger: WandbLogger, numbers: dict[str, float], histograms: dict[str, Histogram], step: int) -> None:
+def _log_to_wandb(
+    logger: WandbLogger, numbers: dict[str, float], histograms: dict[str, Histogram], step: int
+) -> None:
     """A scheduler's SIGTERM ends W&B's service too, just before the run has to save."""
     import wandb
 
-    pictures: dict[str, Any] = {name: wandb.Histogram(np_histogram=value) for name, value in histograms.items()}  # type: ignore[arg-type]
+    pictures: dict[str, Any] = {
+        name: wandb.Histogram(np_histogram=value)  # type: ignore[arg-type]
+        for name, value in histograms.items()
+    }
     try:
         logger.log_metrics(numbers | pictures, step)
     except Exception as error:  # of its socket, its mailbox or its own
         if not vars(logger).get("_sparsetrain_warned"):
             vars(logger)["_sparsetrain_warned"] = True
-            log.warning("W&B takes no more metrics (%s). They still go to %s.", error, run_files.METRICS)
+            log.warning(
+                "W&B takes no more metrics (%s). They still go to %s.", error, run_files.METRICS
+            )

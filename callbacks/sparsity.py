@@ -7,7 +7,9 @@ from sparsetrain.callbacks.control import SparsityControl, step_statistics
 from sparsetrain.callbacks.reporter import Histogram, Reporter, Row
 from sparsetrain.common.errors import UserError
 
-_EDGES = [half / 2 for half in range(-14, 1)]  # log10 of the share of tokens on which a neuron fired
+_EDGES = [
+    half / 2 for half in range(-14, 1)
+]  # log10 of the share of tokens on which a neuron fired
 
 
 class SparsityLogger(Reporter):
@@ -26,13 +28,17 @@ class SparsityLogger(Reporter):
             return {}
         nonzeros, dead = statistics.nonzeros.tolist(), statistics.dead.tolist()
         sparse = [int(path == "sparse") for path in statistics.paths]
-        logs = torch.cat(statistics.rates).cpu().log10().clamp(_EDGES[0], _EDGES[-1])  # silent ones come first
+        logs = (
+            torch.cat(statistics.rates).cpu().log10().clamp(_EDGES[0], _EDGES[-1])
+        )  # silent ones come first
         row: Row = {
             "sparsity/nonzeros": sum(nonzeros) / len(nonzeros),
             "sparsity/dead": sum(dead) / len(dead),
             "sparsity/coefficient": statistics.coefficient.item(),
             "sparsity/sparse_layers": sum(sparse),
-            "sparsity/log10_firing_rate": Histogram(logs.histogram(torch.tensor(_EDGES)).hist.int().tolist(), _EDGES),
+            "sparsity/log10_firing_rate": Histogram(
+                logs.histogram(torch.tensor(_EDGES)).hist.int().tolist(), _EDGES
+            ),
         }
         if statistics.silu_share:
             row["sparsity/silu_share"] = statistics.silu_share

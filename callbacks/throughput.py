@@ -26,7 +26,9 @@ def _token_shape(batch: Any) -> torch.Size:
 
 def _dense_flops(module: nn.Module, seq_len: int) -> float:
     """Per token, forward and backward: six for each weight of a Linear, plus causal attention."""
-    linears = [(name, child) for name, child in module.named_modules() if isinstance(child, nn.Linear)]
+    linears = [
+        (name, child) for name, child in module.named_modules() if isinstance(child, nn.Linear)
+    ]
     weights = sum(child.in_features * child.out_features for _, child in linears)
     queries = sum(child.out_features for name, child in linears if name.endswith("q_proj"))
     return 6.0 * (weights + queries * seq_len)
@@ -43,7 +45,9 @@ class ThroughputLogger(Reporter):
         peak_flops: One device's peak FLOP/s. By default a known GPU's 16-bit figure; without one, no MFU.
     """
 
-    def __init__(self, *, count_tokens: Callable[[Any], int] | None = None, peak_flops: float | None = None) -> None:
+    def __init__(
+        self, *, count_tokens: Callable[[Any], int] | None = None, peak_flops: float | None = None
+    ) -> None:
         self._count_tokens, self._peak_flops = count_tokens, peak_flops
         self._started: float | None = None
         self._seconds = 0.0
@@ -81,7 +85,11 @@ class ThroughputLogger(Reporter):
 
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
         self._pause(module.device)
-        tokens = int(trainer.strategy.reduce(torch.tensor(self._tokens, device=module.device), reduce_op="sum"))
+        tokens = int(
+            trainer.strategy.reduce(
+                torch.tensor(self._tokens, device=module.device), reduce_op="sum"
+            )
+        )
         rate, self._total = tokens / self._seconds, self._total + tokens
         self._seconds, self._tokens = 0.0, 0
         flops = rate * _dense_flops(module, self._seq_len) / trainer.world_size

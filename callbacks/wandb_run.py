@@ -66,5 +66,7 @@ def wandb_logger(
         group=run_id,
         settings=wandb.Settings(silent=not online, console="off"),
     )
-    logger._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
+    logger._wandb_init.pop(
+        "anonymous", None
+    )  # Lightning always passes it, and W&B warns that it is obsolete
     return logger

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sparsetrain.common.errors import FallbackWarning, UserError
 
 if TYPE_CHECKING:
-    from sparsetrain.training.serving import generate, load_packed, pack
+    from sparsetrain.inference.api import generate, load_packed, pack
 
 __version__ = "0.1.0"
 __all__ = ["FallbackWarning", "UserError", "generate", "load_packed", "pack"]
@@ -21,5 +21,5 @@ def __getattr__(name: str) -> Any:
     if name in _PUBLIC_SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.training.serving"), name)
+        return getattr(importlib.import_module(f"{__name__}.inference.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,7 +12,11 @@ from sparsetrain import compress
 TEXT = Path(__file__).with_name("stored") / "squares.txt"
 _CHANGES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},  # masks differ by block
+    "qwen2": {
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "max_window_layers": 1,
+    },  # masks differ by block
 }
 
 
@@ -25,7 +29,11 @@ def saved(folder, family="llama", activation="silu", dtype=torch.float32, **chan
 
 
 def tensors(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    return {
+        name: tensor
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
 
 
 def same_tensors(*folders):
@@ -35,14 +43,18 @@ def same_tensors(*folders):
 
 def problem(outputs, inputs, tokens=1000, device="cpu"):
     """Inputs that are correlated, and of many sizes."""
-    x = torch.randn(tokens, inputs) @ (torch.eye(inputs) + torch.randn(inputs, inputs) / inputs**0.5)
+    x = torch.randn(tokens, inputs) @ (
+        torch.eye(inputs) + torch.randn(inputs, inputs) / inputs**0.5
+    )
     hessian = compress.Hessian.zeros(inputs, device)
     hessian.add((x * torch.randn(inputs).exp()).to(device))
     return torch.randn(outputs, inputs).to(device), hessian
 
 
 def token_ids(sequences=8, length=16, seed=0):
-    return torch.randint(1, VOCABULARY, (sequences, length), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(
+        1, VOCABULARY, (sequences, length), generator=torch.Generator().manual_seed(seed)
+    )
 
 
 @torch.no_grad()

@@ -47,7 +47,9 @@ def private_cache(tmp_path_factory):
 def children_collect_as_rarely(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     (folder / "sitecustomize.py").write_text(f"import gc\ngc.set_threshold{GC_THRESHOLD}\n")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -63,7 +65,9 @@ def lean_interpreter():
 
     numpy_type = functools.cache(interpreter._get_np_dtype)
     pointer = interpreter._get_np_dtype(interpreter.tl.pointer_type(interpreter.tl.int8))
-    interpreter._get_np_dtype = lambda kind: pointer if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    interpreter._get_np_dtype = lambda kind: (
+        pointer if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    )
 
     # It builds and validates the type of every intermediate block anew.
     blocks, build = {}, interpreter.tl.block_type.__init__
@@ -103,14 +107,16 @@ def kernel_device(monkeypatch):
     pytest.importorskip("triton")
     from sparsetrain.common import devices
     from sparsetrain.ops import packed
-    from sparsetrain.ops.ffn import torch_passes
+    from sparsetrain.ops.ffn.backends import reference
 
-    monkeypatch.setattr(torch_passes, "forward", lambda *_: pytest.fail("fell back to plain torch"))
+    monkeypatch.setattr(reference, "forward", lambda *_: pytest.fail("fell back to plain torch"))
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setattr(devices, "kernel_obstacle", lambda *_: None)
-    monkeypatch.setattr(packed, "kernel_obstacle", lambda *_: "the interpreter runs only Triton's kernels")
-    monkeypatch.setattr(devices, "obstacle", lambda _: None)
+    monkeypatch.setattr(devices, "kernel_unsupported_reason", lambda *_: None)
+    monkeypatch.setattr(
+        packed, "kernel_unsupported_reason", lambda *_: "the interpreter runs only Triton's kernels"
+    )
+    monkeypatch.setattr(devices, "triton_unsupported_reason", lambda _: None)
     return "cpu"
 
 
@@ -124,7 +130,9 @@ def either_kernels(request, kernel_device, monkeypatch):
         monkeypatch.setattr(cuda, "is_hopper", lambda _: False)
     elif torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(cuda, "launch", lambda name, *rest, **more: launched.append(launch(name, *rest, **more)))
+    monkeypatch.setattr(
+        cuda, "launch", lambda name, *rest, **more: launched.append(launch(name, *rest, **more))
+    )
     yield kernel_device
     assert bool(launched) == (request.param == "hopper")
 
@@ -145,7 +153,10 @@ def csrc_device(emulated, monkeypatch):
     if not torch.cuda.is_available():
         if not shutil.which("g++"):
             pytest.skip("needs g++")
+        from emulated.gpu import TensorMap
+
         monkeypatch.setattr("sparsetrain.kernels.cuda.launch", emulated.launch)
+        monkeypatch.setattr("sparsetrain.kernels.cuda.tensor_map", TensorMap)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield "cuda" if torch.cuda.is_available() else "cpu"
     torch.use_deterministic_algorithms(False)
@@ -165,7 +176,9 @@ def own_atlas(tmp_path, monkeypatch):
     """An empty atlas of the user's, and none that ships."""
     from sparsetrain.atlas import records, zones
 
-    (tmp_path / "shipped.json").write_text('{"format": "sparsetrain/atlas", "version": 1, "records": []}')
+    (tmp_path / "shipped.json").write_text(
+        '{"format": "sparsetrain/atlas", "version": 1, "records": []}'
+    )
     monkeypatch.setattr(records, "SHIPPED", tmp_path / "shipped.json")
     monkeypatch.setenv("SPARSETRAIN_ATLAS", str(tmp_path / "own" / "atlas.json"))
     zones.forget()

@@ -12,7 +12,9 @@ def prepared(case, path="sparse"):
     block = SparseFFN(hidden, neurons, gated=gated, bias=bias, path=path, device="meta")
     names = {f"{layer}_proj.weight": layer for layer in ("gate", "up", "down")}
     names |= {f"{layer}_proj.bias": f"{layer}_bias" for layer in ("gate", "up", "down")}
-    block.load_state_dict({name: case[names[name]].detach().clone() for name in block.state_dict()}, assign=True)
+    block.load_state_dict(
+        {name: case[names[name]].detach().clone() for name in block.state_dict()}, assign=True
+    )
     block.prepare_for_decoding()
     return block
 
@@ -23,8 +25,12 @@ def assert_right(y, case):
     exact = textbook(**{name: None if t is None else t.double() for name, t in case.items()})[0]
     rounded = textbook(**case)[0]
     assert (y.shape, y.dtype) == (rounded.shape, rounded.dtype)
-    error, torchs, size = (rows.norm(dim=-1).max().item() for rows in (y - exact, rounded - exact, exact))
-    assert error <= max(2 * torchs, torch.finfo(y.dtype).eps * size * (1 if y.element_size() == 2 else 8))
+    error, torchs, size = (
+        rows.norm(dim=-1).max().item() for rows in (y - exact, rounded - exact, exact)
+    )
+    assert error <= max(
+        2 * torchs, torch.finfo(y.dtype).eps * size * (1 if y.element_size() == 2 else 8)
+    )
 
 
 @torch.no_grad()

@@ -22,7 +22,9 @@ def pruned_model(family="llama", activation="silu", sparsity=0.5, spare=(), **ch
 
 def stock_tokens(model, tokenizer, prompts, count, **options):
     """Each prompt by itself, so without padding."""
-    rows = [torch.tensor([tokenizer(prompt)["input_ids"]], device=model.device) for prompt in prompts]
+    rows = [
+        torch.tensor([tokenizer(prompt)["input_ids"]], device=model.device) for prompt in prompts
+    ]
     return [
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)[
             0, ids.shape[1] :
@@ -40,7 +42,9 @@ def forced_logits(decoder, ids, mask, prompt):
 @torch.no_grad()
 def plain_logits(model, ids, mask, prompt):
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    return model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False).logits[:, prompt - 1 :]
+    return model(
+        input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
+    ).logits[:, prompt - 1 :]
 
 
 def attention_case(batch, heads, shared, length, width, dtype, device):
@@ -52,15 +56,22 @@ def attention_case(batch, heads, shared, length, width, dtype, device):
         mask[row, ..., row * 3 : length * 2 // 3 - row] = True
     mask[..., length // 2] = False
     wide = (tensor.double() for tensor in (query, keys, values))
-    exact = torch.nn.functional.scaled_dot_product_attention(*wide, mask, scale=0.3, enable_gqa=True)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *wide, mask, scale=0.3, enable_gqa=True
+    )
     return (query, keys, values, mask), exact.transpose(1, 2)
 
 
 def with_thresholds(model):
     """Each block has its own. Layers that read a norm's output share one."""
     sizes = {"o_proj": 0.1, "down_proj": 0.03, "c_proj": 0.1}
-    names = [name for name, _ in model.named_modules() if name.endswith(("_proj", "c_attn", "c_fc"))]
-    found = {name: sizes.get(name.rpartition(".")[2], 0.5) * (1.2 if ".1." in name else 1) for name in names}
+    names = [
+        name for name, _ in model.named_modules() if name.endswith(("_proj", "c_attn", "c_fc"))
+    ]
+    found = {
+        name: sizes.get(name.rpartition(".")[2], 0.5) * (1.2 if ".1." in name else 1)
+        for name in names
+    }
     store_thresholds(model.config, found, 0.5)
     return model
 
@@ -72,11 +83,17 @@ def thresholded_logits(model, ids, mask, prompt):
     def cut(threshold, layer, args):
         x = args[0].clone()
         new = x[:, prompt:].masked_fill_(x[:, prompt:].abs().double() <= threshold, 0)
-        counts.add_(torch.tensor([int((new == 0).sum()), new.numel()]) * (layer.weight.numel() // x.shape[-1]))
+        counts.add_(
+            torch.tensor([int((new == 0).sum()), new.numel()])
+            * (layer.weight.numel() // x.shape[-1])
+        )
         return x
 
     thresholds = read_thresholds(model.config).items()
-    hooks = [model.get_submodule(name).register_forward_pre_hook(partial(cut, size)) for name, size in thresholds]
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(partial(cut, size))
+        for name, size in thresholds
+    ]
     logits = plain_logits(model, ids, mask, prompt)
     for hook in hooks:
         hook.remove()

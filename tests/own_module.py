@@ -30,8 +30,19 @@ def fit(folder, batch_size=8, **options):
     module = Regressor()
     control = SparsityControl(SparsitySettings(coefficient=COEFFICIENT, path="sparse"))
     callbacks = [LossLogger(), SparsityLogger(), ThroughputLogger(peak_flops=1e9), control]
-    usual = {"logger": False, "log_every_n_steps": 1, "enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, callbacks=callbacks, **usual | options)
+    usual = {
+        "logger": False,
+        "log_every_n_steps": 1,
+        "enable_progress_bar": False,
+        "enable_checkpointing": False,
+    }
+    trainer = Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        default_root_dir=folder,
+        callbacks=callbacks,
+        **usual | options,
+    )
     sampler = range(trainer.global_rank, len(module.data), trainer.world_size)
     trainer.fit(module, DataLoader(module.data, batch_size, sampler=sampler))
     return module

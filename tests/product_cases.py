@@ -10,7 +10,10 @@ def gram_error(found, x):
     exact = x.double().mT @ x.double()
     scale = exact.diagonal(dim1=-1, dim2=-2).sqrt()
     return (
-        ((found - exact).abs() / scale[..., None] / scale[..., None, :].clamp(min=1e-300)).nan_to_num(0.0).max().item()
+        ((found - exact).abs() / scale[..., None] / scale[..., None, :].clamp(min=1e-300))
+        .nan_to_num(0.0)
+        .max()
+        .item()
     )
 
 
@@ -36,6 +39,19 @@ def error_ratio(found, stock, a, b, dim):
 
 
 def measured(shape, speedup, path="strassen", **changes):
-    values = {"op": "matmul", "device": "CPU", "dtype": "fp32", "layout": "nt", "density": 1.0, "stock_ms": 10.0}
-    values |= {"noise": 0.005, "error": 2e-7, "stock_error": 1e-7, "accurate": True, "libraries": libraries()}
+    values = {
+        "op": "matmul",
+        "device": "CPU",
+        "dtype": "fp32",
+        "layout": "nt",
+        "density": 1.0,
+        "stock_ms": 10.0,
+    }
+    values |= {
+        "noise": 0.005,
+        "error": 2e-7,
+        "stock_error": 1e-7,
+        "accurate": True,
+        "libraries": libraries(),
+    }
     return Record(**values | {"shape": shape, "speedup": speedup, "path": path} | changes)

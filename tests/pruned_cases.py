@@ -17,7 +17,9 @@ PATTERNS = {
     "skewed rows": lambda rows, columns: _where(torch.rand(rows, 1) ** 2 * 1.5, rows, columns),
     "skewed columns": lambda rows, columns: _where(torch.rand(columns) ** 2 * 1.5, rows, columns),
     "whole groups": lambda rows, columns: _where(0.5, rows, columns)[:, torch.arange(columns) // 4],
-    "far apart": lambda rows, columns: _where(torch.arange(rows)[:, None] % 8 % 7 == 0, rows, columns),
+    "far apart": lambda rows, columns: _where(
+        torch.arange(rows)[:, None] % 8 % 7 == 0, rows, columns
+    ),
 }
 
 
@@ -30,5 +32,11 @@ def assert_product(found, x, weight, bias=None):
     """Every number is the exact one rounded once, up to what sums in fp32 can lose."""
     assert (found.shape, found.dtype) == ((*x.shape[:-1], len(weight)), x.dtype)
     wide = [None if tensor is None else tensor.double() for tensor in (x, weight, bias)]
-    exact, magnitude = F.linear(*wide), F.linear(*(None if tensor is None else tensor.abs() for tensor in wide))
-    assert ((found - exact).abs() <= exact.abs() * torch.finfo(x.dtype).eps / 2 + magnitude * 2e-6 + 1e-7).all()
+    exact, magnitude = (
+        F.linear(*wide),
+        F.linear(*(None if tensor is None else tensor.abs() for tensor in wide)),
+    )
+    assert (
+        (found - exact).abs()
+        <= exact.abs() * torch.finfo(x.dtype).eps / 2 + magnitude * 2e-6 + 1e-7
+    ).all()

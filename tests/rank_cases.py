@@ -9,14 +9,14 @@ import own_module
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from runs import smoke
+from training_cases import smoke
 
-from sparsetrain.common.ranks import ALONE, _hosts
+from sparsetrain.common.ranks import SINGLE_PROCESS, _hosts
 from sparsetrain.nn import controller
 from sparsetrain.training import module
+from sparsetrain.training.distributed.strategies import _Started
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.strategies import _Started
-from sparsetrain.training.zero_start import import_deepspeed
+from sparsetrain.training.zero.setup import import_deepspeed
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3"]
 SHORT = "data.seq_len=16"
@@ -26,13 +26,19 @@ def under(strategy, folder, **zero):
     """Overrides under which even these tiny weights are really sharded, and gradients fill many buckets."""
     if strategy == "ddp":
         return ["train.strategy=ddp"]
-    small = {"reduce_bucket_size": 20000, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    small = {
+        "reduce_bucket_size": 20000,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+    }
     file = folder / f"{strategy}.json"
-    file.write_text(json.dumps({"zero_optimization": small | {"stage3_prefetch_bucket_size": 0} | zero}))
+    file.write_text(
+        json.dumps({"zero_optimization": small | {"stage3_prefetch_bucket_size": 0} | zero})
+    )
     return [f"train.strategy={strategy}", f"train.deepspeed={file}"]
 
 
-def twisted(folder, *overrides, twists=(), ranks=ALONE):
+def twisted(folder, *overrides, twists=(), ranks=SINGLE_PROCESS):
     """Returns the metrics, and what the twists noted."""
     notes = []
     with pytest.MonkeyPatch.context() as patch:
@@ -44,20 +50,26 @@ def twisted(folder, *overrides, twists=(), ranks=ALONE):
 def before_each_batch(patch, action):
     start = LanguageModel.on_train_batch_start
     patch.setattr(
-        LanguageModel, "on_train_batch_start", lambda self, *rest: (action(self, rest[0]), start(self, *rest))[1]
+        LanguageModel,
+        "on_train_batch_start",
+        lambda self, *rest: (action(self, rest[0]), start(self, *rest))[1],
     )
 
 
 def plain_sgd(patch, ranks, notes):
     patch.setattr(
-        module, "build_optimizer", lambda model, settings, _: torch.optim.SGD(model.parameters(), settings.lr)
+        module,
+        "build_optimizer",
+        lambda model, settings, _: torch.optim.SGD(model.parameters(), settings.lr),
     )
 
 
 def sparse_wins(patch, ranks, notes):
     """The controller moves every block after the second step."""
     for cost in ("sparse_cost", "launch_cost"):
-        patch.setattr(controller, cost, lambda first, *_: torch.zeros(len(first), device=first.device))
+        patch.setattr(
+            controller, cost, lambda first, *_: torch.zeros(len(first), device=first.device)
+        )
 
 
 def ranks_disagree(patch, ranks, notes):
@@ -69,7 +81,9 @@ def ranks_disagree(patch, ranks, notes):
 
 
 def note_sequences(patch, ranks, notes):
-    before_each_batch(patch, lambda self, batch: notes.extend(map(tuple, batch["input_ids"].tolist())))
+    before_each_batch(
+        patch, lambda self, batch: notes.extend(map(tuple, batch["input_ids"].tolist()))
+    )
 
 
 def note_dtypes(patch, ranks, notes):
@@ -84,7 +98,9 @@ def note_weights_alive(patch, ranks, notes):
     storages, forward = [], LanguageModel.forward
 
     def remember(layer, *_):
-        storages.extend(weakref.ref(p.untyped_storage()) for p in layer.parameters() if p.dim() == 2)
+        storages.extend(
+            weakref.ref(p.untyped_storage()) for p in layer.parameters() if p.dim() == 2
+        )
 
     def watched(self, batch):
         hooks = [layer.register_forward_pre_hook(remember) for layer in self.model.model.layers]
@@ -126,11 +142,15 @@ def disk_full_on(rank, patch, ranks, notes):
 
 
 def kernels_only(patch, ranks, notes):
-    from sparsetrain.ops.ffn import hopper_passes, torch_passes, triton_passes
+    from sparsetrain.ops.ffn.backends import hopper, reference, triton
 
-    patch.setattr(torch_passes, "forward", lambda *_: pytest.fail("fell back to plain torch"))
-    for passes in (hopper_passes, triton_passes):
-        patch.setattr(passes, "backward", lambda x, *rest, to=passes.backward: notes.append(x.dtype) or to(x, *rest))
+    patch.setattr(reference, "forward", lambda *_: pytest.fail("fell back to plain torch"))
+    for passes in (hopper, triton):
+        patch.setattr(
+            passes,
+            "backward",
+            lambda x, *rest, to=passes.backward: notes.append(x.dtype) or to(x, *rest),
+        )
 
 
 def one_each(folders, overrides, ranks):
@@ -147,10 +167,20 @@ def own_module_under_zero(folder, stage, ranks):
             DDPStrategy.setup_environment(self)
 
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-    config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True, "train_micro_batch_size_per_gpu": 4}
-    where = {"num_nodes": ranks.size, "plugins": [_Started(ranks)], "use_distributed_sampler": False}
+    config = {
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "train_micro_batch_size_per_gpu": 4,
+    }
+    where = {
+        "num_nodes": ranks.size,
+        "plugins": [_Started(ranks)],
+        "use_distributed_sampler": False,
+    }
     trained = own_module.fit(folder, batch_size=4, strategy=OnCpu(config=config), **where)
-    return {name: deepspeed.utils.safe_get_full_fp32_param(p) for name, p in trained.named_parameters()}
+    return {
+        name: deepspeed.utils.safe_get_full_fp32_param(p) for name, p in trained.named_parameters()
+    }
 
 
 def count_graphs(folder, *overrides, ranks):

@@ -16,7 +16,7 @@ SECONDS = 240  # after which a case counts as deadlocked
 def _serve(ranks, device, pipe):
     os.environ.update(RANK=str(ranks.rank), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    with ranks.meet(torch.device(device)):
+    with ranks.process_group(torch.device(device)):
         while True:
             case, arguments, keywords = pipe.recv()
             gc.collect()
@@ -34,7 +34,10 @@ class RankGroup:
         self._size, self._folders, self._device, self._workers = size, folders, device, []
 
     def _start(self):
-        context, meeting = multiprocessing.get_context("spawn"), f"file://{self._folders.mktemp('ranks')}/meeting"
+        context, meeting = (
+            multiprocessing.get_context("spawn"),
+            f"file://{self._folders.mktemp('ranks')}/meeting",
+        )
         for rank in range(self._size):
             ours, theirs = context.Pipe()
             ranks = Ranks(rank, self._size, rank, self._size, meeting)

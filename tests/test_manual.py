@@ -9,7 +9,9 @@ import pytest
 import sparsetrain
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 
 
 def anchors(text):
@@ -17,7 +19,9 @@ def anchors(text):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["sparsetrain", *(f"sparsetrain.{part}" for part in sparsetrain._PUBLIC_SUBPACKAGES)])
+@pytest.mark.parametrize(
+    "name", ["sparsetrain", *(f"sparsetrain.{part}" for part in sparsetrain._PUBLIC_SUBPACKAGES)]
+)
 def test_public_names_are_listed_and_described(name):
     module = importlib.import_module(name)
     (row,) = re.findall(rf"^\| `{name}` \| (.*) \|$", PAGES[ROOT / "docs/python.md"], re.MULTILINE)
@@ -36,4 +40,8 @@ def test_links_lead_somewhere_and_the_readme_to_every_page():
             if not target.exists() or (anchor and anchor not in anchors(PAGES[target])):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert not broken
-    assert not [page.name for page in list(PAGES)[1:] if f"(docs/{page.name})" not in PAGES[ROOT / "README.md"]]
+    assert not [
+        page.name
+        for page in list(PAGES)[1:]
+        if f"(docs/{page.name})" not in PAGES[ROOT / "README.md"]
+    ]

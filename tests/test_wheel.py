@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from runs import column, rows
+from training_cases import column, rows
 
 ROOT = Path(__file__).parents[1]
 TRAIN = "train smoke data.path=text.txt run.dir=runs/first train.accelerator=cpu"
@@ -46,8 +46,16 @@ print(json.dumps([printed, files]))
 
 def files_in(folder):
     """Through the links to callbacks/, configs/ and csrc/."""
-    found = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
-    return {path.relative_to(folder) for path in found if path.suffix != ".pyc" and not path.name.startswith(".")}
+    found = (
+        Path(parent, name)
+        for parent, _, names in os.walk(folder, followlinks=True)
+        for name in names
+    )
+    return {
+        path.relative_to(folder)
+        for path in found
+        if path.suffix != ".pyc" and not path.name.startswith(".")
+    }
 
 
 def pip(command, *arguments):
@@ -59,7 +67,9 @@ def install(folder):
     """Built from a copy, since setuptools leaves files in its source, and packs those of an earlier build."""
     source = folder / "source"
     for name in ("sparsetrain", "callbacks", "configs", "csrc", "tests", "docs"):
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     pip("wheel", "--no-build-isolation", "--wheel-dir", folder, source)
@@ -84,11 +94,16 @@ def interrupt(program, run, **where):
 
 def test_the_whole_chain_runs_from_the_wheel(tmp_path):
     site, home = install(tmp_path), tmp_path / "home"
-    assert {path.name for path in site.iterdir() if not path.match("sparsetrain-*.dist-info")} == {"bin", "sparsetrain"}
+    assert {path.name for path in site.iterdir() if not path.match("sparsetrain-*.dist-info")} == {
+        "bin",
+        "sparsetrain",
+    }
     assert [path.name for path in (site / "bin").iterdir()] == ["sparsetrain"]
     shipped = files_in(site / "sparsetrain")
     assert shipped == files_in(ROOT / "sparsetrain")
-    assert {*map(Path, ("configs/smoke.yaml", "callbacks/loss.py", "atlas/h100.json", "csrc/spmm.cu"))} <= shipped
+    assert {
+        *map(Path, ("configs/smoke.yaml", "callbacks/loss.py", "atlas/h100.json", "csrc/spmm.cu"))
+    } <= shipped
 
     home.mkdir()
     (home / "text.txt").write_bytes(Path(os.__file__).read_bytes())
@@ -99,7 +114,9 @@ def test_the_whole_chain_runs_from_the_wheel(tmp_path):
     assert f"Saved step {stopped} and stopped. Repeat the command" in told
 
     chain = CHAIN | {"resume": f"{TRAIN} train.steps={stopped + 3}"}
-    done = subprocess.run([sys.executable, "-c", IN_ONE_PROCESS, json.dumps(chain)], capture_output=True, **where)
+    done = subprocess.run(
+        [sys.executable, "-c", IN_ONE_PROCESS, json.dumps(chain)], capture_output=True, **where
+    )
     assert done.returncode == 0, done.stderr
     printed, modules = json.loads(done.stdout)
     assert {Path(file).is_relative_to(site) for file in modules} == {True}

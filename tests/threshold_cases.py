@@ -13,7 +13,9 @@ class ByTheBook:
 
     def __init__(self, model, thresholds=None):
         self.zeros, self.inputs, self.outputs = Counter(), Counter(), {}
-        for name, threshold in (read_thresholds(model.config) if thresholds is None else thresholds).items():
+        for name, threshold in (
+            read_thresholds(model.config) if thresholds is None else thresholds
+        ).items():
 
             def cut(layer, args, name=name, threshold=threshold):
                 small = args[0].double().abs() <= threshold
@@ -28,7 +30,9 @@ class ByTheBook:
         return {name: self.zeros[name] / count for name, count in self.inputs.items()}
 
     def sparsity(self):
-        skipped, held = (sum(x[name] * self.outputs[name] for name in x) for x in (self.zeros, self.inputs))
+        skipped, held = (
+            sum(x[name] * self.outputs[name] for name in x) for x in (self.zeros, self.inputs)
+        )
         return skipped / held
 
 

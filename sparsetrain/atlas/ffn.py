@@ -30,9 +30,15 @@ class CostModel(NamedTuple):
     """The work that the dense path does while the host issues the sparse path's extra launches."""
 
 
-_HOPPER = CostModel("hopper", gate=0.13, fixed=5.8e9, union=0.68, density=6.1, entries=0.0, launches=4e10)
-_TRITON = CostModel("sparse", gate=0.206, fixed=6.4e9, union=0.495, density=12.9, entries=2500.0, launches=5.7e10)
-_CPU = CostModel("sparse", gate=0.25, fixed=3e7, union=0.0, density=10.0, entries=900.0, launches=0.0)
+_HOPPER = CostModel(
+    "hopper", gate=0.13, fixed=5.8e9, union=0.68, density=6.1, entries=0.0, launches=4e10
+)
+_TRITON = CostModel(
+    "sparse", gate=0.206, fixed=6.4e9, union=0.495, density=12.9, entries=2500.0, launches=5.7e10
+)
+_CPU = CostModel(
+    "sparse", gate=0.25, fixed=3e7, union=0.0, density=10.0, entries=900.0, launches=0.0
+)
 
 
 def cost_model(device: torch.device, hopper: bool) -> CostModel:
@@ -53,7 +59,9 @@ def sparse_cost(
     return _weight(gated) * (model.gate + model.fixed / (tokens * hidden * neurons)) + skipping
 
 
-def launch_cost(neurons: Tensor, hidden: Tensor, tokens: Tensor, gated: Tensor, model: CostModel) -> Tensor:
+def launch_cost(
+    neurons: Tensor, hidden: Tensor, tokens: Tensor, gated: Tensor, model: CostModel
+) -> Tensor:
     """The least that the host allows. A probe hides launches, so it cannot correct this."""
     return _weight(gated) * model.launches / (tokens * hidden * neurons)
 

@@ -37,7 +37,11 @@ def estimated_us(form: str, use: Use) -> float:
         return _FIXED_US[form] + reading * tokens * passing * column
     if form == THREE_LAYER:
         one_pass = max(0.62, 0.6 + 2 * (density - 0.47)) + 0.38 * min(tokens / _SPMM_TOKENS, 1) ** 2
-        return masking + _FIXED_US[form] + reading * min(one_pass * math.ceil(tokens / _SPMM_TOKENS), 2.7)
+        return (
+            masking
+            + _FIXED_US[form]
+            + reading * min(one_pass * math.ceil(tokens / _SPMM_TOKENS), 2.7)
+        )
     expanding = _FIXED_US[DENSE] + reading * (1.2 + 1.2 * density) if form == RLC_CSC else 0.0
     return masking + expanding + _FIXED_US[DENSE] + reading
 

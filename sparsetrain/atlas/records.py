@@ -57,7 +57,15 @@ class Record:
 
     @property
     def place(self) -> tuple[Any, ...]:
-        return self.op, self.device, self.dtype, self.layout, self.shape, round(self.density, 4), self.path
+        return (
+            self.op,
+            self.device,
+            self.dtype,
+            self.layout,
+            self.shape,
+            round(self.density, 4),
+            self.path,
+        )
 
 
 @functools.cache
@@ -66,12 +74,16 @@ def libraries() -> str:
         triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         triton = "none"
-    torch_version, triton = (".".join(version.split(".")[:2]) for version in (torch.__version__, triton))
+    torch_version, triton = (
+        ".".join(version.split(".")[:2]) for version in (torch.__version__, triton)
+    )
     return f"torch {torch_version}, CUDA {torch.version.cuda or 'none'}, Triton {triton}"
 
 
 def own_file() -> Path:
-    default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "sparsetrain" / "atlas.json"
+    default = (
+        Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "sparsetrain" / "atlas.json"
+    )
     return user_path(os.environ.get("SPARSETRAIN_ATLAS") or default)
 
 
@@ -126,7 +138,9 @@ def _own_records() -> list[Record]:
             if isinstance(error, NewerFormatError) or _is_someone_elses(path):
                 raise
             aside = path.replace(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:8]}"))
-            log.warning("%s It was moved to %s. `sparsetrain probe` makes a new atlas.", error, aside)
+            log.warning(
+                "%s It was moved to %s. `sparsetrain probe` makes a new atlas.", error, aside
+            )
             return []
 
 
@@ -147,6 +161,10 @@ def store(new: Iterable[Record]) -> None:
     path, checked = own_file(), [_record(dataclasses.asdict(record)) for record in new]
     path.parent.mkdir(parents=True, exist_ok=True)
     with _lock(path):
-        latest = {(record.place, record.libraries): record for record in [*_own_records(), *checked]}
+        latest = {
+            (record.place, record.libraries): record for record in [*_own_records(), *checked]
+        }
         lines = ",\n".join(json.dumps(dataclasses.asdict(record)) for record in latest.values())
-        write_text(path, f'{json.dumps(stamp(_FORMAT, _VERSION))[:-1]}, "records": [\n{lines}\n]}}\n')
+        write_text(
+            path, f'{json.dumps(stamp(_FORMAT, _VERSION))[:-1]}, "records": [\n{lines}\n]}}\n'
+        )

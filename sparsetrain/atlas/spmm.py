@@ -22,13 +22,26 @@ def most_sparse_tokens(device: torch.device, outputs: int, inputs: int) -> int:
     def distance(record: Record) -> float:
         return abs(math.log(record.shape[1] * record.shape[2] / max(outputs * inputs, 1)))
 
-    here = (record for record in stored.records() if (record.op, record.device) == ("spmm", device_name(device)))
-    if not (known := [record for record in here if record.accurate and distance(record) <= math.log(_REACH)]):
+    here = (
+        record
+        for record in stored.records()
+        if (record.op, record.device) == ("spmm", device_name(device))
+    )
+    if not (
+        known := [
+            record for record in here if record.accurate and distance(record) <= math.log(_REACH)
+        ]
+    ):
         return _MOST_SPARSE_TOKENS
     nearest = min(known, key=distance).shape[1:]
-    sparse, expand = ({r.shape[0]: r for r in known if (r.path, r.shape[1:]) == (path, nearest)} for path in PATHS)
+    sparse, expand = (
+        {r.shape[0]: r for r in known if (r.path, r.shape[1:]) == (path, nearest)} for path in PATHS
+    )
     both = ((tokens, sparse[tokens], expand[tokens]) for tokens in sparse.keys() & expand.keys())
-    won = {tokens: ours.speedup * (1 + ours.noise) >= other.speedup * (1 - other.noise) for tokens, ours, other in both}
+    won = {
+        tokens: ours.speedup * (1 + ours.noise) >= other.speedup * (1 - other.noise)
+        for tokens, ours, other in both
+    }
     last_win = max((tokens for tokens in won if won[tokens]), default=0)
     first_loss = min((tokens for tokens in won if tokens > last_win), default=2**62)
     return min(max(_MOST_SPARSE_TOKENS, last_win), first_loss - 1)

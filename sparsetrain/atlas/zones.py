@@ -44,7 +44,9 @@ def _padding(op: str, shape: Sequence[int], levels: int) -> float:
 
 def _sure_speedup(records: list[Record], shape: tuple[int, ...]) -> tuple[float, Record | None]:
     """The least that one Strassen path can be counted on for. Its gain grows with size, so zones reach upward."""
-    below = _nearest((r for r in records if all(a <= b for a, b in zip(r.shape, shape, strict=True))), shape)
+    below = _nearest(
+        (r for r in records if all(a <= b for a, b in zip(r.shape, shape, strict=True))), shape
+    )
     witnesses = [record for record in (below, _nearest(records, shape)) if record]
     if below is None or not all(record.accurate for record in witnesses):
         return 0.0, None
@@ -62,18 +64,28 @@ def _suggest_probe(libraries: str) -> None:
     )
 
 
-def best_path(op: str, device: str, dtype: str, layout: str, shape: tuple[int, ...], libraries: str) -> str:
+def best_path(
+    op: str, device: str, dtype: str, layout: str, shape: tuple[int, ...], libraries: str
+) -> str:
     """`stock`, `triangle` or one of `LEVELS`."""
-    known = [r for r in stored.records() if (r.op, r.device, r.dtype, r.layout) == (op, device, dtype, layout)]
+    known = [
+        r
+        for r in stored.records()
+        if (r.op, r.device, r.dtype, r.layout) == (op, device, dtype, layout)
+    ]
     path, to_beat = "stock", 1.0
     if op == "gram":
         # The stock path has to mirror its product too, so it is slower than the bare one that speed-ups refer to.
-        triangle, stock = (_nearest((r for r in known if r.path == name), shape) for name in ("triangle", "stock"))
+        triangle, stock = (
+            _nearest((r for r in known if r.path == name), shape) for name in ("triangle", "stock")
+        )
         path, to_beat = "triangle", triangle.speedup * (1 + triangle.noise) if triangle else 2.0
         if stock and stock.speedup * (1 - stock.noise) > to_beat:
             path, to_beat = "stock", stock.speedup
     for candidate in LEVELS:
-        speedup, record = _sure_speedup([record for record in known if record.path == candidate], shape)
+        speedup, record = _sure_speedup(
+            [record for record in known if record.path == candidate], shape
+        )
         if record and speedup > to_beat * (1 + _MARGIN):
             if record.libraries == libraries:
                 path, to_beat = candidate, speedup
@@ -84,13 +96,19 @@ def best_path(op: str, device: str, dtype: str, layout: str, shape: tuple[int, .
 
 @functools.lru_cache(maxsize=4096)
 def choose(op: str, device: torch.device, dtype: str, layout: str, shape: tuple[int, ...]) -> str:
-    return best_path(op, device_name(device), dtype, layout, shape, stored.libraries()) if all(shape) else "stock"
+    return (
+        best_path(op, device_name(device), dtype, layout, shape, stored.libraries())
+        if all(shape)
+        else "stock"
+    )
 
 
 @functools.cache
 def _smallest_win() -> float:
     """The fewest numbers in the smallest of a product's three matrices, wherever Strassen has won."""
-    shapes = [r.shape for r in stored.records() if r.op == "matmul" and r.accurate and r.speedup > 1]
+    shapes = [
+        r.shape for r in stored.records() if r.op == "matmul" and r.accurate and r.speedup > 1
+    ]
     return min((math.prod(shape) / max(shape) for shape in shapes), default=math.inf)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sparsetrain.common.console import announce_loading, silence_console
 from sparsetrain.common.files import user_path
-from sparsetrain.common.messages import announce_loading, fall_silent
 from sparsetrain.common.run_files import is_trained_model
 
 _QUANTIZED_COLUMNS = {
@@ -35,11 +35,11 @@ def open_source(source: str) -> tuple[dict[str, Any], bool]:
     """The arguments that name a model, and whether this rank is the one that speaks."""
     from sparsetrain.common.ranks import launched_ranks
 
-    if not (first := launched_ranks().first):
-        fall_silent()
+    if not (first := launched_ranks().is_rank_zero):
+        silence_console()
     if not is_trained_model(user_path(source)):
         return {"model": source}, first
-    from sparsetrain.training.opening import open_model, open_tokenizer
+    from sparsetrain.runs.opening import open_model, open_tokenizer
 
     model = open_model(source)
     model.name_or_path = source
@@ -62,20 +62,29 @@ def _log_to_wandb(run: Any, values: dict[str, Any]) -> None:
 
 
 def print_quantized(layers: list[dict[str, Any]]) -> None:
-    from sparsetrain.bench.report import print_table
+    from sparsetrain.common.console import print_table
 
-    rows = [row | {"damping": "rounded" if row["damping"] is None else f"{row['damping']:g}"} for row in layers]
+    rows = [
+        row | {"damping": "rounded" if row["damping"] is None else f"{row['damping']:g}"}
+        for row in layers
+    ]
     print_table(_QUANTIZED_COLUMNS, rows)
 
 
 def print_sparse(layers: list[dict[str, Any]]) -> None:
-    from sparsetrain.bench.report import print_table
+    from sparsetrain.common.console import print_table
 
-    filled = {key: column for key, column in _SPARSE_COLUMNS.items() if any(row.get(key) is not None for row in layers)}
+    filled = {
+        key: column
+        for key, column in _SPARSE_COLUMNS.items()
+        if any(row.get(key) is not None for row in layers)
+    }
     print_table(filled, layers)
 
 
-def rewrite(name: str, options: dict[str, Any], print_layers: Callable[[list[dict[str, Any]]], None]) -> None:
+def rewrite(
+    name: str, options: dict[str, Any], print_layers: Callable[[list[dict[str, Any]]], None]
+) -> None:
     """Call the function of `compress` with that name. It takes the command's options, but for those removed here."""
     keywords = dict(options)
     source, field, wandb, project, as_json = map(
@@ -86,9 +95,17 @@ def rewrite(name: str, options: dict[str, Any], print_layers: Callable[[list[dic
         from sparsetrain import compress
         from sparsetrain.data.stream import Text
 
-        keywords |= {key: Text(options[key], field) for key in ("data", "eval_data") if options[key] is not None}
+        keywords |= {
+            key: Text(options[key], field)
+            for key in ("data", "eval_data")
+            if options[key] is not None
+        }
         model, first = open_source(source)
-        run = _start_wandb(project, user_path(options["out"]).resolve(), options) if wandb and first else None
+        run = (
+            _start_wandb(project, user_path(options["out"]).resolve(), options)
+            if wandb and first
+            else None
+        )
         report = getattr(compress, name)(**model, **keywords | {"skip": options["skip"] or ()})
     if not first:
         return

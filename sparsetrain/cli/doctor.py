@@ -10,7 +10,10 @@ from sparsetrain.common.errors import UserError
 
 _MOST_JOBS = 8
 
-Jobs = Annotated[int | None, typer.Option(min=1, help=f"Checks at a time. [default: one a core, up to {_MOST_JOBS}]")]
+Jobs = Annotated[
+    int | None,
+    typer.Option(min=1, help=f"Checks at a time. [default: one a core, up to {_MOST_JOBS}]"),
+]
 
 
 def doctor(
@@ -23,10 +26,14 @@ def doctor(
     dtype = given_dtype(dtype) or "bf16"
     if dtype not in ("bf16", "fp16"):
         raise UserError(f"--dtype must be bf16 or fp16, not {dtype!r}.")
-    from sparsetrain.bench.doctor import examine, machine
-    from sparsetrain.common.placement import choose_device, choose_dtype
+    from sparsetrain.common.devices import choose_device, choose_dtype
+    from sparsetrain.doctor import examine, machine
 
     place = choose_device(device)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     facts = machine.describe(place)
-    examine.show(facts, examine.examine(place, choose_dtype(dtype, place), jobs or min(cores, _MOST_JOBS)), as_json)
+    examine.show(
+        facts,
+        examine.examine(place, choose_dtype(dtype, place), jobs or min(cores, _MOST_JOBS)),
+        as_json,
+    )

@@ -9,27 +9,35 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.options import Data, Device, Model, Precision, SeqLen, TextField
-from sparsetrain.common.messages import announce_loading
+from sparsetrain.common.console import announce_loading
 
 
 def evaluate(
     source: Model,
     data: Data,
     seq_len: SeqLen = None,
-    samples: Annotated[int | None, typer.Option(min=1, help="Score only this many sequences, from the start.")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="[default: up to 4096 tokens' worth]")] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="Score only this many sequences, from the start.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="[default: up to 4096 tokens' worth]")
+    ] = None,
     text_field: TextField = "text",
     device: Device = "auto",
     dtype: Precision = "auto",
-    thresholds: Annotated[bool, typer.Option(help="Apply the model's activation thresholds, if it has any.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a sentence.")] = False,
+    thresholds: Annotated[
+        bool, typer.Option(help="Apply the model's activation thresholds, if it has any.")
+    ] = True,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON in place of a sentence.")
+    ] = False,
 ) -> None:
     """Measure a causal language model's perplexity on a text."""
     announce_loading()
-    from sparsetrain.common.placement import choose_device, choose_dtype
+    from sparsetrain.common.devices import choose_device, choose_dtype
     from sparsetrain.data.stream import Text
     from sparsetrain.inference import evaluate as evaluation
-    from sparsetrain.training.opening import open_model, open_tokenizer
+    from sparsetrain.runs.opening import open_model, open_tokenizer
 
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
@@ -37,7 +45,18 @@ def evaluate(
         text = Text(data, text_field)
         tokenizer, model = open_tokenizer(source), open_model(source, place, precision)
         result = evaluation.evaluate(
-            model, tokenizer, text, seq_len=seq_len, samples=samples, batch_size=batch_size, thresholds=thresholds
+            model,
+            tokenizer,
+            text,
+            seq_len=seq_len,
+            samples=samples,
+            batch_size=batch_size,
+            thresholds=thresholds,
         )
-    facts = {"model": source, "data": data, "device": str(place), "dtype": str(precision).removeprefix("torch.")}
+    facts = {
+        "model": source,
+        "data": data,
+        "device": str(place),
+        "dtype": str(precision).removeprefix("torch."),
+    }
     print(json.dumps(dataclasses.asdict(result) | facts, indent=2) if as_json else result)

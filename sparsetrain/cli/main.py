@@ -6,10 +6,21 @@ from typing import Annotated
 import typer
 
 from sparsetrain import __version__
-from sparsetrain.cli import atlas, bench, compress, doctor, evaluate, export, generate, report, simulate, train
+from sparsetrain.cli import (
+    atlas,
+    bench,
+    compress,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    report,
+    simulate,
+    train,
+)
 from sparsetrain.cli.options import warn_of_repeated_text
+from sparsetrain.common.console import print_always, route_messages
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.messages import print_always, route_messages
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -35,7 +46,9 @@ app.command()(simulate.simulate)
 app.add_typer(bench.app, name="bench")
 
 for _command in (*app.registered_commands, *bench.app.registered_commands):
-    _command.short_help = (_command.callback.__doc__ or "").partition("\n")[0]  # or the list cuts it short
+    _command.short_help = (_command.callback.__doc__ or "").partition("\n")[
+        0
+    ]  # or the list cuts it short
 
 
 def _print_version(asked: bool) -> None:
@@ -46,7 +59,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
 ) -> None:
     """Train sparse LLMs faster than dense ones, exactly."""
 

@@ -4,25 +4,31 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sparsetrain.common.messages import announce_loading
+from sparsetrain.common.console import announce_loading
 
 if TYPE_CHECKING:
-    from sparsetrain.training.schema import Config
+    from sparsetrain.config.schema import Config
 
 TAKES_KEYS = {"ignore_unknown_options": True}  # so that a flag can be answered with its key
 
 ConfigName = Annotated[
     str,
-    typer.Argument(metavar="CONFIG", help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b or 2b."),
+    typer.Argument(
+        metavar="CONFIG", help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b or 2b."
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.path=books/ train.steps=500.", show_default=False),
+    typer.Argument(
+        metavar="[KEY=VALUE]...",
+        help="Such as data.path=books/ train.steps=500.",
+        show_default=False,
+    ),
 ]
 
 
 def _load(config: str, overrides: list[str]) -> "Config":
-    from sparsetrain.training.config import load_config, refuse_flags
+    from sparsetrain.config.load import load_config, refuse_flags
 
     refuse_flags([config, *overrides])
     loaded = load_config(config, overrides)
@@ -33,7 +39,9 @@ def _load(config: str, overrides: list[str]) -> "Config":
 def train(
     config: ConfigName,
     overrides: Overrides = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the config and a memory estimate.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the config and a memory estimate.")
+    ] = False,
 ) -> None:
     """Train a model, or continue the one in run.dir."""
     loaded = _load(config, overrides or [])
@@ -42,7 +50,7 @@ def train(
 
         print(describe(loaded))
         return
-    from sparsetrain.training.launch import launch
+    from sparsetrain.training.distributed.launch import launch
 
     if summary := launch(loaded):
         print(summary)

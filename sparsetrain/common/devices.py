@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import importlib.util
+import re
 from collections.abc import Iterator
 
 import torch
 
-from sparsetrain.common.errors import UserError
+from sparsetrain.common.dtype_names import short_dtype
+from sparsetrain.common.errors import UserError, suggest
 
 
 @functools.cache
@@ -16,7 +18,7 @@ def device_name(device: torch.device) -> str:
 
 
 @functools.cache
-def obstacle(device: torch.device) -> str | None:
+def triton_unsupported_reason(device: torch.device) -> str | None:
     """Say why Triton kernels cannot run, or return None if they can."""
     if device.type != "cuda" or torch.version.hip:
         return "the kernels need an NVIDIA GPU"
@@ -27,9 +29,9 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
-def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """The same for those that take only 16-bit numbers."""
-    if (why := obstacle(device)) or dtype in (torch.bfloat16, torch.float16):
+    if (why := triton_unsupported_reason(device)) or dtype in (torch.bfloat16, torch.float16):
         return why
     return f"the kernels take only bfloat16 or float16, not {str(dtype).removeprefix('torch.')}"
 
@@ -51,7 +53,43 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
+def device_guard(device: torch.device) -> Iterator[None]:
     """Launch there, and in the very types given."""
-    with torch.cuda.device(device if device.type == "cuda" else -1), torch.autocast(device.type, enabled=False):
+    with (
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.autocast(device.type, enabled=False),
+    ):
         yield
+
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    found = re.fullmatch(r"auto|gpu|cuda(?::(\d+))?", name)
+    if not found:
+        raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    index = int(found[1] or 0)
+    if index >= gpus:
+        raise UserError(f"--device is {name}, but torch finds {gpus} CUDA device(s).")
+    return torch.device("cuda", index)
+
+
+def use_device(name: str) -> torch.device:
+    """Also make it the current one, for a command whose timers and streams follow that."""
+    if (device := choose_device(name)).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` never means fp16, in which models trained in bf16 can overflow."""
+    if name == "auto":
+        name = "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+    name = short_dtype(name)
+    if name not in _DTYPES:
+        raise UserError(f"There is no --dtype {name}. {suggest(name, ['auto', *_DTYPES])}")
+    return _DTYPES[name]

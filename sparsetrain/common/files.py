@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sparsetrain.common.errors import UserError
 
@@ -30,7 +30,9 @@ def require_writable(folder: Path, out: str | Path) -> None:
     if not nearest.is_dir():
         raise UserError(f"Cannot create files in {out}: {nearest} is a file.")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise UserError(f"Cannot create files in {out}: {nearest} is not a folder that you may write to.")
+        raise UserError(
+            f"Cannot create files in {out}: {nearest} is not a folder that you may write to."
+        )
 
 
 def _remove(path: Path) -> None:
@@ -78,3 +80,20 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_picture_path(path: Path, option: str) -> None:
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        raise UserError(f"{option} takes a file that ends in {', '.join(_SUFFIXES)}, not {path}.")
+    require_writable(path.parent, path.parent)
+
+
+def write_picture(figure: "Figure", path: Path) -> None:
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)

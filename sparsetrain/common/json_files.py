@@ -30,7 +30,9 @@ def _check_depth(tree: Any) -> None:
     for _ in range(_MAX_DEPTH + 1):
         if not (nodes := [node for node in level if isinstance(node, dict | list)]):
             return
-        level = [child for node in nodes for child in (node.values() if isinstance(node, dict) else node)]
+        level = [
+            child for node in nodes for child in (node.values() if isinstance(node, dict) else node)
+        ]
     raise RecursionError
 
 
@@ -45,5 +47,7 @@ def read_json(path: Path, limit: int, make_object: Callable[[Pairs], Any] | None
     except (ValueError, TypeError) as error:
         raise BrokenJsonError(f"{path}: {error}.") from error
     except RecursionError as error:
-        raise BrokenJsonError(f"{path} nests deeper than the limit of {_MAX_DEPTH} levels.") from error
+        raise BrokenJsonError(
+            f"{path} nests deeper than the limit of {_MAX_DEPTH} levels."
+        ) from error
     return tree

@@ -29,27 +29,31 @@ class Ranks:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    meeting: str = "env://"
+    init_method: str = "env://"
     """Where the processes find each other, as torch's `init_method`."""
 
     @property
-    def first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     @contextlib.contextmanager
-    def meet(self, device: torch.device) -> Iterator[None]:
+    def process_group(self, device: torch.device) -> Iterator[None]:
         """Open torch's process group, unless it is open. After an error it stays so: closing could wait forever."""
         if dist.is_initialized():
             yield
             return
-        where: dict[str, Any] = {"init_method": self.meeting} if self.size > 1 else {"store": dist.HashStore()}
-        if self.size == 1 or self.meeting.startswith("file:"):  # all are on this node
+        where: dict[str, Any] = (
+            {"init_method": self.init_method} if self.size > 1 else {"store": dist.HashStore()}
+        )
+        if self.size == 1 or self.init_method.startswith("file:"):  # all are on this node
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if gpu := device.type == "cuda":
             torch.cuda.set_device(device)
             where["device_id"] = device
         try:
-            dist.init_process_group("nccl" if gpu else "gloo", rank=self.rank, world_size=self.size, **where)
+            dist.init_process_group(
+                "nccl" if gpu else "gloo", rank=self.rank, world_size=self.size, **where
+            )
             _hosts(dist.group.WORLD)
         except (RuntimeError, ValueError) as error:
             reason = first_line(error).rstrip(".")
@@ -69,7 +73,7 @@ class Ranks:
             dist.all_gather_object(values, value, _hosts(dist.group.WORLD))
         return values
 
-    def largest(self, value: int) -> int:
+    def all_reduce_max(self, value: int) -> int:
         """Cheap enough for every step."""
         largest = torch.tensor(value)
         if self.size > 1:
@@ -88,7 +92,7 @@ class Ranks:
             raise UserError(failure)
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
 
 
 def launched_ranks() -> Ranks:
@@ -97,4 +101,8 @@ def launched_ranks() -> Ranks:
     local_rank = int(local) if local.isdecimal() else 0
     if dist.is_initialized():
         return Ranks(dist.get_rank(), dist.get_world_size(), local_rank)
-    return Ranks(int(rank), int(size), local_rank) if rank.isdecimal() and size.isdecimal() else ALONE
+    return (
+        Ranks(int(rank), int(size), local_rank)
+        if rank.isdecimal() and size.isdecimal()
+        else SINGLE_PROCESS
+    )

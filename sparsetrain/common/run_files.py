@@ -17,7 +17,9 @@ WRITTEN_BY_US = (CONFIG, MODEL, TOKENIZER, CHECKPOINTS, METRICS, DROPPED_METRICS
 
 def belongs_to_a_run(file: Path) -> bool:
     ours = (MARKER, "wandb", *WRITTEN_BY_US)
-    return any(path.name in ours and (path.parent / MARKER).is_file() for path in (file, *file.parents))
+    return any(
+        path.name in ours and (path.parent / MARKER).is_file() for path in (file, *file.parents)
+    )
 
 
 def is_run_or_checkpoint(path: Path) -> bool:

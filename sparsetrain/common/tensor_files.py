@@ -19,7 +19,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: Any) -> None:
     copies, seen = {}, set()
     for name, tensor in tensors.items():  # the library refuses tensors that share memory
         storage = tensor.device, tensor.untyped_storage().data_ptr()
-        copies[name] = tensor.to("cpu", copy=storage in seen, memory_format=torch.contiguous_format).contiguous()
+        copies[name] = tensor.to(
+            "cpu", copy=storage in seen, memory_format=torch.contiguous_format
+        ).contiguous()
         seen.add(storage)
     with atomic(path) as temporary:
         temporary.touch()

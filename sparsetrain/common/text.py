@@ -41,18 +41,28 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with io.BufferedReader(_open_bytes(path)) as raw:
             start = raw.peek(4)
-            if suffix := next((name for mark, name in _SIGNATURES.items() if start.startswith(mark)), None):
-                raise UserError(f"{path} holds {suffix} data, which its name does not say. Unpack it, or rename it.")
-            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+            if suffix := next(
+                (name for mark, name in _SIGNATURES.items() if start.startswith(mark)), None
+            ):
+                raise UserError(
+                    f"{path} holds {suffix} data, which its name does not say. Unpack it, or rename it."
+                )
+            encoding = next(
+                (name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig"
+            )
             yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise UserError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from error
 
 
 def check_downloaded(start: str, path: Path) -> None:
     """Refuse what a clone without Git LFS leaves in place of a large file."""
     if start.startswith(_LFS_POINTER):
-        raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+        raise UserError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+        )
 
 
 def check_text(text: str, path: Path, first_line: int) -> None:
@@ -61,9 +71,13 @@ def check_text(text: str, path: Path, first_line: int) -> None:
         check_downloaded(text, path)
     if found := _NOT_TEXT.search(text):
         if "\0" in text:
-            raise UserError(f"{path} is a binary file, or UTF-16 without a byte order mark. Text must be UTF-8.")
+            raise UserError(
+                f"{path} is a binary file, or UTF-16 without a byte order mark. Text must be UTF-8."
+            )
         line = first_line + text.count("\n", 0, found.start())
-        raise UserError(f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8, or leave it out if binary.")
+        raise UserError(
+            f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8, or leave it out if binary."
+        )
 
 
 def text_chunks(path: Path) -> Iterator[str]:

@@ -22,10 +22,14 @@ def peak_memory(device: torch.device) -> int:
     """Bytes: the most that tensors have taken on a GPU, or the process's peak on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
-def median_ms(calls: Sequence[Callable[[], object]], device: torch.device, repeats: int) -> list[float]:
+def median_ms(
+    calls: Sequence[Callable[[], object]], device: torch.device, repeats: int
+) -> list[float]:
     """Time each call, taking them in turns so that all meet the same clocks and heat.
 
     On a GPU each is queued behind a large product, as inside a model: L2 is cold, and launches are hidden.
@@ -48,7 +52,9 @@ def _wall_ms(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _queue_timed(call: Callable[[], object], busy: torch.Tensor) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+def _queue_timed(
+    call: Callable[[], object], busy: torch.Tensor
+) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.mm(busy, busy)
     start.record()
@@ -57,7 +63,9 @@ def _queue_timed(call: Callable[[], object], busy: torch.Tensor) -> tuple[torch.
     return start, end
 
 
-def sustained_ms(calls: Sequence[Callable[[], object]], device: torch.device, seconds: float) -> list[list[float]]:
+def sustained_ms(
+    calls: Sequence[Callable[[], object]], device: torch.device, seconds: float
+) -> list[list[float]]:
     """Return each call's time in each of four rounds, which take the calls in turns, forward and backward.
 
     A GPU lowers its clock only after some time at its power limit. So a call runs for `seconds` on end,
@@ -65,7 +73,10 @@ def sustained_ms(calls: Sequence[Callable[[], object]], device: torch.device, se
     """
     longest = max(guesses := median_ms(calls, device, 1))
     if device.type == "cuda" and longest < _SHORT_MS:
-        return [list(times) for times in zip(*(median_ms(calls, device, 15) for _ in range(4)), strict=True)]
+        return [
+            list(times)
+            for times in zip(*(median_ms(calls, device, 15) for _ in range(4)), strict=True)
+        ]
     found: list[list[float]] = [[] for _ in calls]
     for turn in range(4):
         for index in range(len(calls))[:: -1 if turn % 2 else 1]:
@@ -77,3 +88,19 @@ def sustained_ms(calls: Sequence[Callable[[], object]], device: torch.device, se
                 calls[index]()
             found[index].append((now(device) - start) * 1e3 / count)
     return found
+
+
+def joules(device: torch.device) -> float | None:
+    """What the whole board has used so far, or None if NVML cannot say. It moves only a few times a second."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        board = pynvml.nvmlDeviceGetHandleByUUID(
+            f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+        )
+        return pynvml.nvmlDeviceGetTotalEnergyConsumption(board) / 1e3
+    except pynvml.NVMLError:
+        return None

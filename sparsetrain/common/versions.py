@@ -20,7 +20,11 @@ def stamp(name: str, version: int) -> dict[str, Any]:
 def check_format(stored: object, name: str, version: int, what: str) -> None:
     """Refuse anything but a mapping stamped `name`, at `version` or older. `what` starts the message."""
     expected = stamp(name, version)["format"]
-    if not isinstance(stored, dict) or stored.get("format") != expected or not isinstance(stored.get("version"), int):
+    if (
+        not isinstance(stored, dict)
+        or stored.get("format") != expected
+        or not isinstance(stored.get("version"), int)
+    ):
         raise UserError(f"{what} is not in the format {expected}.")
     if stored["version"] > version:
         raise NewerFormatError(

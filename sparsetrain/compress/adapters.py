@@ -21,7 +21,9 @@ _MARK = "_uses_sparsetrain_gram"
 
 
 def _unsupported(package: str, problem: str) -> UserError:
-    return UserError(f"Cannot patch {package}: {problem}. This version works: pip install {package}=={_TRIED[package]}")
+    return UserError(
+        f"Cannot patch {package}: {problem}. This version works: pip install {package}=={_TRIED[package]}"
+    )
 
 
 def _plug_in_point(module: str, name: str, *signatures: str) -> tuple[Any, Callable[..., Any]]:
@@ -72,7 +74,9 @@ def patch_llm_compressor() -> None:
         raise _unsupported("llmcompressor", "accumulate_hessian scales or counts in another way")
 
     @functools.wraps(original)
-    def accumulate(inp: Tensor, module: nn.Module, hessian: Tensor, num_samples: Tensor) -> tuple[Tensor, Tensor]:
+    def accumulate(
+        inp: Tensor, module: nn.Module, hessian: Tensor, num_samples: Tensor
+    ) -> tuple[Tensor, Tensor]:
         covered = isinstance(module, nn.Linear | Conv1D) and _sums_in_fp32(inp) and inp.dim() >= 2
         if not (covered and hessian.dtype == torch.float32 and inp.shape[-1] == len(hessian)):
             return original(inp, module, hessian, num_samples)
@@ -102,7 +106,10 @@ def patch_gptqmodel() -> None:
 
     @functools.wraps(original)
     def compute(self: Any, matrix: Tensor) -> Tensor:
-        rounds = self.preferred_staging_dtype(matrix.dtype, matrix.device) not in (matrix.dtype, torch.float32)
+        rounds = self.preferred_staging_dtype(matrix.dtype, matrix.device) not in (
+            matrix.dtype,
+            torch.float32,
+        )
         if rounds or not _sums_in_fp32(matrix):
             return original(self, matrix)
         xtx = ops.gram(matrix)

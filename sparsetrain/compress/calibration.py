@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsetrain.atlas.zones import sparse_gram_wins
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
+from sparsetrain.compat import torch_internals
 from sparsetrain.compress.activations import Activations, Enough
 from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.histogram import Histogram
@@ -40,9 +41,15 @@ class Group(NamedTuple):
 class Calibration:
     """A short probe, the same on every rank, goes ahead of the samples and finds which layers share an input."""
 
-    def __init__(self, model: StreamedModel, samples: Sequence[Tensor], batch_size: int | None, ranks: Ranks) -> None:
+    def __init__(
+        self, model: StreamedModel, samples: Sequence[Tensor], batch_size: int | None, ranks: Ranks
+    ) -> None:
         self._model, self._ranks, self._block, self._sequences = model, ranks, 0, len(samples)
-        tokens = batch_size * max(map(len, samples)) if batch_size else TOKENS_PER_BATCH[model.device.type]
+        tokens = (
+            batch_size * max(map(len, samples))
+            if batch_size
+            else TOKENS_PER_BATCH[model.device.type]
+        )
         self._samples = Activations(model, batched(samples[ranks.rank :: ranks.size], tokens))
         self._probe = Activations(model, [max(samples, key=len)[None, :_PROBED_TOKENS]])
         self._last: Layer | None = None
@@ -52,15 +59,22 @@ class Calibration:
         layers, met, calls = find_layers(self._model, self._block), defaultdict(list), []
 
         def meet(layer: Layer, x: Tensor) -> None:
-            met[layer].append((x, x._version))  # holding x keeps its address from being used again
+            met[layer].append(
+                (x, torch_internals.version_counter(x))
+            )  # holding x keeps its address from being used again
             calls.append(layer)
 
         self._probe.run(Watcher(self._model, layers, meet), advance=False)
-        steady = len(calls) == len(met) == len(layers) and not any("expert" in layer.name for layer in layers)
+        steady = len(calls) == len(met) == len(layers) and not any(
+            "expert" in layer.name for layer in layers
+        )
         self._last = calls[-1] if steady and calls else None
         same = defaultdict(list)
         for layer, inputs in met.items():
-            places = [(x.data_ptr(), x.flatten(0, -2).stride(), x.numel(), layer.inputs, at) for x, at in inputs]
+            places = [
+                (x.data_ptr(), x.flatten(0, -2).stride(), x.numel(), layer.inputs, at)
+                for x, at in inputs
+            ]
             same[tuple(places) if all(x.numel() for x, _ in inputs) else layer].append(layer)
         groups = []
         for members in same.values():
@@ -69,9 +83,14 @@ class Calibration:
             groups.append(Group(members, sparse))
         return groups + [Group([layer]) for layer in layers if layer not in met]
 
-    def hessians(self, groups: Sequence[Group], advance: bool, on_batch: OnBatch) -> dict[str, Hessian]:
+    def hessians(
+        self, groups: Sequence[Group], advance: bool, on_batch: OnBatch
+    ) -> dict[str, Hessian]:
         """Summed over the ranks. With `advance`, the same pass moves the samples past the block."""
-        found = {group.name: Hessian.zeros(group.layers[0].inputs, self._model.device) for group in groups}
+        found = {
+            group.name: Hessian.zeros(group.layers[0].inputs, self._model.device)
+            for group in groups
+        }
         sparse = {group.name for group in groups if group.sparse}
 
         def meet(layer: Layer, x: Tensor) -> None:
@@ -103,7 +122,9 @@ class Calibration:
             if self._last is not None:  # then no layer is called twice
                 raise Enough
 
-        self._samples.run(Watcher(self._model, group.layers[:1], meet), advance=False, on_batch=on_batch)
+        self._samples.run(
+            Watcher(self._model, group.layers[:1], meet), advance=False, on_batch=on_batch
+        )
         if self._ranks.size > 1:
             dist.all_reduce(found.counts)
         if not found.finite:
@@ -112,7 +133,9 @@ class Calibration:
 
     def _not_finite(self, name: str) -> UserError:
         hint = "" if self._model.dtype == torch.float32 else ", or need --dtype fp32"
-        return UserError(f"The input of {name} is not finite. The weights before it are damaged{hint}.")
+        return UserError(
+            f"The input of {name} is not finite. The weights before it are damaged{hint}."
+        )
 
     def advance(self, on_batch: OnBatch) -> None:
         """Move the samples past the next block, with whatever weights it has now."""

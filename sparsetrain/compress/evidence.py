@@ -31,7 +31,10 @@ Shared = Iterator[tuple[list[Layer], Hessian]]
 
 
 def calibrated(calibration: Calibration, layers: Container[Layer], on_batch: OnBatch) -> Shared:
-    groups = [group._replace(layers=[x for x in group.layers if x in layers]) for group in calibration.groups()]
+    groups = [
+        group._replace(layers=[x for x in group.layers if x in layers])
+        for group in calibration.groups()
+    ]
     groups = [group for group in groups if group.layers]
     hessians = calibration.hessians(groups, False, on_batch)
     return ((group.layers, hessians.pop(group.name)) for group in groups)
@@ -44,7 +47,9 @@ def _from_disk(stored: StoredHessians, layers: Sequence[Layer], device: torch.de
     for name, users in groups.items():
         hessian = stored[name]
         if len(hessian.matrix) != users[0].inputs:
-            raise UserError(f"The stored Hessian of {name} has {len(hessian.matrix)} inputs, not {users[0].inputs}.")
+            raise UserError(
+                f"The stored Hessian of {name} has {len(hessian.matrix)} inputs, not {users[0].inputs}."
+            )
         yield users, dataclasses.replace(hessian, matrix=hessian.matrix.to(device))
 
 
@@ -65,8 +70,14 @@ def _check_hessians(
     job: Job, stored: StoredHessians, targets: Sequence[Sequence[Layer]], on_useless: OnUseless
 ) -> None:
     if stored.origin.model_digest != fingerprint(job.model):
-        raise UserError(f"The Hessians in {stored.folder} come from another model, {stored.origin.model}.")
-    if lacking := [str(block) for block, layers in enumerate(targets) if any(x.name not in stored for x in layers)]:
+        raise UserError(
+            f"The Hessians in {stored.folder} come from another model, {stored.origin.model}."
+        )
+    if lacking := [
+        str(block)
+        for block, layers in enumerate(targets)
+        if any(x.name not in stored for x in layers)
+    ]:
         raise UserError(
             f"{stored.folder} lacks the Hessians of block(s) {', '.join(lacking)}. `sparsetrain hessians` adds them."
         )
@@ -79,7 +90,9 @@ def _unseen(job: Job, data: Data, origin: Origin | None, seq_len: int | None) ->
     """What `data` holds besides the samples that the Hessians came from."""
     if origin is not None and is_text(data):
         with contextlib.suppress(UserError):  # too short to be the same text
-            if (drawn := job.draw(data, origin.samples, origin.seq_len)).digest() == origin.data_digest:
+            if (
+                drawn := job.draw(data, origin.samples, origin.seq_len)
+            ).digest() == origin.data_digest:
                 return drawn.rest
     return job.draw(data, 0, seq_len).rest
 
@@ -113,7 +126,11 @@ class Request:
         return None, job.draw(data, 0, self.seq_len).rest
 
     def gather(
-        self, job: Job, targets: Sequence[Sequence[Layer]], on_useless: OnUseless, calibrate: bool = True
+        self,
+        job: Job,
+        targets: Sequence[Sequence[Layer]],
+        on_useless: OnUseless,
+        calibrate: bool = True,
     ) -> Evidence:
         """`targets` are each block's layers. Unless `calibrate`, the data is only scored."""
         source: Calibration | StoredHessians | None = None
@@ -134,11 +151,14 @@ class Request:
             rest = _unseen(job, self.eval_data, origin, self.seq_len)
         held_out = HeldOut(job, rest[: self.eval_samples])
         if self.eval_samples and not held_out.tokens:
-            log.warning("Warning: no text is held out, so perplexity is not measured. --eval-data gives some.")
+            log.warning(
+                "Warning: no text is held out, so perplexity is not measured. --eval-data gives some."
+            )
         if source is None:
             purpose = {"model_digest": fingerprint(job.model)}
         else:
             purpose = {
-                key: getattr(origin, key) for key in ("samples", "seq_len", "dtype", "model_digest", "data_digest")
+                key: getattr(origin, key)
+                for key in ("samples", "seq_len", "dtype", "model_digest", "data_digest")
             }
         return Evidence(source, held_out, purpose | {"stored_hessians": self.hessians is not None})

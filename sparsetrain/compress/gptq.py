@@ -61,7 +61,9 @@ def factorize(hessian: Tensor, damping: float, act_order: bool) -> Factor | None
     An input that was always zero is tied to no other, so its weights are simply rounded.
     """
     diagonal = hessian.diagonal()
-    order = diagonal.argsort(descending=True, stable=True) if act_order else torch.arange(len(hessian))
+    order = (
+        diagonal.argsort(descending=True, stable=True) if act_order else torch.arange(len(hessian))
+    )
     order = order.flip(0).to(hessian.device)
     ordered, mean = hessian.index_select(0, order).index_select(1, order), diagonal.double().mean()
     if not 0 < mean < torch.inf:
@@ -87,7 +89,9 @@ def _round_in_torch(columns: Columns, first: int, end: int, low: int, high: int)
         torch.addcmul(weights[k], code.sub_(zeros[group]), scales[group], value=-1, out=targets[k])
 
 
-def sweep(targets: Tensor, feedback: Tensor, edges: Sequence[int], settle: Callable[[int, int], None]) -> None:
+def sweep(
+    targets: Tensor, feedback: Tensor, edges: Sequence[int], settle: Callable[[int, int], None]
+) -> None:
     """Call `settle(first, end)` on each block between `edges`, from the last. It must leave its errors in `targets`.
 
     By halving, nearly all the feedback goes through a few large products.
@@ -103,16 +107,25 @@ def sweep(targets: Tensor, feedback: Tensor, edges: Sequence[int], settle: Calla
 def solve(weight: Tensor, grid: Grid, factor: Factor, scheme: Scheme) -> Tensor:
     """Return the int8 codes of `weight` [outputs, inputs]."""
     round_columns = _round_in_torch
-    if not (obstacle := devices.obstacle(weight.device)):
+    if not (obstacle := devices.triton_unsupported_reason(weight.device)):
         from sparsetrain.kernels.gptq_columns import gptq_columns as round_columns  # type: ignore[assignment]
     elif weight.device.type != "cpu":
-        warnings.warn(f"GPTQ rounds its columns in plain torch, slowly: {obstacle}.", FallbackWarning, stacklevel=2)
+        warnings.warn(
+            f"GPTQ rounds its columns in plain torch, slowly: {obstacle}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
     weights = weight.T.contiguous()[factor.order].float()
     scales, zeros = (part.T.float().contiguous() for part in grid)
     groups = factor.order // (len(weights) // len(scales))
     codes = torch.empty_like(weights, dtype=torch.int8)
     columns = Columns(weights, weights.clone(), codes, scales, zeros, groups, factor.feedback)
     edges = [*range(0, len(weights), BLOCK), len(weights)]
-    with devices.running_on(weight.device):
-        sweep(columns.targets, factor.feedback, edges, lambda at, end: round_columns(columns, at, end, *scheme.codes))
+    with devices.device_guard(weight.device):
+        sweep(
+            columns.targets,
+            factor.feedback,
+            edges,
+            lambda at, end: round_columns(columns, at, end, *scheme.codes),
+        )
     return codes[factor.order.argsort()].T.contiguous()

@@ -30,7 +30,9 @@ class Scheme:
         if self.bits not in _SHRINKS:
             raise UserError(f"--bits must be 4 or 8, not {self.bits!r}.")
         if not isinstance(self.group_size, int) or self.group_size < 0:
-            raise UserError(f"--group-size must be positive, or 0 for whole rows, not {self.group_size!r}.")
+            raise UserError(
+                f"--group-size must be positive, or 0 for whole rows, not {self.group_size!r}."
+            )
 
     @property
     def codes(self) -> tuple[int, int]:
@@ -41,7 +43,11 @@ class Scheme:
         for name, width in widths.items():
             if self.group_size and width % self.group_size:
                 fitting = fitting_group(widths.values())
-                advice = f"{fitting}, which fits every layer" if fitting else "0, for one group in each row"
+                advice = (
+                    f"{fitting}, which fits every layer"
+                    if fitting
+                    else "0, for one group in each row"
+                )
                 raise UserError(
                     f"{name} has {width} inputs, which --group-size {self.group_size} does not divide. Try {advice}."
                 )
@@ -61,7 +67,13 @@ class Grid(NamedTuple):
     def nearest(self, weight: Tensor, scheme: Scheme) -> Tensor:
         """Return the codes of plain rounding, as int8."""
         steps = weight.unflatten(1, (self.scales.shape[1], -1)) / self.scales[..., None].float()
-        return steps.round_().add_(self.zeros[..., None]).clamp_(*scheme.codes).flatten(1).to(torch.int8)
+        return (
+            steps.round_()
+            .add_(self.zeros[..., None])
+            .clamp_(*scheme.codes)
+            .flatten(1)
+            .to(torch.int8)
+        )
 
 
 def _spanning(least: Tensor, most: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
@@ -69,7 +81,11 @@ def _spanning(least: Tensor, most: Tensor, scheme: Scheme, dtype: torch.dtype) -
     span = 2 * torch.maximum(-least, most) if scheme.symmetric else most - least
     scales = (span / (high - low)).to(dtype)
     scales = torch.where(scales > 0, scales, 1)
-    zeros = torch.zeros_like(span) if scheme.symmetric else (low - least / scales).round().clamp(low, high)
+    zeros = (
+        torch.zeros_like(span)
+        if scheme.symmetric
+        else (low - least / scales).round().clamp(low, high)
+    )
     return Grid(scales, zeros.to(torch.int8))
 
 
@@ -88,13 +104,18 @@ def _fit_rows(weight: Tensor, importance: Tensor, scheme: Scheme) -> Grid:
     size = scheme.group_size or weight.shape[1]
     grouped = weight.float().unflatten(1, (-1, size))
     least, most = _extremes(weight, scheme)
-    grids = [_spanning(shrink * least, shrink * most, scheme, weight.dtype) for shrink in _SHRINKS[scheme.bits]]
+    grids = [
+        _spanning(shrink * least, shrink * most, scheme, weight.dtype)
+        for shrink in _SHRINKS[scheme.bits]
+    ]
     if len(grids) == 1:
         return grids[0]
     (low, high), costs = scheme.codes, []
     for grid in grids:
         scales, zeros = (part[..., None].float() for part in grid)
-        wrong = (grouped / scales).round_().clamp_(low - zeros, high - zeros).mul_(scales).sub_(grouped)
+        wrong = (
+            (grouped / scales).round_().clamp_(low - zeros, high - zeros).mul_(scales).sub_(grouped)
+        )
         costs.append(wrong.square_().mul_(importance.view(-1, size)).sum(2))
     best = torch.stack(costs).argmin(0, keepdim=True)
     return Grid(*(torch.stack(parts).gather(0, best)[0] for parts in zip(*grids, strict=True)))
@@ -102,5 +123,8 @@ def _fit_rows(weight: Tensor, importance: Tensor, scheme: Scheme) -> Grid:
 
 def fit_grid(weight: Tensor, importance: Tensor, scheme: Scheme) -> Grid:
     """Of a few ranges for each group, take the one with the least squared error, weighted by `importance` [inputs]."""
-    parts = [_fit_rows(rows, importance, scheme) for rows in weight.split(max(_FITTED_AT_ONCE // weight.shape[1], 1))]
+    parts = [
+        _fit_rows(rows, importance, scheme)
+        for rows in weight.split(max(_FITTED_AT_ONCE // weight.shape[1], 1))
+    ]
     return Grid(*map(torch.cat, zip(*parts, strict=True)))

@@ -31,7 +31,9 @@ class Hessian:
         mask = None if mask is None else torch.as_tensor(mask)
         shape = (len(x.counts), x.width) if isinstance(x, TwELL) else tuple(x.shape)
         if len(shape) < 2 or shape[-1] != len(self.matrix):
-            raise UserError(f"x has shape {shape}, but this Hessian takes [..., tokens, {len(self.matrix)}].")
+            raise UserError(
+                f"x has shape {shape}, but this Hessian takes [..., tokens, {len(self.matrix)}]."
+            )
         if mask is not None and (isinstance(x, TwELL) or mask.shape != shape[:-1]):
             raise UserError(
                 f"mask must have one entry for each token of a dense x, {shape[:-1]}, not {tuple(mask.shape)}."

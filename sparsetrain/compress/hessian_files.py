@@ -46,7 +46,11 @@ def block_file(folder: Path, block: int) -> Path:
 
 def _origin(stored: Mapping[str, Any], where: Path) -> Origin:
     fields = dataclasses.fields(Origin)
-    if odd := [field.name for field in fields if not isinstance(stored.get(field.name), field.type)]:  # type: ignore[arg-type]
+    if odd := [
+        field.name
+        for field in fields
+        if not isinstance(stored.get(field.name), field.type)  # type: ignore[arg-type]
+    ]:
         raise UserError(f"{where} is damaged: it has no proper {odd[0]}.")
     return Origin(*(stored[field.name] for field in fields))
 
@@ -62,10 +66,18 @@ def write_origin(folder: Path, origin: Origin) -> None:
 
 
 def write_block(
-    folder: Path, block: int, origin: Origin, hessians: Mapping[str, Hessian], users: Mapping[str, Sequence[str]]
+    folder: Path,
+    block: int,
+    origin: Origin,
+    hessians: Mapping[str, Hessian],
+    users: Mapping[str, Sequence[str]],
 ) -> None:
     facts = {
-        name: {"tokens": hessian.tokens, "sequences": hessian.sequences, "layers": list(users[name])}
+        name: {
+            "tokens": hessian.tokens,
+            "sequences": hessian.sequences,
+            "layers": list(users[name]),
+        }
         for name, hessian in hessians.items()
     }
     record = stamp(_FORMAT, _VERSION) | dataclasses.asdict(origin) | {"hessians": facts}
@@ -82,12 +94,23 @@ def _read_header(path: Path, origin: Origin) -> dict[str, dict[str, Any]]:
             for name, facts in record["hessians"].items():
                 tensor, counts = file.get_slice(name), (facts["tokens"], facts["sequences"])
                 (rows, columns), layers = tensor.get_shape(), facts["layers"]
-                sound = rows == columns and tensor.get_dtype() == "F32" and all(isinstance(n, int) for n in counts)
+                sound = (
+                    rows == columns
+                    and tensor.get_dtype() == "F32"
+                    and all(isinstance(n, int) for n in counts)
+                )
                 if not sound or not all(isinstance(layer, str) for layer in layers):
                     raise TypeError(f"{name} is no Hessian")
     except UserError:
         raise
-    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        SafetensorError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise UserError(
             f"{path} is damaged ({error}). Delete it, and `sparsetrain hessians` computes it anew."
         ) from error
@@ -130,7 +153,10 @@ class StoredHessians(Mapping[str, Hessian]):
         return len(self._places)
 
     def __str__(self) -> str:
-        files, names = {path for path, _, _ in self._places.values()}, set(map(self.stored_name, self))
+        files, names = (
+            {path for path, _, _ in self._places.values()},
+            set(map(self.stored_name, self)),
+        )
         size, origin = sum(path.stat().st_size for path in files), self.origin
         return (
             f"{self.folder} holds {len(names):,} Hessians for {len(self):,} layers in {len(files)} block(s), "

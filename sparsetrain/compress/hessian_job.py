@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.progress import progress
 from sparsetrain.compress import hessian_files as files
 from sparsetrain.compress.calibration import Calibration, Group
 from sparsetrain.compress.job import Job, require_positive, start
@@ -35,9 +35,13 @@ def origin_of(model: StreamedModel, data: Data, samples: Samples) -> files.Origi
 
 def _chosen(layers: Iterable[int] | None, depth: int) -> list[int]:
     chosen = set()
-    for block in range(depth) if layers is None else layers if isinstance(layers, Iterable) else [layers]:
+    for block in (
+        range(depth) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+    ):
         if not isinstance(block, int) or not 0 <= block < depth:
-            raise UserError(f"--layers names block {block!r}, but the model's {depth} blocks are 0 to {depth - 1}.")
+            raise UserError(
+                f"--layers names block {block!r}, but the model's {depth} blocks are 0 to {depth - 1}."
+            )
         chosen.add(block)
     if not chosen:
         raise UserError("--layers names no block.")
@@ -47,17 +51,29 @@ def _chosen(layers: Iterable[int] | None, depth: int) -> list[int]:
 def _missing(job: Job, origin: files.Origin, chosen: Sequence[int]) -> list[int]:
     """The blocks still to do, as the first rank sees them."""
     with job.ranks.together():
-        if job.ranks.first and (job.out / files.MANIFEST).exists():
+        if job.ranks.is_rank_zero and (job.out / files.MANIFEST).exists():
             if difference := files.StoredHessians(job.out).origin.difference(origin):
                 raise UserError(f"{job.out} holds Hessians from {difference}. Name a new folder.")
-        elif job.ranks.first and job.out.exists() and (not job.out.is_dir() or any(job.out.glob("[!.]*"))):
-            raise UserError(f"{job.out} already exists, and holds something other than Hessians. Name a new folder.")
-    return job.ranks.gather([block for block in chosen if not files.block_file(job.out, block).exists()])[0]
+        elif (
+            job.ranks.is_rank_zero
+            and job.out.exists()
+            and (not job.out.is_dir() or any(job.out.glob("[!.]*")))
+        ):
+            raise UserError(
+                f"{job.out} already exists, and holds something other than Hessians. Name a new folder."
+            )
+    return job.ranks.gather(
+        [block for block in chosen if not files.block_file(job.out, block).exists()]
+    )[0]
 
 
 def _needed_bytes(model: StreamedModel, first: Sequence[Group], blocks: Sequence[int]) -> int:
     """Layers are taken to share inputs as their namesakes in the first block do."""
-    followers = {layer.name.removeprefix(f"{model.prefix}.0") for group in first for layer in group.layers[1:]}
+    followers = {
+        layer.name.removeprefix(f"{model.prefix}.0")
+        for group in first
+        for layer in group.layers[1:]
+    }
     return sum(
         4 * layer.inputs**2
         for block in blocks
@@ -66,7 +82,9 @@ def _needed_bytes(model: StreamedModel, first: Sequence[Group], blocks: Sequence
     )
 
 
-def _compute(job: Job, origin: files.Origin, calibration: Calibration, blocks: Sequence[int]) -> None:
+def _compute(
+    job: Job, origin: files.Origin, calibration: Calibration, blocks: Sequence[int]
+) -> None:
     model, sparse, unmet = job.model, 0, []
     model.load(None)
     with progress("Hessians", blocks[-1] + 1) as bar:
@@ -84,8 +102,10 @@ def _compute(job: Job, origin: files.Origin, calibration: Calibration, blocks: S
                 sparse += sum(group.sparse for group in groups)
                 unmet += [name for name, hessian in hessians.items() if not hessian.tokens]
                 with job.ranks.together():
-                    if job.ranks.first:
-                        users = {group.name: [layer.name for layer in group.layers] for group in groups}
+                    if job.ranks.is_rank_zero:
+                        users = {
+                            group.name: [layer.name for layer in group.layers] for group in groups
+                        }
                         if not (job.out / files.MANIFEST).exists():
                             files.write_origin(job.out, origin)
                         files.write_block(job.out, block, origin, hessians, users)
@@ -96,7 +116,11 @@ def _compute(job: Job, origin: files.Origin, calibration: Calibration, blocks: S
     if sparse:
         log.info("%d Hessian(s) came from sparse activations, through TwELL.", sparse)
     if unmet:
-        log.warning("Warning: no token reached %d layer(s), such as %s. Their Hessians are zero.", len(unmet), unmet[0])
+        log.warning(
+            "Warning: no token reached %d layer(s), such as %s. Their Hessians are zero.",
+            len(unmet),
+            unmet[0],
+        )
 
 
 def compute_hessians(
@@ -123,12 +147,19 @@ def compute_hessians(
         origin = origin_of(job.model, data, drawn)
         blocks = _missing(job, origin, chosen)
         if len(blocks) < len(chosen):
-            log.info("%s has %d of the %d block(s) already.", out, len(chosen) - len(blocks), len(chosen))
+            log.info(
+                "%s has %d of the %d block(s) already.", out, len(chosen) - len(blocks), len(chosen)
+            )
         try:
             if blocks:
-                _compute(job, origin, Calibration(job.model, drawn.calibration, batch_size, job.ranks), blocks)
+                _compute(
+                    job,
+                    origin,
+                    Calibration(job.model, drawn.calibration, batch_size, job.ranks),
+                    blocks,
+                )
         except KeyboardInterrupt:
             if (job.out / files.MANIFEST).exists():
                 log.info("Kept the finished blocks in %s. Repeat the command to go on.", out)
             raise
-        return files.StoredHessians(job.out) if job.ranks.first else None
+        return files.StoredHessians(job.out) if job.ranks.is_rank_zero else None

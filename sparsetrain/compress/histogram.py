@@ -33,4 +33,6 @@ class Histogram:
         below = self.counts.cumsum(0)
         total = int(below[-1])
         at = int((below - round(sparsity * total)).abs().argmin())
-        return float(torch.tensor(at << _DROPPED, dtype=torch.int32).view(torch.float32)), int(below[at]) / total
+        return float(torch.tensor(at << _DROPPED, dtype=torch.int32).view(torch.float32)), int(
+            below[at]
+        ) / total

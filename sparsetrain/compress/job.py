@@ -9,10 +9,9 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import choose_device, choose_dtype, explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import nearest_existing, require_writable, user_path
-from sparsetrain.common.placement import choose_device, choose_dtype
 from sparsetrain.common.ranks import Ranks, launched_ranks
 from sparsetrain.compress.layers import warn_of_other_matrices
 from sparsetrain.compress.samples import Data, Samples, draw
@@ -31,7 +30,10 @@ class Job:
     def draw(self, data: Data, samples: int, seq_len: int | None) -> Samples:
         module = self.model.module
         drawn = draw(data, self.tokenizer, samples, choose_seq_len(module, seq_len))
-        rows, vocabulary = [*drawn.calibration, *drawn.rest], len(module.get_input_embeddings().weight)
+        rows, vocabulary = (
+            [*drawn.calibration, *drawn.rest],
+            len(module.get_input_embeddings().weight),
+        )
         choose_seq_len(module, max(map(len, rows)))
         low, high = torch.cat(rows).aminmax()
         if low < 0 or high >= vocabulary:
@@ -44,7 +46,7 @@ class Job:
         """Only the first rank writes."""
         with self.ranks.together():
             free = shutil.disk_usage(nearest_existing(self.out)).free
-            if self.ranks.first and needed > free:
+            if self.ranks.is_rank_zero and needed > free:
                 raise UserError(
                     f"{self.out} needs {needed / 1e9:,.2f} GB, and its disk has {free / 1e9:,.2f} GB free. {advice}"
                 )
@@ -77,7 +79,7 @@ def start(
     name = source.name_or_path if isinstance(source, PreTrainedModel) else source
     if isinstance(name, str | Path) and name and user_path(name).resolve() == folder:
         raise UserError(f"{out} is the model's own folder. Name a new one.")
-    if ranks.first:
+    if ranks.is_rank_zero:
         require_writable(folder, out)
     model = StreamedModel(source, place, precision)
     warn_of_other_matrices(model)
@@ -85,7 +87,7 @@ def start(
         with contextlib.nullcontext() if needs_tokenizer else contextlib.suppress(UserError):
             tokenizer = load_model_tokenizer(source)
     with (
-        ranks.meet(place) if ranks.size > 1 else contextlib.nullcontext(),
+        ranks.process_group(place) if ranks.size > 1 else contextlib.nullcontext(),
         torch.inference_mode(False),
         torch.no_grad(),
         explaining_out_of_memory("Lower --batch-size, --samples or --seq-len."),

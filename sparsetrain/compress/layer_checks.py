@@ -62,5 +62,7 @@ def judged_rows(weight: Tensor) -> slice:
 def output_errors(weight: Tensor, hessian: Tensor, others: list[Tensor]) -> list[float]:
     """For each of `others`, ‖X (weight − other)ᵀ‖ / ‖X weightᵀ‖."""
     rows = torch.stack([weight, *(weight - other for other in others)])
-    whole, *wrong = (rows @ hessian).mul_(rows).sum((1, 2), dtype=torch.float64).clamp(min=0).tolist()
+    whole, *wrong = (
+        (rows @ hessian).mul_(rows).sum((1, 2), dtype=torch.float64).clamp(min=0).tolist()
+    )
     return [(part / whole) ** 0.5 if whole else 0.0 for part in wrong]

@@ -52,22 +52,40 @@ class Quantized(NamedTuple):
     report: LayerReport
 
 
-def quantize_group(weights: Mapping[str, Tensor], hessian: Hessian, method: Method) -> dict[str, Quantized]:
+def quantize_group(
+    weights: Mapping[str, Tensor], hessian: Hessian, method: Method
+) -> dict[str, Quantized]:
     """`weights` are [outputs, inputs], in their stored type. They go through the column loop as one matrix."""
     check_finite(weights, hessian)
-    factor = damped_factor(next(iter(weights)), hessian, method.damping, method.act_order, method.fall_back)
+    factor = damped_factor(
+        next(iter(weights)), hessian, method.damping, method.act_order, method.fall_back
+    )
     scheme, diagonal = method.scheme, hessian.matrix.diagonal()
-    stacked, heights = torch.cat(list(weights.values())), [len(weight) for weight in weights.values()]
-    importance = torch.ones_like(diagonal) if factor is None else diagonal / diagonal.mean() + max(factor.damping, 0.01)
+    stacked, heights = (
+        torch.cat(list(weights.values())),
+        [len(weight) for weight in weights.values()],
+    )
+    importance = (
+        torch.ones_like(diagonal)
+        if factor is None
+        else diagonal / diagonal.mean() + max(factor.damping, 0.01)
+    )
     grid = fit_grid(stacked, importance, scheme)
-    codes = grid.nearest(stacked, scheme) if factor is None else gptq.solve(stacked, grid, factor, scheme)
+    codes = (
+        grid.nearest(stacked, scheme)
+        if factor is None
+        else gptq.solve(stacked, grid, factor, scheme)
+    )
     damping, silent, found = factor and factor.damping, int((diagonal == 0).sum()), {}
     del factor, stacked
     parts = zip(weights.items(), *(whole.split(heights) for whole in (codes, *grid)), strict=True)
     for (name, weight), its_codes, scales, zeros in parts:
         rows = judged_rows(weight)
         judged, its_grid = weight[rows].float(), Grid(scales[rows], zeros[rows])
-        others = [its_grid.decode(its_codes[rows]), its_grid.decode(its_grid.nearest(judged, scheme))]
+        others = [
+            its_grid.decode(its_codes[rows]),
+            its_grid.decode(its_grid.nearest(judged, scheme)),
+        ]
         error, rounding_error = output_errors(judged, hessian.matrix, others)
         report = LayerReport(name, error, rounding_error, damping, silent, hessian.tokens)
         found[name] = Quantized(its_codes, Grid(scales, zeros), report)

@@ -77,10 +77,16 @@ def _prune(
             method.fall_back(first, reason)
         else:
             used = method.name
-    return [prune_by_score(weight, used, diagonal, method.sparsity) for weight in weights.values()], used, None
+    return (
+        [prune_by_score(weight, used, diagonal, method.sparsity) for weight in weights.values()],
+        used,
+        None,
+    )
 
 
-def prune_group(weights: Mapping[str, Tensor], hessian: Hessian | None, method: Method) -> dict[str, Pruned]:
+def prune_group(
+    weights: Mapping[str, Tensor], hessian: Hessian | None, method: Method
+) -> dict[str, Pruned]:
     """`weights` are [outputs, inputs], and keep their type. Only magnitude does without a Hessian."""
     check_finite(weights, hessian)
     (results, used, damping), found = _prune(weights, hessian, method), {}
@@ -90,5 +96,7 @@ def prune_group(weights: Mapping[str, Tensor], hessian: Hessian | None, method: 
             (error,) = output_errors(weight[rows].float(), hessian.matrix, [pruned[rows].float()])
         size, tokens = weight.numel(), 0 if hessian is None else hessian.tokens
         zeros = size - int(pruned.count_nonzero())
-        found[name] = Pruned(pruned, PrunedLayer(name, used, size, zeros, zeros / size, error, damping, tokens))
+        found[name] = Pruned(
+            pruned, PrunedLayer(name, used, size, zeros, zeros / size, error, damping, tokens)
+        )
     return found

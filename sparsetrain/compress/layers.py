@@ -48,18 +48,27 @@ def find_layers(model: StreamedModel, block: int) -> list[Layer]:
             layers.append(Layer(name, f"{name}.weight", None, False, *module.weight.shape))
         elif isinstance(module, Conv1D):
             layers.append(Layer(name, f"{name}.weight", None, True, *module.weight.shape[::-1]))
-        elif hasattr(module, "is_transposed"):  # set on the experts that transformers can run one by one
+        elif hasattr(
+            module, "is_transposed"
+        ):  # set on the experts that transformers can run one by one
             for leaf, stack in module.named_parameters(recurse=False):
                 if stack.dim() == 3:
                     shape = stack.shape[:0:-1] if module.is_transposed else stack.shape[1:]
                     facts = bool(module.is_transposed), *shape
-                    layers += [Layer(f"{name}.{e}.{leaf}", f"{name}.{leaf}", e, *facts) for e in range(len(stack))]
+                    layers += [
+                        Layer(f"{name}.{e}.{leaf}", f"{name}.{leaf}", e, *facts)
+                        for e in range(len(stack))
+                    ]
     return layers
 
 
 def warn_of_other_matrices(model: StreamedModel) -> None:
-    known = {layer.parameter for block in range(len(model.blocks)) for layer in find_layers(model, block)}
-    sizes = {name: p.numel() for name, p in model.blocks.named_parameters(model.prefix) if p.dim() > 1}
+    known = {
+        layer.parameter for block in range(len(model.blocks)) for layer in find_layers(model, block)
+    }
+    sizes = {
+        name: p.numel() for name, p in model.blocks.named_parameters(model.prefix) if p.dim() > 1
+    }
     others = {name: size for name, size in sizes.items() if name not in known}
     if (share := sum(others.values()) / max(sum(sizes.values()), 1)) > _NOTICED_SHARE:
         log.warning(
@@ -72,16 +81,24 @@ def warn_of_other_matrices(model: StreamedModel) -> None:
 class Watcher(TorchFunctionMode):
     """While it is entered, calls `meet(layer, x)` before each product of one of `layers`, which must be loaded."""
 
-    def __init__(self, model: StreamedModel, layers: Sequence[Layer], meet: Callable[[Layer, Tensor], None]) -> None:
+    def __init__(
+        self, model: StreamedModel, layers: Sequence[Layer], meet: Callable[[Layer, Tensor], None]
+    ) -> None:
         super().__init__()
         weights = [layer.weight(model.module.get_parameter(layer.parameter)) for layer in layers]
-        self._layers = {weight.data_ptr(): layer for weight, layer in zip(weights, layers, strict=True)}
+        self._layers = {
+            weight.data_ptr(): layer for weight, layer in zip(weights, layers, strict=True)
+        }
         self._meet = meet
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (places := _PRODUCTS.get(func)) and len(args) > places[1]:
             x, weight = (args[place] for place in places)
             layer = self._layers.get(weight.data_ptr())
-            if layer and x.shape[-1] == layer.inputs and weight.numel() == layer.inputs * layer.outputs:
+            if (
+                layer
+                and x.shape[-1] == layer.inputs
+                and weight.numel() == layer.inputs * layer.outputs
+            ):
                 self._meet(layer, x)
         return func(*args, **kwargs or {})

@@ -25,7 +25,11 @@ def _unpack(words: Tensor, bits: int, columns: int) -> Tensor:
 
 def pack_layer(key: str, codes: Tensor, grid: Grid, scheme: Scheme) -> dict[str, Tensor]:
     """The tensors that stand in for the weight `key`."""
-    tensors = {"packed": _pack(codes, scheme.bits), "scale": grid.scales, "shape": torch.tensor(codes.shape)}
+    tensors = {
+        "packed": _pack(codes, scheme.bits),
+        "scale": grid.scales,
+        "shape": torch.tensor(codes.shape),
+    }
     if not scheme.symmetric:
         tensors["zero_point"] = _pack(grid.zeros.T, scheme.bits).T
     return {f"{key}_{part}": tensor for part, tensor in tensors.items()}
@@ -37,19 +41,34 @@ def unpack_layers(tensors: Mapping[str, Tensor], scheme: Scheme) -> dict[str, Te
     for key in [name.removesuffix("_packed") for name in tensors if name.endswith("weight_packed")]:
         (outputs, inputs), scales = plain.pop(f"{key}_shape").tolist(), plain.pop(f"{key}_scale")
         zeros = plain.pop(f"{key}_zero_point", None)
-        zeros = torch.zeros_like(scales) if zeros is None else _unpack(zeros.T, scheme.bits, outputs).T
-        plain[key] = Grid(scales, zeros).decode(_unpack(plain.pop(f"{key}_packed"), scheme.bits, inputs))
+        zeros = (
+            torch.zeros_like(scales) if zeros is None else _unpack(zeros.T, scheme.bits, outputs).T
+        )
+        plain[key] = Grid(scales, zeros).decode(
+            _unpack(plain.pop(f"{key}_packed"), scheme.bits, inputs)
+        )
     return plain
 
 
 def quantization_config(scheme: Scheme, ignored: Iterable[str]) -> dict[str, Any]:
     """It names no order of activations: groups are static, so the order leaves no trace in the file."""
-    weights = {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.symmetric, "dynamic": False}
-    weights |= {"strategy": "group", "group_size": scheme.group_size} if scheme.group_size else {"strategy": "channel"}
+    weights = {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": scheme.symmetric,
+        "dynamic": False,
+    }
+    weights |= (
+        {"strategy": "group", "group_size": scheme.group_size}
+        if scheme.group_size
+        else {"strategy": "channel"}
+    )
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "format": "pack-quantized"}},
+        "config_groups": {
+            "group_0": {"targets": ["Linear"], "weights": weights, "format": "pack-quantized"}
+        },
         "ignore": sorted(ignored),
     }

@@ -50,7 +50,9 @@ def prune(
     request = Request(data, hessians, samples, seq_len, eval_data, eval_samples, batch_size)
     share = None if activation_sparsity is None else checked_sparsity(activation_sparsity)
     if share is not None and (data is None or hessians is not None):
-        raise UserError("--activation-sparsity needs --data to calibrate on, and cannot use stored --hessians.")
+        raise UserError(
+            "--activation-sparsity needs --data to calibrate on, and cannot use stored --hessians."
+        )
     if how.calibrated and data is None and hessians is None:
         raise UserError(
             f"--method {how.name} needs --data to calibrate on, or stored --hessians. Only magnitude needs neither."
@@ -62,9 +64,14 @@ def prune(
         blocks = choose_layers(job.model, patterns, "prune")
         wanted.check_widths({layer.name: layer.inputs for layers in blocks for layer in layers})
         thresholder = None if share is None else Thresholder(job, share, blocks)
-        evidence = request.gather(job, blocks, how.permit_magnitude, how.calibrated or share is not None)
+        evidence = request.gather(
+            job, blocks, how.permit_magnitude, how.calibrated or share is not None
+        )
         run = Run(job, how, blocks, evidence, thresholder)
-        purpose = {"method": how.name, "sparsity": TWO_OF_FOUR if wanted.two_of_four else wanted.share}
+        purpose = {
+            "method": how.name,
+            "sparsity": TWO_OF_FOUR if wanted.two_of_four else wanted.share,
+        }
         others = {"activation_sparsity": share, "damping": damping, "skip": patterns}
         with run.claim(purpose | others, job.model.stored_bytes()):
             return run.finish()

@@ -45,9 +45,14 @@ class Run(Rewrite):
     ) -> tuple[dict[str, Tensor], Notes]:
         groups: Iterable[tuple[list[Layer], Hessian | None]]
         groups = (([layer], None) for layer in layers) if self.evidence.source is None else shared
-        pruned, reports = {name: torch.empty_like(tensors[name]) for name in {x.parameter for x in layers}}, {}
+        pruned, reports = (
+            {name: torch.empty_like(tensors[name]) for name in {x.parameter for x in layers}},
+            {},
+        )
         for members, hessian in groups:
-            found = prune_group({x.name: x.weight(tensors[x.parameter]) for x in members}, hessian, self._method)
+            found = prune_group(
+                {x.name: x.weight(tensors[x.parameter]) for x in members}, hessian, self._method
+            )
             for layer in members:
                 weight, reports[layer] = found[layer.name]
                 layer.weight(pruned[layer.parameter]).copy_(weight)
@@ -56,7 +61,10 @@ class Run(Rewrite):
 
     def finish(self) -> PruningReport:
         notes, _, before, after = self.write({})
-        layers, parameters = [PrunedLayer(**note) for note in notes], self.job.model.module.parameters()
+        layers, parameters = (
+            [PrunedLayer(**note) for note in notes],
+            self.job.model.module.parameters(),
+        )
         report = PruningReport(
             layers=layers,
             method=self._method.name,

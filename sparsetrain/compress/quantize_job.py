@@ -23,7 +23,11 @@ from sparsetrain.models.streamed import Source
 
 def _needed_bytes(job: Job, packed: set[Layer], scheme: Scheme) -> int:
     weights = sum(layer.inputs * layer.outputs for layer in packed)
-    groups = weights // scheme.group_size if scheme.group_size else sum(layer.outputs for layer in packed)
+    groups = (
+        weights // scheme.group_size
+        if scheme.group_size
+        else sum(layer.outputs for layer in packed)
+    )
     others = job.model.stored_bytes(without={layer.parameter for layer in packed})
     return others + weights * scheme.bits // 8 + 5 * groups
 
@@ -55,7 +59,10 @@ def quantize(
     Among several ranks, all must call it. docs/compression.md has the arguments.
     """
     method = Method(
-        Scheme(bits, 0 if group_size is None else group_size, symmetric), act_order, damping, allow_rounding
+        Scheme(bits, 0 if group_size is None else group_size, symmetric),
+        act_order,
+        damping,
+        allow_rounding,
     )
     request = Request(data, hessians, samples, seq_len, eval_data, eval_samples, batch_size)
     if data is None and hessians is None:
@@ -66,9 +73,15 @@ def quantize(
             check_destination(Path(out))
         blocks = choose_layers(job.model, patterns, "quantize")
         if group_size is None:
-            method = dataclasses.replace(method, scheme=Scheme(bits, default_group(blocks), symmetric))
+            method = dataclasses.replace(
+                method, scheme=Scheme(bits, default_group(blocks), symmetric)
+            )
         targets = choose_targets(job.model, method.scheme, blocks)
         run = Run(job, method, targets, request.gather(job, targets.blocks, method.permit_rounding))
-        purpose = dataclasses.asdict(method.scheme) | {"act_order": act_order, "damping": damping, "skip": patterns}
+        purpose = dataclasses.asdict(method.scheme) | {
+            "act_order": act_order,
+            "damping": damping,
+            "skip": patterns,
+        }
         with run.claim(purpose, _needed_bytes(job, targets.packed, method.scheme)):
             return run.finish()

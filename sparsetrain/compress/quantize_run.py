@@ -19,10 +19,14 @@ from sparsetrain.compress.targets import Targets
 from sparsetrain.models.streamed import StreamedModel
 
 
-def quantize_block(tensors: Mapping[str, Tensor], shared: Shared, method: Method) -> dict[Layer, Quantized]:
+def quantize_block(
+    tensors: Mapping[str, Tensor], shared: Shared, method: Method
+) -> dict[Layer, Quantized]:
     results: dict[Layer, Quantized] = {}
     for layers, hessian in shared:
-        found = quantize_group({x.name: x.weight(tensors[x.parameter]) for x in layers}, hessian, method)
+        found = quantize_group(
+            {x.name: x.weight(tensors[x.parameter]) for x in layers}, hessian, method
+        )
         results |= {layer: found[layer.name] for layer in layers}
     return results
 
@@ -41,13 +45,19 @@ def _for_checkpoint(
     for name, layers in by_parameter.items():
         parts = [(results[layer].codes, *results[layer].grid) for layer in layers]
         if layers[0] in packable:
-            packed[name] = parts[0] if layers[0].expert is None else [*map(torch.stack, zip(*parts, strict=True))]
+            packed[name] = (
+                parts[0]
+                if layers[0].expert is None
+                else [*map(torch.stack, zip(*parts, strict=True))]
+            )
             del plain[name]
         else:
             plain[name] = torch.empty_like(plain[name])
             for layer, (codes, *grid) in zip(layers, parts, strict=True):
                 layer.weight(plain[name]).copy_(Grid(*grid).decode(codes))
-    split = [model.to_checkpoint({name: parts[at] for name, parts in packed.items()}) for at in range(3)]
+    split = [
+        model.to_checkpoint({name: parts[at] for name, parts in packed.items()}) for at in range(3)
+    ]
     stored = model.to_checkpoint(plain)
     for key, codes in split[0].items():
         stored |= pack_layer(key, codes, Grid(split[1][key], split[2][key]), scheme)
@@ -65,7 +75,9 @@ class Run(Rewrite):
         self, layers: Sequence[Layer], tensors: Mapping[str, Tensor], shared: Shared
     ) -> tuple[dict[str, Tensor], Notes]:
         results = quantize_block(tensors, shared, self._method)
-        stored = _for_checkpoint(self.job.model, tensors, results, self._targets.packed, self._method.scheme)
+        stored = _for_checkpoint(
+            self.job.model, tensors, results, self._targets.packed, self._method.scheme
+        )
         return stored, [dataclasses.asdict(results[layer].report) for layer in layers]
 
     def unpacked(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -74,6 +86,10 @@ class Run(Rewrite):
     def finish(self) -> QuantizationReport:
         model = self.job.model
         config = quantization_config(self._method.scheme, self._targets.ignored_modules(model))
-        notes, size, before, after = self.write({"quantization_config": config} if self._targets.packed else {})
+        notes, size, before, after = self.write(
+            {"quantization_config": config} if self._targets.packed else {}
+        )
         layers = [LayerReport(**note) for note in notes]
-        return QuantizationReport(layers, model.stored_bytes(), size, before, after, self.evidence.held_out.tokens)
+        return QuantizationReport(
+            layers, model.stored_bytes(), size, before, after, self.evidence.held_out.tokens
+        )

@@ -4,14 +4,20 @@ from dataclasses import dataclass
 
 
 def _perplexity_lines(before: float | None, after: float | None, tokens: int) -> list[str]:
-    return [] if before is None else [f"Perplexity on {tokens:,} held-out tokens: {before:,.3f} → {after:,.3f}."]
+    return (
+        []
+        if before is None
+        else [f"Perplexity on {tokens:,} held-out tokens: {before:,.3f} → {after:,.3f}."]
+    )
 
 
 def _activation_lines(layers: int, calibration: float | None, held_out: float | None) -> list[str]:
     if calibration is None:
         return []
     rest = "" if held_out is None else f", {held_out:.2%} on the held-out text"
-    return [f"Zeros in the inputs of {layers:,} layers: {calibration:.2%} on the calibration text{rest}."]
+    return [
+        f"Zeros in the inputs of {layers:,} layers: {calibration:.2%} on the calibration text{rest}."
+    ]
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,10 @@ class QuantizationReport:
             + (f", {rounded:,} of them by plain rounding." if rounded else "."),
             f"Size: {self.bytes_before / 1e6:,.2f} MB → {self.bytes_after / 1e6:,.2f} MB.",
         ]
-        return "\n".join(lines + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens))
+        return "\n".join(
+            lines
+            + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens)
+        )
 
 
 @dataclass(frozen=True)
@@ -68,8 +77,13 @@ class ThresholdReport:
     held_out_tokens: int
 
     def __str__(self) -> str:
-        lines = _activation_lines(len(self.layers), self.calibration_activation_sparsity, self.activation_sparsity)
-        return "\n".join(lines + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens))
+        lines = _activation_lines(
+            len(self.layers), self.calibration_activation_sparsity, self.activation_sparsity
+        )
+        return "\n".join(
+            lines
+            + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens)
+        )
 
 
 @dataclass(frozen=True)
@@ -107,12 +121,20 @@ class PruningReport:
     activation_sparsity: float | None = None
 
     def __str__(self) -> str:
-        plain, zeros = sum(layer.method != self.method for layer in self.layers), sum(x.zeros for x in self.layers)
+        plain, zeros = (
+            sum(layer.method != self.method for layer in self.layers),
+            sum(x.zeros for x in self.layers),
+        )
         lines = [
             f"Pruned {len(self.layers):,} layers by {self.method}"
             + (f", but {plain:,} of them by magnitude." if plain else "."),
             f"Zeros: {self.sparsity:.2%} of their weights, {zeros / self.parameters:.2%} of the whole model.",
         ]
         thresholded = sum(layer.threshold is not None for layer in self.layers)
-        lines += _activation_lines(thresholded, self.calibration_activation_sparsity, self.activation_sparsity)
-        return "\n".join(lines + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens))
+        lines += _activation_lines(
+            thresholded, self.calibration_activation_sparsity, self.activation_sparsity
+        )
+        return "\n".join(
+            lines
+            + _perplexity_lines(self.perplexity_before, self.perplexity_after, self.held_out_tokens)
+        )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from sparsetrain.common.progress import Bar, progress
+from sparsetrain.common.console import Bar, progress
 from sparsetrain.compress.calibration import Calibration, OnBatch
 from sparsetrain.compress.evidence import Evidence, Shared
 from sparsetrain.compress.job import Job
@@ -39,7 +39,11 @@ class Rewrite(ABC):
     """Of the progress bar."""
 
     def __init__(
-        self, job: Job, blocks: Sequence[Sequence[Layer]], evidence: Evidence, thresholder: Thresholder | None = None
+        self,
+        job: Job,
+        blocks: Sequence[Sequence[Layer]],
+        evidence: Evidence,
+        thresholder: Thresholder | None = None,
     ) -> None:
         """A `thresholder` needs evidence that comes from calibration."""
         self.job, self.evidence, self.thresholder, self._blocks = job, evidence, thresholder, blocks
@@ -67,7 +71,9 @@ class Rewrite(ABC):
         model = self.job.model
         with applying(model.module, self._thresholds(lambda share: on_batch(share / 2))):
             start = 0.0 if self.thresholder is None else 0.5
-            return self.evidence.hessians(layers, model.device, lambda share: on_batch(start + (1 - start) * share))
+            return self.evidence.hessians(
+                layers, model.device, lambda share: on_batch(start + (1 - start) * share)
+            )
 
     def _changed(self, block: int, on_batch: OnBatch) -> tuple[dict[str, Tensor], Notes]:
         model, ranks, layers = self.job.model, self.job.ranks, self._blocks[block]
@@ -82,7 +88,7 @@ class Rewrite(ABC):
             shared = self.hessians(layers, on_batch)
             with ranks.together():
                 stored, notes = self.change(layers, tensors, shared)
-                if ranks.first:
+                if ranks.is_rank_zero:
                     self._shards.write(block, stored, notes)
         model.release(tensors)
         return {key: tensor.to(model.device) for key, tensor in stored.items()}, notes
@@ -93,11 +99,15 @@ class Rewrite(ABC):
 
         model, (stored, notes) = self.job.model, self._changed(block, partial(show, 0.0, 0.4))
         model.place(tensors := model.from_checkpoint(self.unpacked(stored)))
-        thresholds = self._thresholds(partial(show, 0.4, 0.6))  # new weights change the inputs of the layers after them
+        thresholds = self._thresholds(
+            partial(show, 0.4, 0.6)
+        )  # new weights change the inputs of the layers after them
         if isinstance(self.evidence.source, Calibration) and block + 1 < len(model.blocks):
             with applying(model.module, thresholds):
                 self.evidence.source.advance(partial(show, 0.6, 1.0))
-        with applying(model.module, thresholds, self.thresholder.held_out if self.thresholder else None):
+        with applying(
+            model.module, thresholds, self.thresholder.held_out if self.thresholder else None
+        ):
             self.evidence.held_out.after.run()
         model.release(tensors)
         show(1.0, 1.0, 0.0)
@@ -108,7 +118,7 @@ class Rewrite(ABC):
         """Take the unfinished folder. `purpose` is the settings that decide the weights, as plain JSON."""
         with contextlib.ExitStack() as stack:
             with self.job.ranks.together():
-                if self.job.ranks.first:
+                if self.job.ranks.is_rank_zero:
                     stack.enter_context(self._shards.claim(purpose | self.evidence.purpose))
             self.job.check_space(needed_bytes - self._shards.written_bytes(), "Name another --out.")
             yield
@@ -117,9 +127,15 @@ class Rewrite(ABC):
         if not has_thresholds((model := self.job.model).config):
             return
         if self.thresholder is None:
-            log.warning("Warning: the activation thresholds of %s are dropped: they fit its old weights.", model.name)
+            log.warning(
+                "Warning: the activation thresholds of %s are dropped: they fit its old weights.",
+                model.name,
+            )
         else:
-            log.info("The activation thresholds of %s are ignored, and new ones take their place.", model.name)
+            log.info(
+                "The activation thresholds of %s are ignored, and new ones take their place.",
+                model.name,
+            )
 
     def _config(self, keys: dict[str, Any]) -> PreTrainedConfig:
         config = copy.deepcopy(self.job.model.config)
@@ -131,7 +147,12 @@ class Rewrite(ABC):
 
     def write(self, config_keys: dict[str, Any]) -> Outcome:
         """Inside `claim`: the whole model, with these keys added to its config."""
-        model, ranks, held_out, depth = self.job.model, self.job.ranks, self.evidence.held_out, len(self._blocks)
+        model, ranks, held_out, depth = (
+            self.job.model,
+            self.job.ranks,
+            self.evidence.held_out,
+            len(self._blocks),
+        )
         self._warn_of_old_thresholds()
         if done := sum(map(self._shards.has, range(depth))):
             log.info("Continuing: %d of %d blocks are done already.", done, depth)
@@ -140,7 +161,7 @@ class Rewrite(ABC):
             notes = [note for block in range(depth) for note in self._block(block, bar)]
         before, after, size = *map(held_out.perplexity, (held_out.before, held_out.after)), 0
         with ranks.together():
-            if ranks.first:
+            if ranks.is_rank_zero:
                 self._shards.write(None, model.to_checkpoint(outside))
                 size = self._shards.written_bytes()
                 self._shards.finish(model, self.job.tokenizer, self._config(config_keys))

@@ -26,11 +26,15 @@ def _scores(weight: Tensor, method: str, diagonal: Tensor | None) -> Tensor:
     return (sizes / sizes.sum(0)).addcdiv_(sizes, sizes.sum(1, keepdim=True)).mul_(norms.sqrt())
 
 
-def prune_by_score(weight: Tensor, method: str, diagonal: Tensor | None, sparsity: Sparsity) -> Tensor:
+def prune_by_score(
+    weight: Tensor, method: str, diagonal: Tensor | None, sparsity: Sparsity
+) -> Tensor:
     """Return `weight` [outputs, inputs] with its zeros. Those that it has already count first."""
     scores = _scores(weight, method, diagonal).masked_fill_(weight == 0, -1)
     if sparsity.two_of_four:
         mask = cheapest_two_of_four(scores)
     else:
-        mask = (cheapest_by_row if method == "wanda" else cheapest)(scores, sparsity.zeros(weight.numel()))
+        mask = (cheapest_by_row if method == "wanda" else cheapest)(
+            scores, sparsity.zeros(weight.numel())
+        )
     return weight.masked_fill(mask, 0)

@@ -43,7 +43,9 @@ class Shards:
         try:
             earlier = read_stamped(self.folder / _PURPOSE, _FORMAT, _VERSION)
         except (UserError, OSError) as error:
-            raise UserError(f"An unfinished job cannot be continued: {error} Delete {self.folder}.") from error
+            raise UserError(
+                f"An unfinished job cannot be continued: {error} Delete {self.folder}."
+            ) from error
         for key, value in purpose.items():
             if earlier.get(key) != value:
                 raise UserError(
@@ -67,7 +69,12 @@ class Shards:
             yield
         except KeyboardInterrupt:
             if done := sum(map(self.has, range(self._blocks))):
-                log.info("Kept %d of %d blocks in %s. Repeat the command to go on.", done, self._blocks, self.folder)
+                log.info(
+                    "Kept %d of %d blocks in %s. Repeat the command to go on.",
+                    done,
+                    self._blocks,
+                    self.folder,
+                )
             raise
         finally:
             if self.folder.exists() and not self.written_bytes():
@@ -86,11 +93,21 @@ class Shards:
 
     def read(self, block: int) -> tuple[dict[str, Tensor], Any]:
         path = self._path(block)
-        with explaining(f"{path} is damaged. Delete it, and it is made anew"), safe_open(path, "pt") as file:
+        with (
+            explaining(f"{path} is damaged. Delete it, and it is made anew"),
+            safe_open(path, "pt") as file,
+        ):
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["sparsetrain"])
+            return {name: file.get_tensor(name) for name in names}, json.loads(
+                file.metadata()["sparsetrain"]
+            )
 
-    def finish(self, model: StreamedModel, tokenizer: PreTrainedTokenizerFast | None, config: PreTrainedConfig) -> None:
+    def finish(
+        self,
+        model: StreamedModel,
+        tokenizer: PreTrainedTokenizerFast | None,
+        config: PreTrainedConfig,
+    ) -> None:
         places: dict[str, str] = {}
         for path in map(self._path, (*range(self._blocks), None)):
             with safe_open(path, "pt") as file:

@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 def checked_sparsity(asked: Any) -> float:
     if isinstance(asked, bool) or not isinstance(asked, numbers.Real) or not 0 <= float(asked) < 1:
-        raise UserError(f"--activation-sparsity must be a fraction from 0 to below 1 such as 0.5, not {asked!r}.")
+        raise UserError(
+            f"--activation-sparsity must be a fraction from 0 to below 1 such as 0.5, not {asked!r}."
+        )
     return float(asked)
 
 
@@ -30,13 +32,21 @@ def _without_experts(name: str, blocks: Sequence[Sequence[Layer]]) -> set[Layer]
     if len(experts) == len(everything):
         raise UserError(f"{name} has only experts left, and they take no thresholds.")
     if experts:
-        log.info("%d layer(s) such as %s get no threshold: they are experts.", len(experts), experts[0].name)
+        log.info(
+            "%d layer(s) such as %s get no threshold: they are experts.",
+            len(experts),
+            experts[0].name,
+        )
     return set(everything) - set(experts)
 
 
 class Thresholder:
     def __init__(self, job: Job, sparsity: float, blocks: Sequence[Sequence[Layer]]) -> None:
-        self._job, self._sparsity, self._chosen = job, sparsity, _without_experts(job.model.name, blocks)
+        self._job, self._sparsity, self._chosen = (
+            job,
+            sparsity,
+            _without_experts(job.model.name, blocks),
+        )
         self._found: dict[Layer, ThresholdedLayer] = {}
         self.held_out = Tally()
 
@@ -57,7 +67,10 @@ class Thresholder:
             if histogram.counts.any():
                 threshold, reached = histogram.cut(self._sparsity)
                 thresholds |= {layer.name: threshold for layer in group.layers}
-                self._found |= {layer: ThresholdedLayer(layer.name, threshold, reached) for layer in group.layers}
+                self._found |= {
+                    layer: ThresholdedLayer(layer.name, threshold, reached)
+                    for layer in group.layers
+                }
         return thresholds
 
     @property
@@ -77,6 +90,10 @@ class Thresholder:
 
     def store(self, config: PreTrainedConfig) -> None:
         if self._found:
-            store_thresholds(config, {layer.name: layer.threshold for layer in self.layers}, self._sparsity)
+            store_thresholds(
+                config, {layer.name: layer.threshold for layer in self.layers}, self._sparsity
+            )
         else:
-            log.warning("Warning: no layer got a threshold. Each shares its input with one that is left out.")
+            log.warning(
+                "Warning: no layer got a threshold. Each shares its input with one that is left out."
+            )

@@ -34,11 +34,16 @@ class Corpus:
 
 
 def prepare_corpus(
-    settings: DataSettings, seed: int, batch_size: int, tokenizer: PreTrainedTokenizerFast | None = None
+    settings: DataSettings,
+    seed: int,
+    batch_size: int,
+    tokenizer: PreTrainedTokenizerFast | None = None,
 ) -> Corpus:
     """Tokenize whatever is not cached yet, and hold out the end of each source. `tokenizer` replaces the settings'."""
     if not settings.paths:
-        raise UserError("No text given. Add data.path=FILE, a folder, a glob or a Hugging Face dataset's name.")
+        raise UserError(
+            "No text given. Add data.path=FILE, a folder, a glob or a Hugging Face dataset's name."
+        )
     cache, limit, seq_len = Cache(settings.cache_dir), settings.max_tokens, settings.seq_len
     sources = [find_source(name, settings.text_field) for name in settings.paths]
     if tokenizer is None and settings.tokenizer is not None:
@@ -47,9 +52,14 @@ def prepare_corpus(
     if tokenizer is None:
         sample = min(_TOKENIZER_SAMPLE, 4 * limit * len(sources)) if limit else _TOKENIZER_SAMPLE
         build = partial(train_tokenizer, sources, settings.vocab_size, sample)
-        tokenizer = load_tokenizer(cache.folder("tokenizers", digest(contents, settings.vocab_size, sample), build))
+        tokenizer = load_tokenizer(
+            cache.folder("tokenizers", digest(contents, settings.vocab_size, sample), build)
+        )
     encoder = Encoder(tokenizer)
-    caches = [cached_tokens(cache, *found, encoder, limit) for found in zip(sources, contents, strict=True)]
+    caches = [
+        cached_tokens(cache, *found, encoder, limit)
+        for found in zip(sources, contents, strict=True)
+    ]
     arrays, fingerprints = zip(*map(open_tokens, caches), strict=True)
     train, held_out = _split(list(arrays), settings, batch_size)
     weights = settings.weights or [count_sequences(len(tokens), seq_len) for tokens in train]
@@ -70,7 +80,10 @@ def _split(
     """Each source must give a sequence to train on and one to hold out, and all together one batch."""
     seq_len, fraction = settings.seq_len, settings.validation_fraction
     sizes = [int(count_sequences(len(tokens), seq_len) * (1 - fraction)) for tokens in arrays]
-    sizes = [min(size, count_sequences(len(tokens), seq_len) - 1) for size, tokens in zip(sizes, arrays, strict=True)]
+    sizes = [
+        min(size, count_sequences(len(tokens), seq_len) - 1)
+        for size, tokens in zip(sizes, arrays, strict=True)
+    ]
     for name, tokens, size in zip(settings.paths, arrays, sizes, strict=True):
         others = sum(max(other, 0) for other in sizes) - max(size, 0)
         wanted = max(batch_size - others, 1)

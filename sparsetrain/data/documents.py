@@ -53,7 +53,9 @@ def _pieces(chunks: Iterable[str]) -> Iterator[Piece]:
 def record_pieces(record: Any, field: str, where: str) -> Iterator[Piece]:
     """Yield the document in one JSON object or table row. A null counts as an empty document."""
     if not isinstance(record, dict):
-        raise UserError(f'{where}: expected an object such as {{"{field}": "..."}}, not a {type(record).__name__}.')
+        raise UserError(
+            f'{where}: expected an object such as {{"{field}": "..."}}, not a {type(record).__name__}.'
+        )
     if field not in record:
         raise _missing_field(field, record, where)
     text = record[field]
@@ -64,7 +66,9 @@ def record_pieces(record: Any, field: str, where: str) -> Iterator[Piece]:
 
 
 def _missing_field(field: str, fields: Iterable[str], where: str) -> UserError:
-    return UserError(f"{where}: there is no field {field!r}. Set data.text_field. {suggest(field, fields)}")
+    return UserError(
+        f"{where}: there is no field {field!r}. Set data.text_field. {suggest(field, fields)}"
+    )
 
 
 def _jsonl_pieces(path: Path, field: str) -> Iterator[Piece]:
@@ -80,8 +84,14 @@ def _jsonl_pieces(path: Path, field: str) -> Iterator[Piece]:
             try:
                 record = json.loads(line, strict=False)
             except json.JSONDecodeError as error:
-                advice = " JSONL has one whole object on each line." if line.strip() in ("[", "{") else ""
-                raise UserError(f"{where}: broken JSON at column {error.pos + 1}: {error.msg}.{advice}") from error
+                advice = (
+                    " JSONL has one whole object on each line."
+                    if line.strip() in ("[", "{")
+                    else ""
+                )
+                raise UserError(
+                    f"{where}: broken JSON at column {error.pos + 1}: {error.msg}.{advice}"
+                ) from error
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{where}: broken JSON: {error}.") from error
             yield from record_pieces(record, field, where)
@@ -95,7 +105,11 @@ def _parquet_pieces(path: Path, field: str) -> Iterator[Piece]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
             if field not in table.schema_arrow.names:
                 raise _missing_field(field, table.schema_arrow.names, str(path))
-            rows = (row for batch in table.iter_batches(256, columns=[field]) for row in batch.to_pylist())
+            rows = (
+                row
+                for batch in table.iter_batches(256, columns=[field])
+                for row in batch.to_pylist()
+            )
             for number, row in enumerate(rows, 1):
                 yield from record_pieces(row, field, f"{path}, row {number}")
     except (OSError, pyarrow.ArrowException) as error:

@@ -13,7 +13,9 @@ from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError, first_line
 from sparsetrain.data.documents import Piece, file_kind, record_pieces
 
-_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<dataset>\w[\w.-]*)(:(?P<subset>[\w.-]*)(:(?P<split>[\w.]+))?)?")
+_NAME = re.compile(
+    r"(?P<owner>\w[\w.-]*)/(?P<dataset>\w[\w.-]*)(:(?P<subset>[\w.-]*)(:(?P<split>[\w.]+))?)?"
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +50,33 @@ class HubDataset:
                 raise UserError(
                     f"No text found: {self.name} is no local path, and the Hub gave no such dataset: {reason}"
                 ) from error
-            log.warning("The Hub did not answer for %s. Using the revision last seen, %s.", self.name, self.revision)
+            log.warning(
+                "The Hub did not answer for %s. Using the revision last seen, %s.",
+                self.name,
+                self.revision,
+            )
         cache.remember(note, self.revision)
         return digest(self.repository, self.subset, self.split, self.field, self.revision)
 
     def pieces(self, on_progress: Callable[[float], None] = lambda share: None) -> Iterator[Piece]:
         if importlib.util.find_spec("datasets") is None:
-            raise UserError(f"Reading {self.name} from the Hub needs another package: pip install datasets")
+            raise UserError(
+                f"Reading {self.name} from the Hub needs another package: pip install datasets"
+            )
         import datasets
 
         try:
             rows = datasets.load_dataset(
-                self.repository, self.subset, split=self.split, revision=self.revision, streaming=True
+                self.repository,
+                self.subset,
+                split=self.split,
+                revision=self.revision,
+                streaming=True,
             )
         except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"Cannot open {self.name} (written as owner/dataset:subset:split): {error}") from error
+            raise UserError(
+                f"Cannot open {self.name} (written as owner/dataset:subset:split): {error}"
+            ) from error
         for number, row in enumerate(rows, 1):
             on_progress(0.0)  # a stream's length is unknown
             yield from record_pieces(row, self.field, f"{self.name}, row {number}")

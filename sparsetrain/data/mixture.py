@@ -35,7 +35,9 @@ def count_sequences(tokens: int, seq_len: int) -> int:
 
 
 class Mixture:
-    def __init__(self, sources: Sequence[np.ndarray], weights: Sequence[float], seq_len: int, seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[np.ndarray], weights: Sequence[float], seq_len: int, seed: int
+    ) -> None:
         self._sources, self._seq_len, self._seed = sources, seq_len, seed
         self.sizes = [count_sequences(len(tokens), seq_len) for tokens in sources]
         exact = [Fraction(weight) for weight in weights]
@@ -58,10 +60,14 @@ class Mixture:
         """Every pass over a source visits each of its sequences once, in a new order."""
         source, drawn = self.locate(position)
         epoch, index = divmod(drawn, self.sizes[source])
-        start = shuffled(index, self.sizes[source], f"{self._seed}/{source}/{epoch}") * self._seq_len
+        start = (
+            shuffled(index, self.sizes[source], f"{self._seed}/{source}/{epoch}") * self._seq_len
+        )
         return self._sources[source][start : start + self._seq_len + 1]
 
     def batch(self, positions: Iterable[int]) -> dict[str, torch.Tensor]:
         """`labels` are already shifted: each is the token that follows its input."""
-        tokens = torch.from_numpy(np.stack([self.sequence(position) for position in positions]).astype(np.int64))
+        tokens = torch.from_numpy(
+            np.stack([self.sequence(position) for position in positions]).astype(np.int64)
+        )
         return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}

@@ -24,14 +24,19 @@ class DataSettings:
 
     @property
     def paths(self) -> list[str]:
-        return [] if self.path is None else self.path if isinstance(self.path, list) else [self.path]
+        return (
+            [] if self.path is None else self.path if isinstance(self.path, list) else [self.path]
+        )
 
     def check(self) -> None:
         """A missing path passes here, so that a config can be looked at without one."""
         require(
             self,
             "data",
-            path=(all(isinstance(path, str) and path for path in self.paths), "a name or a list of names"),
+            path=(
+                all(isinstance(path, str) and path for path in self.paths),
+                "a name or a list of names",
+            ),
             weights=(all(0 < weight < math.inf for weight in self.weights or ()), "positive"),
             vocab_size=(self.vocab_size >= SMALLEST_VOCABULARY, f"at least {SMALLEST_VOCABULARY}"),
             seq_len=(self.seq_len > 0, "positive"),
@@ -39,4 +44,6 @@ class DataSettings:
             max_tokens=(self.max_tokens is None or self.max_tokens > 0, "positive"),
         )
         if self.weights is not None and len(self.weights) != len(self.paths):
-            raise UserError(f"data.weights has {len(self.weights)} entries, but data.path has {len(self.paths)}.")
+            raise UserError(
+                f"data.weights has {len(self.weights)} entries, but data.path has {len(self.paths)}."
+            )

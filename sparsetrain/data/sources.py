@@ -11,15 +11,25 @@ from pathlib import Path
 from typing import Protocol
 
 from sparsetrain.common.cache import Cache, digest
+from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.common.progress import progress
 from sparsetrain.common.run_files import belongs_to_a_run
 from sparsetrain.data.documents import READABLE, Piece, file_kind, read_pieces
 from sparsetrain.data.hub import HubDataset
 
 STDLIB = "python-stdlib"
-_STDLIB_PACKAGES = ("asyncio", "collections", "concurrent", "email", "http", "json", "logging", "urllib", "xml")
+_STDLIB_PACKAGES = (
+    "asyncio",
+    "collections",
+    "concurrent",
+    "email",
+    "http",
+    "json",
+    "logging",
+    "urllib",
+    "xml",
+)
 _REMEMBER_FROM_BYTES = 2**24  # smaller files are hashed every time
 
 log = logging.getLogger(__name__)
@@ -47,7 +57,9 @@ class Files:
         with progress(f"Checking {self.name}", len(self.paths)) as bar:
             for path in self.paths:
                 kind = file_kind(path) or "text"
-                contents.append((_content_digest(path, cache), kind, None if kind == "text" else self.field))
+                contents.append(
+                    (_content_digest(path, cache), kind, None if kind == "text" else self.field)
+                )
                 bar.update(len(contents))
         return digest(contents)
 
@@ -114,7 +126,11 @@ def find_source(name: str, field: str) -> Source:
     files = sorted(file for file in found if not belongs_to_a_run(file))
     readable = [file for file in files if file_kind(file)]
     if not readable:
-        raise UserError(f"No text found in {name}{', going by its extension' * path.is_file()}. We read {READABLE}.")
+        raise UserError(
+            f"No text found in {name}{', going by its extension' * path.is_file()}. We read {READABLE}."
+        )
     if skipped := [file for file in files if not file_kind(file)]:
-        log.warning("%s: skipping %d file(s) of other kinds, such as %s.", name, len(skipped), skipped[0])
+        log.warning(
+            "%s: skipping %d file(s) of other kinds, such as %s.", name, len(skipped), skipped[0]
+        )
     return Files(name, readable, field)

@@ -6,9 +6,9 @@ from pathlib import Path
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.common.progress import progress
 from sparsetrain.data.sources import Source
 from sparsetrain.models.tokenizer import read_tokenizer
 
@@ -17,13 +17,19 @@ END_TOKEN = "<|endoftext|>"
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
     """`name` is a folder or a Hub name."""
-    tokenizer = read_tokenizer(user_path(name), f"Cannot load the tokenizer {name} from a folder or the Hub")
+    tokenizer = read_tokenizer(
+        user_path(name), f"Cannot load the tokenizer {name} from a folder or the Hub"
+    )
     if tokenizer.eos_token_id is None:
-        raise UserError(f"The tokenizer {name} has no end token, and documents are separated by it.")
+        raise UserError(
+            f"The tokenizer {name} has no end token, and documents are separated by it."
+        )
     return tokenizer
 
 
-def train_tokenizer(sources: Sequence[Source], vocab_size: int, characters: int, folder: Path) -> None:
+def train_tokenizer(
+    sources: Sequence[Source], vocab_size: int, characters: int, folder: Path
+) -> None:
     """Train on at most `characters` of text, taken equally from the start of each source, and save."""
 
     def sample() -> Iterator[str]:
@@ -49,5 +55,7 @@ def train_tokenizer(sources: Sequence[Source], vocab_size: int, characters: int,
         show_progress=False,
     )
     tokenizer.train_from_iterator(list(sample()), trainer)
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=END_TOKEN, eos_token=END_TOKEN)
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=END_TOKEN, eos_token=END_TOKEN
+    )
     wrapped.save_pretrained(folder)

@@ -10,9 +10,9 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sparsetrain.common.cache import Cache, digest
+from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import write_json
-from sparsetrain.common.progress import progress
 from sparsetrain.common.versions import NewerFormatError, read_stamped, stamp
 from sparsetrain.data.documents import Piece
 from sparsetrain.data.sources import Source
@@ -32,11 +32,15 @@ class Encoder:
         self.backend.encode_special_tokens = True
         self.end = tokenizer.eos_token_id
         self.size = max(tokenizer.get_vocab().values()) + 1
-        self.fingerprint = digest(hashlib.sha256(self.backend.to_str().encode()).hexdigest(), self.end)
+        self.fingerprint = digest(
+            hashlib.sha256(self.backend.to_str().encode()).hexdigest(), self.end
+        )
 
     def encode(self, pieces: list[Piece]) -> list[int]:
         ids = []
-        encodings = self.backend.encode_batch_fast([piece.text for piece in pieces], add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(
+            [piece.text for piece in pieces], add_special_tokens=False
+        )
         for piece, encoding in zip(pieces, encodings, strict=True):
             ids += encoding.ids
             if piece.last:
@@ -59,7 +63,10 @@ def write_tokens(source: Source, encoder: Encoder, limit: int | None, folder: Pa
     """Tokenize `source`, or its first `limit` tokens, in constant memory."""
     dtype, count = "<u2" if encoder.size <= 2**16 else "<u4", 0
     checksum = hashlib.sha256()
-    with progress(f"Tokenizing {source.name}", 1.0) as bar, (folder / "tokens.bin").open("wb") as out:
+    with (
+        progress(f"Tokenizing {source.name}", 1.0) as bar,
+        (folder / "tokens.bin").open("wb") as out,
+    ):
 
         def show(share: float) -> None:
             bar.update(max(share, count / limit if limit else 0.0), f"{count:,} tokens")
@@ -81,9 +88,13 @@ def write_tokens(source: Source, encoder: Encoder, limit: int | None, folder: Pa
 def open_tokens(folder: Path) -> tuple[np.ndarray, str]:
     """Map the tokens into memory without reading them. Also returns their checksum."""
     file = folder / "tokens.bin"
-    damaged = f"The token cache {folder} is damaged. Delete that folder, and it will be built again."
+    damaged = (
+        f"The token cache {folder} is damaged. Delete that folder, and it will be built again."
+    )
     try:
-        facts = read_stamped(folder / "tokens.json", _FORMAT, _VERSION, tokens=int, dtype=str, sha256=str)
+        facts = read_stamped(
+            folder / "tokens.json", _FORMAT, _VERSION, tokens=int, dtype=str, sha256=str
+        )
     except NewerFormatError:
         raise
     except UserError as error:
@@ -94,7 +105,9 @@ def open_tokens(folder: Path) -> tuple[np.ndarray, str]:
     return np.memmap(file, facts["dtype"], "r"), facts["sha256"]
 
 
-def cached_tokens(cache: Cache, source: Source, content: str, encoder: Encoder, limit: int | None) -> Path:
+def cached_tokens(
+    cache: Cache, source: Source, content: str, encoder: Encoder, limit: int | None
+) -> Path:
     """Return the folder for `open_tokens`, tokenizing only if it is new. `content` is the source's fingerprint."""
     key = digest(content, encoder.fingerprint, limit)
     return cache.folder("tokens", key, partial(write_tokens, source, encoder, limit))

@@ -32,9 +32,13 @@ class Packed(ABC):
         if not isinstance(dense, Tensor) or dense.layout != torch.strided or dense.is_meta:
             raise UserError(f"{name} packs an ordinary tensor that holds its values.")
         if dense.dim() != 2:
-            raise UserError(f"{name} packs a matrix, but this tensor has shape {tuple(dense.shape)}.")
+            raise UserError(
+                f"{name} packs a matrix, but this tensor has shape {tuple(dense.shape)}."
+            )
         if dense.dtype not in BITS:
-            raise UserError(f"{name} packs float16, bfloat16, float32 or float64, not {dense.dtype}.")
+            raise UserError(
+                f"{name} packs float16, bfloat16, float32 or float64, not {dense.dtype}."
+            )
         return cls._of(cls._pack(dense.detach()), *dense.shape)
 
     @abstractmethod

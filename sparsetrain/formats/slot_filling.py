@@ -43,7 +43,9 @@ def fill(kept: Tensor, surplus: Tensor) -> tuple[Tensor, Tensor]:
     """
     tiles, sides = len(kept), (kept == 0, surplus != 0)
     pairs = torch.minimum(*(side.sum(1) for side in sides))[:, None]
-    (tile, held), (_, true) = ((side & (side.cumsum(1, dtype=torch.int16) <= pairs)).nonzero().T for side in sides)
+    (tile, held), (_, true) = (
+        (side & (side.cumsum(1, dtype=torch.int16) <= pairs)).nonzero().T for side in sides
+    )
     tile = tile.contiguous()
     gaps = torch.stack([_gaps(held, tile), _gaps(true, tile)])
     dummies = (gaps - 1) // _FARTHEST
@@ -51,9 +53,13 @@ def fill(kept: Tensor, surplus: Tensor) -> tuple[Tensor, Tensor]:
     fits = ends <= _LONGEST_RUN
     lengths = tile.new_zeros(tiles).scatter_reduce_(0, tile, ends * fits, "amax")
     units = -(-lengths // DISTANCE_UNIT)
-    units *= units * RESIDUAL_UNIT < torch.bincount(tile[fits], minlength=tiles)  # else a plain list is no larger
+    units *= units * RESIDUAL_UNIT < torch.bincount(
+        tile[fits], minlength=tiles
+    )  # else a plain list is no larger
     moved = (fits & (units > 0)[tile]).nonzero()[:, 0]
-    tile, held, true, gaps, dummies, ends = (part[..., moved] for part in (tile, held, true, gaps, dummies, ends))
+    tile, held, true, gaps, dummies, ends = (
+        part[..., moved] for part in (tile, held, true, gaps, dummies, ends)
+    )
 
     kept[tile, held] = surplus[tile, true]
     surplus[tile, true] = 0
@@ -62,9 +68,9 @@ def fill(kept: Tensor, surplus: Tensor) -> tuple[Tensor, Tensor]:
     distances[place] = (last[0] | last[1] << 4).byte()
     for half, counts in enumerate(dummies):
         place, owner = place - counts, torch.repeat_interleave(counts)
-        distances[(place - _before(counts))[owner] + torch.arange(len(owner), device=kept.device)] = (
-            _FARTHEST << 4 * half
-        )
+        distances[
+            (place - _before(counts))[owner] + torch.arange(len(owner), device=kept.device)
+        ] = _FARTHEST << 4 * half
     return distances, units
 
 
@@ -83,7 +89,9 @@ def listed(surplus: Tensor) -> tuple[Tensor, Tensor]:
     counts = torch.bincount(tile, minlength=len(surplus))
     units = -(-counts // RESIDUAL_UNIT)
     records = surplus.new_zeros(int(units.sum()) * RESIDUAL_UNIT, 2)
-    place = torch.arange(len(tile), device=tile.device) + _before(units * RESIDUAL_UNIT - counts)[tile]
+    place = (
+        torch.arange(len(tile), device=tile.device) + _before(units * RESIDUAL_UNIT - counts)[tile]
+    )
     records[place] = torch.stack([surplus[tile, slot], slot.to(surplus.dtype)], 1)
     return records, units
 

@@ -10,7 +10,15 @@ from torch import Tensor
 from sparsetrain.formats import slot_filling
 from sparsetrain.formats.packed import AT_ONCE, BITS, Packed
 from sparsetrain.formats.slot_filling import DISTANCE_UNIT, RESIDUAL_UNIT
-from sparsetrain.formats.two_of_four import SIDE, SLOTS, by_lane, by_register, join, split, tile_count
+from sparsetrain.formats.two_of_four import (
+    SIDE,
+    SLOTS,
+    by_lane,
+    by_register,
+    join,
+    split,
+    tile_count,
+)
 
 
 class Entries(NamedTuple):
@@ -30,7 +38,13 @@ def _pack_rows(dense: Tensor) -> tuple[Tensor, ...]:
     kept, surplus = by_lane(kept), by_lane(surplus)
     distances, distance_units = slot_filling.fill(kept, surplus)
     residual, residual_units = slot_filling.listed(by_register(surplus))
-    return by_register(kept), positions, distances, residual, torch.stack([distance_units, residual_units], 1)
+    return (
+        by_register(kept),
+        positions,
+        distances,
+        residual,
+        torch.stack([distance_units, residual_units], 1),
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,18 +87,32 @@ class ThreeLayer(Packed):
 
     def _unpack(self, first: int, end: int) -> Tensor:
         starts = self._starts[first : end + 1]
-        (moves, listed), (moves_end, listed_end), units = starts[0].tolist(), starts[-1].tolist(), starts.diff(dim=0)
+        (moves, listed), (moves_end, listed_end), units = (
+            starts[0].tolist(),
+            starts[-1].tolist(),
+            starts.diff(dim=0),
+        )
         kept = by_lane(self._values[first:end].view(self._residual.dtype))
         surplus = kept.new_zeros(end - first, SLOTS)
         distances = self._distances[moves * DISTANCE_UNIT : moves_end * DISTANCE_UNIT]
         slot_filling.unfill(kept, surplus, distances, units[:, 0])
         surplus = by_register(surplus)
-        slot_filling.unlist(surplus, self._residual[listed * RESIDUAL_UNIT : listed_end * RESIDUAL_UNIT], units[:, 1])
-        return join(by_register(kept), self._positions[first:end], surplus, self.shape[1]).view(self.dtype)
+        slot_filling.unlist(
+            surplus,
+            self._residual[listed * RESIDUAL_UNIT : listed_end * RESIDUAL_UNIT],
+            units[:, 1],
+        )
+        return join(by_register(kept), self._positions[first:end], surplus, self.shape[1]).view(
+            self.dtype
+        )
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         return self._values, self._positions, self._distances, self._residual, self._starts
 
     def entries(self) -> Entries:
         filled = int(((self._distances & 15 != 0) & (self._distances >> 4 != 0)).sum())
-        return Entries(int(self._values.count_nonzero()) - filled, filled, int(self._residual[:, 0].count_nonzero()))
+        return Entries(
+            int(self._values.count_nonzero()) - filled,
+            filled,
+            int(self._residual[:, 0].count_nonzero()),
+        )

@@ -38,7 +38,9 @@ class TwELL:
     def from_dense(cls, dense: Tensor, tile: int = TILE) -> "TwELL":
         """Pack a matrix without loss. NaN counts as a non-zero."""
         if dense.dim() != 2:
-            raise UserError(f"TwELL packs a matrix, but this tensor has shape {tuple(dense.shape)}.")
+            raise UserError(
+                f"TwELL packs a matrix, but this tensor has shape {tuple(dense.shape)}."
+            )
         if not 1 <= tile <= _MAX_TILE:
             raise UserError(f"A TwELL tile has 1 to {_MAX_TILE} columns, not {tile}.")
         width = dense.shape[1]

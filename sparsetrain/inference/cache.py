@@ -8,7 +8,10 @@ from torch import Tensor
 from transformers import Cache, StaticCache
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
-_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")  # some leave it to the cache
+_WINDOW_MASKS = (
+    "create_sliding_window_causal_mask",
+    "create_chunked_causal_mask",
+)  # some leave it to the cache
 
 
 class _Layer(StaticLayer):
@@ -21,7 +24,9 @@ class _Layer(StaticLayer):
         super().__init__(max_cache_len=length)
         self.position, self.in_prompt = position, True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         if not self.in_prompt:
             self.keys.index_copy_(2, self.position, key_states)
             self.values.index_copy_(2, self.position, value_states)
@@ -43,7 +48,7 @@ class _Layer(StaticLayer):
         return query_length if self.in_prompt else self.max_cache_len, 0
 
 
-class DecodingCache(Cache):
+class KVCache(Cache):
     """Takes one prompt after `begin_prompt`, and one token at a time after `end_prompt`."""
 
     layers: list[Any]
@@ -54,7 +59,10 @@ class DecodingCache(Cache):
 
     def begin_prompt(self) -> None:
         for layer in self.layers:
-            layer.in_prompt, layer.is_compileable = True, False  # which lets `transformers` omit a plain causal mask
+            layer.in_prompt, layer.is_compileable = (
+                True,
+                False,
+            )  # which lets `transformers` omit a plain causal mask
 
     def end_prompt(self, length: int) -> None:
         self.position.fill_(length)
@@ -68,7 +76,9 @@ class BlockCache:
     def __init__(self, layer: _Layer) -> None:
         self._layer = layer
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         return self._layer.update(key_states, value_states)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
@@ -76,7 +86,7 @@ class BlockCache:
 
 
 def plain_depth(model: Any) -> int | None:
-    """How many layers the model's cache has, or None if a `DecodingCache` cannot replace it."""
+    """How many layers the model's cache has, or None if a `KVCache` cannot replace it."""
     layers = StaticCache(config=model.config, max_cache_len=1).layers
     sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
     masks_windows = any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS)

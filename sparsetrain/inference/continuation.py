@@ -11,7 +11,9 @@ _CONTEXT = 16  # tokens of the prompt: some tokenizers drop the space before a t
 class Continuation:
     """The pieces that `stream` is given are whole characters, and add up to `text`."""
 
-    def __init__(self, tokenizer: Any, prompt: list[int], ends: set[int], stream: Callable[[str], Any] | None) -> None:
+    def __init__(
+        self, tokenizer: Any, prompt: list[int], ends: set[int], stream: Callable[[str], Any] | None
+    ) -> None:
         self.tokens: list[int] = []
         self.text, self.ended = "", False
         self._backend, self._ends, self._stream = tokenizer.backend_tokenizer, ends, stream
@@ -41,7 +43,9 @@ class Continuation:
         self._waiting.append(token)
         try:
             piece = self._pieces.step(self._backend, token)
-        except Exception:  # stray bytes have made the tokenizer take back a character that it had given
+        except (
+            Exception
+        ):  # stray bytes have made the tokenizer take back a character that it had given
             self.finish()
             return
         if piece:

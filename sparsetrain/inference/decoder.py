@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetrain.common.cuda_graphs import Inputs, forbid_host_sync, replayed
 from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import FallbackWarning, first_line
-from sparsetrain.common.graphs import Inputs, replayed, require_no_waiting
-from sparsetrain.inference.cache import DecodingCache, plain_depth
+from sparsetrain.compat import torch_internals, transformers_internals
+from sparsetrain.inference.cache import KVCache, plain_depth
 from sparsetrain.inference.step_model import StepModel, in_eval_mode, step_model
 
 Choose = Callable[[Tensor], Tensor]
@@ -37,12 +38,16 @@ def _reason(error: Exception) -> str:
 
 def _obstacle(model: Any, depth: int) -> str | None:
     text = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False) or not depth:
+    if transformers_internals.has_recurrent_state(model) or not depth:
         return "its cache does more than keep keys and values"
-    if not model._supports_attention_backend or "position_ids" not in inspect.signature(model.forward).parameters:
+    has_backends = transformers_internals.supports_attention_backends(model)
+    if not has_backends or "position_ids" not in inspect.signature(model.forward).parameters:
         return f"{type(model).__name__} has an attention of its own"
-    if text._attn_implementation not in ("sdpa", "eager"):
-        return f"its attention is {text._attn_implementation}, not sdpa"
+    if (attention := transformers_internals.attention_implementation(text)) not in (
+        "sdpa",
+        "eager",
+    ):
+        return f"its attention is {attention}, not sdpa"
     if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         return "its rotary tables change with the length"
     if len({parameter.device for parameter in model.parameters()}) > 1:
@@ -75,7 +80,12 @@ class Decoder:
 
     @torch.no_grad()
     def __init__(
-        self, model: Any, batch: int, length: int, compiled: bool, thresholds: dict[str, float] | None = None
+        self,
+        model: Any,
+        batch: int,
+        length: int,
+        compiled: bool,
+        thresholds: dict[str, float] | None = None,
     ) -> None:
         self._model, self.compiled, thresholds = in_eval_mode(model), False, thresholds or {}
         taken = inspect.signature(model.forward).parameters
@@ -90,21 +100,26 @@ class Decoder:
             depth = plain_depth(model) or 0
             if obstacle := _obstacle(model, depth):
                 raise NotStatic(obstacle)
-            self._cache = DecodingCache(depth, length, device)
-            self._options["cache" if "cache" in taken else "past_key_values"] = self._cache  # renamed after 5.17
+            self._cache = KVCache(depth, length, device)
+            self._options["cache" if "cache" in taken else "past_key_values"] = (
+                self._cache
+            )  # renamed after 5.17
             self._read_prompts(self._example["tokens"][:, None], self._visible[:, :1].long())
             self._try(step_model(model, self._cache, False, thresholds))
         except Exception as error:
             raise NotStatic(_reason(error)) from error
         plain = self._stepper
         if compiled:
-            with self._or_else("run uncompiled"), torch._dynamo.config.patch(recompile_limit=_COMPILED_GRAPHS):
+            with (
+                self._or_else("run uncompiled"),
+                torch_internals.dynamo_options(recompile_limit=_COMPILED_GRAPHS),
+            ):
                 self._try(step_model(model, self._cache, True, thresholds))
                 self.compiled = True
         self._stepper = self._stepper if self.compiled else plain
         if device.type == "cuda":
             with self._or_else("run without a CUDA graph"):
-                with require_no_waiting():
+                with forbid_host_sync():
                     self._try(self._stepper)
                 self._replay = replayed(self._step, self._example)
 
@@ -117,7 +132,9 @@ class Decoder:
         try:
             yield
         except Exception as error:  # from the compiler, the driver, or the model's own code
-            warnings.warn(f"Decoding steps {outcome}: {_reason(error)}.", FallbackWarning, stacklevel=1)
+            warnings.warn(
+                f"Decoding steps {outcome}: {_reason(error)}.", FallbackWarning, stacklevel=1
+            )
 
     def _try(self, stepper: StepModel) -> None:
         self._stepper = stepper
@@ -146,7 +163,9 @@ class Decoder:
         self._padding.copy_((mask == 0).sum(1, keepdim=True))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         self._cache.begin_prompt()
-        output = self._model(input_ids=ids, attention_mask=mask, position_ids=positions, **self._options)
+        output = self._model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, **self._options
+        )
         self._cache.end_prompt(ids.shape[1])
         return output.logits[:, -1]
 

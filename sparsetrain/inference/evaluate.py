@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.progress import progress
 from sparsetrain.data.stream import Text
 from sparsetrain.data.tokens import Encoder
 from sparsetrain.inference.logits import plain_head, summed_loss
@@ -39,12 +39,19 @@ class Evaluation:
         return (
             f"Perplexity {self.perplexity:,.3f} (loss {self.loss:.4f}) on {self.tokens:,} tokens, "
             f"in {self.sequences:,} sequence(s) of up to {self.seq_len:,}."
-        ) + ("" if share is None else f" With its thresholds, the activation sparsity is {share:.2%}.")
+        ) + (
+            ""
+            if share is None
+            else f" With its thresholds, the activation sparsity is {share:.2%}."
+        )
 
 
 def context_length(config: Any) -> int | None:
     config = config.get_text_config()
-    limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    limits = (
+        getattr(config, key, None)
+        for key in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    )
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
@@ -62,13 +69,17 @@ def perplexity_of(loss: float) -> float:
     return math.exp(loss)
 
 
-def _batches(tokens: np.ndarray, start: int, seq_len: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(
+    tokens: np.ndarray, start: int, seq_len: int, batch_size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Inputs and labels. Each token is a label once; the tail is a shorter batch of its own, so nothing is padded."""
     at = 0
     while at < len(tokens):
         length = min(seq_len, len(tokens) - at)
         end = at + min(batch_size, (len(tokens) - at) // length) * length
-        span = torch.from_numpy(np.append(tokens[at - 1] if at else start, tokens[at:end]).astype(np.int64))
+        span = torch.from_numpy(
+            np.append(tokens[at - 1] if at else start, tokens[at:end]).astype(np.int64)
+        )
         yield span[:-1].view(-1, length), span[1:].view(-1, length)
         at = end
 
@@ -98,7 +109,12 @@ def perplexity(
         for module, training in modes.items():
             module.training = training
     return Evaluation(
-        perplexity_of(total / done), total / done, done, math.ceil(done / seq_len), seq_len, tally.sparsity
+        perplexity_of(total / done),
+        total / done,
+        done,
+        math.ceil(done / seq_len),
+        seq_len,
+        tally.sparsity,
     )
 
 
@@ -119,9 +135,13 @@ def evaluate(
     applied = thresholds_of(model) if thresholds else {}
     seq_len, vocabulary = choose_seq_len(model, seq_len), len(model.get_input_embeddings().weight)
     if tokenizer.eos_token_id is None:
-        raise UserError("The model's tokenizer has no end token, and documents are separated by it.")
+        raise UserError(
+            "The model's tokenizer has no end token, and documents are separated by it."
+        )
     encoder, limit = Encoder(tokenizer), samples and samples * seq_len
-    too_large = UserError(f"The tokenizer has {encoder.size:,} tokens, but the model only {vocabulary:,}.")
+    too_large = UserError(
+        f"The tokenizer has {encoder.size:,} tokens, but the model only {vocabulary:,}."
+    )
     if tokenizer.vocab_size > vocabulary:
         raise too_large
     tokens = text.tokens(encoder, limit)
@@ -132,6 +152,8 @@ def evaluate(
     start = getattr(model.config.get_text_config(), "bos_token_id", None)
     if start not in tokenizer.all_special_ids:  # a config's default may name an ordinary token
         start = encoder.end
-    if max(int(tokens.max()), start) >= vocabulary:  # added tokens beyond the model do no harm until they are met
+    if (
+        max(int(tokens.max()), start) >= vocabulary
+    ):  # added tokens beyond the model do no harm until they are met
         raise too_large
     return perplexity(model, tokens, start, seq_len, batch_size, applied)

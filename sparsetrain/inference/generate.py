@@ -14,9 +14,9 @@ from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
 from sparsetrain.inference.continuation import Continuation
+from sparsetrain.inference.packing.prepare import describe_layers
 from sparsetrain.inference.request import Request, Sampling
 from sparsetrain.inference.stock_decoder import make_decoder
-from sparsetrain.models.packing import describe_layers
 from sparsetrain.models.thresholding import thresholds_of
 
 Stream = Callable[[int, str], object]
@@ -46,13 +46,21 @@ class Generation:
         layers = defaultdict(list)
         for name, kernel in self.kernels.items():
             layers[kernel].append(name.rpartition(".")[2])
-        lines = [f"{len(names):4} × {kernel} [{', '.join(dict.fromkeys(names))}]" for kernel, names in layers.items()]
+        lines = [
+            f"{len(names):4} × {kernel} [{', '.join(dict.fromkeys(names))}]"
+            for kernel, names in layers.items()
+        ]
         speed = f", then {self.tokens_per_s:,.1f} tokens/s" if self.tokens_per_s else ""
         if self.activation_sparsity is not None:
-            lines.append(f"The thresholds reached an activation sparsity of {self.activation_sparsity:.1%}.")
+            lines.append(
+                f"The thresholds reached an activation sparsity of {self.activation_sparsity:.1%}."
+            )
         total = sum(map(len, self.tokens))
         return "\n".join(
-            [f"{total:,} new token(s): prefill {self.prefill_seconds:.3f} s{speed} ({self.loop}).", *lines]
+            [
+                f"{total:,} new token(s): prefill {self.prefill_seconds:.3f} s{speed} ({self.loop}).",
+                *lines,
+            ]
         )
 
 
@@ -85,7 +93,9 @@ def continue_prompts(
     sample, times = sampling.chooser(model.device), [now(model.device)]
 
     def choose(logits: Tensor) -> Tensor:
-        if len(times) == 1 and not logits.amax(-1).isfinite().all():  # only here is the host waiting anyway
+        if (
+            len(times) == 1 and not logits.amax(-1).isfinite().all()
+        ):  # only here is the host waiting anyway
             advice = " fp16 may have overflowed: try bf16." if model.dtype == torch.float16 else ""
             raise UserError(f"The model's logits are NaN or infinite.{advice}")
         return sample(logits)

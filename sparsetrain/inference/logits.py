@@ -19,12 +19,16 @@ def plain_head(model: Any) -> torch.nn.Module | None:
         return None
 
     def plant(module: torch.nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        values = torch.linspace(-1000, 1000, output.numel(), device=output.device).view(output.shape)
+        values = torch.linspace(-1000, 1000, output.numel(), device=output.device).view(
+            output.shape
+        )
         planted.append(values.to(output.dtype))
         return planted[-1].clone()
 
     with head.register_forward_hook(plant):
-        logits = model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False).logits
+        logits = model(
+            input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False
+        ).logits
     return head if len(planted) == 1 and torch.equal(logits.float(), planted[0].float()) else None
 
 
@@ -44,6 +48,10 @@ def summed_loss(model: Any, head: torch.nn.Module | None, inputs: Tensor, labels
         rows = taken[0]
     size = max(LOGITS_PER_CHUNK // logits.shape[-1], 1)
     total = torch.zeros((), dtype=torch.float64, device=labels.device)
-    for chunk, wanted in zip(rows.flatten(0, -2).split(size), labels.flatten().split(size), strict=True):
-        total += F.cross_entropy((chunk if head is None else head(chunk)).float(), wanted, reduction="sum")
+    for chunk, wanted in zip(
+        rows.flatten(0, -2).split(size), labels.flatten().split(size), strict=True
+    ):
+        total += F.cross_entropy(
+            (chunk if head is None else head(chunk)).float(), wanted, reduction="sum"
+        )
     return total.item()

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from transformers import Cache, PreTrainedConfig
 
+from sparsetrain.compat import torch_internals, transformers_internals
 from sparsetrain.inference.attention import ONE_QUERY, has_kernel
-from sparsetrain.inference.cache import BlockCache, DecodingCache
+from sparsetrain.inference.cache import BlockCache, KVCache
+from sparsetrain.inference.packing.fused_linear import JointPart
 from sparsetrain.inference.step_thresholds import StepThresholds
-from sparsetrain.models.joint import JointPart
 from sparsetrain.models.streamed import find_blocks
 
 
@@ -24,13 +25,20 @@ def _twin(module: Any, made: dict[int, Any], attention: bool) -> Any:
         return made.get(id(module))
     twin = made[id(module)] = copy.copy(module)
     twin.training = False
-    twin._modules = {name: _twin(child, made, attention) for name, child in module._modules.items()}
+    children = torch_internals.submodule_table(module)
+    torch_internals.set_submodule_table(
+        twin, {name: _twin(child, made, attention) for name, child in children.items()}
+    )
     if isinstance(module, JointPart) and module.part:
         vars(twin)["joint"] = _twin(module.joint, made, attention)
     config = vars(module).get("config")
-    if attention and isinstance(config, PreTrainedConfig) and config._attn_implementation == "sdpa":
+    if (
+        attention
+        and isinstance(config, PreTrainedConfig)
+        and transformers_internals.attention_implementation(config) == "sdpa"
+    ):
         twin.config = made.setdefault(id(config), copy.copy(config))
-        twin.config._attn_implementation_internal = ONE_QUERY
+        transformers_internals.set_attention_implementation(twin.config, ONE_QUERY)
     return twin
 
 
@@ -42,15 +50,20 @@ def _run_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return block.forward(*args, **kwargs)
 
 
-def _compile_blocks(twin: nn.Module, cache: DecodingCache) -> None:
-    blocks, compiled = find_blocks(twin)[1], torch.compile(_run_block, fullgraph=True, dynamic=False)
+def _compile_blocks(twin: nn.Module, cache: KVCache) -> None:
+    blocks, compiled = (
+        find_blocks(twin)[1],
+        torch.compile(_run_block, fullgraph=True, dynamic=False),
+    )
 
     def compile_block(block: nn.Module, own: BlockCache) -> None:
         plain = copy.copy(block)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             args = tuple(own if isinstance(value, Cache) else value for value in args)
-            kwargs = {name: own if isinstance(value, Cache) else value for name, value in kwargs.items()}
+            kwargs = {
+                name: own if isinstance(value, Cache) else value for name, value in kwargs.items()
+            }
             return compiled(plain, args, kwargs)
 
         block.forward = forward
@@ -62,7 +75,9 @@ def _compile_blocks(twin: nn.Module, cache: DecodingCache) -> None:
         compile_block(block, BlockCache(cache.layers[index]))
 
 
-def step_model(model: Any, cache: DecodingCache, compiled: bool, thresholds: dict[str, float]) -> StepModel:
+def step_model(
+    model: Any, cache: KVCache, compiled: bool, thresholds: dict[str, float]
+) -> StepModel:
     """If `compiled`, blocks that are alike share one compiled graph."""
     twin = _twin(model, {}, attention=has_kernel(model.device, model.dtype))
     applied = StepThresholds(twin, thresholds)

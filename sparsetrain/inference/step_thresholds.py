@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sparsetrain.models.joint import JointPart
+from sparsetrain.inference.packing.fused_linear import JointPart
 from sparsetrain.nn.thresholded import Thresholded
 
 
@@ -18,7 +18,9 @@ class StepThresholds:
         for name, layer in layers.items():
             if isinstance(layer, JointPart):
                 of_joint.setdefault(layer.joint, []).append(thresholds[name])
-        shared = {joint for joint, own in of_joint.items() if own == own[:1] * (len(joint.edges) - 1)}
+        shared = {
+            joint for joint, own in of_joint.items() if own == own[:1] * (len(joint.edges) - 1)
+        }
         for joint in shared:
             joint.product = self._wrapped(twin, joint.product, of_joint[joint][0])
         for name, layer in layers.items():
@@ -38,5 +40,7 @@ class StepThresholds:
         if not self._layers:
             return None
         outputs = torch.tensor([[layer.outputs] for layer in self._layers])
-        used, weights = (torch.stack([layer.tally for layer in self._layers]).cpu() * outputs).sum(0).tolist()
+        used, weights = (
+            (torch.stack([layer.tally for layer in self._layers]).cpu() * outputs).sum(0).tolist()
+        )
         return 1 - used / weights if weights else None

@@ -19,7 +19,9 @@ class StockDecoder:
 
     def run(self, ids: Tensor, mask: Tensor, count: int, choose: Choose, take: Take) -> None:
         twin = in_eval_mode(self._model)
-        twin.generation_config = GenerationConfig()  # the model's own may ask for penalties or beams
+        twin.generation_config = (
+            GenerationConfig()
+        )  # the model's own may ask for penalties or beams
 
         def only_the_chosen(so_far: Tensor, logits: Tensor) -> Tensor:
             if so_far.shape == ids.shape:  # the prompts have been read
@@ -49,7 +51,13 @@ def make_decoder(
 ) -> Decoder | StockDecoder:
     """By default blocks are compiled on a GPU."""
     try:
-        return Decoder(model, batch, length, model.device.type == "cuda" if compiled is None else compiled, thresholds)
+        return Decoder(
+            model,
+            batch,
+            length,
+            model.device.type == "cuda" if compiled is None else compiled,
+            thresholds,
+        )
     except NotStatic as error:
         message = f"Decoding without a static cache or a CUDA graph: {error}."
     warnings.warn(message, FallbackWarning, stacklevel=2)

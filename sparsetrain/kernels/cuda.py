@@ -7,7 +7,7 @@ import ctypes
 import functools
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,14 @@ from torch import Tensor
 
 from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import FallbackWarning
+from sparsetrain.compat import torch_internals
+from sparsetrain.kernels.signatures import in_signature_order, read_source, split_kernel_name
 
 Defines = tuple[tuple[str, int], ...]
 
-_SHARED_BYTES = (4 * 48 + 1) * 1024  # the ring of tiles.cuh, and room to align it
+GEMM_SHARED_BYTES = (
+    4 * 48 + 1
+) * 1024  # the four pipeline stages of tiles.cuh, and room to align them
 _OPTIONS = ("--std=c++17", "--generate-line-info")
 _HOPPER = "sm_90a"
 
@@ -61,7 +65,11 @@ def is_hopper(device: torch.device) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return False
     if why := why_no_compiler():
-        warnings.warn(f"Triton's slower kernels run in place of Hopper's own: {why}", FallbackWarning, stacklevel=2)
+        warnings.warn(
+            f"Triton's slower kernels run in place of Hopper's own: {why}",
+            FallbackWarning,
+            stacklevel=2,
+        )
     return not why
 
 
@@ -72,27 +80,39 @@ def shared_limit(device: torch.device | int) -> int:
     return int(properties.shared_memory_per_block_optin)
 
 
-def _source(file: str) -> bytes:
-    return (resources.files("sparsetrain.csrc") / file).read_bytes()
-
-
 @functools.cache
 def _headers() -> list[str]:
-    return sorted(file.name for file in resources.files("sparsetrain.csrc").iterdir() if file.name.endswith(".cuh"))
+    return sorted(
+        file.name
+        for file in resources.files("sparsetrain.csrc").iterdir()
+        if file.name.endswith(".cuh")
+    )
 
 
 def compile_source(name: str, defines: Defines, target: str = _HOPPER) -> tuple[bytes, str]:
     """Return the machine code of `name`.cu, and the compiler's report on its registers and memory."""
     nvrtc, switches = _library("nvrtc"), [f"-D{key}={value}" for key, value in defines]
     options = [*_OPTIONS, f"--gpu-architecture={target}", "--ptxas-options=-v", *switches]
-    file, headers = f"{name}.cu", ([*map(_source, _headers())], [*map(str.encode, _headers())])
-    program = _checked(nvrtc.nvrtcCreateProgram(_source(file), file.encode(), len(_headers()), *headers))
+    file, headers = f"{name}.cu", ([*map(read_source, _headers())], [*map(str.encode, _headers())])
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(read_source(file), file.encode(), len(_headers()), *headers)
+    )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        _checked(nvrtc.nvrtcGetProgramLog(program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))))
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(options), [option.encode() for option in options]
+        )
+        _checked(
+            nvrtc.nvrtcGetProgramLog(
+                program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            )
+        )
         if int(status):
             raise RuntimeError(f"{file} does not compile:\n{log.decode(errors='replace')}")
-        _checked(nvrtc.nvrtcGetCUBIN(program, code := bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))))
+        _checked(
+            nvrtc.nvrtcGetCUBIN(
+                program, code := bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+            )
+        )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     return bytes(code), log.decode(errors="replace").rstrip("\0")
@@ -102,7 +122,7 @@ def _machine_code(name: str, defines: Defines, target: str = _HOPPER) -> bytes:
     def build(folder: Path) -> None:
         (folder / "kernel.cubin").write_bytes(compile_source(name, defines, target)[0])
 
-    sources = [_source(file).decode() for file in (f"{name}.cu", *_headers())]
+    sources = [read_source(file).decode() for file in (f"{name}.cu", *_headers())]
     key = digest(sources, _OPTIONS, defines, target, compiler_version())
     try:
         return (Cache().folder("kernels", key, build) / "kernel.cubin").read_bytes()
@@ -119,7 +139,9 @@ def _context(device: int) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(device: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Any:
+def _tensor_map(
+    device: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int
+) -> Any:
     driver = _library("driver")
     _checked(driver.cuCtxSetCurrent(_context(device)))
     wide, narrow = driver.cuuint64_t, driver.cuuint32_t
@@ -140,12 +162,18 @@ def _tensor_map(device: int, address: int, shape: tuple[int, ...], strides: tupl
     )
 
 
-def tiles_of(x: Tensor, rows: int) -> Any:
+def tensor_map(x: Tensor, rows: int) -> Any:
     """For the copy engine: tiles of `rows` × 64 of one or more 16-bit matrices, whose rows start on 16 bytes."""
     shape = (1, *x.shape)[-3:]
-    line = x.stride(-2) if shape[1] > 1 else shape[2] + -shape[2] % 8  # a lone row may have any stride
+    line = (
+        x.stride(-2) if shape[1] > 1 else shape[2] + -shape[2] % 8
+    )  # a lone row may have any stride
     return _tensor_map(
-        x.device.index, x.data_ptr(), shape, (line, x.stride(0) if shape[0] > 1 else line * shape[1]), rows
+        x.device.index,
+        x.data_ptr(),
+        shape,
+        (line, x.stride(0) if shape[0] > 1 else line * shape[1]),
+        rows,
     )
 
 
@@ -160,61 +188,96 @@ def _module(source: str, defines: Defines, device: int) -> Any:
 @functools.cache
 def _function(name: str, defines: Defines, device: int) -> tuple[Any, int]:
     """The kernel, and the number of threads in its launch bounds."""
-    driver, (source, _, kernel) = _library("driver"), name.partition(".")
+    driver = _library("driver")
+    source, c_name = split_kernel_name(name)
     function = _checked(
-        driver.cuModuleGetFunction(_module(source, defines, device), f"{kernel or source}_hopper".encode())
+        driver.cuModuleGetFunction(_module(source, defines, device), c_name.encode())
     )
     keys = driver.CUfunction_attribute
     room = shared_limit(device) - _checked(
         driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
     )
-    _checked(driver.cuFuncSetAttribute(function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room))
-    return function, _checked(driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function))
+    _checked(
+        driver.cuFuncSetAttribute(
+            function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room
+        )
+    )
+    return function, _checked(
+        driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _early_launch(blocks: int, threads: int, shared: int, stream: int) -> Any:
+def _pdl_config(blocks: int, threads: int, shared: int, stream: int) -> Any:
     driver = _library("driver")
     config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared, stream, [overlap], 1
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = (
+        shared,
+        stream,
+        [overlap],
+        1,
+    )
     return config
 
 
 def launch(
-    name: str,
+    kernel: str,
     like: Tensor,
-    blocks: int,
-    *arguments: Any,
-    shared: int = _SHARED_BYTES,
-    early: bool = False,
-    **switches: int,
+    *,
+    grid: int,
+    arguments: Mapping[str, Any],
+    shared_bytes: int = 0,
+    defines: Mapping[str, int] | None = None,
+    pdl: bool = False,
 ) -> None:
-    """Run KERNEL_hopper of SOURCE.cu, on the device and for the 16-bit type of `like`.
+    """Launch a kernel of csrc/ on torch's current stream. Its launch bounds give the block size.
 
-    `name` is SOURCE.KERNEL, or one name for both. An argument is a tensor, None, an int, or from `tiles_of`.
-    `shared` is the dynamic shared memory in bytes. `switches` are defined for the compiler. With `early`, Hopper may
-    start the kernel before the last one has ended, so it must call `await_last_kernel`.
+    Args:
+        kernel: `SOURCE.KERNEL` for the function KERNEL_hopper in SOURCE.cu, or one name for both.
+        like: Gives the device, and whether the kernel is compiled for bf16 or for fp16.
+        grid: The number of thread blocks.
+        arguments: By the names in the C signature. Each is a tensor, None for a null pointer, an int, or a
+            `tensor_map`.
+        shared_bytes: The dynamic shared memory of a block.
+        defines: Macros for the compiler. Each combination is compiled once.
+        pdl: Use programmatic dependent launch (PDL) on Hopper. The kernel may then start before the previous one has
+            ended, so it must wait for that one before it touches global memory that the previous one uses.
     """
-    device, defines = like.device.index, (("BF16", int(like.dtype == torch.bfloat16)), *switches.items())
-    driver, values = _library("driver"), (ctypes.c_int64 * len(arguments))()
-    places, first = (ctypes.c_void_p * len(arguments))(), ctypes.addressof(values)
-    for at, argument in enumerate(arguments):
-        places[at] = first + 8 * at
+    device = like.device.index
+    macros = (("BF16", int(like.dtype == torch.bfloat16)), *(defines or {}).items())
+    ordered = in_signature_order(kernel, macros, arguments)
+
+    # The driver takes a pointer to each argument, and reads as many bytes there as the kernel declares.
+    values = (ctypes.c_int64 * len(ordered))()
+    pointers = (ctypes.c_void_p * len(ordered))()
+    first_value = ctypes.addressof(values)
+    for index, argument in enumerate(ordered):
+        pointers[index] = first_value + 8 * index
         if type(argument) is int:
-            values[at] = argument
+            values[index] = argument
         elif isinstance(argument, Tensor):
-            values[at] = argument.data_ptr()
+            values[index] = argument.data_ptr()
         elif argument is not None:
-            places[at] = argument.getPtr()
+            pointers[index] = argument.getPtr()
+    parameters = ctypes.addressof(pointers)
+
+    driver = _library("driver")
     _checked(driver.cuCtxSetCurrent(_context(device)))
-    function, threads = _function(name, defines, device)
-    stream = torch._C._cuda_getCurrentRawStream(device)  # as Triton does: the public way takes ten times as long
-    given = ctypes.addressof(places)
-    if early and _target(device) == _HOPPER:
-        _checked(driver.cuLaunchKernelEx(_early_launch(blocks, threads, shared, stream), function, given, 0))
+    function, threads = _function(kernel, macros, device)
+    stream = torch_internals.current_raw_stream(device)
+    if pdl and _target(device) == _HOPPER:
+        _checked(
+            driver.cuLaunchKernelEx(
+                _pdl_config(grid, threads, shared_bytes, stream), function, parameters, 0
+            )
+        )
     else:
-        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, given, 0))
+        _checked(
+            driver.cuLaunchKernel(
+                function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0
+            )
+        )

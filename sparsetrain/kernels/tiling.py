@@ -23,7 +23,12 @@ class Tiles(NamedTuple):
     stages: int
 
     def options(self) -> dict[str, int]:
-        return {"BN": self.width, "BK": self.depth, "num_warps": self.warps, "num_stages": self.stages}
+        return {
+            "BN": self.width,
+            "BK": self.depth,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
 
 
 class Tuning(NamedTuple):
@@ -73,13 +78,17 @@ def tuning(device: torch.device) -> Tuning:
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     """Triton's interpreter, which runs on CPU tensors, counts as one."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 1
+    )
 
 
 @functools.cache
-def launches_early(device: torch.device) -> bool:
+def supports_pdl(device: torch.device) -> bool:
     """From Hopper on, a kernel can start while the one before it still runs, and wait for it in `gdc_wait`."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 

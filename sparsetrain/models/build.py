@@ -19,7 +19,9 @@ AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
 def sparse_block(mlp: Any) -> SparseFFN:
     """Return a block that shares the Linear layers of a Llama-style `mlp`."""
     gate: nn.Linear | None = getattr(mlp, "gate_proj", None)
-    block = SparseFFN(mlp.up_proj.in_features, mlp.up_proj.out_features, gated=gate is not None, device="meta")
+    block = SparseFFN(
+        mlp.up_proj.in_features, mlp.up_proj.out_features, gated=gate is not None, device="meta"
+    )
     block.gate_proj, block.up_proj, block.down_proj = gate, mlp.up_proj, mlp.down_proj
     return block.to(mlp.up_proj.weight.device)
 
@@ -37,4 +39,7 @@ def build_model(config: PreTrainedConfig, sparse: bool, device: torch.device) ->
 
 
 def count_parameters(config: PreTrainedConfig) -> int:
-    return sum(parameter.numel() for parameter in build_model(config, False, torch.device("meta")).parameters())
+    return sum(
+        parameter.numel()
+        for parameter in build_model(config, False, torch.device("meta")).parameters()
+    )

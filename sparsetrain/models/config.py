@@ -25,16 +25,22 @@ def _from_file(settings: ModelSettings) -> dict[str, Any]:
         raise UserError(f"model.config: {error}") from error
     family = values.get("model_type") if isinstance(values, dict) else None
     if family not in _FAMILIES:
-        raise UserError(f"model.config: {path} has model_type {family!r}. We train {', '.join(_FAMILIES)}.")
+        raise UserError(
+            f"model.config: {path} has model_type {family!r}. We train {', '.join(_FAMILIES)}."
+        )
     if family not in ("llama", _NON_GATED) and not settings.gated:
-        raise UserError(f"model.gated=false needs a llama or {_NON_GATED} config, but {path} is {family}.")
+        raise UserError(
+            f"model.gated=false needs a llama or {_NON_GATED} config, but {path} is {family}."
+        )
     if family == _NON_GATED and settings.gated:
         raise UserError(f"{path} describes blocks without a gate. Set model.gated=false.")
     ignored = ("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config")
     return {key: value for key, value in values.items() if key not in ignored}
 
 
-def model_config(settings: ModelSettings, vocab_size: int, end_token: int, seq_len: int) -> PreTrainedConfig:
+def model_config(
+    settings: ModelSettings, vocab_size: int, end_token: int, seq_len: int
+) -> PreTrainedConfig:
     """`vocab_size` and `end_token` are the tokenizer's."""
     values: dict[str, Any] = {
         "model_type": "llama",
@@ -66,7 +72,9 @@ def model_config(settings: ModelSettings, vocab_size: int, end_token: int, seq_l
         raise UserError(f"These model settings do not make a model: {error}") from error
     heads, shared = config.num_attention_heads, config.num_key_value_heads
     if shared <= 0 or heads % shared:
-        raise UserError(f"model.config: num_key_value_heads is {shared}, which does not divide the {heads} heads.")
+        raise UserError(
+            f"model.config: num_key_value_heads is {shared}, which does not divide the {heads} heads."
+        )
     return config
 
 
@@ -76,15 +84,23 @@ def continued_config(
     """Return the config that a pretrained model has at the end of its run. `to_relu` is the consent to a change."""
     name, family = settings.pretrained, pretrained.model_type
     if family not in _FAMILIES:
-        raise UserError(f"model.pretrained: {name} has model_type {family!r}. We train {', '.join(_FAMILIES)}.")
+        raise UserError(
+            f"model.pretrained: {name} has model_type {family!r}. We train {', '.join(_FAMILIES)}."
+        )
     if getattr(pretrained, "quantization_config", None):
-        raise UserError(f"model.pretrained: {name} is quantized. Name the model that it was made from.")
+        raise UserError(
+            f"model.pretrained: {name} is quantized. Name the model that it was made from."
+        )
     found = "silu" if pretrained.hidden_act == "swish" else pretrained.hidden_act
     wanted = "silu" if settings.ffn == "silu" else "relu"
     if found not in ("silu", "relu"):
-        raise UserError(f"model.pretrained: {name} computes {found}. We continue from SiLU and ReLU models.")
+        raise UserError(
+            f"model.pretrained: {name} computes {found}. We continue from SiLU and ReLU models."
+        )
     if found == "relu" and (to_relu or wanted == "silu"):
-        raise UserError(f"{name} computes ReLU already. Set model.ffn=sparse or relu, and sparsity.relu_steps=null.")
+        raise UserError(
+            f"{name} computes ReLU already. Set model.ffn=sparse or relu, and sparsity.relu_steps=null."
+        )
     if found != wanted and not to_relu:
         raise UserError(
             f"{name} computes SiLU, and ReLU in its place harms it until it has trained on. To change it gradually, "

@@ -7,9 +7,9 @@ from pathlib import Path
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from sparsetrain.common.console import console
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.common.progress import console
 from sparsetrain.common.text import check_downloaded
 from sparsetrain.models.folder_files import read_object
 
@@ -20,13 +20,18 @@ _WEIGHT_FILES = ("model.safetensors.index.json", "model*.safetensors")
 def explaining(failure: str) -> Iterator[None]:
     """Turn whatever goes wrong into one `UserError`, without the library's own report before it."""
     logs = transformers.logging
-    verbosity, hide_bars = logs.get_verbosity(), logs.is_progress_bar_enabled() and not console.is_terminal
+    verbosity, hide_bars = (
+        logs.get_verbosity(),
+        logs.is_progress_bar_enabled() and not console.is_terminal,
+    )
     logs.set_verbosity_error()
     if hide_bars:
         logs.disable_progress_bar()
     try:
         yield
-    except Exception as error:  # from the Hub client, the config classes, the JSON reader or a Rust library
+    except (
+        Exception
+    ) as error:  # from the Hub client, the config classes, the JSON reader or a Rust library
         reason = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
         raise UserError(f"{failure}: {reason}.") from error
     finally:
@@ -41,14 +46,18 @@ def _check_file(path: Path) -> None:
     if path.suffix == ".json":
         read_object(path)
         if not start.lstrip().startswith(b"{"):
-            raise UserError(f"{path} has a byte order mark, which transformers cannot read. Save it as plain UTF-8.")
+            raise UserError(
+                f"{path} has a byte order mark, which transformers cannot read. Save it as plain UTF-8."
+            )
         return
     check_downloaded(start.decode("latin-1"), path)
     try:
         with safe_open(path, "pt"):
             pass
     except SafetensorError as error:
-        raise UserError(f"{path} is damaged, cut short or no safetensors file ({error}).") from error
+        raise UserError(
+            f"{path} is damaged, cut short or no safetensors file ({error})."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -38,5 +38,7 @@ def fingerprint(model: StreamedModel) -> str:
     values = [*map(config.get, _SETTINGS), *map(rotary.get, _ROTARY)]
     settings = [float(value) if isinstance(value, int) else value for value in values]
     blocks = (model.stored_tensors(block) for block in (None, *range(len(model.blocks))))
-    weights = [sorted(_sample(tensor) for tensor in tensors if tensor.numel()) for tensors in blocks]
+    weights = [
+        sorted(_sample(tensor) for tensor in tensors if tensor.numel()) for tensors in blocks
+    ]
     return hashlib.sha256(json.dumps([settings, weights]).encode()).hexdigest()

@@ -30,13 +30,20 @@ def locate(source: str | Path) -> str:
     """What exists on disk wins over a model of that name, and a mistyped path never goes to the Hub."""
     path = user_path(source)
     if is_run_or_checkpoint(path) and not (path / "config.json").is_file():
-        raise UserError(f"{source} is a training run's. Make a model's folder of it with `sparsetrain export`.")
+        raise UserError(
+            f"{source} is a training run's. Make a model's folder of it with `sparsetrain export`."
+        )
     if path.is_file():
         raise UserError(f"{source} is a file. Name the model's folder, which holds config.json.")
     if path.is_dir():
         if not (path / "config.json").is_file():
             inside = min(
-                (file.parent for name in ("config.json", MARKER) for file in path.glob(f"[!.]*/{name}")), default=None
+                (
+                    file.parent
+                    for name in ("config.json", MARKER)
+                    for file in path.glob(f"[!.]*/{name}")
+                ),
+                default=None,
             )
             advice = f" Did you mean {inside}?" if inside else ""
             raise UserError(f"{source} is no model folder: it has no config.json.{advice}")
@@ -50,7 +57,10 @@ def locate(source: str | Path) -> str:
 def model_file(source: str | Path, file: str) -> str | None:
     """Where one of a model's files lies on this machine, fetched if need be. None if there is none to be had."""
     return cached_file(
-        locate(source), file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        locate(source),
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
     )
 
 

@@ -17,13 +17,16 @@ from transformers.utils import cached_file
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path, write_json
+from sparsetrain.compat import transformers_internals
 from sparsetrain.models.activation import refuse_changing
 from sparsetrain.models.failures import explaining, reading_weights
 from sparsetrain.models.folder_files import locate, model_file, read_object, weight_files
 from sparsetrain.models.tokenizer import read_tokenizer
 from sparsetrain.models.twell_checkpoint import is_twell, stock_config, stock_tensors
 
-_NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")  # the latter may be Hub kernels
+_NAMES_CODE = re.compile(
+    r"auto_map|_?(attn|experts)_implementation(_internal)?"
+)  # the latter may be Hub kernels
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +44,14 @@ def _architecture(name: str, values: dict[str, Any]) -> PreTrainedConfig:
     refuse_changing(values, name)
     family = values["model_type"]
     if not is_twell(values) and family not in transformers.CONFIG_MAPPING:
-        raise UserError(f"{name} is of type {family!r}, which transformers lacks. We never run a model's own code.")
+        raise UserError(
+            f"{name} is of type {family!r}, which transformers lacks. We never run a model's own code."
+        )
     with explaining(f"The config.json of {name} makes no model"):
         config = stock_config(values) if is_twell(values) else AutoConfig.for_model(**values)
-    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
     if encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"{name} is of type {family!r}, which is no causal language model.")
     return config
@@ -68,9 +75,16 @@ def load_any_architecture(source: str | Path) -> PreTrainedConfig:
 def generation_config(source: str | Path) -> transformers.GenerationConfig:
     """`transformers` would silently pass over a file that it cannot parse, and with it the model's end tokens."""
     path = model_file(source, "generation_config.json")
-    values = read_object(path) if path else _read_config(locate(source)) | {"_from_model_config": True}
+    values = (
+        read_object(path)
+        if path
+        else _read_config(locate(source)) | {transformers_internals.FROM_MODEL_CONFIG: True}
+    )
     # Not `from_dict`: only a config that came from a file can be saved again if its settings contradict each other.
-    with explaining(f"Cannot use the generation settings of {source}"), tempfile.TemporaryDirectory() as plain:
+    with (
+        explaining(f"Cannot use the generation settings of {source}"),
+        tempfile.TemporaryDirectory() as plain,
+    ):
         write_json(Path(plain, "generation_config.json"), values)
         return transformers.GenerationConfig.from_pretrained(plain)
 
@@ -88,7 +102,12 @@ def _read_tensors(name: str) -> dict[str, torch.Tensor]:
 def warn_of_unused(name: str, keys: Iterable[str]) -> None:
     """Old checkpoints also carry attention masks and rotary tables, which nobody misses."""
     if unused := sorted(key for key in keys if key.endswith(("weight", "proj.bias", "GATE"))):
-        log.warning("%s has %d tensor(s) that its config has no use for, such as %s.", name, len(unused), unused[0])
+        log.warning(
+            "%s has %d tensor(s) that its config has no use for, such as %s.",
+            name,
+            len(unused),
+            unused[0],
+        )
 
 
 def _load_packed(name: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -104,13 +123,19 @@ def _check_tensors(name: str, found: dict[str, Any]) -> None:
     """`transformers` fills what it could not load with random numbers."""
     if mismatched := sorted(found["mismatched_keys"]):
         key, stored, wanted = mismatched[0]
-        raise UserError(f"{name} does not fit its config: {key} has shape {tuple(stored)}, not {tuple(wanted)}.")
+        raise UserError(
+            f"{name} does not fit its config: {key} has shape {tuple(stored)}, not {tuple(wanted)}."
+        )
     if missing := sorted(found["missing_keys"]):
-        raise UserError(f"{name} lacks {len(missing)} tensor(s) that its config calls for, such as {missing[0]}.")
+        raise UserError(
+            f"{name} lacks {len(missing)} tensor(s) that its config calls for, such as {missing[0]}."
+        )
     zero_points = {key for key in found["unexpected_keys"] if key.endswith("weight_zero_point")}
     for path in weight_files(name) if zero_points else ():
         if any(key in zero_points and tensor.any() for key, tensor in load_file(path).items()):
-            raise UserError(f"{name} does not fit its config: its weights have zero points, but it says symmetric.")
+            raise UserError(
+                f"{name} does not fit its config: its weights have zero points, but it says symmetric."
+            )
     warn_of_unused(name, found["unexpected_keys"])
 
 
@@ -145,7 +170,9 @@ def load_model(
     _check_tensors(name, found)
     model.generation_config = generation  # `from_pretrained` makes its copy with `from_dict`
     if is_twell(values) and values.get("hidden_act") != "relu":
-        log.warning("%s is in the TwELL authors' format: it computes ReLU, whatever its config says.", name)
+        log.warning(
+            "%s is in the TwELL authors' format: it computes ReLU, whatever its config says.", name
+        )
     return model.to(device)
 
 
@@ -155,4 +182,6 @@ def load_model_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
     values = _read_config(name)
     config = _architecture(name, values)
     config.name_or_path = name
-    return read_tokenizer(name, f"Cannot load the tokenizer of {name}", config, generic=is_twell(values))
+    return read_tokenizer(
+        name, f"Cannot load the tokenizer of {name}", config, generic=is_twell(values)
+    )

@@ -23,19 +23,29 @@ class Padding:
         for attention in attentions:
             attention.register_forward_pre_hook(self._enter_attention, with_kwargs=True)
 
-    def _enter_decoder(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def _enter_decoder(
+        self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Call:
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
         inputs = args[0] if args else kwargs.get("input_ids")
         if inputs is None:
-            inputs = kwargs.get("inputs_embeds", next((x for x in args[2:] if _is_embedded(x)), None))
+            inputs = kwargs.get(
+                "inputs_embeds", next((x for x in args[2:] if _is_embedded(x)), None)
+            )
         self._mask = None
         if isinstance(mask, Tensor) and mask.dim() == 2 and inputs is not None:
-            self._mask = mask[:, -inputs.shape[1] :] != 0  # the mask also covers what a KV cache holds
+            self._mask = (
+                mask[:, -inputs.shape[1] :] != 0
+            )  # the mask also covers what a KV cache holds
         return args, {**kwargs, _KEYWORD: self._mask}
 
-    def _enter_attention(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def _enter_attention(
+        self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Call:
         mask = kwargs.get(_KEYWORD)
-        if mask is not self._mask:  # compiled checkpointing forbids setting attributes, and never needs to
+        if (
+            mask is not self._mask
+        ):  # compiled checkpointing forbids setting attributes, and never needs to
             self._mask = mask
         return args, {name: value for name, value in kwargs.items() if name != _KEYWORD}
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.activations import SiLUActivation
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import transformers_internals
 from sparsetrain.models.activation import name_activation
 from sparsetrain.models.blocks import InlineFFN, Layers, PatchedFFN
 from sparsetrain.models.padding import Padding
@@ -85,7 +86,7 @@ def _obstacle(site: _Site, to_relu: bool) -> str | None:
             or not linear.weight.is_floating_point()
         ):
             return f"it holds a {type(linear).__name__}. Merge adapters, or load the model without quantization"
-        if getattr(getattr(linear, "_hf_hook", None), "offload", False):
+        if transformers_internals.is_offloaded(linear):
             return "its weights are offloaded. Load the model without offloading"
     if type(activation) in _SILU and not to_relu:
         return "its activation is SiLU. Pass to_relu=True to change it to ReLU in training"
@@ -121,11 +122,21 @@ def patch(model: nn.Module, *, to_relu: bool = False) -> PatchReport:
     silu = [site for site in chosen if type(site.activation) in _SILU]
     if not chosen and _ALREADY not in skipped.values():
         reasons = " ".join(explain(skipped)) or f"It has none that we know. We patch {_FAMILIES}."
-        raise UserError(f"No feed-forward block of {type(model).__name__} can be swapped. {reasons}")
+        raise UserError(
+            f"No feed-forward block of {type(model).__name__} can be swapped. {reasons}"
+        )
     if any(site.decoder in {other.decoder for other in silu} for site in sites if site not in silu):
         reasons = " ".join(explain(skipped)) or "Some are ReLU already."
-        raise UserError(f"A config names one activation, so to_relu must change every block. {reasons}")
+        raise UserError(
+            f"A config names one activation, so to_relu must change every block. {reasons}"
+        )
     for decoder in {site.decoder for site in chosen}:
         _swap(decoder, [site for site in sites if site.decoder is decoder], skipped)
-    note = "They compute SiLU until a controller has changed them to ReLU, over relu_steps." if silu else ""
-    return PatchReport([site.name for site in chosen], skipped, "feed-forward blocks", note).logged()
+    note = (
+        "They compute SiLU until a controller has changed them to ReLU, over relu_steps."
+        if silu
+        else ""
+    )
+    return PatchReport(
+        [site.name for site in chosen], skipped, "feed-forward blocks", note
+    ).logged()

@@ -37,7 +37,9 @@ def check_destination(out: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{out} already exists, and is not an empty folder. Name a new one.")
     if os.path.ismount(path) or path == Path.cwd():
-        raise UserError(f"{out} is a mount point or the working folder, and cannot be replaced. Name one inside it.")
+        raise UserError(
+            f"{out} is a mount point or the working folder, and cannot be replaced. Name one inside it."
+        )
     require_writable(path.parent, out)
 
 
@@ -53,12 +55,20 @@ def _save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path) -> bool:
     """Make the least change after which stock `AutoTokenizer` gives the same ids. Returns whether it does."""
     tokenizer.save_pretrained(folder)
     file = folder / "tokenizer_config.json"
-    saved = {key: value for key, value in json.loads(file.read_bytes()).items() if key != "auto_map"}
+    saved = {
+        key: value for key, value in json.loads(file.read_bytes()).items() if key != "auto_map"
+    }
     generic = saved | {"tokenizer_class": GENERIC_TOKENIZERS[0]}
-    plain = generic if saved.get("tokenizer_class") in (*GENERIC_TOKENIZERS, "PlainTokenizer") else saved
+    plain = (
+        generic
+        if saved.get("tokenizer_class") in (*GENERIC_TOKENIZERS, "PlainTokenizer")
+        else saved
+    )
     for values in (plain, generic, generic | {"auto_map": _ALIAS_MAP}):
         file.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
-        if _behaviour(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) == _behaviour(tokenizer):
+        if _behaviour(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) == _behaviour(
+            tokenizer
+        ):
             if "auto_map" in values:
                 (folder / "tokenization_plain.py").write_text(_ALIAS_SOURCE, encoding="utf-8")
             return True

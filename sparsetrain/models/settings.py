@@ -28,11 +28,17 @@ class ModelSettings:
             self,
             "model",
             ffn=one_of(self.ffn, ("sparse", "relu", "silu")),
-            config=(self.config is None or self.pretrained is None, "null if model.pretrained is set"),
+            config=(
+                self.config is None or self.pretrained is None,
+                "null if model.pretrained is set",
+            ),
             hidden_size=(self.hidden_size > 0, "positive"),
             intermediate_size=(self.intermediate_size > 0, "positive"),
             layers=(self.layers > 0, "positive"),
-            heads=(even_heads, f"such that each gets an even share of model.hidden_size={self.hidden_size}"),
+            heads=(
+                even_heads,
+                f"such that each gets an even share of model.hidden_size={self.hidden_size}",
+            ),
             kv_heads=(shared, f"a divisor of model.heads={self.heads}"),
             rope_theta=(self.rope_theta > 0, "positive"),
         )

@@ -35,7 +35,10 @@ class Tally:
     def add(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         """A forward hook. It does not wait for the device."""
         self.weights += args[0].numel() * output.shape[-1]
-        self.used = self.used + args[0].count_nonzero().to(getattr(self.used, "device", None)) * output.shape[-1]
+        self.used = (
+            self.used
+            + args[0].count_nonzero().to(getattr(self.used, "device", None)) * output.shape[-1]
+        )
 
 
 class _Cutter:
@@ -44,7 +47,9 @@ class _Cutter:
     def __init__(self) -> None:
         self._held: tuple[Tensor, float, Tensor, set[nn.Module]] | None = None
 
-    def __call__(self, threshold: float, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def __call__(
+        self, threshold: float, module: nn.Module, args: tuple[Any, ...]
+    ) -> tuple[Any, ...]:
         held = self._held
         if held is None or held[0] is not args[0] or held[1] != threshold or module in held[3]:
             held = self._held = args[0], threshold, thresholded(args[0], threshold), set()
@@ -54,7 +59,12 @@ class _Cutter:
 
 def hookable(model: nn.Module, thresholds: Mapping[str, float]) -> dict[str, float]:
     """Leave out the layers that are gone, and those of a `SparseFFN`, which reads their weights itself."""
-    inner = {layer for block in model.modules() if isinstance(block, SparseFFN) for layer in block._layers()}
+    inner = {
+        layer
+        for block in model.modules()
+        if isinstance(block, SparseFFN)
+        for layer in block._layers()
+    }
     found = {}
     for name, threshold in thresholds.items():
         try:
@@ -74,12 +84,18 @@ def thresholds_of(model: Any) -> dict[str, float]:
     """Those of its own that can apply. It logs the others."""
     found = hookable(model, stored := read_thresholds(model.config))
     if left := [name for name in stored if name not in found]:
-        log.info("%d layer(s) such as %s run without thresholds: they are gone, or in a SparseFFN.", len(left), left[0])
+        log.info(
+            "%d layer(s) such as %s run without thresholds: they are gone, or in a SparseFFN.",
+            len(left),
+            left[0],
+        )
     return found
 
 
 @contextlib.contextmanager
-def applying(model: nn.Module, thresholds: Mapping[str, float], tally: Tally | None = None) -> Iterator[None]:
+def applying(
+    model: nn.Module, thresholds: Mapping[str, float], tally: Tally | None = None
+) -> Iterator[None]:
     """All of `thresholds` must be `hookable`."""
     cut = _Cutter()
     with contextlib.ExitStack() as hooks:

@@ -17,7 +17,11 @@ _WHAT = f"{KEY} in the model's config.json"
 
 
 def _is_magnitude(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= sys.float_info.max
+    return (
+        isinstance(value, int | float)
+        and not isinstance(value, bool)
+        and 0 <= value <= sys.float_info.max
+    )
 
 
 def _checked(layers: object, what: str) -> dict[str, float]:
@@ -25,7 +29,9 @@ def _checked(layers: object, what: str) -> dict[str, float]:
         raise UserError(f"{what}: its layers must map names to thresholds.")
     for name, value in layers.items():
         if not _is_magnitude(value):
-            raise UserError(f"{what}: the threshold of {name} must be a finite number from 0, not {value!r}.")
+            raise UserError(
+                f"{what}: the threshold of {name} must be a finite number from 0, not {value!r}."
+            )
     return {name: float(value) for name, value in layers.items()}
 
 
@@ -46,11 +52,15 @@ def calibrated_sparsity(config: PreTrainedConfig) -> float:
     """The share of zeros that the thresholds were chosen for. 0 if there are none."""
     sparsity = getattr(config, KEY).get("sparsity") if read_thresholds(config) else 0.0
     if not (_is_magnitude(sparsity) and sparsity <= 1):
-        raise UserError(f"{_WHAT} is damaged: its sparsity must be a number from 0 to 1, not {sparsity!r}.")
+        raise UserError(
+            f"{_WHAT} is damaged: its sparsity must be a number from 0 to 1, not {sparsity!r}."
+        )
     return float(sparsity)
 
 
-def store_thresholds(config: PreTrainedConfig, thresholds: Mapping[str, float], sparsity: float) -> None:
+def store_thresholds(
+    config: PreTrainedConfig, thresholds: Mapping[str, float], sparsity: float
+) -> None:
     """Replace the config's thresholds. `sparsity` is the share of zeros that they were calibrated for."""
     layers = _checked(thresholds, f"Cannot store {KEY}")
     setattr(config, KEY, stamp(_FORMAT, _VERSION) | {"sparsity": float(sparsity), "layers": layers})

@@ -46,7 +46,9 @@ def _restore(controller: SparsityController, stored: dict[str, Any]) -> None:
         stream = io.BytesIO(zlib.decompress(base64.b64decode(stored["controller"])))
         state = torch.load(stream, "cpu", weights_only=True)
     except Exception as error:  # each decoder has errors of its own
-        raise UserError("The sparsity state in the checkpoint's trainer_state.json is damaged.") from error
+        raise UserError(
+            "The sparsity state in the checkpoint's trainer_state.json is damaged."
+        ) from error
     controller.load_state_dict(state)
 
 
@@ -66,17 +68,29 @@ class SparsityCallback(TrainerCallback):
     computed or divided. The term is a mean over the tokens of the whole step, on all ranks.
     """
 
-    def __init__(self, trainer: "Trainer", settings: SparsitySettings | None = None, *, seed: int = 0) -> None:
+    def __init__(
+        self, trainer: "Trainer", settings: SparsitySettings | None = None, *, seed: int = 0
+    ) -> None:
         if not hasattr(trainer, "callback_handler"):
-            raise UserError("Build the Trainer first, and then call SparsityCallback(trainer, settings).")
+            raise UserError(
+                "Build the Trainer first, and then call SparsityCallback(trainer, settings)."
+            )
         self._trainer: Any = trainer
         self._settings, self._seed = settings, seed
         self._controller: SparsityController | None = None
         self._statistics: StepStatistics | None = None
         self._shares: list[Tensor] = []  # of the step's micro-batches that are still to come
         handler = trainer.callback_handler
-        others = [other for other in handler.callbacks if not isinstance(other, (SparsityCallback, SparsityState))]
-        handler.callbacks = [self, SparsityState(), *others]  # first, so that reporters see what it logs
+        others = [
+            other
+            for other in handler.callbacks
+            if not isinstance(other, (SparsityCallback, SparsityState))
+        ]
+        handler.callbacks = [
+            self,
+            SparsityState(),
+            *others,
+        ]  # first, so that reporters see what it logs
         # No event shows a callback the batches or the loss.
         trainer.get_batch_samples = partial(self._get_batches, trainer.get_batch_samples)  # type: ignore[method-assign]
         trainer.accelerator.backward = partial(self._backward, trainer.accelerator.backward)
@@ -88,7 +102,9 @@ class SparsityCallback(TrainerCallback):
         result = get(*args, **kwargs)
         if self._running() and result[0]:
             accelerator = self._trainer.accelerator
-            tokens = torch.stack([_count_tokens(batch).to(accelerator.device) for batch in result[0]]).float()
+            tokens = torch.stack(
+                [_count_tokens(batch).to(accelerator.device) for batch in result[0]]
+            ).float()
             total = accelerator.reduce(tokens.sum(), "mean")  # as the gradients are
             self._shares = list(tokens / total.clamp(min=1e-6))
         return result
@@ -103,10 +119,19 @@ class SparsityCallback(TrainerCallback):
         if callbacks.count(self) != 1:
             raise UserError("SparsityCallback adds itself to its Trainer. Do not add it again.")
         if args.n_gpu > 1:
-            raise UserError("DataParallel would lose the L1 term. Launch with torchrun, or show the Trainer one GPU.")
-        self._controller = controller = SparsityController(self._trainer.model, self._settings, seed=self._seed)
-        if any(getattr(block.forward, "__func__", None) is not type(block).forward for block in controller.blocks):
-            raise UserError("Something replaced the sparse blocks' forward. With Liger, pass swiglu=False.")
+            raise UserError(
+                "DataParallel would lose the L1 term. Launch with torchrun, or show the Trainer one GPU."
+            )
+        self._controller = controller = SparsityController(
+            self._trainer.model, self._settings, seed=self._seed
+        )
+        if any(
+            getattr(block.forward, "__func__", None) is not type(block).forward
+            for block in controller.blocks
+        ):
+            raise UserError(
+                "Something replaced the sparse blocks' forward. With Liger, pass swiglu=False."
+            )
         stored = state.stateful_callbacks.setdefault(SparsityState.__name__, {})
         if state.global_step:
             _restore(controller, stored)
@@ -125,7 +150,9 @@ class SparsityCallback(TrainerCallback):
                 "it must use get_batch_samples and accelerator.backward."
             )
         optimizer = self._trainer.optimizer
-        self._statistics = self._controller.step(getattr(optimizer, "optimizer", optimizer))  # inside accelerate's
+        self._statistics = self._controller.step(
+            getattr(optimizer, "optimizer", optimizer)
+        )  # inside accelerate's
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if (statistics := self._statistics) is None or "loss" not in logs:
@@ -144,7 +171,11 @@ class SparsityCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         relu_steps = self._settings.relu_steps if self._settings else None
-        if args.load_best_model_at_end and relu_steps and (state.best_global_step or relu_steps) < relu_steps:
+        if (
+            args.load_best_model_at_end
+            and relu_steps
+            and (state.best_global_step or relu_steps) < relu_steps
+        ):
             log.warning(
                 "The best checkpoint, now loaded, is from step %d: its weights were not yet trained for ReLU.",
                 state.best_global_step,

@@ -13,7 +13,9 @@ _TYPES = {"llama_sparse_relu": "llama", "qwen2_sparse_relu": "qwen2"}
 _PREFIX = "sparsity_"
 _NOT_THEIRS = "sparsity_config"  # compressed-tensors writes it for pruned SiLU models
 _BOOKKEEPING = re.compile(r"(^|\.)(tracker|metrics_accumulator)\.")
-_FFN_TENSOR = re.compile(r"(?P<block>.*\.mlp\.)(?P<name>GATE|UP|DOWN|(gate|up|down)_(proj\.)?weight)")
+_FFN_TENSOR = re.compile(
+    r"(?P<block>.*\.mlp\.)(?P<name>GATE|UP|DOWN|(gate|up|down)_(proj\.)?weight)"
+)
 
 
 def is_twell(values: dict[str, Any]) -> bool:
@@ -30,7 +32,11 @@ def _is_gated(values: dict[str, Any]) -> bool:
 def stock_config(values: dict[str, Any]) -> PreTrainedConfig:
     """Their `hidden_act` says SiLU, but their blocks compute ReLU."""
     family = _TYPES.get(values["model_type"], values["model_type"])
-    stock = {key: value for key, value in values.items() if not key.startswith(_PREFIX) and key != "architectures"}
+    stock = {
+        key: value
+        for key, value in values.items()
+        if not key.startswith(_PREFIX) and key != "architectures"
+    }
     stock = {"tie_word_embeddings": True} | stock | {"model_type": family, "hidden_act": "relu"}
     if width := values.get("sparsity_new_intermediate_size"):
         stock["intermediate_size"] = width
@@ -38,14 +44,18 @@ def stock_config(values: dict[str, Any]) -> PreTrainedConfig:
     if _is_gated(values):
         return config
     if getattr(config, "use_sliding_window", False):
-        raise UserError("no stock class has both blocks without a gate and sliding-window attention")
+        raise UserError(
+            "no stock class has both blocks without a gate and sliding-window attention"
+        )
     stock = config.to_dict() | {"model_type": "arcee"}  # with the first family's defaults filled in
     if family == "qwen2":
         stock["attention_bias"] = True
     return AutoConfig.for_model(**stock)
 
 
-def _is_transposed(name: str, tensor: Tensor, values: dict[str, Any], config: PreTrainedConfig) -> bool:
+def _is_transposed(
+    name: str, tensor: Tensor, values: dict[str, Any], config: PreTrainedConfig
+) -> bool:
     if name == "up_weight":
         return not _is_gated(values)
     if name != "down_proj.weight":
@@ -55,7 +65,9 @@ def _is_transposed(name: str, tensor: Tensor, values: dict[str, Any], config: Pr
     return tensor.shape == (config.intermediate_size, config.hidden_size)
 
 
-def stock_tensors(tensors: dict[str, Tensor], values: dict[str, Any], config: PreTrainedConfig) -> dict[str, Tensor]:
+def stock_tensors(
+    tensors: dict[str, Tensor], values: dict[str, Any], config: PreTrainedConfig
+) -> dict[str, Tensor]:
     """Rename and transpose. `tensors` is emptied on the way, so that no weight is held twice."""
     stock = {}
     for key in list(tensors):
@@ -69,7 +81,11 @@ def stock_tensors(tensors: dict[str, Tensor], values: dict[str, Any], config: Pr
             if key in stock:
                 raise UserError(f"it holds {key} in two layouts")
         stock[key] = tensor
-        if key.endswith(".o_proj.weight") and config.model_type == "arcee" and "qwen2" in values["model_type"]:
+        if (
+            key.endswith(".o_proj.weight")
+            and config.model_type == "arcee"
+            and "qwen2" in values["model_type"]
+        ):
             # Qwen2 has no bias here, and Arcee has one wherever its other projections do.
             stock[key.replace(".weight", ".bias")] = torch.zeros(len(tensor), dtype=tensor.dtype)
     return stock

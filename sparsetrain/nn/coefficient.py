@@ -25,7 +25,9 @@ class Coefficient:
     def __init__(self, settings: SparsitySettings, device: torch.device) -> None:
         self._settings = settings
         self.steered = torch.full((), _FIRST, dtype=torch.float32, device=device)
-        self.level = torch.full_like(self.steered, math.nan)  # the smoothed log of non-zeros / target
+        self.level = torch.full_like(
+            self.steered, math.nan
+        )  # the smoothed log of non-zeros / target
 
     def value(self, steps_done: int) -> Tensor:
         settings = self._settings

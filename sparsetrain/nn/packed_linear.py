@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
+from sparsetrain.compat import torch_internals
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.ops.packed import chosen_path, expanded
 from sparsetrain.ops.spmm import spmm
@@ -21,15 +21,23 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: ThreeLayer | RlcCsc, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
+        self.bias = (
+            bias
+            if bias is None or isinstance(bias, nn.Parameter)
+            else nn.Parameter(bias, requires_grad=False)
+        )
         self._keep(weight)
 
     def _keep(self, weight: ThreeLayer | RlcCsc) -> None:
         """Not in buffers, whose lengths `torch.compile` would fix, so that each layer needed a graph of its own."""
         self.packed = weight
-        ragged = (weight._values, weight._runs) if isinstance(weight, RlcCsc) else (weight._distances, weight._residual)
+        ragged = (
+            (weight._values, weight._runs)
+            if isinstance(weight, RlcCsc)
+            else (weight._distances, weight._residual)
+        )
         for tensor in ragged:
-            torch._dynamo.decorators.mark_unbacked(tensor, 0)
+            torch_internals.mark_length_unknown(tensor)
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(self.packed, ThreeLayer):
@@ -38,7 +46,11 @@ class PackedLinear(nn.Module):
 
     def describe(self, tokens: int) -> str:
         """What multiplies so many tokens."""
-        kernel = "spmm on sparse tensor cores" if isinstance(self.packed, ThreeLayer) else "spmspv on RLC-CSC"
+        kernel = (
+            "spmm on sparse tensor cores"
+            if isinstance(self.packed, ThreeLayer)
+            else "spmspv on RLC-CSC"
+        )
         return _SLOWER_PATHS.get(chosen_path(self.packed, tokens), kernel)
 
     def extra_repr(self) -> str:
@@ -51,6 +63,8 @@ class PackedLinear(nn.Module):
         self._keep(new if new.dtype == old.dtype else old.from_dense(fn(expanded(old))))
         return super()._apply(fn, recurse)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         destination[prefix + "weight"] = expanded(self.packed).contiguous().cpu()
         super()._save_to_state_dict(destination, prefix, keep_vars)

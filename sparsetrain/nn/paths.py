@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from sparsetrain.common.devices import kernel_obstacle
+from sparsetrain.common.devices import kernel_unsupported_reason
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.nn.sparse_ffn import SparseFFN
 
@@ -34,20 +34,34 @@ class PathChooser:
 
     def post(self, news: Tensor) -> None:
         self._smoothed, self._news = news[:, 0], news.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(news.device).record_event() if news.is_cuda else None
+        self._arrived = (
+            torch.cuda.current_stream(news.device).record_event() if news.is_cuda else None
+        )
 
     def update(self, costs: Tensor, step: int) -> None:
         """`costs` [blocks] is this step's sparse time over dense time."""
-        for index, (block, (cost, itemsize)) in enumerate(zip(self._blocks, self.news(), strict=False)):
-            faster = "sparse" if cost < 1 - _MARGIN else "dense" if cost > 1 + _MARGIN else block.path
+        for index, (block, (cost, itemsize)) in enumerate(
+            zip(self._blocks, self.news(), strict=False)
+        ):
+            faster = (
+                "sparse" if cost < 1 - _MARGIN else "dense" if cost > 1 + _MARGIN else block.path
+            )
             if faster == block.path:
                 continue
             dtype = torch.bfloat16 if itemsize == 2 else torch.float32
-            if faster == "sparse" and costs.device.type != "cpu" and (why := kernel_obstacle(costs.device, dtype)):
-                warnings.warn(f"Sparse layers stay on the dense path: {why}.", FallbackWarning, stacklevel=1)
+            if (
+                faster == "sparse"
+                and costs.device.type != "cpu"
+                and (why := kernel_unsupported_reason(costs.device, dtype))
+            ):
+                warnings.warn(
+                    f"Sparse layers stay on the dense path: {why}.", FallbackWarning, stacklevel=1
+                )
             else:
                 block.path = faster
                 log.info("Step %d: layer %d moves to the %s path.", step, index, faster)
         costs = costs.float().clamp(max=_HIGHEST_COST)
         smoothed = costs if self._smoothed is None else self._smoothed.lerp(costs, _SMOOTHING)
-        self.post(torch.stack([smoothed, torch.stack([block._itemsize for block in self._blocks])], 1))
+        self.post(
+            torch.stack([smoothed, torch.stack([block._itemsize for block in self._blocks])], 1)
+        )

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsetrain.compat import torch_internals
+
 
 @torch.library.custom_op("sparsetrain::read_in_backward", mutates_args=())
 def _read_in_backward(weight: Tensor, gradient: Tensor) -> Tensor:
@@ -49,6 +51,8 @@ class ArmPenalty(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         weights = ctx.weights
-        torch._foreach_copy_(weights, [gradient.float().reshape(()) * ctx.coefficient] * len(weights))
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: torch._foreach_zero_(weights))
+        torch._foreach_copy_(
+            weights, [gradient.float().reshape(()) * ctx.coefficient] * len(weights)
+        )
+        torch_internals.call_after_backward(lambda: torch._foreach_zero_(weights))
         return gradient, None, None

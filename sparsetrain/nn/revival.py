@@ -5,13 +5,19 @@ from torch import Tensor
 
 from sparsetrain.nn.shards import inner_optimizer, shard_of, whole_shape
 from sparsetrain.nn.sparse_ffn import SparseFFN
-from sparsetrain.ops.dtypes import wide_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype
 
 _INIT_STD = 0.02
 
 
 @torch.no_grad()
-def revive(block: SparseFFN, dead: Tensor, strength: float, seed: int, optimizer: torch.optim.Optimizer | None) -> None:
+def revive(
+    block: SparseFFN,
+    dead: Tensor,
+    strength: float,
+    seed: int,
+    optimizer: torch.optim.Optimizer | None,
+) -> None:
     """Move the rows that `dead` marks `strength` of the way to fresh noise, and clear their optimizer state.
 
     A partial move, repeated while the neuron stays silent, stops once it just fires again. A whole
@@ -19,7 +25,9 @@ def revive(block: SparseFFN, dead: Tensor, strength: float, seed: int, optimizer
     """
     gate = block._relu_proj
     generator = torch.Generator(dead.device).manual_seed(seed)
-    fresh = torch.empty(whole_shape(gate.weight), dtype=wide_dtype(gate.weight.dtype), device=dead.device)
+    fresh = torch.empty(
+        whole_shape(gate.weight), dtype=accumulator_dtype(gate.weight.dtype), device=dead.device
+    )
     rows = [(gate.weight, fresh.normal_(0.0, _INIT_STD, generator=generator), dead[:, None])]
     if gate.bias is not None:
         rows.append((gate.bias, fresh.new_zeros(len(dead)), dead))
@@ -30,5 +38,7 @@ def revive(block: SparseFFN, dead: Tensor, strength: float, seed: int, optimizer
         for moment in shard.moments.values():
             moment.masked_fill_(where, 0)
         shard.publish()
-    if clear_rows := getattr(inner_optimizer(optimizer), "_clear_rows", None):  # Shampoo keeps moments by block
+    if clear_rows := getattr(
+        inner_optimizer(optimizer), "_clear_rows", None
+    ):  # Shampoo keeps moments by block
         clear_rows(gate.weight, dead)

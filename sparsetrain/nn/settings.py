@@ -48,7 +48,10 @@ class SparsitySettings:
             self,
             "sparsity",
             target=(0 < self.target < math.inf, "positive"),
-            coefficient=(self.coefficient is None or 0 <= self.coefficient < math.inf, "zero or more"),
+            coefficient=(
+                self.coefficient is None or 0 <= self.coefficient < math.inf,
+                "zero or more",
+            ),
             start_step=(self.start_step >= 0, "zero or more"),
             warmup_steps=(self.warmup_steps >= 0, "zero or more"),
             relu_steps=(self.relu_steps is None or self.relu_steps >= 0, "zero (at once) or more"),
@@ -61,4 +64,6 @@ class SparsitySettings:
     def check_width(self, neurons: float) -> None:
         """Raise `UserError` if blocks of this many neurons are at the target whatever they do."""
         if self.coefficient is None and self.target >= neurons:
-            raise UserError(f"sparsity.target is {self.target:g}, but a block has only {neurons:g} neurons.")
+            raise UserError(
+                f"sparsity.target is {self.target:g}, but a block has only {neurons:g} neurons."
+            )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import torch_internals
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:
@@ -28,7 +29,11 @@ def inner_optimizer(optimizer: Any) -> Any:
 def _moments(optimizer: Any, updated: Tensor, part: Any = ...) -> dict[str, Tensor]:
     """A part of each tensor in which `optimizer` keeps one number for each of `updated`."""
     state = {} if optimizer is None else optimizer.state.get(updated, {})
-    return {name: value[part] for name, value in state.items() if getattr(value, "shape", None) == updated.shape}
+    return {
+        name: value[part]
+        for name, value in state.items()
+        if getattr(value, "shape", None) == updated.shape
+    }
 
 
 class Shard(NamedTuple):
@@ -61,11 +66,20 @@ class Shard(NamedTuple):
 def _stage_3(parameter: Any) -> Shard:
     zero = parameter._z3_optimizer
     if zero.swap_optimizer:
-        raise UserError("Weights and optimizer state that DeepSpeed keeps on NVMe cannot be changed from outside.")
+        raise UserError(
+            "Weights and optimizer state that DeepSpeed keeps on NVMe cannot be changed from outside."
+        )
     group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-    flat, start = zero.fp32_partitioned_groups_flat[group], size * zero._get_param_partition_rank(parameter)
-    part = slice(offset, offset + max(min(size, parameter.ds_numel - start), 0))  # the last ranks hold padding
-    return Shard(parameter, start, flat.data[part], _moments(zero._sub_group_optimizer(group), flat, part))
+    flat, start = (
+        zero.fp32_partitioned_groups_flat[group],
+        size * zero._get_param_partition_rank(parameter),
+    )
+    part = slice(
+        offset, offset + max(min(size, parameter.ds_numel - start), 0)
+    )  # the last ranks hold padding
+    return Shard(
+        parameter, start, flat.data[part], _moments(zero._sub_group_optimizer(group), flat, part)
+    )
 
 
 def _stage_1_or_2(parameter: Any, optimizer: Any) -> Shard:
@@ -86,17 +100,24 @@ def shard_of(parameter: Tensor, optimizer: torch.optim.Optimizer | None = None) 
     return Shard(parameter, None, parameter, _moments(optimizer, parameter))
 
 
-def saving_by_reference(parameters: Iterable[Tensor | None]) -> contextlib.AbstractContextManager[None]:
+def saving_by_reference(
+    parameters: Iterable[Tensor | None],
+) -> contextlib.AbstractContextManager[None]:
     """Let ZeRO-3 free gathered weights after forward, although a product saved a view of them for backward."""
     if torch.compiler.is_compiling():
         return contextlib.nullcontext()
-    gathered = {p.data_ptr(): p for p in parameters if p is not None and hasattr(p, "ds_id") and p.numel()}
-    if not gathered or torch._C._autograd._top_saved_tensors_default_hooks(False):  # such as checkpointing's
+    gathered = {
+        p.data_ptr(): p for p in parameters if p is not None and hasattr(p, "ds_id") and p.numel()
+    }
+    if not gathered or torch_internals.has_saved_tensors_hooks():
         return contextlib.nullcontext()
 
     def pack(tensor: Tensor) -> Any:
         owner = gathered.get(tensor.data_ptr())
-        is_view = owner is not None and (owner.dtype, owner.numel()) == (tensor.dtype, tensor.numel())
+        is_view = owner is not None and (owner.dtype, owner.numel()) == (
+            tensor.dtype,
+            tensor.numel(),
+        )
         return (owner, tensor.shape, tensor.stride()) if is_view else tensor.detach()
 
     def unpack(saved: Any) -> Tensor:

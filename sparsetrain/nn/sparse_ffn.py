@@ -10,7 +10,13 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.nn.penalty import CarryPenalty
 from sparsetrain.nn.shards import saving_by_reference
 from sparsetrain.ops.ffn.block import FfnOutput
-from sparsetrain.ops.ffn.decoding import DENSE, UNIONS, decoding_ffn, describe_decoding, lay_out_by_neuron
+from sparsetrain.ops.ffn.decoding import (
+    DENSE,
+    UNIONS,
+    decoding_ffn,
+    describe_decoding,
+    lay_out_by_neuron,
+)
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import sparse_ffn
 
@@ -25,7 +31,9 @@ class _Together(torch.autograd.Function):
     def forward(ctx: Any, *parameters: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs = tuple(None if tensor is None else tensor.view_as(tensor) for tensor in parameters)
         pairs = zip(outputs, parameters, strict=True)
-        ctx.mark_non_differentiable(*[out for out, tensor in pairs if tensor is not None and not tensor.requires_grad])
+        ctx.mark_non_differentiable(
+            *[out for out, tensor in pairs if tensor is not None and not tensor.requires_grad]
+        )
         return outputs
 
     @staticmethod
@@ -33,7 +41,9 @@ class _Together(torch.autograd.Function):
         return gradients
 
 
-def _save_by_output(down: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
+def _save_by_output(
+    down: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object
+) -> None:
     """safetensors takes only contiguous tensors."""
     if not isinstance(weight := state[f"{prefix}weight"], nn.Parameter):
         state[f"{prefix}weight"] = weight.contiguous()
@@ -68,7 +78,9 @@ class SparseFFN(nn.Module):
     ) -> None:
         super().__init__()
         self.hidden_size, self.intermediate_size, self.path = hidden_size, intermediate_size, path
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
+        self.gate_proj = (
+            nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
+        )
         self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
         self._place_state()
@@ -81,9 +93,13 @@ class SparseFFN(nn.Module):
     @path.setter
     def path(self, path: str) -> None:
         if path not in ("sparse", "dense"):
-            raise UserError(f"A block's path is 'sparse' or 'dense', not {path!r}. A SparsityController does 'auto'.")
+            raise UserError(
+                f"A block's path is 'sparse' or 'dense', not {path!r}. A SparsityController does 'auto'."
+            )
         if path == "sparse" and self._blended:
-            raise UserError("A block has no zeros to skip until its change from SiLU to ReLU is over.")
+            raise UserError(
+                "A block has no zeros to skip until its change from SiLU to ReLU is over."
+            )
         self._path = path
 
     @property
@@ -141,7 +157,9 @@ class SparseFFN(nn.Module):
         self.tokens = torch.zeros((), dtype=torch.int32, device=device)
         self._penalty_weight = torch.zeros_like(self.l1)
         self._silu_weight = torch.full_like(self.l1, self._silu_share)
-        self._itemsize = torch.zeros_like(self.l1)  # a tensor: compiled checkpointing forbids setting attributes
+        self._itemsize = torch.zeros_like(
+            self.l1
+        )  # a tensor: compiled checkpointing forbids setting attributes
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -158,7 +176,9 @@ class SparseFFN(nn.Module):
         layers = self._layers()
         for layer in layers:
             if layer is not None and type(layer).forward is not nn.Linear.forward:
-                raise UserError(f"SparseFFN reads its layers' weights, and would skip {type(layer).__name__}.forward.")
+                raise UserError(
+                    f"SparseFFN reads its layers' weights, and would skip {type(layer).__name__}.forward."
+                )
         parameters = [getattr(layer, name, None) for name in ("weight", "bias") for layer in layers]
         if self._decoding and not self._blended and not torch.is_grad_enabled():
             return decoding_ffn(x, parameters, self._path == "sparse")
@@ -173,8 +193,15 @@ class SparseFFN(nn.Module):
 
     def _compute(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
         sparse = self._path == "sparse"
-        gate, up, down, gate_bias, up_bias, down_bias = parameters if sparse else _Together.apply(*parameters)
-        keywords = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias, "mask": mask}
+        gate, up, down, gate_bias, up_bias, down_bias = (
+            parameters if sparse else _Together.apply(*parameters)
+        )
+        keywords = {
+            "gate_bias": gate_bias,
+            "up_bias": up_bias,
+            "down_bias": down_bias,
+            "mask": mask,
+        }
         if self._blended:
             keywords["silu_share"] = self._silu_weight
         return (sparse_ffn if sparse else dense_ffn)(x, gate, up, down, **keywords)

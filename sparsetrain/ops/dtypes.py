@@ -21,7 +21,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums of `dtype` are kept."""
     return torch.promote_types(dtype, torch.float32)
 

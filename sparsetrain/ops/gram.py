@@ -10,7 +10,7 @@ from sparsetrain.atlas.zones import choose, sparse_gram_wins
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.formats import TwELL
-from sparsetrain.ops.dtypes import dtype_name, is_plain, wide_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype, dtype_name, is_plain
 from sparsetrain.ops.strassen.function import strassen
 
 PATHS = ("auto", "stock", "triangle", "strassen")
@@ -32,7 +32,9 @@ def _by_panels(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
     widens = x.dtype in _NARROW and x.is_cuda  # cuBLAS can return fp32 by itself
     if not add:
         out.zero_()
-    for slab in [x] if widens or x.dtype == out.dtype else (slab.to(out.dtype) for slab in _slabs(x)):
+    for slab in (
+        [x] if widens or x.dtype == out.dtype else (slab.to(out.dtype) for slab in _slabs(x))
+    ):
         for start in range(0, size, width):
             end = start + width
             operands = slab[:, :, start:end].mT, slab[:, :, :end]
@@ -44,16 +46,18 @@ def _by_panels(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
 
 
 def _has_kernels(x: Tensor) -> bool:
-    obstacle = devices.obstacle(x.device)
+    obstacle = devices.triton_unsupported_reason(x.device)
     if obstacle and x.dtype in _NARROW and x.device.type != "cpu":
-        warnings.warn(f"gram runs on PyTorch's own products: {obstacle}.", FallbackWarning, stacklevel=2)
+        warnings.warn(
+            f"gram runs on PyTorch's own products: {obstacle}.", FallbackWarning, stacklevel=2
+        )
     return not obstacle and x.dtype in _NARROW
 
 
 def _triangle(x: Tensor, out: Tensor, add: bool) -> None:
     if not _has_kernels(x):
         return _by_panels(x, out, add, triangle=True)
-    from sparsetrain.kernels.gram_triangle import gram_triangle, readable
+    from sparsetrain.kernels.gram.gram_triangle import gram_triangle, readable
 
     if readable(x):
         return gram_triangle(x, out, add)
@@ -64,7 +68,13 @@ def _triangle(x: Tensor, out: Tensor, add: bool) -> None:
 
 def _dense(x: Tensor, out: Tensor, add: bool, path: str) -> None:
     if path == "auto":
-        path = choose("gram", x.device, dtype_name(x), "tn" if x.stride(2) == 1 else "nt", (x.shape[2], x.shape[1]))
+        path = choose(
+            "gram",
+            x.device,
+            dtype_name(x),
+            "tn" if x.stride(2) == 1 else "nt",
+            (x.shape[2], x.shape[1]),
+        )
     if path == "stock":
         _by_panels(x, out, add, triangle=False)
     elif path == "triangle":
@@ -82,9 +92,9 @@ def packed(x: Tensor) -> TwELL:
     """`TwELL.from_dense`, by a kernel where there is one."""
     if not x.numel() or not _has_kernels(x):
         return TwELL.from_dense(x)
-    from sparsetrain.kernels.twell_pack import twell_pack
+    from sparsetrain.kernels.ffn.twell_pack import twell_pack
 
-    with devices.running_on(x.device):
+    with devices.device_guard(x.device):
         return twell_pack(x.contiguous())
 
 
@@ -97,16 +107,26 @@ def _by_entries(h: TwELL, out: Tensor, add: bool) -> None:
 
 
 def _sparse(h: TwELL, out: Tensor, add: bool, path: str) -> None:
-    kernels = path == "auto" and not torch.are_deterministic_algorithms_enabled() and _has_kernels(h.values)
+    kernels = (
+        path == "auto"
+        and not torch.are_deterministic_algorithms_enabled()
+        and _has_kernels(h.values)
+    )
     tokens = max(_COPIED_AT_ONCE // h.width, 1)
     for start in range(0, len(h.counts), tokens):
-        values, columns, counts = (t[start : start + tokens].contiguous() for t in (h.values, h.columns, h.counts))
+        values, columns, counts = (
+            t[start : start + tokens].contiguous() for t in (h.values, h.columns, h.counts)
+        )
         part = TwELL(values, columns, counts, h.width)
         if kernels:
-            from sparsetrain.kernels.gram_twell import gram_twell
+            from sparsetrain.kernels.gram.gram_twell import gram_twell
 
             gram_twell(part, out[0], add or start > 0)
-        elif path == "auto" and counts.is_cpu and sparse_gram_wins(int(counts.sum()) / (len(counts) * h.width)):
+        elif (
+            path == "auto"
+            and counts.is_cpu
+            and sparse_gram_wins(int(counts.sum()) / (len(counts) * h.width))
+        ):
             _by_entries(part, out[0], add or start > 0)
         else:
             _dense(part.to_dense()[None], out, add or start > 0, path)
@@ -126,10 +146,12 @@ def _check(values: Tensor, shape: tuple[int, ...], out: Tensor | None, path: str
         raise UserError(f"gram's Strassen path takes float16 or bfloat16, not {values.dtype}.")
     if out is None:
         return
-    wanted = shape, wide_dtype(values.dtype), values.device
+    wanted = shape, accumulator_dtype(values.dtype), values.device
     if (out.shape, out.dtype, out.device) != wanted:
         raise UserError(
-            "out must be {} {} on {}, not {} {} on {}.".format(*wanted, tuple(out.shape), out.dtype, out.device)
+            "out must be {} {} on {}, not {} {} on {}.".format(
+                *wanted, tuple(out.shape), out.dtype, out.device
+            )
         )
     (first, end), (its_first, its_end) = _span(out), _span(values)
     if out.numel() and values.numel() and not out.is_meta and first < its_end and its_first < end:
@@ -146,16 +168,28 @@ def gram(x: Tensor | TwELL, out: Tensor | None = None, *, path: str = "auto") ->
         out: [..., features, features]. If given, the result is added to it.
         path: `auto` follows the atlas. `stock`, `triangle` and `strassen` force one.
     """
-    if not (isinstance(x, TwELL) or (is_plain(x) and x.dim() >= 2)) or not (out is None or is_plain(out)):
-        raise UserError("gram takes a tensor [..., tokens, features] or a TwELL, and a tensor as out. Both are plain.")
+    if not (isinstance(x, TwELL) or (is_plain(x) and x.dim() >= 2)) or not (
+        out is None or is_plain(out)
+    ):
+        raise UserError(
+            "gram takes a tensor [..., tokens, features] or a TwELL, and a tensor as out. Both are plain."
+        )
     values = x.values if isinstance(x, TwELL) else x
-    shape = (x.width, x.width) if isinstance(x, TwELL) else (*x.shape[:-2], x.shape[-1], x.shape[-1])
+    shape = (
+        (x.width, x.width) if isinstance(x, TwELL) else (*x.shape[:-2], x.shape[-1], x.shape[-1])
+    )
     _check(values, shape, out, path)
     if not values.numel():
-        return values.new_zeros(shape, dtype=wide_dtype(values.dtype)) if out is None else out
+        return (
+            values.new_zeros(shape, dtype=accumulator_dtype(values.dtype)) if out is None else out
+        )
     in_place = out is not None and out.is_contiguous()
-    result = out if out is not None and in_place else values.new_empty(shape, dtype=wide_dtype(values.dtype))
-    with devices.running_on(values.device):
+    result = (
+        out
+        if out is not None and in_place
+        else values.new_empty(shape, dtype=accumulator_dtype(values.dtype))
+    )
+    with devices.device_guard(values.device):
         if isinstance(x, TwELL):
             _sparse(x, result[None], in_place, path)
         else:

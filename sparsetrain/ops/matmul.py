@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from sparsetrain.atlas.zones import LEVELS, choose, fell_through, too_small
 from sparsetrain.common.errors import UserError, suggest
+from sparsetrain.compat import torch_internals
 from sparsetrain.ops.dtypes import NAMES, compute_dtype, dtype_name, is_plain
 from sparsetrain.ops.strassen.function import strassen
 
@@ -22,12 +23,16 @@ def _stock(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype not in _WIDENED:
         return torch.matmul(a, b)
     if b.dim() != 2 or b.dtype != a.dtype:
-        raise UserError(f"An 8-bit product takes a matrix b of a's type, {a.dtype}, not {tuple(b.shape)} {b.dtype}.")
+        raise UserError(
+            f"An 8-bit product takes a matrix b of a's type, {a.dtype}, not {tuple(b.shape)} {b.dtype}."
+        )
     rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     if a.dtype == torch.int8:
-        return torch._int_mm(rows, b).view(*a.shape[:-1], b.shape[1])
+        return torch_internals.int8_matmul(rows, b).view(*a.shape[:-1], b.shape[1])
     one = torch.ones((), dtype=torch.float32, device=a.device)
-    product = torch._scaled_mm(rows.contiguous(), b.T.contiguous().T, one, one, out_dtype=torch.bfloat16)
+    product = torch_internals.fp8_matmul(
+        rows.contiguous(), b.T.contiguous().T, one, one, out_dtype=torch.bfloat16
+    )
     return product.view(*a.shape[:-1], b.shape[1])
 
 
@@ -35,7 +40,9 @@ def layout(a: Tensor, b: Tensor) -> str:
     return ("n" if a.stride(-1) == 1 else "t") + ("n" if b.stride(-1) == 1 else "t")
 
 
-@torch.library.custom_op("sparsetrain::strassen", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+@torch.library.custom_op(
+    "sparsetrain::strassen", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def _strassen(a: Tensor, b: Tensor, levels: int) -> Tensor:
     out = a.new_empty(len(a), b.shape[1], dtype=_WIDENED.get(a.dtype, a.dtype))
     if out.numel() and len(b) and strassen(a, b.T, out, levels):
@@ -53,8 +60,12 @@ class _Product(torch.autograd.Function):
     """a b + bias. `levels` are those of the product and of a's and b's gradients, with 0 for PyTorch's own."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, levels: tuple[int, int, int]) -> Tensor:
-        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, levels: tuple[int, int, int]
+    ) -> Tensor:
+        ctx.save_for_backward(
+            a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None
+        )
         ctx.levels, ctx.b_by_rows = levels, b.stride(1) == 1
         if not levels[0]:
             return _stock(a, b) if bias is None else torch.addmm(bias, a, b)
@@ -88,8 +99,8 @@ def _levels(
 
 def _situation(a: Tensor, b: Tensor) -> tuple[Any, ...]:
     """All that `auto` goes by, in a form that is quick to get."""
-    wide = a.dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul")
-    cast = torch._C._is_any_autocast_enabled() and compute_dtype(a)
+    wide = a.dtype == torch.float32 and torch_internals.fp32_matmul_precision()
+    cast = torch_internals.is_any_autocast_enabled() and compute_dtype(a)
     backward = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
     return a.shape, b.shape, a.stride(-1), b.stride(-1), a.dtype, a.device, wide, cast, backward
 
@@ -106,7 +117,7 @@ def _fast(a: Tensor, b: Tensor, bias: Tensor | None, path: str) -> Tensor | None
     dtype = a.dtype if a.dtype in _WIDENED else compute_dtype(a)
     fits = fits and dtype in NAMES and (a.dtype == b.dtype or dtype == compute_dtype(b))
     if path == "auto":
-        if not fits or torch._C._are_functorch_transforms_active():
+        if not fits or torch_internals.in_functorch_transform():
             return None
         m, (k, n) = math.prod(a.shape[:-1]), b.shape
         if torch.compiler.is_compiling() and not all(has_static_value(size) for size in (m, n, k)):
@@ -126,7 +137,9 @@ def _fast(a: Tensor, b: Tensor, bias: Tensor | None, path: str) -> Tensor | None
         )
     else:
         levels = (LEVELS[path],) * 3
-    product = _Product.apply(a.flatten(0, -2).to(dtype), b.to(dtype), None if bias is None else bias.to(dtype), levels)
+    product = _Product.apply(
+        a.flatten(0, -2).to(dtype), b.to(dtype), None if bias is None else bias.to(dtype), levels
+    )
     return product.unflatten(0, a.shape[:-1])
 
 

@@ -13,8 +13,8 @@ from sparsetrain.formats import RlcCsc, ThreeLayer
 
 
 @functools.cache
-def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    if why := devices.kernel_obstacle(device, dtype):
+def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
+    if why := devices.kernel_unsupported_reason(device, dtype):
         return why
     from sparsetrain.kernels.cuda import why_no_compiler
 
@@ -23,7 +23,7 @@ def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def chosen_path(weight: ThreeLayer | RlcCsc | Tensor, tokens: int, path: str = "auto") -> str:
     """One of `PATHS`, or `torch` where no kernel runs."""
-    if kernel_obstacle(weight.device, weight.dtype):
+    if kernel_unsupported_reason(weight.device, weight.dtype):
         return "torch"
     if path != "auto":
         return path
@@ -36,11 +36,11 @@ def chosen_path(weight: ThreeLayer | RlcCsc | Tensor, tokens: int, path: str = "
 
 def expanded(weight: ThreeLayer | RlcCsc) -> Tensor:
     """`weight.to_dense()`, by a kernel where there is one. It may not be contiguous."""
-    if not weight.shape.numel() or kernel_obstacle(weight.device, weight.dtype):
+    if not weight.shape.numel() or kernel_unsupported_reason(weight.device, weight.dtype):
         return weight.to_dense()
-    from sparsetrain.kernels import spmm, spmspv
+    from sparsetrain.kernels.decode import spmm, spmspv
 
-    with devices.running_on(weight.device):
+    with devices.device_guard(weight.device):
         return spmm.expand(weight) if isinstance(weight, ThreeLayer) else spmspv.expand(weight)
 
 
@@ -53,9 +53,13 @@ def checked_operands(
     if path != "auto" and path not in PATHS:
         raise UserError(f"{op} has no path {path!r}. {suggest(path, ('auto', *PATHS))}")
     if not x.dim() or x.shape[-1] != weight.shape[1]:
-        raise UserError(f"The weight takes {weight.shape[1]} inputs, but x has shape {tuple(x.shape)}.")
+        raise UserError(
+            f"The weight takes {weight.shape[1]} inputs, but x has shape {tuple(x.shape)}."
+        )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise UserError(f"The weight gives {weight.shape[0]} outputs, but the bias has shape {tuple(bias.shape)}.")
+        raise UserError(
+            f"The weight gives {weight.shape[0]} outputs, but the bias has shape {tuple(bias.shape)}."
+        )
     for name, tensor in (("x", x), ("the bias", bias)):
         if tensor is not None and (tensor.dtype, tensor.device) != (weight.dtype, weight.device):
             raise UserError(

@@ -20,16 +20,22 @@ def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, p
 
 
 @operator("spmm", _fake)
-def _product(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str) -> Tensor:
+def _product(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str
+) -> Tensor:
     weight = ThreeLayer._of(tensors, outputs, x.shape[1])
     path = packed.chosen_path(weight, len(x), path)
     if path == "torch" and not x.is_cpu:
-        why = packed.kernel_obstacle(x.device, x.dtype)
-        warnings.warn(f"spmm unpacks its weight in plain torch at each call: {why}.", FallbackWarning, stacklevel=2)
-    with devices.running_on(x.device):
+        why = packed.kernel_unsupported_reason(x.device, x.dtype)
+        warnings.warn(
+            f"spmm unpacks its weight in plain torch at each call: {why}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+    with devices.device_guard(x.device):
         if path != "sparse" or not x.numel() * outputs:
             return F.linear(x, packed.expanded(weight), bias)
-        from sparsetrain.kernels.spmm import spmm
+        from sparsetrain.kernels.decode.spmm import spmm
 
         return spmm(x, weight, bias)
 
@@ -40,7 +46,7 @@ def _fake_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
 
 @operator("spmm_backward", _fake_back)
 def _product_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
-    with devices.running_on(dy.device):
+    with devices.device_guard(dy.device):
         return dy @ packed.expanded(ThreeLayer._of(tensors, dy.shape[1], inputs))
 
 
@@ -58,7 +64,9 @@ class _Spmm(torch.autograd.Function):
         return dx, dy.sum(0) if of_bias else None, None, None
 
 
-def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str = "auto") -> Tensor:
+def spmm(
+    x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str = "auto"
+) -> Tensor:
     """Return `F.linear(x, weight.to_dense(), bias)`, summed in at least fp32. x and the bias get gradients.
 
     Args:
@@ -69,7 +77,9 @@ def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str
             for cuBLAS first. A CPU always unpacks it.
     """
     if not (isinstance(weight, ThreeLayer) and is_plain(x) and (bias is None or is_plain(bias))):
-        raise UserError("spmm takes a plain tensor, a ThreeLayer (from ThreeLayer.from_dense), and a plain bias.")
+        raise UserError(
+            "spmm takes a plain tensor, a ThreeLayer (from ThreeLayer.from_dense), and a plain bias."
+        )
     rows, bias = packed.checked_operands("spmm", x, weight, bias, path)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = _Spmm.apply(rows, bias, weight, path)

@@ -10,7 +10,9 @@ from torch import Tensor
 def rounded_down(threshold: float, dtype: torch.dtype) -> float:
     """A comparison would round the threshold to the nearest value of the input's type, which may lie above it."""
     nearest = torch.tensor(threshold, dtype=torch.float64, device="cpu").to(dtype)
-    return float(nearest.nextafter(torch.zeros_like(nearest)) if float(nearest) > threshold else nearest)
+    return float(
+        nearest.nextafter(torch.zeros_like(nearest)) if float(nearest) > threshold else nearest
+    )
 
 
 def thresholded(x: Tensor, threshold: float) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.nn.shards import whole_shape
-from sparsetrain.ops.dtypes import wide_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype
 
 _TILE = 128
 _MOST_BLOCKS = 2**20
@@ -52,7 +52,9 @@ class Block(NamedTuple):
 
     def of(self, whole: Tensor) -> Tensor:
         """This block of a tensor that has the parameter's shape."""
-        return (whole if whole.dim() == 2 else whole.reshape(matrix_shape(whole)))[self.rows, self.columns]
+        return (whole if whole.dim() == 2 else whole.reshape(matrix_shape(whole)))[
+            self.rows, self.columns
+        ]
 
 
 def blocks_of(parameter: Tensor, size: int) -> list[Block]:
@@ -61,9 +63,13 @@ def blocks_of(parameter: Tensor, size: int) -> list[Block]:
 
 
 def check_count(matrices: list[Tensor], size: int) -> None:
-    count = sum(math.prod(max(length // size, 1) for length in matrix_shape(matrix)) for matrix in matrices)
+    count = sum(
+        math.prod(max(length // size, 1) for length in matrix_shape(matrix)) for matrix in matrices
+    )
     if count > _MOST_BLOCKS:
-        raise UserError(f"Shampoo's block_size={size} gives {count:,} blocks, over {_MOST_BLOCKS:,}. Raise it.")
+        raise UserError(
+            f"Shampoo's block_size={size} gives {count:,} blocks, over {_MOST_BLOCKS:,}. Raise it."
+        )
 
 
 class Round(NamedTuple):
@@ -85,12 +91,17 @@ def deal(matrices: list[Tensor], size: int, ranks: int) -> list[Round]:
     kinds = defaultdict(list)
     for parameter in matrices:
         for block in blocks_of(parameter, size):
-            kinds[block.shape, wide_dtype(parameter.dtype), parameter.device].append(block)
+            kinds[block.shape, accumulator_dtype(parameter.dtype), parameter.device].append(block)
     rounds, dealt = [], 0
     for (shape, dtype, device), blocks in kinds.items():
-        most = ranks * max(min(_NUMBERS_IN_A_BATCH, _NUMBERS_IN_A_ROUND // ranks) // max(shape) ** 2, 1)
+        most = ranks * max(
+            min(_NUMBERS_IN_A_BATCH, _NUMBERS_IN_A_ROUND // ranks) // max(shape) ** 2, 1
+        )
         for start in range(0, len(blocks), most):
-            batches = [blocks[start + (rank - dealt) % ranks : start + most : ranks] for rank in range(ranks)]
+            batches = [
+                blocks[start + (rank - dealt) % ranks : start + most : ranks]
+                for rank in range(ranks)
+            ]
             rounds.append(Round(shape, dtype, device, batches))
         dealt += len(blocks)
     return rounds

@@ -34,7 +34,9 @@ class Replicas(NamedTuple):
 
     def gradients(self, round_: Round) -> Tensor:
         blocks = round_.batches[self.rank]
-        parts = [round_.empty().zero_() if (g := b.parameter.grad) is None else b.of(g) for b in blocks]
+        parts = [
+            round_.empty().zero_() if (g := b.parameter.grad) is None else b.of(g) for b in blocks
+        ]
         return torch.stack(parts).to(round_.dtype) if parts else round_.empty(0)
 
     def apply(self, round_: Round, updates: Tensor, decay: Tensor) -> None:
@@ -113,7 +115,9 @@ class Partitions:
     Only one round's gradients travel at a time, each number to the one rank that needs it.
     """
 
-    def __init__(self, flat: Tensor, spans: Mapping[Tensor, list[Span]], rank: int, ranks: Any) -> None:
+    def __init__(
+        self, flat: Tensor, spans: Mapping[Tensor, list[Span]], rank: int, ranks: Any
+    ) -> None:
         """`spans` has each parameter's span on every rank."""
         self._flat, self._spans, self._rank, self._ranks = flat, spans, rank, ranks
         self._routes: dict[int, _Route] = {}
@@ -123,11 +127,19 @@ class Partitions:
             route = self._routes[id(round_)] = _Route([], [], [], [])
             size, mine = round_.shape[0] * round_.shape[1], round_.batches[self._rank]
             for other, blocks in enumerate(round_.batches):
-                patches = [patch for b in blocks for patch in _patches(b, self._spans[b.parameter][self._rank])]
+                patches = [
+                    patch
+                    for b in blocks
+                    for patch in _patches(b, self._spans[b.parameter][self._rank])
+                ]
                 route.patches.extend(patches)
                 route.held.append(sum(patch.shape[0] * patch.shape[1] for patch in patches))
                 runs = [_overlap(block, self._spans[block.parameter][other]) for block in mine]
-                route.runs.extend(slice(i * size + run.start, i * size + run.stop) for i, run in enumerate(runs) if run)
+                route.runs.extend(
+                    slice(i * size + run.start, i * size + run.stop)
+                    for i, run in enumerate(runs)
+                    if run
+                )
                 route.owned.append(sum(map(len, runs)))
         return self._routes[id(round_)]
 
@@ -142,10 +154,18 @@ class Partitions:
         return True  # ZeRO fills in zeros
 
     def gradients(self, round_: Round) -> Tensor:
-        route, stack, gradient = self._route(round_), round_.empty(len(round_.batches[self._rank])), self._flat.grad
+        route, stack, gradient = (
+            self._route(round_),
+            round_.empty(len(round_.batches[self._rank])),
+            self._flat.grad,
+        )
         assert gradient is not None
-        answer = self._send([patch.of(gradient) for patch in route.patches], route.held, route.owned)
-        for run, part in zip(route.runs, answer.split([run.stop - run.start for run in route.runs]), strict=True):
+        answer = self._send(
+            [patch.of(gradient) for patch in route.patches], route.held, route.owned
+        )
+        for run, part in zip(
+            route.runs, answer.split([run.stop - run.start for run in route.runs]), strict=True
+        ):
             stack.view(-1)[run] = part
         return stack
 
@@ -153,5 +173,7 @@ class Partitions:
         route = self._route(round_)
         answer = self._send([updates.view(-1)[run] for run in route.runs], route.owned, route.held)
         parts = [patch.of(self._flat) for patch in route.patches]
-        for weights, update in zip(parts, answer.split([part.numel() for part in parts]), strict=True):
+        for weights, update in zip(
+            parts, answer.split([part.numel() for part in parts]), strict=True
+        ):
             torch.addcmul(update.view_as(weights), weights, decay, out=weights)

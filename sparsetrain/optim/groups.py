@@ -20,14 +20,25 @@ SHARDED = (
 
 def model_groups(model: nn.Module) -> list[dict[str, Any]]:
     """Matrices; embeddings and a `transformers` model's head, which get AdamW; and vectors, which do not decay."""
-    heads = [part.get_output_embeddings() for part in model.modules() if hasattr(part, "get_output_embeddings")]  # type: ignore[operator]
+    heads = [
+        part.get_output_embeddings()  # type: ignore[operator]
+        for part in model.modules()
+        if hasattr(part, "get_output_embeddings")
+    ]
     tables = [part for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
     plain = {p for part in (*tables, *heads) if part is not None for p in part.parameters()}
     plain |= {p for p in model.parameters() if not is_matrix(p)}
     groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p not in plain]},
-        {"params": [p for p in model.parameters() if p in plain and p.dim() >= 2], "precondition": False},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "precondition": False, "weight_decay": 0.0},
+        {
+            "params": [p for p in model.parameters() if p in plain and p.dim() >= 2],
+            "precondition": False,
+        },
+        {
+            "params": [p for p in model.parameters() if p.dim() < 2],
+            "precondition": False,
+            "weight_decay": 0.0,
+        },
     ]
     return [group for group in groups if group["params"]]
 

@@ -28,7 +28,9 @@ class Plan:
     def __init__(self, matrices: list[Tensor], block_size: int, ranks: Any) -> None:
         """`ranks` is the process group that divides the blocks, or None."""
         self._ranks, self.rank = ranks, 0 if ranks is None else dist.get_rank(ranks)
-        self._rounds = deal(matrices, block_size, 1 if ranks is None else dist.get_world_size(ranks))
+        self._rounds = deal(
+            matrices, block_size, 1 if ranks is None else dist.get_world_size(ranks)
+        )
         self.block_size = block_size
         self._preconditioners: dict[int, Preconditioner] = {}
         self.places: dict[Tensor, list[_Place]] = {parameter: [] for parameter in matrices}
@@ -43,13 +45,18 @@ class Plan:
     def _preconditioner(self, index: int) -> Preconditioner:
         if index not in self._preconditioners:
             shape, dtype, device, batches = self._rounds[index]
-            self._preconditioners[index] = Preconditioner(len(batches[self.rank]), shape, dtype, device)
+            self._preconditioners[index] = Preconditioner(
+                len(batches[self.rank]), shape, dtype, device
+            )
         return self._preconditioners[index]
 
     def state_of(self, parameter: Tensor) -> Blocks:
         """Views of the state of this rank's blocks of `parameter`."""
         own = (place for place in self.places[parameter] if place.owner == self.rank)
-        return {place.block.name: self._preconditioner(place.round).block_state(place.slot) for place in own}
+        return {
+            place.block.name: self._preconditioner(place.round).block_state(place.slot)
+            for place in own
+        }
 
     def start(self, parameter: Tensor) -> Blocks:
         """Clear that state, and return it."""
@@ -57,14 +64,22 @@ class Plan:
             torch._foreach_zero_([tensor for state in blocks.values() for tensor in state.values()])
         return blocks
 
-    def step(self, exchange: Exchange, sound: Tensor, group: Mapping[str, Any], roots: bool) -> list[int]:
+    def step(
+        self, exchange: Exchange, sound: Tensor, group: Mapping[str, Any], roots: bool
+    ) -> list[int]:
         """Nothing changes unless `sound`, on the device, is true. Returns all ranks' retries and failures of roots."""
         troubles = [(0, 0)]
         for index, round_ in enumerate(self._rounds):
-            if not any(exchange.has_gradient(block.parameter) for blocks in round_.batches for block in blocks):
+            if not any(
+                exchange.has_gradient(block.parameter)
+                for blocks in round_.batches
+                for block in blocks
+            ):
                 continue
             stack, taken = exchange.gradients(round_), sound.to(round_.device)
-            if present := [exchange.has_gradient(block.parameter) for block in round_.batches[self.rank]]:
+            if present := [
+                exchange.has_gradient(block.parameter) for block in round_.batches[self.rank]
+            ]:
                 counts, preconditioner = taken.expand(len(present)), self._preconditioner(index)
                 if not all(present):
                     counts = counts & torch.tensor(present).to(round_.device, non_blocking=True)
@@ -72,7 +87,9 @@ class Plan:
                 del stack
                 troubles += preconditioner.refresh(group) if roots else []
                 stack = preconditioner.updates(counts, group)
-            exchange.apply(round_, stack, 1 - taken.to(round_.dtype) * (group["lr"] * group["weight_decay"]))
+            exchange.apply(
+                round_, stack, 1 - taken.to(round_.dtype) * (group["lr"] * group["weight_decay"])
+            )
         totals = torch.tensor(troubles, device="cpu").sum(0)
         if roots and self._rounds and self._ranks is not None:
             dist.all_reduce(totals := totals.to(self._rounds[0].device), group=self._ranks)

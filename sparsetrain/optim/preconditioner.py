@@ -27,9 +27,12 @@ class Preconditioner:
     In each method, `counts` [blocks] says on the device which blocks take the step. `group` holds the settings.
     """
 
-    def __init__(self, blocks: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, blocks: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._state = {
-            name: torch.zeros(blocks, *size, dtype=dtype, device=device) for name, size in state_shapes(*shape).items()
+            name: torch.zeros(blocks, *size, dtype=dtype, device=device)
+            for name, size in state_shapes(*shape).items()
         }
 
     def block_state(self, index: int) -> dict[str, Tensor]:
@@ -43,7 +46,11 @@ class Preconditioner:
         first, second = ((1 - beta) * taken[:, None, None] for beta in group["betas"])
         gradients.masked_fill_(~counts[:, None, None], 0)
         state["exp_avg"].lerp_(gradients, first)
-        operands = gradients.bfloat16() if group["low_precision"] and gradients.dtype == torch.float32 else gradients
+        operands = (
+            gradients.bfloat16()
+            if group["low_precision"] and gradients.dtype == torch.float32
+            else gradients
+        )
         with multiplying_in("ieee"):
             gram(operands.mT, state["left"].mul_(1 - second))
             gram(operands, state["right"].mul_(1 - second))
@@ -52,7 +59,10 @@ class Preconditioner:
     def refresh(self, group: Mapping[str, Any]) -> list[tuple[int, int]]:
         """Returns each side's retries and failures. The host waits for the device."""
         state = self._state
-        return [refresh_roots(state[side], state[f"{side}_root"], group["damping"]) for side in ("left", "right")]
+        return [
+            refresh_roots(state[side], state[f"{side}_root"], group["damping"])
+            for side in ("left", "right")
+        ]
 
     def updates(self, counts: Tensor, group: Mapping[str, Any]) -> Tensor:
         """What to add to the blocks' weights: Shampoo's direction, at the length of Adam's step."""

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-_CUSHION = 0.03  # no step sends the largest eigenvalues much below this, where rounding would blur them
+_CUSHION = (
+    0.03  # no step sends the largest eigenvalues much below this, where rounding would blur them
+)
 _TOLERANCE = 1e-3  # on the entries of what the iteration drives to the identity
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from sparsetrain.common.devices import running_on
+from sparsetrain.common.devices import device_guard
 from sparsetrain.common.errors import UserError
-from sparsetrain.ops.dtypes import wide_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype
 from sparsetrain.optim import stored
 from sparsetrain.optim.adamw import adamw_state, adamw_step
 from sparsetrain.optim.blocks import is_matrix
@@ -23,8 +23,10 @@ from sparsetrain.optim.tally import Tally, is_sound
 
 def _total_norm(gradients: list[Tensor]) -> Tensor:
     norms: list[Tensor] = []
-    for dtype in {wide_dtype(gradient.dtype) for gradient in gradients}:
-        norms += torch._foreach_norm([g for g in gradients if wide_dtype(g.dtype) == dtype], 2, dtype=dtype)
+    for dtype in {accumulator_dtype(gradient.dtype) for gradient in gradients}:
+        norms += torch._foreach_norm(
+            [g for g in gradients if accumulator_dtype(g.dtype) == dtype], 2, dtype=dtype
+        )
     return torch.linalg.vector_norm(torch.stack([norm.to(gradients[0].device) for norm in norms]))
 
 
@@ -59,12 +61,20 @@ class Shampoo(Optimizer):
         self._known: set[Tensor] = set()
         self._plans: dict[int, Plan] = {}
         self._gathered: dict[Tensor, Blocks] = {}
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "precondition": True}
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "precondition": True,
+        }
         defaults |= {"block_size": block_size, "root_every": root_every, "damping": damping}
         groups = model_groups(params) if isinstance(params, nn.Module) else params
         super().__init__(groups, defaults | {"low_precision": low_precision})
         if not any(map(matrices_of, self.param_groups)):
-            warnings.warn("Shampoo was given no matrix to precondition, so it is plain AdamW.", stacklevel=2)
+            warnings.warn(
+                "Shampoo was given no matrix to precondition, so it is plain AdamW.", stacklevel=2
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         ours = ("_ranks", "_tally", "_known", "_plans", "_gathered")
@@ -86,7 +96,9 @@ class Shampoo(Optimizer):
         plan = self._plans[index]
         has_matrices = group["precondition"] and any(map(is_matrix, group["params"]))
         if (plan.block_size, bool(plan.places)) != (group["block_size"], bool(has_matrices)):
-            raise UserError("Shampoo's block_size and precondition cannot change after its first step.")
+            raise UserError(
+                "Shampoo's block_size and precondition cannot change after its first step."
+            )
         check_folding(plan.places)
         return plan
 
@@ -96,7 +108,9 @@ class Shampoo(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        if not parameters or not self._known.issuperset(parameters):  # ZeRO puts flat partitions in their place
+        if not parameters or not self._known.issuperset(
+            parameters
+        ):  # ZeRO puts flat partitions in their place
             raise UserError(SHARDED)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if any(gradient.layout != torch.strided for gradient in gradients):
@@ -104,17 +118,23 @@ class Shampoo(Optimizer):
         plans = [self._plan(index) for index in range(len(self.param_groups))]
         if gradients:
             sound, self._gathered = is_sound(_total_norm(gradients)), {}
-            due = self._tally.count_step(sound, [group["root_every"] for group in self.param_groups])
+            due = self._tally.count_step(
+                sound, [group["root_every"] for group in self.param_groups]
+            )
             for plan, group in zip(plans, self.param_groups, strict=True):
-                self._step_blocks(plan, Replicas(plan.rank, self._ranks), sound, group, group["root_every"] in due)
+                self._step_blocks(
+                    plan, Replicas(plan.rank, self._ranks), sound, group, group["root_every"] in due
+                )
                 self._step_adamw([p for p in group["params"] if p not in plan.places], sound, group)
         return loss
 
-    def _step_blocks(self, plan: Plan, exchange: Exchange, sound: Tensor, group: dict[str, Any], roots: bool) -> None:
+    def _step_blocks(
+        self, plan: Plan, exchange: Exchange, sound: Tensor, group: dict[str, Any], roots: bool
+    ) -> None:
         for parameter in plan.places:
             if exchange.has_gradient(parameter) and not self.state.get(parameter):
                 self.state[parameter] = {"blocks": plan.start(parameter)}
-        with running_on(sound.device):
+        with device_guard(sound.device):
             self._tally.count_roots(*plan.step(exchange, sound, group, roots))
 
     def _step_adamw(self, parameters: list[Tensor], sound: Tensor, group: dict[str, Any]) -> None:
@@ -130,7 +150,11 @@ class Shampoo(Optimizer):
     def _clear_rows(self, parameter: Tensor, rows: Tensor) -> None:
         """Forget the moments of a matrix's marked rows. The factors mix all rows, and forget by themselves."""
         for plan in self._plans.values():
-            states = plan.state_of(parameter) if parameter in plan.places and self.state.get(parameter) else {}
+            states = (
+                plan.state_of(parameter)
+                if parameter in plan.places and self.state.get(parameter)
+                else {}
+            )
             for block in plan.own_blocks(parameter) if states else ():
                 for name in ("exp_avg", "exp_avg_sq"):
                     states[block.name][name].masked_fill_(rows[block.rows, None], 0)
@@ -138,23 +162,35 @@ class Shampoo(Optimizer):
     def consolidate_state_dict(self) -> None:
         """Every rank of `process_group` calls it. Rank 0's next `state_dict` then holds all ranks' blocks."""
         plans = self._plans.values()
-        self._gathered = {p: plan.gather(p) for plan in plans for p in plan.places if self.state.get(p)}
+        self._gathered = {
+            p: plan.gather(p) for plan in plans for p in plan.places if self.state.get(p)
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """With a `process_group`, it holds only this rank's blocks, unless they have just been consolidated."""
-        for plan in self._plans.values():  # what moved or pickled `state` has left copies in it, which no step updates
-            self.state.update({p: {"blocks": plan.state_of(p)} for p in plan.places if self.state.get(p)})
+        for plan in (
+            self._plans.values()
+        ):  # what moved or pickled `state` has left copies in it, which no step updates
+            self.state.update(
+                {p: {"blocks": plan.state_of(p)} for p in plan.places if self.state.get(p)}
+            )
         result, gathered, self._gathered = super().state_dict(), self._gathered, {}
-        for index, parameter in enumerate(p for group in self.param_groups for p in group["params"]):
+        for index, parameter in enumerate(
+            p for group in self.param_groups for p in group["params"]
+        ):
             if parameter in gathered:
-                result["state"][index] = {"blocks": self.state[parameter]["blocks"] | gathered[parameter]}
+                result["state"][index] = {
+                    "blocks": self.state[parameter]["blocks"] | gathered[parameter]
+                }
         return result | stored.stamped(self.counts())
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into state of its own type and device. torch's own would cast it to the parameters' type."""
         counts, groups = stored.read_counts(state_dict), state_dict["param_groups"]
-        if [len(group["params"]) for group in groups] != [len(group["params"]) for group in self.param_groups]:
+        if [len(group["params"]) for group in groups] != [
+            len(group["params"]) for group in self.param_groups
+        ]:
             raise UserError("The optimizer's state is for other parameter groups.")
         plans, found = {}, []
         for number, (ours, theirs) in enumerate(zip(self.param_groups, groups, strict=True)):
@@ -163,7 +199,9 @@ class Shampoo(Optimizer):
             for parameter, index in zip(ours["params"], theirs["params"], strict=True):
                 if state := state_dict["state"].get(index):
                     found.append((parameter, plan, state))
-                    plans[number] = plan  # only with state: accelerate loads an empty one before the model moves
+                    plans[number] = (
+                        plan  # only with state: accelerate loads an empty one before the model moves
+                    )
                     if parameter in plan.places:
                         stored.check_blocks(state, plan.own_blocks(parameter), index)
                     else:

@@ -20,7 +20,11 @@ def stamped(counts: Mapping[str, int]) -> dict[str, Any]:
 
 def read_counts(stored: Mapping[str, Any]) -> dict[str, int]:
     check_format(stored.get("shampoo"), _FORMAT, _VERSION, "The optimizer's state")
-    return {name: count for name, count in stored["shampoo"].items() if name not in ("format", "version")}
+    return {
+        name: count
+        for name, count in stored["shampoo"].items()
+        if name not in ("format", "version")
+    }
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,4 +42,6 @@ def check_blocks(stored: Mapping[str, Any], blocks: list[Block], index: int) -> 
 
 def check_moments(stored: Mapping[str, Any], parameter: Tensor, index: int) -> None:
     if _shapes(stored) != {"step": (), "exp_avg": parameter.shape, "exp_avg_sq": parameter.shape}:
-        raise UserError(f"The optimizer's state does not fit parameter {index}, of shape {tuple(parameter.shape)}.")
+        raise UserError(
+            f"The optimizer's state does not fit parameter {index}, of shape {tuple(parameter.shape)}."
+        )

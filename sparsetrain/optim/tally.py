@@ -25,7 +25,9 @@ class Tally:
     """Only the device knows at once whether it skipped a step. The host asks when roots seem due, and so loses none."""
 
     def __init__(self, counts: Mapping[str, int] | None = None) -> None:
-        self._counts = dict(counts or dict.fromkeys(("steps", "skipped_steps", "root_retries", "root_failures"), 0))
+        self._counts = dict(
+            counts or dict.fromkeys(("steps", "skipped_steps", "root_retries", "root_failures"), 0)
+        )
         self._unread_skips: Tensor | None = None
         self.skipped_last: Tensor | bool = False
 
@@ -38,14 +40,19 @@ class Tally:
 
     def count_skips(self, skips: int) -> None:
         if skips:
-            log.warning("Shampoo skipped %d step(s) whose gradients were not finite, or too large to square.", skips)
+            log.warning(
+                "Shampoo skipped %d step(s) whose gradients were not finite, or too large to square.",
+                skips,
+            )
         self._counts["skipped_steps"] += skips
 
     def count_step(self, sound: Tensor, intervals: Iterable[int]) -> set[int]:
         """Returns those of the `intervals` for which this step takes roots."""
         self._counts["steps"] += 1
         skipped = self.skipped_last = (~sound).to(torch.int64)
-        self._unread_skips = skipped if self._unread_skips is None else skipped + self._unread_skips.to(sound.device)
+        self._unread_skips = (
+            skipped if self._unread_skips is None else skipped + self._unread_skips.to(sound.device)
+        )
         if not any(takes_roots(self._counts["steps"], every) for every in intervals):
             return set()
         step = self.counts()["steps"]
@@ -60,6 +67,10 @@ class Tally:
                 *(retries, counts["steps"]),
             )
         if failures:
-            log.warning("Shampoo keeps %d old root(s) at step %d: fp64 failed too.", failures, counts["steps"])
+            log.warning(
+                "Shampoo keeps %d old root(s) at step %d: fp64 failed too.",
+                failures,
+                counts["steps"],
+            )
         counts["root_retries"] += retries
         counts["root_failures"] += failures

@@ -6,23 +6,28 @@ import torch
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.config.load import to_yaml
+from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.sources import find_source
 from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.training.cluster import planned_size
-from sparsetrain.training.config import to_yaml
+from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.display import describe_model
+from sparsetrain.training.distributed.cluster import planned_size
 from sparsetrain.training.hardware import choose_hardware, strategy_for
 from sparsetrain.training.memory import estimate_memory
 from sparsetrain.training.origin import Origin
-from sparsetrain.training.run_folder import RunFolder
-from sparsetrain.training.schema import Config, TrainSettings
-from sparsetrain.training.zero_start import check_zero
+from sparsetrain.training.zero.setup import check_zero
 
 
 def _memory(config: Config, architecture: PreTrainedConfig, ranks: int, precision: str) -> str:
     memory = estimate_memory(config, architecture, ranks, precision)
-    parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in memory._asdict().items() if name != "peak")
-    strategy, device = strategy_for(config.train, ranks), "rank" if config.train.accelerator == "cpu" else "GPU"
+    parts = ", ".join(
+        f"{name} {size / 2**30:.1f}" for name, size in memory._asdict().items() if name != "peak"
+    )
+    strategy, device = (
+        strategy_for(config.train, ranks),
+        "rank" if config.train.accelerator == "cpu" else "GPU",
+    )
     where = "one device" if strategy == "single" else f"{strategy} on {ranks} rank(s)"
     return f"Estimated peak memory per {device}: {memory.peak / 2**30:.1f} GiB for {where} in {precision} ({parts})."
 

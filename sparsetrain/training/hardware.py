@@ -9,9 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.ranks import ALONE, Ranks
-from sparsetrain.training.schema import TrainSettings
-from sparsetrain.training.zero_config import zero_stage
+from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
+from sparsetrain.config.deepspeed_json import zero_stage
+from sparsetrain.config.schema import TrainSettings
 
 _LIGHTNING: dict[str, Literal["bf16-mixed", "16-mixed", "32-true"]] = {
     "bf16": "bf16-mixed",
@@ -38,8 +38,12 @@ class Hardware(NamedTuple):
     def zero_stage(self) -> int:
         return int(self.strategy[-1]) if self.strategy.startswith("zero") else 0
 
-    def meet(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.strategy == "single" else self.ranks.meet(self.device)
+    def process_group(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            contextlib.nullcontext()
+            if self.strategy == "single"
+            else self.ranks.process_group(self.device)
+        )
 
     @property
     def fused_optimizer(self) -> bool:
@@ -59,7 +63,11 @@ def strategy_for(settings: TrainSettings, ranks: int) -> str:
 
 def _gpu_of(ranks: Ranks) -> torch.device:
     count = torch.cuda.device_count()
-    if count == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & set(os.environ) and ranks.meeting[:3] == "tcp":
+    if (
+        count == 1
+        and {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & set(os.environ)
+        and ranks.init_method[:3] == "tcp"
+    ):
         return torch.device("cuda", 0)  # each task sees only its own
     if count < ranks.local_size:
         raise UserError(
@@ -69,17 +77,25 @@ def _gpu_of(ranks: Ranks) -> torch.device:
     return torch.device("cuda", ranks.local_rank)
 
 
-def choose_hardware(settings: TrainSettings, ranks: Ranks = ALONE) -> Hardware:
+def choose_hardware(settings: TrainSettings, ranks: Ranks = SINGLE_PROCESS) -> Hardware:
     gpu = settings.accelerator != "cpu" and torch.cuda.is_available()
     if settings.accelerator == "gpu" and not gpu:
         raise UserError("train.accelerator=gpu, but torch finds no CUDA device.")
     precision = settings.precision
     if precision == "auto":
-        precision = "fp32" if not gpu else "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+        precision = (
+            "fp32" if not gpu else "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+        )
     if precision == "fp16" and not gpu:
         raise UserError("train.precision=fp16 needs a GPU. On a CPU, use fp32 or bf16.")
     device, compiles = _gpu_of(ranks) if gpu else torch.device("cpu"), settings.compile
-    return Hardware(device, precision, gpu if compiles is None else compiles, strategy_for(settings, ranks.size), ranks)
+    return Hardware(
+        device,
+        precision,
+        gpu if compiles is None else compiles,
+        strategy_for(settings, ranks.size),
+        ranks,
+    )
 
 
 def fastest_attention() -> contextlib.AbstractContextManager[None]:

@@ -24,7 +24,10 @@ class Health:
 
     def note_step(self, trainer: Trainer) -> None:
         """Shampoo and ZeRO each skip a step whose gradients overflow. Under fp16, ZeRO's only find the loss scale."""
-        engine, optimizer = getattr(trainer.strategy, "deepspeed_engine", None), inner_optimizer(trainer.optimizers[0])
+        engine, optimizer = (
+            getattr(trainer.strategy, "deepspeed_engine", None),
+            inner_optimizer(trainer.optimizers[0]),
+        )
         skipped: Tensor | bool = False
         if engine is not None and engine.skipped_steps > self._zero_skips:
             skipped, self._zero_skips = not engine.fp16_enabled(), engine.skipped_steps
@@ -38,8 +41,12 @@ class Health:
 
     def skips_in_a_row(self) -> int:
         """Up to the last step."""
-        return self._ranks.largest(int(self._skips))
+        return self._ranks.all_reduce_max(int(self._skips))
 
     def has_finite_weights(self, module: nn.Module) -> bool:
-        weights = [part.detach() for p in module.parameters() if (part := shard_of(p).weights).numel()]
-        return not self._ranks.largest(int(not torch.nn.utils.get_total_norm(weights, float("inf")).isfinite()))
+        weights = [
+            part.detach() for p in module.parameters() if (part := shard_of(p).weights).numel()
+        ]
+        return not self._ranks.all_reduce_max(
+            int(not torch.nn.utils.get_total_norm(weights, float("inf")).isfinite())
+        )

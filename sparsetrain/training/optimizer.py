@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from sparsetrain.config.schema import OptimSettings
 from sparsetrain.optim import Shampoo
 from sparsetrain.training.hardware import Hardware
-from sparsetrain.training.schema import OptimSettings
-from sparsetrain.training.zero_shampoo import ZeroShampoo
+from sparsetrain.training.zero.optimizer import ZeroShampoo
 
 
 def lr_factor(settings: OptimSettings, steps: int, done: int) -> float:
@@ -32,16 +32,23 @@ def changeable_options(settings: OptimSettings, hardware: Hardware) -> dict[str,
     return {"fused": hardware.fused_optimizer or None}
 
 
-def build_optimizer(model: nn.Module, settings: OptimSettings, hardware: Hardware) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: nn.Module, settings: OptimSettings, hardware: Hardware
+) -> torch.optim.Optimizer:
     """Matrices decay; norms and biases do not."""
     (first, second), options = settings.betas, changeable_options(settings, hardware)
     if settings.name == "shampoo":
         options |= {"block_size": settings.block_size, "damping": settings.damping}
         options["process_group"] = None if hardware.strategy == "single" else dist.group.WORLD
         kind = ZeroShampoo if hardware.zero_stage else Shampoo
-        return kind(model, settings.lr, (first, second), settings.eps, settings.weight_decay, **options)
+        return kind(
+            model, settings.lr, (first, second), settings.eps, settings.weight_decay, **options
+        )
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": settings.weight_decay},
+        {
+            "params": [p for p in model.parameters() if p.dim() >= 2],
+            "weight_decay": settings.weight_decay,
+        },
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, settings.lr, (first, second), settings.eps, **options)

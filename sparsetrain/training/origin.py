@@ -10,13 +10,13 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
+from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
+from sparsetrain.inference.packing.plan import make_plan
 from sparsetrain.models.config import continued_config, model_config
-from sparsetrain.models.packing_plan import make_plan
-from sparsetrain.training.opening import open_architecture, open_model, open_tokenizer
-from sparsetrain.training.run_folder import RunFolder
-from sparsetrain.training.schema import Config
+from sparsetrain.runs.folder import RunFolder
+from sparsetrain.runs.opening import open_architecture, open_model, open_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,11 @@ class Origin:
     def __init__(self, config: Config) -> None:
         self._config, self._pretrained = config, config.model.pretrained
         self._folder = folder = RunFolder(config.run.dir)
-        started = self._pretrained is not None and folder.facts() is not None and folder.last_checkpoint()[0] > 0
+        started = (
+            self._pretrained is not None
+            and folder.facts() is not None
+            and folder.last_checkpoint()[0] > 0
+        )
         self._own_copy = started and folder.config().model.pretrained == self._pretrained
 
     @functools.cached_property
@@ -45,31 +49,47 @@ class Origin:
             log.warning("Using data.tokenizer=%s. %s", self._config.data.tokenizer, error)
             return None
         if tokenizer.eos_token_id is None:
-            raise UserError(f"The tokenizer of {self._pretrained} has no end token, and documents are separated by it.")
+            raise UserError(
+                f"The tokenizer of {self._pretrained} has no end token, and documents are separated by it."
+            )
         return tokenizer
 
     def corpus(self) -> Corpus:
         config = self._config
-        corpus = prepare_corpus(config.data, config.run.seed, config.train.batch_size, self._tokenizer)
+        corpus = prepare_corpus(
+            config.data, config.run.seed, config.train.batch_size, self._tokenizer
+        )
         drawn = config.train.steps * config.train.batch_size
-        sources = zip(config.data.paths, corpus.tokens, corpus.train.shares, corpus.train.sizes, strict=True)
+        sources = zip(
+            config.data.paths, corpus.tokens, corpus.train.shares, corpus.train.sizes, strict=True
+        )
         for name, tokens, share, size in sources:
-            amount = f"{tokens:,} tokens" + (" (cut at data.max_tokens)" if tokens == config.data.max_tokens else "")
-            log.info("Text: %s, %s; the run reads it %.2f times.", name, amount, drawn * share / size)
+            amount = f"{tokens:,} tokens" + (
+                " (cut at data.max_tokens)" if tokens == config.data.max_tokens else ""
+            )
+            log.info(
+                "Text: %s, %s; the run reads it %.2f times.", name, amount, drawn * share / size
+            )
         return corpus
 
     def architecture(self, vocab_size: int | None = None, end_token: Any = 0) -> PreTrainedConfig:
         """Without the tokenizer's `vocab_size`, good enough to be checked and counted."""
         config = self._config
         if self._pretrained is None:
-            found = model_config(config.model, vocab_size or config.data.vocab_size, end_token, config.data.seq_len)
+            found = model_config(
+                config.model, vocab_size or config.data.vocab_size, end_token, config.data.seq_len
+            )
         elif self._own_copy:
             found = self._folder.architecture()
         else:
             gradual = config.sparsity.relu_steps is not None
-            found = continued_config(config.model, open_architecture(self._pretrained), gradual, config.data.seq_len)
+            found = continued_config(
+                config.model, open_architecture(self._pretrained), gradual, config.data.seq_len
+            )
         if (vocab_size or 0) > found.vocab_size:
-            raise UserError(f"The tokenizer has {vocab_size} tokens, but {self._pretrained} only {found.vocab_size}.")
+            raise UserError(
+                f"The tokenizer has {vocab_size} tokens, but {self._pretrained} only {found.vocab_size}."
+            )
         if config.model.ffn == "sparse":
             config.sparsity.check_width(found.intermediate_size)
         return found
@@ -80,13 +100,19 @@ class Origin:
             return
         pretrained = open_model(self._pretrained)
         model.load_state_dict(pretrained.state_dict())
-        if ranks.first:
+        if ranks.is_rank_zero:
             if any(map((plan := make_plan(pretrained, thresholds=False)).is_pruned, plan.zeros)):
-                log.warning("Warning: %s is pruned, and training fills its zeros in again.", self._pretrained)
+                log.warning(
+                    "Warning: %s is pruned, and training fills its zeros in again.",
+                    self._pretrained,
+                )
             try:
                 pretrained.generation_config.save_pretrained(self._folder.path / run_files.MODEL)
             except ValueError:
-                log.warning("transformers finds the generation config of %s invalid. We drop it.", self._pretrained)
+                log.warning(
+                    "transformers finds the generation config of %s invalid. We drop it.",
+                    self._pretrained,
+                )
 
     def remarks(self, architecture: PreTrainedConfig) -> list[str]:
         """Whatever overrules the config's keys, or changes what a model computes."""
@@ -98,11 +124,15 @@ class Origin:
             ]
         if self._pretrained is None:
             return []
-        remarks = [f"Its weights, sizes and tokenizer come from {self._pretrained}, not from the model and data keys."]
+        remarks = [
+            f"Its weights, sizes and tokenizer come from {self._pretrained}, not from the model and data keys."
+        ]
         if steps is not None:
             remarks.append(
                 f"Its activation changes from SiLU to ReLU {f'over {steps:,} steps' if steps else 'at once'}."
             )
         if (steps or 0) > self._config.train.steps:
-            remarks.append("The run ends before that change does, so it cannot be exported until it is continued.")
+            remarks.append(
+                "The run ends before that change does, so it cannot be exported until it is continued."
+            )
         return remarks

@@ -9,29 +9,40 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from transformers import PreTrainedConfig
 
-from sparsetrain.callbacks import LossLogger, SparsityControl, SparsityLogger, ThroughputLogger, wandb_logger
+from sparsetrain.callbacks import (
+    LossLogger,
+    SparsityControl,
+    SparsityLogger,
+    ThroughputLogger,
+    wandb_logger,
+)
+from sparsetrain.common.console import silence_console
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.messages import fall_silent
-from sparsetrain.common.ranks import ALONE, Ranks
+from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
+from sparsetrain.compat import torch_internals
+from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.ops import held
+from sparsetrain.ops import cast_cache
+from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.checkpoints import Checkpoints
-from sparsetrain.training.cluster import requeue, slurm_job
 from sparsetrain.training.display import TrainingBar, describe_hardware, describe_model, summary
-from sparsetrain.training.hardware import Hardware, choose_hardware, explaining_memory_errors, fastest_attention
+from sparsetrain.training.distributed.cluster import requeue, slurm_job
+from sparsetrain.training.distributed.stopping import Stop
+from sparsetrain.training.distributed.strategies import trainer_options
+from sparsetrain.training.hardware import (
+    Hardware,
+    choose_hardware,
+    explaining_memory_errors,
+    fastest_attention,
+)
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.origin import Origin
-from sparsetrain.training.run_folder import RunFolder
-from sparsetrain.training.schema import Config
-from sparsetrain.training.stopping import Stop
-from sparsetrain.training.strategies import trainer_options
 from sparsetrain.training.validation import Validation
-from sparsetrain.training.zero_start import check_zero, restoring_local_rank
+from sparsetrain.training.zero.setup import check_zero, restoring_local_rank
 
 _NEEDLESS_ADVICE = (
     ".*does not have many workers",  # batches are slices of a memory map
@@ -56,7 +67,7 @@ def fit(
 ) -> None:
     """The ranks must have met."""
     # Each layer is a graph of its own, so DDP overlaps its messages without cutting graphs up.
-    whole_graphs = torch._dynamo.config.patch(optimize_ddp=False)
+    whole_graphs = torch_internals.dynamo_options(optimize_ddp=False)
     with warnings.catch_warnings(), whole_graphs, fastest_attention(), explaining_memory_errors():
         for advice in _NEEDLESS_ADVICE:
             warnings.filterwarnings("ignore", advice)
@@ -73,11 +84,15 @@ def fit(
         )
         try:
             trainer.fit(module, ckpt_path=checkpoint)
-        except SystemExit:  # Lightning's answer to Ctrl-C, and to SIGTERM where no `Stop` has taken it over
+        except (
+            SystemExit
+        ):  # Lightning's answer to Ctrl-C, and to SIGTERM where no `Stop` has taken it over
             log.warning("Stopped at once. Repeat the command to go on from the last checkpoint.")
-            raise SystemExit(128 + (signal.SIGTERM if trainer.received_sigterm else signal.SIGINT)) from None
+            raise SystemExit(
+                128 + (signal.SIGTERM if trainer.received_sigterm else signal.SIGINT)
+            ) from None
         finally:
-            held.release()  # a step may have been cut short
+            cast_cache.release()  # a step may have been cut short
 
 
 @contextlib.contextmanager
@@ -86,10 +101,14 @@ def _logging_to_wandb(config: Config, run_id: str) -> Iterator[WandbLogger]:
 
     settings = dataclasses.asdict(config)
     try:
-        logger = wandb_logger(config.run.folder, **settings["wandb"], config=settings, run_id=run_id)
+        logger = wandb_logger(
+            config.run.folder, **settings["wandb"], config=settings, run_id=run_id
+        )
         run = logger.experiment
     except wandb.Error as error:
-        raise UserError(f"W&B could not start: {error} Run `wandb login`, or set wandb.mode=offline.") from error
+        raise UserError(
+            f"W&B could not start: {error} Run `wandb login`, or set wandb.mode=offline."
+        ) from error
     exit_code = 1
     try:
         yield logger
@@ -97,7 +116,9 @@ def _logging_to_wandb(config: Config, run_id: str) -> Iterator[WandbLogger]:
     finally:
         try:
             run.finish(exit_code)
-        except Exception:  # its service is gone, which has been said; its exit hook would only fail again
+        except (
+            Exception
+        ):  # its service is gone, which has been said; its exit hook would only fail again
             with contextlib.suppress(Exception):
                 wandb.teardown(exit_code)
 
@@ -114,16 +135,29 @@ def _train_in(
     ranks, stop = hardware.ranks, Stop(hardware.ranks)
     done, checkpoint = folder.last_checkpoint()
     if done == config.train.steps:
-        log.info("This run is complete. Raise train.steps to continue it, or choose another run.dir.")
+        log.info(
+            "This run is complete. Raise train.steps to continue it, or choose another run.dir."
+        )
         return 0, None
     log.info(
-        "%s", " ".join([f"Model: {describe_model(config, architecture, ranks.size)}.", *origin.remarks(architecture)])
+        "%s",
+        " ".join(
+            [
+                f"Model: {describe_model(config, architecture, ranks.size)}.",
+                *origin.remarks(architecture),
+            ]
+        ),
     )
     log.info(describe_hardware(hardware))
     if checkpoint:
         log.info("Continuing from step %d.", done)
     # A row's parts are gathered in this order: the clock stops first, and validation comes after the NaN check.
-    callbacks: list[Callback] = [stop, ThroughputLogger(), Checkpoints(config, hardware, stop), LossLogger()]
+    callbacks: list[Callback] = [
+        stop,
+        ThroughputLogger(),
+        Checkpoints(config, hardware, stop),
+        LossLogger(),
+    ]
     if config.model.ffn == "sparse":
         callbacks += [SparsityControl(config.sparsity, seed=config.run.seed), SparsityLogger()]
     callbacks += [Validation(corpus.validation, config.train, ranks), TrainingBar()]
@@ -131,17 +165,21 @@ def _train_in(
         with ranks.together():
             module = LanguageModel(config, architecture, corpus.train, hardware)
             origin.load_weights(module.model, ranks)
-            logger = stack.enter_context(_logging_to_wandb(config, folder.id)) if ranks.first else None
+            logger = (
+                stack.enter_context(_logging_to_wandb(config, folder.id))
+                if ranks.is_rank_zero
+                else None
+            )
         fit(module, config, hardware, callbacks, logger, checkpoint)
         run: Any = logger and logger.experiment
         url = run.url if run and run.settings.mode == "online" else None
     return stop.signal if module.global_step < config.train.steps else 0, url
 
 
-def train(config: Config, ranks: Ranks = ALONE) -> str:
+def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
     """Train, or continue, the run in `config.run.dir`. Returns its summary on rank 0, and nothing on the others."""
-    if not ranks.first:
-        fall_silent()
+    if not ranks.is_rank_zero:
+        silence_console()
     hardware, folder = choose_hardware(config.train, ranks), RunFolder(config.run.dir)
     config.train.split(ranks.size)
     check_zero(config, hardware, ranks.size)
@@ -151,16 +189,22 @@ def train(config: Config, ranks: Ranks = ALONE) -> str:
     origin.architecture()  # a bad model is refused before the text is read
     corpus = origin.corpus()
     architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
-    if ranks.size > 1 and not ranks.meeting.startswith("file:"):
-        log.info("Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.", ranks.size)
-    with hardware.meet(), folder.opened(config, corpus, architecture, ranks):
+    if ranks.size > 1 and not ranks.init_method.startswith("file:"):
+        log.info(
+            "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
+            ranks.size,
+        )
+    with hardware.process_group(), folder.opened(config, corpus, architecture, ranks):
         stopped, url = _train_in(folder, config, hardware, origin, corpus, architecture)
         with ranks.together():
             if stopped:
-                log.warning("Saved step %d and stopped. Repeat the command to go on.", folder.last_checkpoint()[0])
-            if stopped == signal.SIGUSR1 and ranks.first and (job := slurm_job()):
+                log.warning(
+                    "Saved step %d and stopped. Repeat the command to go on.",
+                    folder.last_checkpoint()[0],
+                )
+            if stopped == signal.SIGUSR1 and ranks.is_rank_zero and (job := slurm_job()):
                 requeue(job)
                 log.warning("SLURM job %s is queued again.", job)
     if stopped:
         raise SystemExit(128 + stopped)
-    return summary(folder, url) if ranks.first else ""
+    return summary(folder, url) if ranks.is_rank_zero else ""

@@ -5,8 +5,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.common.ranks import Ranks
+from sparsetrain.config.schema import TrainSettings
 from sparsetrain.data.mixture import Mixture
-from sparsetrain.training.schema import TrainSettings
 
 
 class Validation(Reporter):
@@ -21,7 +21,10 @@ class Validation(Reporter):
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
         if not self._wants_row(trainer.global_step):
             return {}
-        ranks, count = self._ranks, min(self._settings.validation_sequences, sum(self._held_out.sizes))
+        ranks, count = (
+            self._ranks,
+            min(self._settings.validation_sequences, sum(self._held_out.sizes)),
+        )
         size = self._settings.split(ranks.size)[0]
         total = torch.zeros((), dtype=torch.float64, device=module.device)
         module.eval()

@@ -22,15 +22,21 @@ def chosen(shape, op="matmul", dtype="fp32", layout="nt"):
 
 
 @pytest.mark.parametrize(
-    ("wins", "losses", "most"), [((), (), 128), ((16,), (), 128), ((16, 64), (128, 512), 127), ((320,), (512,), 320)]
+    ("wins", "losses", "most"),
+    [((), (), 128), ((16,), (), 128), ((16, 64), (128, 512), 127), ((320,), (512,), 320)],
 )
 def test_probes_of_the_nearest_layer_move_the_line_from_which_spmm_expands(wins, losses, most):
     def probed(tokens, side, speedup):
         return [
-            measured((tokens, side, side), s, path, op="spmm") for path, s in (("sparse", speedup), ("expand", 0.4))
+            measured((tokens, side, side), s, path, op="spmm")
+            for path, s in (("sparse", speedup), ("expand", 0.4))
         ]
 
-    near = [record for tokens in (*wins, *losses) for record in probed(tokens, SIDE, 0.5 if tokens in wins else 0.3)]
+    near = [
+        record
+        for tokens in (*wins, *losses)
+        for record in probed(tokens, SIDE, 0.5 if tokens in wins else 0.3)
+    ]
     zones.remember(near + probed(2, 64, 0.1))
     assert most_sparse_tokens(CPU, 4096, 4096) == most
 
@@ -69,7 +75,9 @@ def test_what_is_no_win(changes):
 
 
 def test_a_nearer_loss_ends_a_zone_and_the_better_level_is_taken():
-    zones.remember([measured(CUBE, 1.06), measured((2 * SIDE,) * 3, 0.9), measured(CUBE, 1.1, "strassen2")])
+    zones.remember(
+        [measured(CUBE, 1.06), measured((2 * SIDE,) * 3, 0.9), measured(CUBE, 1.1, "strassen2")]
+    )
     assert chosen(CUBE) == "strassen2"
     zones.remember([measured(CUBE, 0.5, "strassen2")])
     assert (chosen(CUBE), chosen((2 * SIDE - 1024,) * 3)) == ("strassen", "stock")
@@ -77,16 +85,29 @@ def test_a_nearer_loss_ends_a_zone_and_the_better_level_is_taken():
 
 def test_other_libraries_switch_strassen_off_but_not_the_triangle(caplog):
     gram = {"op": "gram", "dtype": "bf16", "libraries": "torch 1.0"}
-    zones.remember([measured((SIDE, SIDE), 1.9, "triangle", **gram), measured((SIDE, SIDE), 2.2, **gram)])
+    zones.remember(
+        [measured((SIDE, SIDE), 1.9, "triangle", **gram), measured((SIDE, SIDE), 2.2, **gram)]
+    )
     assert chosen((SIDE, SIDE), "gram", "bf16") == "triangle"
     assert "`sparsetrain probe` measures it anew" in caplog.text
 
 
 def test_a_probe_refines_the_triangles_built_in_zone():
     assert {chosen((size, 4096), "gram") for size in (128, 512, 4096)} == {"triangle"}
-    gains = {(128, "triangle"): 0.5, (128, "stock"): 0.7, (512, "triangle"): 0.8, (512, "stock"): 0.7}
-    zones.remember([measured((size, 4096), gain, path, op="gram") for (size, path), gain in gains.items()])
-    assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == ["stock", "triangle", "triangle"]
+    gains = {
+        (128, "triangle"): 0.5,
+        (128, "stock"): 0.7,
+        (512, "triangle"): 0.8,
+        (512, "stock"): 0.7,
+    }
+    zones.remember(
+        [measured((size, 4096), gain, path, op="gram") for (size, path), gain in gains.items()]
+    )
+    assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == [
+        "stock",
+        "triangle",
+        "triangle",
+    ]
 
 
 def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
@@ -102,17 +123,26 @@ def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
 
     monkeypatch.setattr(controller, "sparse_cost", lambda *_: torch.tensor([0.8]))
     assert path_taken() == "sparse"
-    zones.remember([measured((8, 16, 64), 0.9, "sparse", op="ffn", density=0.02, expected_speedup=1.25)])
+    zones.remember(
+        [measured((8, 16, 64), 0.9, "sparse", op="ffn", density=0.02, expected_speedup=1.25)]
+    )
     assert path_taken() == "dense"
     assert zones.ffn_correction(CPU, "sparse", 64, 256) == 1
-    assert zones.ffn_correction(CPU, "hopper", 16, 64) == 1  # other kernels, with a line of their own
+    assert (
+        zones.ffn_correction(CPU, "hopper", 16, 64) == 1
+    )  # other kernels, with a line of their own
 
 
 @pytest.mark.parametrize("harm", ["cut", "foreign", "nan", "missing key", "deep"])
 def test_a_damaged_atlas_is_set_aside(own_atlas, caplog, harm):
     zones.remember([measured(CUBE, 1.06)])
     whole = own_atlas.read_text()
-    harmed = {"cut": whole[:80], "foreign": "[]", "nan": whole.replace("1.06", "NaN"), "deep": "[" * 100_000}
+    harmed = {
+        "cut": whole[:80],
+        "foreign": "[]",
+        "nan": whole.replace("1.06", "NaN"),
+        "deep": "[" * 100_000,
+    }
     own_atlas.write_text(text := harmed.get(harm, whole.replace('"noise"', '"nose"')))
     assert chosen(CUBE) == "stock"
     assert "It was moved to" in caplog.text

@@ -7,19 +7,23 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from runs import smoke
+from training_cases import smoke
 from typer.testing import CliRunner
 
 from sparsetrain import UserError
-from sparsetrain.bench import ffn
-from sparsetrain.bench.layers import read_masks, synthetic_layer
+from sparsetrain.bench.ops import ffn
+from sparsetrain.bench.ops.layers import read_masks, synthetic_layer
 from sparsetrain.cli.main import app
 
 SMALL = ["--tokens", "256", "--hidden", "64"]
 
 
 def bench(*arguments):
-    return json.loads(CliRunner().invoke(app, ["bench", *map(str, arguments), "--json"], catch_exceptions=False).stdout)
+    return json.loads(
+        CliRunner()
+        .invoke(app, ["bench", *map(str, arguments), "--json"], catch_exceptions=False)
+        .stdout
+    )
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +47,8 @@ def test_synthetic_layers(gated):
     assert [row["nonzeros"] for row in report["rows"]] == pytest.approx([4, 64], rel=0.1)
     assert report["correct"]
     assert all(
-        row["training_speedup"] == row["training_dense_ms"] / row["training_sparse_ms"] for row in report["rows"]
+        row["training_speedup"] == row["training_dense_ms"] / row["training_sparse_ms"]
+        for row in report["rows"]
     )
 
 
@@ -51,23 +56,31 @@ def test_recorded_masks(tmp_path):
     fires = np.random.default_rng(0).random((256, 256)) < 0.02
     np.savez(tmp_path / "masks.npz", first=np.packbits(fires, axis=1))
     (row,) = bench("ffn", *SMALL, "--masks", tmp_path / "masks.npz")["rows"]
-    assert (row["layer"], row["nonzeros"]) == ("first", pytest.approx(fires.sum(1).mean(), rel=0.02))
+    assert (row["layer"], row["nonzeros"]) == (
+        "first",
+        pytest.approx(fires.sum(1).mean(), rel=0.02),
+    )
     (row,) = bench("ffn", *SMALL, "--masks", tmp_path / "masks.npz", "--nonzeros", 16)["rows"]
-    assert (row["layer"], row["nonzeros"]) == ("first × 3", pytest.approx(256 * (1 - 0.98**3), rel=0.1))
+    assert (row["layer"], row["nonzeros"]) == (
+        "first × 3",
+        pytest.approx(256 * (1 - 0.98**3), rel=0.1),
+    )
     np.savez(tmp_path / "masks.npz", first=fires)
     with pytest.raises(UserError, match="packbits"):
         bench("ffn", "--masks", tmp_path / "masks.npz")
 
 
 def test_damaged_and_oversized_masks(tmp_path, monkeypatch):
-    np.savez_compressed(file := tmp_path / "masks.npz", first=np.packbits(torch.rand(64, 64) < 0.05, axis=1))
+    np.savez_compressed(
+        file := tmp_path / "masks.npz", first=np.packbits(torch.rand(64, 64) < 0.05, axis=1)
+    )
     whole = file.read_bytes()
     for harmed in (b"", b"some text", whole[:100], whole[:70] + b"\xff" * 20 + whole[90:]):
         file.write_bytes(harmed)
         with pytest.raises(UserError, match=r"as an \.npz file: (?!.*pickle)"):
             next(read_masks(file, None, torch.device("cpu")))
     file.write_bytes(whole)
-    monkeypatch.setattr("sparsetrain.bench.layers._MAX_MASK_BYTES", 512)
+    monkeypatch.setattr("sparsetrain.bench.ops.layers._MAX_MASK_BYTES", 512)
     with pytest.raises(UserError, match="limit of 512 bytes"):
         next(read_masks(file, None, torch.device("cpu")))
 
@@ -83,12 +96,17 @@ def test_a_dropped_entry_fails_the_benchmark(monkeypatch):
 
 def test_a_runs_layers(run):
     report = bench("ffn", run, "--tokens", 256)
-    assert ([row["layer"] for row in report["rows"]], report["neurons"]) == (["layer 0", "layer 1"], 256)
+    assert ([row["layer"] for row in report["rows"]], report["neurons"]) == (
+        ["layer 0", "layer 1"],
+        256,
+    )
 
 
 def test_whole_steps_use_the_checkpoint_and_leave_the_run_alone(run):
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
-    trained, fresh = (bench("train", source, "train.accelerator=cpu", "--steps", 2) for source in (run, "smoke"))
+    trained, fresh = (
+        bench("train", source, "train.accelerator=cpu", "--steps", 2) for source in (run, "smoke")
+    )
     assert (trained["correct"], trained["sparse_layers"], fresh["sparse_layers"]) == (True, 2, 0)
     assert trained["rows"][1]["loss"] < fresh["rows"][1]["loss"] - 0.2
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
@@ -96,13 +114,22 @@ def test_whole_steps_use_the_checkpoint_and_leave_the_run_alone(run):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
-    arguments = "forward", run, "train.accelerator=cpu", f"train.precision={precision}", "--steps", 2
+    arguments = (
+        "forward",
+        run,
+        "train.accelerator=cpu",
+        f"train.precision={precision}",
+        "--steps",
+        2,
+    )
     report = bench(*arguments)
     assert report["correct"]
     assert 0 < report["nonzeros"] < 256
     assert "energy_ratio" not in report
     block = importlib.import_module("sparsetrain.nn.sparse_ffn")
-    monkeypatch.setattr(block, "sparse_ffn", lambda x, g, u, d, **more: block.dense_ffn(x, g, u, -9 * d, **more))
+    monkeypatch.setattr(
+        block, "sparse_ffn", lambda x, g, u, d, **more: block.dense_ffn(x, g, u, -9 * d, **more)
+    )
     with pytest.raises(UserError, match="losses differ"):
         bench(*arguments)
 

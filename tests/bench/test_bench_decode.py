@@ -16,13 +16,21 @@ SHORT = ["--device", "cpu", "--prompt-tokens", "4", "--new-tokens", "4", "--roun
 
 
 def bench(*arguments):
-    return CliRunner().invoke(app, ["bench", "decode", *SHORT, *map(str, arguments)], catch_exceptions=False).stdout
+    return (
+        CliRunner()
+        .invoke(app, ["bench", "decode", *SHORT, *map(str, arguments)], catch_exceptions=False)
+        .stdout
+    )
 
 
 def test_a_pruned_shape():
     found = json.loads(bench("--sparsity", 0.7, "--json"))
     dense, sparse = found["rows"]
-    assert (found["weights"], found["correct"], found["kernels"]["unpacked in plain torch"]) == ("random", True, 14)
+    assert (found["weights"], found["correct"], found["kernels"]["unpacked in plain torch"]) == (
+        "random",
+        True,
+        14,
+    )
     assert dense["loop"] == sparse["loop"] == "static cache"
     assert max(dense["logit_error"], sparse["logit_error"]) < 1e-5
     assert found["speedup"] == dense["ms_per_step"] / sparse["ms_per_step"]
@@ -45,11 +53,15 @@ def test_a_shape_with_thresholds_reaches_them_and_is_checked_under_them(pruning)
 
 def test_a_run():
     table = bench(RUN)
-    assert all(words in table for words in (f"weights {RUN}", "fired rows", "prefill slowdown", "nonzeros"))
+    assert all(
+        words in table for words in (f"weights {RUN}", "fired rows", "prefill slowdown", "nonzeros")
+    )
 
 
 def test_wrong_logits_fail_it(monkeypatch):
-    monkeypatch.setattr(PackedLinear, "forward", lambda self, x, right=PackedLinear.forward: right(self, x) * 1.01)
+    monkeypatch.setattr(
+        PackedLinear, "forward", lambda self, x, right=PackedLinear.forward: right(self, x) * 1.01
+    )
     with pytest.raises(UserError, match="the logits differ"):
         bench()
 

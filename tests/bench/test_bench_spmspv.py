@@ -15,10 +15,20 @@ def bench(*arguments):
 
 
 def test_every_form_is_timed_at_every_point():
-    found = json.loads(bench("--sparsity", 0.6, "--activation-sparsity", 0, "--activation-sparsity", 0.5, "--json"))
-    assert [(row["sparsity"], row["activation_sparsity"]) for row in found["rows"]] == [(0.6, 0), (0.6, 0.5)]
-    assert all(row[form] > 0 for row in found["rows"] for form in ("rlc_csc", "skipping", "three_layer"))
-    assert (found["correct"], found["rlc_csc_at_0.6_and_0.5"]) == (True, pytest.approx(found["rows"][1]["rlc_csc"]))
+    found = json.loads(
+        bench("--sparsity", 0.6, "--activation-sparsity", 0, "--activation-sparsity", 0.5, "--json")
+    )
+    assert [(row["sparsity"], row["activation_sparsity"]) for row in found["rows"]] == [
+        (0.6, 0),
+        (0.6, 0.5),
+    ]
+    assert all(
+        row[form] > 0 for row in found["rows"] for form in ("rlc_csc", "skipping", "three_layer")
+    )
+    assert (found["correct"], found["rlc_csc_at_0.6_and_0.5"]) == (
+        True,
+        pytest.approx(found["rows"][1]["rlc_csc"]),
+    )
 
 
 def test_a_threshold_that_is_ignored_fails_it(monkeypatch):

@@ -10,14 +10,20 @@ from typer.testing import CliRunner
 
 from sparsetrain import UserError, ops
 from sparsetrain.atlas import records, zones
-from sparsetrain.bench.model_problems import model_problems
-from sparsetrain.bench.products import Problem
+from sparsetrain.bench.ops.model_problems import model_problems
+from sparsetrain.bench.ops.products import Problem
 from sparsetrain.cli.main import app
 from sparsetrain.ops.strassen import torch_passes, triton_passes
 
 pytestmark = pytest.mark.usefixtures("own_atlas")
 
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2, "vocab_size": 80}
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "vocab_size": 80,
+}
 
 
 def call(command):
@@ -32,9 +38,11 @@ def config_folder(folder, family):
 def test_a_probe_is_stored_shown_and_filtered(own_atlas, tmp_path):
     sizes = "--matmul 256x256x256 --matmul 256X128x512:TN --gram 300x256 --ffn 128x32x512"
     rows = json.loads(call(f"probe {sizes} --dtype fp16 --seconds 0 --json"))["rows"]
-    assert [row["path"] for row in rows] == ["strassen", "strassen2"] * 2 + ["stock", "triangle", "strassen"] + [
-        "sparse"
-    ] * 3
+    assert [row["path"] for row in rows] == ["strassen", "strassen2"] * 2 + [
+        "stock",
+        "triangle",
+        "strassen",
+    ] + ["sparse"] * 3
     assert all(row["stock_ms"] > 0 and row["error"] > 0 for row in rows)
     assert len(records.read_file(own_atlas)) == 10
     table = call(f"atlas --op gram --plot {tmp_path}/A.PNG")
@@ -55,12 +63,17 @@ def test_a_probe_is_stored_shown_and_filtered(own_atlas, tmp_path):
 def test_a_models_products_from_its_config_alone(tmp_path, family, expected):
     problems = model_problems(config_folder(tmp_path, family), 100, "bf16")
     assert {p.shape[1:]: count for p, count in problems.items() if p.layout == "nt"} == expected
-    assert {p.shape[:2]: count for p, count in problems.items() if p[::2] == ("matmul", "tn")} == expected
+    assert {
+        p.shape[:2]: count for p, count in problems.items() if p[::2] == ("matmul", "tn")
+    } == expected
     assert Problem("gram", "bf16", "tn", (32, 100)) in problems
 
 
 def test_the_hours_that_wins_would_save(tmp_path):
-    wins, loses = measured((256, 48, 32), 1.25, stock_ms=3600.0), measured((256, 32, 48), 0.8, stock_ms=3600.0)
+    wins, loses = (
+        measured((256, 48, 32), 1.25, stock_ms=3600.0),
+        measured((256, 32, 48), 0.8, stock_ms=3600.0),
+    )
     zones.remember([wins, loses, measured((2, 2, 2), 2.0)])
     shown = call(
         f"atlas --model {config_folder(tmp_path, 'llama')} --tokens 256 --dtype fp32 --total-tokens 256e4 --wins"
@@ -77,9 +90,14 @@ def test_other_libraries_suggest_a_probe():
 
 
 def test_bench_gram(tmp_path):
-    np.savez(tmp_path / "masks.npz", first=np.packbits(np.random.default_rng(0).random((64, 256)) < 0.05, axis=1))
+    np.savez(
+        tmp_path / "masks.npz",
+        first=np.packbits(np.random.default_rng(0).random((64, 256)) < 0.05, axis=1),
+    )
     report = json.loads(
-        call(f"bench gram --size 512x2048:nt --masks {tmp_path}/masks.npz --dtype fp16 --seconds 0 --json")
+        call(
+            f"bench gram --size 512x2048:nt --masks {tmp_path}/masks.npz --dtype fp16 --seconds 0 --json"
+        )
     )
     dense, sparse = report["rows"]
     assert dense["strassen_adds"] == pytest.approx(dense["strassen"] / dense["triangle"])
@@ -101,8 +119,15 @@ def test_bench_matmul_checks_its_results(monkeypatch):
 def test_bench_spmm_checks_its_results(monkeypatch):
     command = "bench spmm --size 128x256 --tokens 1 --tokens 9 --dtype bf16 --seconds 0"
     report = json.loads(call(f"{command} --json"))
-    assert [(row["sparsity"], row["tokens"]) for row in report["rows"]] == [(0.5, 1), (0.5, 9), (0.7, 1), (0.7, 9)]
-    assert report["sparse_at_0.7"] == pytest.approx((report["rows"][2]["sparse"] * report["rows"][3]["sparse"]) ** 0.5)
+    assert [(row["sparsity"], row["tokens"]) for row in report["rows"]] == [
+        (0.5, 1),
+        (0.5, 9),
+        (0.7, 1),
+        (0.7, 9),
+    ]
+    assert report["sparse_at_0.7"] == pytest.approx(
+        (report["rows"][2]["sparse"] * report["rows"][3]["sparse"]) ** 0.5
+    )
     monkeypatch.setattr(ops, "spmm", lambda x, weight, path: x @ weight.to_dense().triu(-100).T)
     with pytest.raises(UserError, match="Wrong result"):
         call(command)
@@ -112,7 +137,11 @@ def test_a_probe_of_spmm_is_stored_beside_an_older_atlas(own_atlas, tmp_path):
     zones.remember([measured((256, 256, 256), 1.2)])
     own_atlas.write_text(json.dumps(json.loads(own_atlas.read_text()) | {"version": 1}))
     call("probe --spmm 4x64x128 --dtype bf16 --seconds 0")
-    assert [record.path for record in records.read_file(own_atlas)] == ["strassen", "sparse", "expand"]
+    assert [record.path for record in records.read_file(own_atlas)] == [
+        "strassen",
+        "sparse",
+        "expand",
+    ]
     assert call(f"atlas --op spmm --plot {tmp_path}/a.png").count("4 × 64 × 128 at 50.0%") == 2
 
 

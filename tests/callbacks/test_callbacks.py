@@ -10,7 +10,7 @@ import torch
 from ffn_cases import textbook
 from lightning.pytorch import Trainer
 from own_module import COEFFICIENT, LR, Regressor, fit
-from runs import column, rows
+from training_cases import column, rows
 
 from sparsetrain import UserError
 from sparsetrain.callbacks import SparsityLogger, ThroughputLogger, throughput
@@ -54,7 +54,10 @@ def test_unclipped_sgd_follows_the_book_however_a_batch_is_split(tmp_path, parts
 def test_two_ranks_reduce_and_one_writes(tmp_path):
     loopback = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
-        [sys.executable, own_module.__file__, tmp_path], env=loopback, capture_output=True, timeout=300
+        [sys.executable, own_module.__file__, tmp_path],
+        env=loopback,
+        capture_output=True,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr.decode()
     assert_logged_by_the_book(tmp_path)
@@ -63,7 +66,9 @@ def test_two_ranks_reduce_and_one_writes(tmp_path):
 def test_throughput_and_histogram(tmp_path):
     fit(tmp_path)
     row = rows(tmp_path)[-1]
-    assert row["throughput/mfu"] == pytest.approx(row["throughput/tokens_per_s"] * 6 * 3 * 8 * 32 / 1e9)
+    assert row["throughput/mfu"] == pytest.approx(
+        row["throughput/tokens_per_s"] * 6 * 3 * 8 * 32 / 1e9
+    )
     assert row["throughput/peak_memory_gib"] > 0
     assert sum(row["sparsity/log10_firing_rate"]["counts"]) == 32
 
@@ -83,13 +88,22 @@ def test_waiting_for_data_counts_against_throughput(tmp_path, monkeypatch):
             clock[0] += 2.0
             return self.tensors[0][index]
 
-    options = {"logger": False, "log_every_n_steps": 1, "max_steps": 3, "enable_checkpointing": False}
-    trainer = Trainer(accelerator="cpu", default_root_dir=tmp_path, callbacks=[ThroughputLogger()], **options)
+    options = {
+        "logger": False,
+        "log_every_n_steps": 1,
+        "max_steps": 3,
+        "enable_checkpointing": False,
+    }
+    trainer = Trainer(
+        accelerator="cpu", default_root_dir=tmp_path, callbacks=[ThroughputLogger()], **options
+    )
     trainer.fit(Regressor(), torch.utils.data.DataLoader(SlowData(torch.randn(9, 10, 8))))
     assert column(rows(tmp_path), "throughput/tokens_per_s") == [5, 5, 5]
 
 
 def test_the_sparsity_logger_needs_a_control(tmp_path):
-    trainer = Trainer(accelerator="cpu", default_root_dir=tmp_path, callbacks=[SparsityLogger()], max_steps=1)
+    trainer = Trainer(
+        accelerator="cpu", default_root_dir=tmp_path, callbacks=[SparsityLogger()], max_steps=1
+    )
     with pytest.raises(UserError, match="needs a SparsityControl"):
         trainer.fit(Regressor(), [torch.zeros(1, 8)])

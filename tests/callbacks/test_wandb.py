@@ -2,21 +2,33 @@ import socket
 
 import pytest
 import wandb
-from runs import smoke, wandb_records, wandb_values
+from training_cases import smoke, wandb_records, wandb_values
 
 from sparsetrain.callbacks.wandb_run import resolve_mode, wandb_logger
 
 
 def test_the_offline_run_holds_what_was_logged(tmp_path, caplog):
-    names = ["wandb.project=sparse", "wandb.entity=team", "wandb.name=first try", "wandb.tags=[a,b]"]
+    names = [
+        "wandb.project=sparse",
+        "wandb.entity=team",
+        "wandb.name=first try",
+        "wandb.tags=[a,b]",
+    ]
     table = smoke(tmp_path, "wandb.mode=offline", *names)
     assert f"wandb sync {tmp_path}/wandb/offline-run-*" in caplog.text
     (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
     run = next(record.run for record in records if record.HasField("run"))
-    assert (run.project, run.entity, run.display_name, list(run.tags)) == ("sparse", "team", "first try", ["a", "b"])
+    assert (run.project, run.entity, run.display_name, list(run.tags)) == (
+        "sparse",
+        "team",
+        "first try",
+        ["a", "b"],
+    )
     assert wandb_values(run.config.update)["optim"]["lr"] == 0.003
-    history = [wandb_values(record.history.item) for record in records if record.HasField("history")]
+    history = [
+        wandb_values(record.history.item) for record in records if record.HasField("history")
+    ]
     for row, logged in zip(table, history, strict=True):
         histogram = row.pop("sparsity/log10_firing_rate")
         assert logged["sparsity/log10_firing_rate.values"] == histogram["counts"]
@@ -28,7 +40,10 @@ def test_offline_parts_of_one_run_share_a_group_but_no_id(tmp_path):
     for steps in (2, 3):
         smoke(tmp_path, "wandb.mode=offline", f"train.steps={steps}")
     files = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    first, second = (next(record.run for record in wandb_records(file) if record.HasField("run")) for file in files)
+    first, second = (
+        next(record.run for record in wandb_records(file) if record.HasField("run"))
+        for file in files
+    )
     assert first.run_group == second.run_group != ""
     assert first.run_id != second.run_id
 
@@ -52,5 +67,7 @@ def test_auto_follows_the_login(tmp_path, monkeypatch, key, mode):
 
 
 def test_online_the_same_id_continues_the_same_run(tmp_path):
-    start = wandb_logger(tmp_path, mode="online", run_id="abc")._wandb_init  # nothing connects before its first use
+    start = wandb_logger(
+        tmp_path, mode="online", run_id="abc"
+    )._wandb_init  # nothing connects before its first use
     assert (start["id"], start["resume"], start["mode"]) == ("abc", "allow", "online")

@@ -44,7 +44,11 @@ def real(monkeypatch, module):
     """The installed module, whose patch is undone after the test."""
     pytest.importorskip(module.partition(".")[0])
     found = pytest.importorskip(module)
-    owner, name = (found.GPTQ, "compute_hessian_xtx") if module == GPTQMODEL else (found, "accumulate_hessian")
+    owner, name = (
+        (found.GPTQ, "compute_hessian_xtx")
+        if module == GPTQMODEL
+        else (found, "accumulate_hessian")
+    )
     monkeypatch.setattr(owner, name, getattr(owner, name))
     return found
 
@@ -85,8 +89,12 @@ def test_llm_compressor_scales_and_counts_as_before(compressor, grams, layer, sh
     assert_same(hessian, expected[0])
 
 
-@pytest.mark.parametrize("compressor", ["stand-in"], indirect=True)  # 0.15.0 itself fails on a Conv2d
-@pytest.mark.parametrize(("layer", "dtype"), [(nn.Conv2d(4, 4, 1), torch.float32), (nn.Linear(4, 4), torch.float64)])
+@pytest.mark.parametrize(
+    "compressor", ["stand-in"], indirect=True
+)  # 0.15.0 itself fails on a Conv2d
+@pytest.mark.parametrize(
+    ("layer", "dtype"), [(nn.Conv2d(4, 4, 1), torch.float32), (nn.Linear(4, 4), torch.float64)]
+)
 def test_llm_compressor_keeps_what_is_not_covered(compressor, grams, layer, dtype):
     x = torch.randn(4, 4, 4, 4, dtype=dtype)
     expected = compressor.accumulate_hessian(x, layer, torch.zeros(4, 4), torch.zeros(()))
@@ -126,7 +134,9 @@ def test_gptqmodel_gets_the_plain_product(gptq, grams, dtype):
     assert grams == [dtype]
 
 
-@pytest.mark.parametrize(("dtype", "staging"), [(torch.float16, torch.bfloat16), (torch.float64, torch.float32)])
+@pytest.mark.parametrize(
+    ("dtype", "staging"), [(torch.float16, torch.bfloat16), (torch.float64, torch.float32)]
+)
 def test_gptqmodel_keeps_what_it_would_round(gptq, grams, dtype, staging):
     x, gptq.staging = torch.randn(7, 24, dtype=dtype), staging
     patch_gptqmodel()
@@ -134,7 +144,9 @@ def test_gptqmodel_keeps_what_it_would_round(gptq, grams, dtype, staging):
 
 
 def test_16_bit_inputs_reach_the_kernel(compressor, gptq, kernel_device, monkeypatch):
-    monkeypatch.setattr(sys.modules["sparsetrain.ops.gram"], "_by_panels", lambda *_, **__: pytest.fail("fell back"))
+    monkeypatch.setattr(
+        sys.modules["sparsetrain.ops.gram"], "_by_panels", lambda *_, **__: pytest.fail("fell back")
+    )
     patch_llm_compressor()
     patch_gptqmodel()
     x = torch.randn(2, 16, 24, dtype=torch.float16, device=kernel_device)
@@ -173,7 +185,11 @@ def test_a_missing_package_or_module_is_named(module, source, message, monkeypat
         (LLM_COMPRESSOR, {}, "has no accumulate_hessian"),
         (LLM_COMPRESSOR, {"accumulate_hessian": lambda inp, mask: None}, r"takes \(inp, mask\)"),
         (GPTQMODEL, {}, "has no GPTQ.compute_hessian_xtx"),
-        (GPTQMODEL, {"GPTQ": SimpleNamespace(compute_hessian_xtx=lambda self, x: None)}, r"takes \(self, x\)"),
+        (
+            GPTQMODEL,
+            {"GPTQ": SimpleNamespace(compute_hessian_xtx=lambda self, x: None)},
+            r"takes \(self, x\)",
+        ),
     ],
 )
 def test_a_changed_plug_in_point_is_refused(module, names, message, monkeypatch):
@@ -217,15 +233,24 @@ def test_llm_compressor_end_to_end(monkeypatch, tmp_path, grams, dtype):
 
     def record(self):
         hessians.update(
-            {self._module_names[layer]: h / self._num_samples[layer] for layer, h in self._hessians.items()}
+            {
+                self._module_names[layer]: h / self._num_samples[layer]
+                for layer, h in self._hessians.items()
+            }
         )
         compress(self)
 
     def run():
         hessians.clear()
         weights = {"num_bits": 4, "strategy": "group", "group_size": 32}
-        recipe = modifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
-        oneshot(model=folder, dataset=torch.utils.data.DataLoader(samples(), batch_size=4), recipe=recipe)
+        recipe = modifier(
+            config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
+        )
+        oneshot(
+            model=folder,
+            dataset=torch.utils.data.DataLoader(samples(), batch_size=4),
+            recipe=recipe,
+        )
         return dict(hessians)
 
     monkeypatch.setattr(modifier, "compress_modules", record)
@@ -260,7 +285,9 @@ def test_gptqmodel_scales_and_counts_as_before(monkeypatch, grams, layer, shape,
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_gptqmodel_end_to_end(monkeypatch, tmp_path, grams, dtype):
-    monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # its default is too few for itself on two cores
+    monkeypatch.setenv(
+        "GPTQMODEL_CPU_WORKERS", "2"
+    )  # its default is too few for itself on two cores
     task = real(monkeypatch, GPTQMODEL).GPTQ
     from gptqmodel import GPTQModel, QuantizeConfig
 

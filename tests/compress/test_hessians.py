@@ -12,8 +12,8 @@ import pytest
 import torch
 from compress_cases import TEXT, distance, hessians_on_ranks, hooked_hessians, saved, token_ids
 from models.tiny import padded, tiny_model, tiny_tokenizer
-from runs import contents
 from safetensors.torch import load_file, save_file
+from training_cases import contents
 
 from sparsetrain import UserError, compress
 from sparsetrain.compress import hessian_files
@@ -62,11 +62,17 @@ def test_streamed_hessians_are_those_of_the_whole_model(tmp_path, family):
     for name, matrix in wanted.items():
         assert distance(found[name].matrix, matrix) < 1e-5, name
         assert (found[name].tokens, found[name].sequences) == (128, 8)
-    assert len(load_file(tmp_path / "out/block-00001.safetensors")) == (10 if family == "mixtral" else 4)
+    assert len(load_file(tmp_path / "out/block-00001.safetensors")) == (
+        10 if family == "mixtral" else 4
+    )
 
 
 def test_each_expert_counts_the_tokens_that_it_was_given(tmp_path, caplog):
-    model, ids, given = saved(tmp_path / "model", "mixtral", num_local_experts=16), token_ids(1, 4), []
+    model, ids, given = (
+        saved(tmp_path / "model", "mixtral", num_local_experts=16),
+        token_ids(1, 4),
+        [],
+    )
     experts = model.model.layers[1].mlp.experts
     experts.register_forward_pre_hook(lambda _, args: given.extend(args))
     model(input_ids=ids)
@@ -94,8 +100,14 @@ def test_a_layer_that_runs_twice_sums_both_calls(tmp_path, llama, monkeypatch):
 def test_padding_never_counts(tmp_path, llama, left):
     batch = padded(left=left)
     found = compute(llama[1], [batch], tmp_path)[DOWN.format(2)]
-    rows = [ids[mask == 1][None] for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
-    assert distance(found.matrix, sum(hooked_hessians(llama[1], ids)[DOWN.format(2)] for ids in rows)) < 1e-5
+    rows = [
+        ids[mask == 1][None]
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ]
+    assert (
+        distance(found.matrix, sum(hooked_hessians(llama[1], ids)[DOWN.format(2)] for ids in rows))
+        < 1e-5
+    )
     assert (found.tokens, found.sequences) == (20, 4)
 
 
@@ -104,7 +116,9 @@ def test_a_sparse_models_down_projection_goes_through_twell(tmp_path, monkeypatc
     model.model.layers[0].mlp.gate_proj.bias.data.fill_(-2.2)
     gram = importlib.import_module("sparsetrain.ops.gram")
     by_entries = gram._by_entries
-    monkeypatch.setattr(gram, "_by_entries", lambda h, *rest: (packed.append(h), by_entries(h, *rest)))
+    monkeypatch.setattr(
+        gram, "_by_entries", lambda h, *rest: (packed.append(h), by_entries(h, *rest))
+    )
     found = compute(model, token_ids(), tmp_path)[DOWN.format(0)].matrix
     assert [h.width for h in packed] == [512]
     assert distance(found, hooked_hessians(model, token_ids())[DOWN.format(0)]) < 1e-5
@@ -115,7 +129,9 @@ def test_only_one_block_is_in_memory_at_a_time(tmp_path, llama, monkeypatch):
     hessians, loaded, earlier = Calibration.hessians, [], []
 
     def watched(self, *arguments):
-        loaded.append([not any(p.is_meta for p in block.parameters()) for block in self._model.blocks])
+        loaded.append(
+            [not any(p.is_meta for p in block.parameters()) for block in self._model.blocks]
+        )
         assert not any(reference() is not None for reference in earlier)
         found = hessians(self, *arguments)
         earlier.extend(weakref.ref(hessian.matrix) for hessian in found.values())
@@ -135,7 +151,10 @@ def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeyp
     caplog.set_level("INFO", "sparsetrain")
     options = {"samples": 4, "seq_len": 16}
     compute(llama[0], TEXT, tmp_path / "whole", **options)
-    assert set(compute(llama[0], TEXT, tmp_path / "parts", layers=[1], **options)) >= {Q.format(1), DOWN.format(1)}
+    assert set(compute(llama[0], TEXT, tmp_path / "parts", layers=[1], **options)) >= {
+        Q.format(1),
+        DOWN.format(1),
+    }
     written, write = [], hessian_files.write_block
 
     def interrupted(folder, block, *rest):
@@ -147,7 +166,10 @@ def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeyp
     monkeypatch.setattr(hessian_files, "write_block", interrupted)
     with pytest.raises(KeyboardInterrupt):
         compute(llama[0], TEXT, tmp_path / "parts", **options)
-    parts, whole = compute(llama[0], TEXT, tmp_path / "parts", **options), compress.load_hessians(tmp_path / "whole")
+    parts, whole = (
+        compute(llama[0], TEXT, tmp_path / "parts", **options),
+        compress.load_hessians(tmp_path / "whole"),
+    )
     assert written == [0, 2, 2]
     assert "Kept the finished blocks" in caplog.text
     assert list(parts) == list(whole)
@@ -160,7 +182,9 @@ def test_parts_and_interrupted_jobs_add_up_to_the_whole(tmp_path, llama, monkeyp
 
 def test_skipped_blocks_are_not_probed(tmp_path, llama, monkeypatch):
     probed, real = [], Calibration.groups
-    monkeypatch.setattr(Calibration, "groups", lambda self: probed.append(self._block) or real(self))
+    monkeypatch.setattr(
+        Calibration, "groups", lambda self: probed.append(self._block) or real(self)
+    )
     compute(llama[0], token_ids(), tmp_path, layers=[2])
     assert probed == [0, 2]  # the first tells how much disk is needed
 
@@ -168,7 +192,9 @@ def test_skipped_blocks_are_not_probed(tmp_path, llama, monkeypatch):
 @pytest.mark.parametrize("sequences", [5, 1])
 def test_ranks_share_the_samples(tmp_path, pair, sequences):
     saved(tmp_path / "model", "mixtral")
-    assert pair.each(hessians_on_ranks, tmp_path / "model", token_ids(sequences), tmp_path / "two") == [True, False]
+    assert pair.each(
+        hessians_on_ranks, tmp_path / "model", token_ids(sequences), tmp_path / "two"
+    ) == [True, False]
     one, two = (
         compute(tmp_path / "model", token_ids(sequences), tmp_path / "one"),
         compress.load_hessians(tmp_path / "two"),
@@ -181,7 +207,11 @@ def test_ranks_share_the_samples(tmp_path, pair, sequences):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (TEXT, {"samples": 10**5, "seq_len": 32}, r"Too little calibration text: .* need 3,200,000"),
+        (
+            TEXT,
+            {"samples": 10**5, "seq_len": 32},
+            r"Too little calibration text: .* need 3,200,000",
+        ),
         (TEXT, {"seq_len": 33}, "only 32 positions"),
         (TEXT, {"samples": 0}, "samples must be a positive"),
         (token_ids(), {"layers": [3]}, "blocks are 0 to 2"),
@@ -218,7 +248,9 @@ def test_an_input_that_is_not_finite_names_its_layer(tmp_path):
     assert Q.format(0) in compress.load_hessians(tmp_path)
 
 
-@pytest.mark.parametrize(("damage", "message"), [("cut", "safetensors is damaged"), ("lost", "lacks 1 tensor")])
+@pytest.mark.parametrize(
+    ("damage", "message"), [("cut", "safetensors is damaged"), ("lost", "lacks 1 tensor")]
+)
 def test_a_damaged_model_is_refused_before_any_block_runs(tmp_path, llama, damage, message):
     folder = Path(shutil.copytree(llama[0], tmp_path / "model"))
     places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
@@ -226,7 +258,9 @@ def test_a_damaged_model_is_refused_before_any_block_runs(tmp_path, llama, damag
     if damage == "cut":
         file.write_bytes(file.read_bytes()[:-9])
     else:
-        save_file({name: tensor.clone() for name, tensor in load_file(file).items() if name != key}, file)
+        save_file(
+            {name: tensor.clone() for name, tensor in load_file(file).items() if name != key}, file
+        )
     with pytest.raises(UserError, match=message):
         compute(folder, token_ids(), tmp_path / "out")
     assert not (tmp_path / "out").exists()

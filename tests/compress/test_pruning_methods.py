@@ -17,7 +17,9 @@ CALIBRATED = METHODS[1:]
 
 
 def prune(weight, hessian, method, sparsity, **options):
-    return prune_group({"layer": weight}, hessian, Method(method, Sparsity.parse(sparsity), **options))["layer"]
+    return prune_group(
+        {"layer": weight}, hessian, Method(method, Sparsity.parse(sparsity), **options)
+    )["layer"]
 
 
 def lowest(scores, run, share):
@@ -34,18 +36,26 @@ def textbook_scores(weight, hessian, method, sparsity):
         "ria": (size / size.sum(0) + size / size.sum(1, keepdim=True)) * norms**0.5,
     }[method]
     run = weight.shape[1] if method == "wanda" else weight.numel()
-    return weight * ~(lowest(scores, 4, 0.5) if sparsity == "2:4" else lowest(scores, run, sparsity))
+    return weight * ~(
+        lowest(scores, 4, 0.5) if sparsity == "2:4" else lowest(scores, run, sparsity)
+    )
 
 
 def textbook_sparsegpt(weight, hessian, sparsity):
     """From left to right, with every update made at once, in fp64."""
     w, h = weight.double(), hessian.double()
-    upper = torch.linalg.cholesky((h + 0.01 * h.diagonal().mean() * torch.eye(len(h))).inverse(), upper=True)
+    upper = torch.linalg.cholesky(
+        (h + 0.01 * h.diagonal().mean() * torch.eye(len(h))).inverse(), upper=True
+    )
     span = 4 if sparsity == "2:4" else 128
     for j in range(len(h)):
         if j % span == 0:
             scores = w[:, j : j + span] ** 2 / upper.diagonal()[j : j + span] ** 2
-            mask = lowest(scores, 4, 0.5) if sparsity == "2:4" else lowest(scores, scores.numel(), sparsity)
+            mask = (
+                lowest(scores, 4, 0.5)
+                if sparsity == "2:4"
+                else lowest(scores, scores.numel(), sparsity)
+            )
         gone = mask[:, j % span]
         w[:, j:] -= torch.outer(w[:, j] * gone / upper[j, j], upper[j, j:])
         w[gone, j] = 0
@@ -65,11 +75,15 @@ def test_scores_give_the_textbooks_weights(method, sparsity):
 def test_sparsegpt_gives_the_textbooks_weights_for_each_layer_of_a_group(inputs, sparsity):
     weight, hessian = problem(20, inputs)
     weights = {"large": 30 * weight[:8], "small": weight[8:]}
-    for name, (pruned, report) in prune_group(weights, hessian, Method("sparsegpt", Sparsity.parse(sparsity))).items():
+    for name, (pruned, report) in prune_group(
+        weights, hessian, Method("sparsegpt", Sparsity.parse(sparsity))
+    ).items():
         wanted = textbook_sparsegpt(weights[name], hessian.matrix, sparsity)
         assert torch.equal(pruned == 0, wanted == 0)
         torch.testing.assert_close(pruned, wanted, rtol=0, atol=1e-4 * wanted.abs().max())
-        wrong, whole = (((x @ hessian.matrix) * x).sum() for x in (weights[name] - wanted, weights[name]))
+        wrong, whole = (
+            ((x @ hessian.matrix) * x).sum() for x in (weights[name] - wanted, weights[name])
+        )
         assert report.error == pytest.approx((wrong / whole).sqrt().item(), rel=1e-3)
         assert report.error < prune(weights[name], hessian, "wanda", sparsity).report.error
 
@@ -82,7 +96,10 @@ def test_sparsegpt_gives_the_textbooks_weights_for_each_layer_of_a_group(inputs,
     st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
 )
 def test_the_count_is_exact_when_everything_ties(method, outputs, inputs, share, dtype):
-    weight, hessian = torch.randn(outputs, inputs).sign().to(dtype), compress.Hessian(torch.eye(inputs), 1)
+    weight, hessian = (
+        torch.randn(outputs, inputs).sign().to(dtype),
+        compress.Hessian(torch.eye(inputs), 1),
+    )
     pruned, report = prune(weight, hessian, method, share)
     zeros = (pruned == 0).sum(1)
     assert zeros.sum() == report.zeros == round(share * outputs * inputs)
@@ -90,7 +107,9 @@ def test_the_count_is_exact_when_everything_ties(method, outputs, inputs, share,
     assert torch.equal(pruned, weight * (pruned != 0))
     assert method != "wanda" or zeros.max() - zeros.min() <= 1
     if inputs % 4 == 0:
-        assert ((prune(weight, hessian, method, "2:4").weight == 0).unflatten(1, (-1, 4)).sum(2) == 2).all()
+        assert (
+            (prune(weight, hessian, method, "2:4").weight == 0).unflatten(1, (-1, 4)).sum(2) == 2
+        ).all()
 
 
 def test_wandas_remainder_goes_to_the_rows_that_it_costs_least():
@@ -113,7 +132,9 @@ def test_zeros_stay_and_count(method):
     pruned, report = prune(weight, hessian, method, 0.5)
     assert not pruned[weight == 0].any()
     assert pruned.isfinite().all()
-    assert report.zeros == 16 * 80 + 80 * (method == "wanda")  # which takes from every other row as well
+    assert report.zeros == 16 * 80 + 80 * (
+        method == "wanda"
+    )  # which takes from every other row as well
     again = prune(pruned, hessian, method, 0.25)
     assert torch.equal(again.weight, pruned)
     assert again.report.sparsity == report.sparsity
@@ -143,7 +164,11 @@ def test_sparsegpts_damping_rises_and_says_so(caplog):
         ("wanda", compress.Hessian.zeros(32), "no calibration token"),
         ("ria", compress.Hessian(torch.zeros(32, 32), 5), "always zero"),
         ("sparsegpt", compress.Hessian.zeros(32), "no calibration token"),
-        ("sparsegpt", compress.Hessian(torch.eye(32) + 9 * torch.eye(32).flip(0), 5), "at any damping"),
+        (
+            "sparsegpt",
+            compress.Hessian(torch.eye(32) + 9 * torch.eye(32).flip(0), 5),
+            "at any damping",
+        ),
     ],
 )
 def test_magnitude_stands_in_only_when_asked(method, hessian, reason, caplog):

@@ -16,7 +16,7 @@ from compress_cases import (
     token_ids,
 )
 from models.tiny import tiny_model
-from runs import contents
+from training_cases import contents
 from transformers import AutoModelForCausalLM
 
 from sparsetrain import UserError, compress
@@ -59,15 +59,25 @@ def test_stock_transformers_computes_what_was_reported(tmp_path, family, options
     source = contents(tmp_path / "model")
     report = quantize(tmp_path / "model", tmp_path / "out", **options)
     assert report.perplexity_before == pytest.approx(perplexity(model, HELD_OUT), rel=1e-5)
-    assert report.perplexity_after == pytest.approx(perplexity(reloaded(tmp_path / "out"), HELD_OUT), rel=1e-5)
+    assert report.perplexity_after == pytest.approx(
+        perplexity(reloaded(tmp_path / "out"), HELD_OUT), rel=1e-5
+    )
     assert report.perplexity_after != report.perplexity_before
     assert (
-        sum(x.error for x in report.layers) < sum(x.rounding_error for x in report.layers) < 0.12 * len(report.layers)
+        sum(x.error for x in report.layers)
+        < sum(x.rounding_error for x in report.layers)
+        < 0.12 * len(report.layers)
     )
     stored = tensors(tmp_path / "out")
-    assert sum(name.endswith("_packed") for name in stored) == {"qwen2": 8, "opt": 12, "mixtral": 32}.get(family, 14)
+    assert sum(name.endswith("_packed") for name in stored) == {
+        "qwen2": 8,
+        "opt": 12,
+        "mixtral": 32,
+    }.get(family, 14)
     assert not any("g_idx" in name for name in stored)
-    assert report.bytes_after == sum(file.stat().st_size for file in tmp_path.glob("out/*.safetensors"))
+    assert report.bytes_after == sum(
+        file.stat().st_size for file in tmp_path.glob("out/*.safetensors")
+    )
     assert contents(tmp_path / "model") == source
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
 
@@ -81,21 +91,32 @@ def test_what_cannot_load_packed_gets_its_quantized_values_and_a_warning(tmp_pat
     assert report.perplexity_after == pytest.approx(perplexity(loaded, HELD_OUT), rel=1e-5)
     old, new = (m.get_submodule(name).weight.detach().double() for m in (model, loaded))
     old, new = (old.T, new.T) if family == "gpt2" else (old, new)
-    steps = new / new.sort().values.diff().where(new.sort().values.diff() > 1e-6, 1).amin(1, keepdim=True)
+    steps = new / new.sort().values.diff().where(new.sort().values.diff() > 1e-6, 1).amin(
+        1, keepdim=True
+    )
     torch.testing.assert_close(steps, steps.round(), atol=1e-3, rtol=0)
     hessian = hooked_hessians(model, token_ids())[name]
-    error = (((old - new) @ hessian * (old - new)).sum() / (old @ hessian * old).sum()).sqrt().item()
-    assert next(layer.error for layer in report.layers if layer.name == name) == pytest.approx(error, rel=1e-3)
+    error = (
+        (((old - new) @ hessian * (old - new)).sum() / (old @ hessian * old).sum()).sqrt().item()
+    )
+    assert next(layer.error for layer in report.layers if layer.name == name) == pytest.approx(
+        error, rel=1e-3
+    )
 
 
 def test_a_block_is_calibrated_on_the_quantized_blocks_before_it(tmp_path, llama, monkeypatch):
     used, real = {}, quantize_run.quantize_group
     monkeypatch.setattr(
-        quantize_run, "quantize_group", lambda w, h, m: used.update(dict.fromkeys(w, h)) or real(w, h, m)
+        quantize_run,
+        "quantize_group",
+        lambda w, h, m: used.update(dict.fromkeys(w, h)) or real(w, h, m),
     )
     quantize(llama[0], tmp_path / "out")
     name = "model.layers.2.self_attn.k_proj"
-    after, before = (hooked_hessians(model, token_ids())[name] for model in (reloaded(tmp_path / "out"), llama[1]))
+    after, before = (
+        hooked_hessians(model, token_ids())[name]
+        for model in (reloaded(tmp_path / "out"), llama[1])
+    )
     assert distance(used[name].matrix, after) < 1e-5 < 1e-2 < distance(used[name].matrix, before)
 
 
@@ -105,14 +126,20 @@ def test_stored_types_are_kept_and_a_model_in_memory_is_not_changed(tmp_path):
     quantize(tmp_path / "model", tmp_path / "one")
     quantize(model, tmp_path / "other")
     assert same_tensors(tmp_path / "one", tmp_path / "other")
-    assert {tensor.dtype for tensor in tensors(tmp_path / "one").values()} == {torch.bfloat16, torch.int32, torch.int64}
+    assert {tensor.dtype for tensor in tensors(tmp_path / "one").values()} == {
+        torch.bfloat16,
+        torch.int32,
+        torch.int64,
+    }
     assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
     assert torch.equal(reloaded(tmp_path / "one").lm_head.weight, model.lm_head.weight)
 
 
 def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypatch):
     sizes, held_out, start = {"samples": 6, "seq_len": 16}, [], HeldOut.__init__
-    monkeypatch.setattr(HeldOut, "__init__", lambda self, job, ids: held_out.append(ids) or start(self, job, ids))
+    monkeypatch.setattr(
+        HeldOut, "__init__", lambda self, job, ids: held_out.append(ids) or start(self, job, ids)
+    )
     compress.compute_hessians(llama[0], TEXT, tmp_path / "h", layers=[0, 2], device="cpu", **sizes)
     with pytest.raises(UserError, match=r"lacks the Hessians of block\(s\) 1\."):
         quantize(llama[0], tmp_path / "out", hessians=tmp_path / "h")
@@ -122,7 +149,9 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypa
     assert stored.layers[:7] == fresh.layers[:7]
     quantize(llama[0], tmp_path / "same", TEXT, eval_data=TEXT, **sizes)
     assert all(torch.equal(torch.cat(held_out[0]), torch.cat(other)) for other in held_out[1:])
-    bare = compress.quantize(llama[0], None, tmp_path / "bare", hessians=tmp_path / "h", group_size=8, device="cpu")
+    bare = compress.quantize(
+        llama[0], None, tmp_path / "bare", hessians=tmp_path / "h", group_size=8, device="cpu"
+    )
     assert (bare.layers, bare.perplexity_after) == (stored.layers, None)
     tuned = tiny_model("llama", "silu", num_hidden_layers=3)
     tuned.model.layers[1].mlp.up_proj.weight.data *= 1.05
@@ -132,7 +161,11 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypa
 
 def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypatch, caplog):
     caplog.set_level("INFO", "sparsetrain")
-    whole, calls, real = quantize(llama[0], tmp_path / "whole", skip="o_proj"), [], quantize_run.quantize_block
+    whole, calls, real = (
+        quantize(llama[0], tmp_path / "whole", skip="o_proj"),
+        [],
+        quantize_run.quantize_block,
+    )
 
     def interrupted(*arguments):
         calls.append(None)
@@ -169,11 +202,17 @@ def test_an_expert_without_tokens_is_rounded_only_when_asked(tmp_path):
 
 
 def test_ranks_quantize_as_one_process_does(tmp_path, llama, pair):
-    reports = pair.each(quantize_on_ranks, llama[0], token_ids(), tmp_path / "two", group_size=8, eval_data=HELD_OUT)
+    reports = pair.each(
+        quantize_on_ranks, llama[0], token_ids(), tmp_path / "two", group_size=8, eval_data=HELD_OUT
+    )
     assert reports[0] == reports[1]
-    assert reports[0].perplexity_after == pytest.approx(perplexity(reloaded(tmp_path / "two"), HELD_OUT), rel=1e-5)
+    assert reports[0].perplexity_after == pytest.approx(
+        perplexity(reloaded(tmp_path / "two"), HELD_OUT), rel=1e-5
+    )
     alone = quantize(llama[0], tmp_path / "one")
-    assert [x.error for x in reports[0].layers] == pytest.approx([x.error for x in alone.layers], rel=0.05)
+    assert [x.error for x in reports[0].layers] == pytest.approx(
+        [x.error for x in alone.layers], rel=0.05
+    )
     with pytest.raises(UserError, match="already exists"):
         pair(quantize_on_ranks, llama[0], token_ids(), tmp_path / "two", group_size=8)
 
@@ -202,6 +241,8 @@ def test_the_source_is_no_destination_and_a_result_no_source(tmp_path, llama):
     with pytest.raises(UserError, match="the model's own folder"):
         quantize(llama[0], tmp_path / "link")
     quantize(llama[0], tmp_path / "out")
-    assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"] == ["lm_head"]
+    assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"][
+        "ignore"
+    ] == ["lm_head"]
     with pytest.raises(UserError, match="quantized already"):
         quantize(tmp_path / "out", tmp_path / "again")

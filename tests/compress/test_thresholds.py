@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 from compress_cases import TEXT, hooked_hessians, perplexity, same_tensors, saved, token_ids
-from runs import contents
 from threshold_cases import ByTheBook, thresholds_on_ranks
+from training_cases import contents
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -45,10 +45,15 @@ def llama(tmp_path_factory):
 @torch.no_grad()
 def check_against_stock(report, folder, asked):
     model = AutoModelForCausalLM.from_pretrained(folder)
-    book, layers = ByTheBook(model), [layer for layer in report.layers if layer.threshold is not None]
+    book, layers = (
+        ByTheBook(model),
+        [layer for layer in report.layers if layer.threshold is not None],
+    )
     assert stored(folder) == {layer.name: layer.threshold for layer in layers}
     model(input_ids=token_ids())
-    assert book.by_layer() == pytest.approx({layer.name: layer.input_sparsity for layer in layers}, abs=1e-3)
+    assert book.by_layer() == pytest.approx(
+        {layer.name: layer.input_sparsity for layer in layers}, abs=1e-3
+    )
     assert all(layer.input_sparsity == pytest.approx(asked, abs=3e-3) for layer in layers)
     assert report.calibration_activation_sparsity == pytest.approx(book.sparsity(), abs=1e-3)
     book.zeros.clear(), book.inputs.clear()
@@ -59,24 +64,34 @@ def check_against_stock(report, folder, asked):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_histogram_counts_exactly_what_its_threshold_cuts(dtype):
-    x, histogram = (torch.randn(40, 500) * torch.randn(500).exp()).to(dtype), Histogram(torch.device("cpu"))
+    x, histogram = (
+        (torch.randn(40, 500) * torch.randn(500).exp()).to(dtype),
+        Histogram(torch.device("cpu")),
+    )
     for part in x.T.split(200):
         histogram.add(part)
     for asked in (0.0, 0.3, 0.99):
         threshold, reached = histogram.cut(asked)
-        assert reached == int((x.double().abs() <= threshold).sum()) / x.numel() == pytest.approx(asked, abs=2e-3)
+        assert (
+            reached
+            == int((x.double().abs() <= threshold).sum()) / x.numel()
+            == pytest.approx(asked, abs=2e-3)
+        )
     for bad in (torch.inf, -torch.nan):
         (histogram := Histogram(torch.device("cpu"))).add(torch.tensor([1, bad], dtype=dtype))
         assert not histogram.finite
 
 
 @pytest.mark.parametrize(
-    ("family", "asked", "layers"), [("llama", 0.5, 14), ("opt", 0.8, 12), ("gpt2", 0.4, 8), ("mixtral", 0.6, 8)]
+    ("family", "asked", "layers"),
+    [("llama", 0.5, 14), ("opt", 0.8, 12), ("gpt2", 0.4, 8), ("mixtral", 0.6, 8)],
 )
 def test_stock_transformers_reaches_what_was_asked_and_reported(tmp_path, family, asked, layers):
     model = saved(tmp_path / "model", family)
     source = contents(tmp_path / "model")
-    report = calibrate(tmp_path / "model", tmp_path / "out", activation_sparsity=asked, batch_size=3)
+    report = calibrate(
+        tmp_path / "model", tmp_path / "out", activation_sparsity=asked, batch_size=3
+    )
     check_against_stock(report, tmp_path / "out", asked)
     assert len(report.layers) == layers
     assert report.perplexity_before == pytest.approx(perplexity(model, HELD_OUT), rel=1e-5)
@@ -86,7 +101,10 @@ def test_stock_transformers_reaches_what_was_asked_and_reported(tmp_path, family
 
 def test_layers_that_share_an_input_have_one_threshold_or_none(tmp_path, llama, caplog):
     calibrate(llama[1], tmp_path / "out", skip="layers.1.self_attn.k_proj")
-    found = {re.sub(r"model.layers.|self_attn.|mlp.|_proj", "", k): x for k, x in stored(tmp_path / "out").items()}
+    found = {
+        re.sub(r"model.layers.|self_attn.|mlp.|_proj", "", k): x
+        for k, x in stored(tmp_path / "out").items()
+    }
     assert found["0.q"] == found["0.k"] == found["0.v"] != found["0.gate"] == found["0.up"]
     assert {name for name in found if name.startswith("1.")} == {"1.o", "1.gate", "1.up", "1.down"}
     assert not read_thresholds(llama[1].config)
@@ -97,14 +115,23 @@ def test_layers_that_share_an_input_have_one_threshold_or_none(tmp_path, llama, 
 
 def test_an_input_that_is_sparser_than_asked_loses_nothing(tmp_path):
     saved(tmp_path / "model", activation="relu")
-    report = calibrate(tmp_path / "model", tmp_path / "out", activation_sparsity=0.3, skip=["self_attn.*", "up_proj"])
-    assert [(layer.threshold, layer.input_sparsity > 0.4) for layer in report.layers] == [(0.0, True)] * 2
+    report = calibrate(
+        tmp_path / "model",
+        tmp_path / "out",
+        activation_sparsity=0.3,
+        skip=["self_attn.*", "up_proj"],
+    )
+    assert [(layer.threshold, layer.input_sparsity > 0.4) for layer in report.layers] == [
+        (0.0, True)
+    ] * 2
     assert report.perplexity_after == report.perplexity_before
 
 
 @pytest.mark.parametrize("method", ["magnitude", "sparsegpt"])
 def test_a_pruned_model_gets_the_thresholds_of_its_new_weights(tmp_path, llama, method):
-    report = prune(llama[0], tmp_path / "both", method=method, sparsity=0.7, activation_sparsity=0.4)
+    report = prune(
+        llama[0], tmp_path / "both", method=method, sparsity=0.7, activation_sparsity=0.4
+    )
     check_against_stock(report, tmp_path / "both", 0.4)
     assert report.sparsity == pytest.approx(0.7, abs=1e-3)
 
@@ -112,13 +139,16 @@ def test_a_pruned_model_gets_the_thresholds_of_its_new_weights(tmp_path, llama, 
 def test_pruning_scores_the_inputs_that_pass_the_thresholds(tmp_path, llama):
     calibrate(llama[0], tmp_path / "alone", activation_sparsity=0.7)
     prune(llama[0], tmp_path / "both", method="wanda", activation_sparsity=0.7)
-    dense, pruned = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("alone", "both"))
+    dense, pruned = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("alone", "both")
+    )
     plain, differ = hooked_hessians(dense, token_ids()), 0
     ByTheBook(dense)
     for name, hessian in list(hooked_hessians(dense, token_ids()).items())[:7]:
         weight, found = (model.get_submodule(name).weight.detach() for model in (dense, pruned))
         cut, whole = (
-            prune_by_score(weight, "wanda", h.diagonal().float(), Sparsity(0.5)) for h in (hessian, plain[name])
+            prune_by_score(weight, "wanda", h.diagonal().float(), Sparsity(0.5))
+            for h in (hessian, plain[name])
         )
         assert torch.equal(found, cut)
         differ += not torch.equal(found, whole)
@@ -127,11 +157,17 @@ def test_pruning_scores_the_inputs_that_pass_the_thresholds(tmp_path, llama):
 
 def test_old_thresholds_are_dropped_aloud_or_replaced(tmp_path, llama, caplog):
     calibrate(llama[0], old := tmp_path / "old", activation_sparsity=0.8)
-    assert prune(old, tmp_path / "pruned", method="wanda") == prune(llama[0], tmp_path / "plain", method="wanda")
+    assert prune(old, tmp_path / "pruned", method="wanda") == prune(
+        llama[0], tmp_path / "plain", method="wanda"
+    )
     compress.quantize(old, out=tmp_path / "int4", group_size=8, **COMMON)
     assert caplog.text.count("are dropped") == 2
-    assert all(KEY not in (tmp_path / name / "config.json").read_text() for name in ("pruned", "int4"))
-    assert calibrate(old, tmp_path / "again", skip="mlp.*") == calibrate(llama[0], tmp_path / "new", skip="mlp.*")
+    assert all(
+        KEY not in (tmp_path / name / "config.json").read_text() for name in ("pruned", "int4")
+    )
+    assert calibrate(old, tmp_path / "again", skip="mlp.*") == calibrate(
+        llama[0], tmp_path / "new", skip="mlp.*"
+    )
     assert stored(tmp_path / "again") == stored(tmp_path / "new")
 
 
@@ -156,7 +192,9 @@ def test_an_interrupted_job_ends_as_a_whole_one_does(tmp_path, llama, monkeypatc
 
 
 def test_ranks_calibrate_on_all_samples(tmp_path, llama, pair):
-    reports = pair.each(thresholds_on_ranks, llama[0], token_ids(), tmp_path / "two", eval_data=HELD_OUT)
+    reports = pair.each(
+        thresholds_on_ranks, llama[0], token_ids(), tmp_path / "two", eval_data=HELD_OUT
+    )
     assert reports[0] == reports[1]
     check_against_stock(reports[0], tmp_path / "two", 0.5)
 
@@ -164,13 +202,20 @@ def test_ranks_calibrate_on_all_samples(tmp_path, llama, pair):
 @pytest.mark.parametrize(
     ("job", "options", "message"),
     [
-        *((calibrate, {"activation_sparsity": x}, "must be a fraction") for x in (-0.1, 1, torch.nan, "2:4", False)),
+        *(
+            (calibrate, {"activation_sparsity": x}, "must be a fraction")
+            for x in (-0.1, 1, torch.nan, "2:4", False)
+        ),
         (calibrate, {"data": None}, "need --data"),
         (calibrate, {"skip": "dwon_proj"}, "matches no layer"),
         (calibrate, {"data": TEXT, "samples": 10**5}, "Too little calibration text"),
         (prune, {"activation_sparsity": 50}, "must be a fraction"),
         (prune, {"activation_sparsity": 0.5, "method": "magnitude", "data": None}, "needs --data"),
-        (prune, {"activation_sparsity": 0.5, "hessians": "hessians"}, "cannot use stored --hessians"),
+        (
+            prune,
+            {"activation_sparsity": 0.5, "hessians": "hessians"},
+            "cannot use stored --hessians",
+        ),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, llama, monkeypatch, job, options, message):
@@ -189,16 +234,32 @@ def test_an_input_that_is_not_finite_is_named(tmp_path):
 
 def test_the_commands(tmp_path, llama):
     def call(*arguments):
-        words = [*map(str, arguments), "--data", str(TEXT), "--samples", "8", "--seq-len", "16", "--device", "cpu"]
+        words = [
+            *map(str, arguments),
+            "--data",
+            str(TEXT),
+            "--samples",
+            "8",
+            "--seq-len",
+            "16",
+            "--device",
+            "cpu",
+        ]
         return CliRunner().invoke(app, words, catch_exceptions=False).stdout
 
     told = call("thresholds", llama[0], "--out", tmp_path / "t", "--activation-sparsity", 0.6)
     assert re.search(r"model.layers.1.mlp.down_proj +[\d.]+ +(59\.9|60\.0)\d%", told)
-    assert re.search(r"inputs of 14 layers: [\d.]+% on the calibration text, [\d.]+% on the held-out text", told)
-    report = json.loads(call("prune", llama[0], "--out", tmp_path / "p", "--activation-sparsity", 0.6, "--json"))
+    assert re.search(
+        r"inputs of 14 layers: [\d.]+% on the calibration text, [\d.]+% on the held-out text", told
+    )
+    report = json.loads(
+        call("prune", llama[0], "--out", tmp_path / "p", "--activation-sparsity", 0.6, "--json")
+    )
     assert report["calibration_activation_sparsity"] == pytest.approx(0.6, abs=0.01)
     runs = [llama[0]], [tmp_path / "t", "--no-thresholds"], [tmp_path / "t"]
     dense, ignored, applied = (json.loads(call("eval", *arguments, "--json")) for arguments in runs)
     assert (ignored["loss"], ignored["activation_sparsity"]) == (dense["loss"], None)
     assert applied["activation_sparsity"] == pytest.approx(0.6, abs=0.03)
-    assert f"activation sparsity is {applied['activation_sparsity']:.2%}" in call("eval", tmp_path / "t")
+    assert f"activation sparsity is {applied['activation_sparsity']:.2%}" in call(
+        "eval", tmp_path / "t"
+    )

@@ -17,7 +17,11 @@ from sparsetrain.data.tokens import open_tokens
 
 
 def words(count, seed=0):
-    return " ".join(random.Random(seed).choices(["the", "cat", "sat", "on", "a", "mat,", "naïve", "and\n\n"], k=count))
+    return " ".join(
+        random.Random(seed).choices(
+            ["the", "cat", "sat", "on", "a", "mat,", "naïve", "and\n\n"], k=count
+        )
+    )
 
 
 def prepare(tmp_path, path, batch_size=2, **settings):
@@ -44,14 +48,18 @@ def test_documents_end_with_the_end_token_and_text_stays_text(tmp_path):
     assert isinstance(tokens, np.memmap)
     parts = np.split(tokens, np.flatnonzero(tokens == tokenizer.eos_token_id) + 1)[:-1]
     assert [tokenizer.decode(part[:-1].tolist()) for part in parts] == texts
-    assert parts[2][:-1].tolist() == tokenizer.encode(texts[2]), "cutting into pieces changed the tokens"
+    assert parts[2][:-1].tolist() == tokenizer.encode(texts[2]), (
+        "cutting into pieces changed the tokens"
+    )
 
 
 def test_the_cache_follows_content_and_tokenizer(tmp_path, book, monkeypatch):
     first = prepare(tmp_path, book)
     with monkeypatch.context() as patch:
         for builder in ("tokens.write_tokens", "corpus.train_tokenizer"):
-            patch.setattr(f"sparsetrain.data.{builder}", lambda *_: pytest.fail("the cache was not used"))
+            patch.setattr(
+                f"sparsetrain.data.{builder}", lambda *_: pytest.fail("the cache was not used")
+            )
         moved = book.rename(tmp_path / "moved.txt")
         assert prepare(tmp_path, moved, seq_len=32).caches == first.caches
     assert prepare(tmp_path, moved, vocab_size=260).fingerprint != first.fingerprint
@@ -63,7 +71,10 @@ def test_the_cache_follows_content_and_tokenizer(tmp_path, book, monkeypatch):
 def test_a_named_tokenizer(tmp_path, book):
     first = prepare(tmp_path, book, vocab_size=270)
     first.tokenizer.save_pretrained(tmp_path / "tokenizer")
-    assert prepare(tmp_path, book, tokenizer=str(tmp_path / "tokenizer")).fingerprint == first.fingerprint
+    assert (
+        prepare(tmp_path, book, tokenizer=str(tmp_path / "tokenizer")).fingerprint
+        == first.fingerprint
+    )
     with pytest.raises(UserError, match="Cannot load the tokenizer"):
         prepare(tmp_path, book, tokenizer=str(tmp_path / "missing"))
 
@@ -75,7 +86,9 @@ def test_a_model_folder_as_the_tokenizer(tmp_path, book, family):
     with pytest.raises(UserError, match="has no tokenizer"):
         prepare(tmp_path, book, tokenizer=str(tmp_path / "model"))
     first.tokenizer.save_pretrained(tmp_path / "model")
-    assert prepare(tmp_path, book, tokenizer=str(tmp_path / "model")).fingerprint == first.fingerprint
+    assert (
+        prepare(tmp_path, book, tokenizer=str(tmp_path / "model")).fingerprint == first.fingerprint
+    )
 
 
 def test_held_out_labels_are_never_trained_on(tmp_path, book):
@@ -88,7 +101,9 @@ def test_held_out_labels_are_never_trained_on(tmp_path, book):
 @pytest.mark.parametrize(("batch_size", "fraction"), [(1, 0.01), (8, 0.01), (9, 0.1), (7, 0.3)])
 def test_too_little_text_says_exactly_what_is_needed(tmp_path, book, batch_size, fraction):
     def with_tokens(count):
-        return prepare(tmp_path, book, batch_size, seq_len=128, validation_fraction=fraction, max_tokens=count)
+        return prepare(
+            tmp_path, book, batch_size, seq_len=128, validation_fraction=fraction, max_tokens=count
+        )
 
     with pytest.raises(UserError, match=r"found 100 tokens.*Raise data\.max_tokens") as error:
         with_tokens(100)
@@ -121,7 +136,11 @@ def test_a_damaged_or_newer_cache_is_refused(tmp_path, book):
     with pytest.raises(UserError, match="damaged"):
         prepare(tmp_path, book)
     stamp = {"format": "sparsetrain/token-cache", "version": 1}
-    for facts in ("{", json.dumps(stamp), json.dumps(stamp | {"tokens": 9, "dtype": "u1", "sha256": ""})):
+    for facts in (
+        "{",
+        json.dumps(stamp),
+        json.dumps(stamp | {"tokens": 9, "dtype": "u1", "sha256": ""}),
+    ):
         (folder / "tokens.json").write_text(facts)
         with pytest.raises(UserError, match=r"damaged\. Delete that folder"):
             prepare(tmp_path, book)
@@ -146,13 +165,17 @@ def test_a_hub_dataset_streams_once_and_then_works_offline(tmp_path, monkeypatch
 
     def load_locally(repository, subset, *, split, revision, streaming):
         asked.append((repository, subset, revision))
-        return load(str(tmp_path / "repo"), split=split, streaming=streaming, cache_dir=str(tmp_path / "hf"))
+        return load(
+            str(tmp_path / "repo"), split=split, streaming=streaming, cache_dir=str(tmp_path / "hf")
+        )
 
     with pytest.raises(UserError, match="no local path, and the Hub gave no such dataset"):
         prepare(tmp_path, name)
     with monkeypatch.context() as patch:
         patch.setattr(datasets, "load_dataset", load_locally)
-        patch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: types.SimpleNamespace(sha="abc"))
+        patch.setattr(
+            huggingface_hub, "dataset_info", lambda *_, **__: types.SimpleNamespace(sha="abc")
+        )
         online = prepare(tmp_path, name)
     assert set(asked) == {("owner/books", "small", "abc")}
     assert online.tokenizer.decode(tokens_of(online)[:-1].tolist()) == words(500)

@@ -19,7 +19,9 @@ def test_each_pass_is_whole_and_in_a_new_order():
 
     first, second = starts(0, range(100)), starts(0, range(100, 200))
     assert sorted(first) == sorted(second) == list(range(0, 400, 4))
-    assert len({tuple(order) for order in (first, second, sorted(first), starts(1, range(100)))}) == 4
+    assert (
+        len({tuple(order) for order in (first, second, sorted(first), starts(1, range(100)))}) == 4
+    )
     assert starts(0, range(37, 41)) == first[37:41]
 
 

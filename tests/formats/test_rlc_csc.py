@@ -41,11 +41,14 @@ def test_it_packs_in_parts_and_keeps_what_is_not_finite(monkeypatch):
     monkeypatch.setattr(rlc_csc, "AT_ONCE", 6 * 1024)
     weight = pruned(10, 1500, dtype=torch.float16).T
     weight[1030, :3] = torch.tensor([torch.nan, -torch.inf, 6e-8])
-    torch.testing.assert_close(RlcCsc.from_dense(weight).to_dense(), weight, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        RlcCsc.from_dense(weight).to_dense(), weight, rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize(
-    ("pattern", "rows", "most"), [("half", 256, 0.66), ("half", 5120, 0.635), ("70% zeros", 2048, 0.39)]
+    ("pattern", "rows", "most"),
+    [("half", 256, 0.66), ("half", 5120, 0.635), ("70% zeros", 2048, 0.39)],
 )
 def test_its_size(pattern, rows, most):
     weight = pruned(rows, 256, pattern)
@@ -54,7 +57,11 @@ def test_its_size(pattern, rows, most):
 
 @pytest.mark.parametrize(
     ("dense", "message"),
-    [(torch.ones(3), "a matrix"), (torch.ones(2, 2).int(), "not torch.int32"), ([[1.0]], "ordinary tensor")],
+    [
+        (torch.ones(3), "a matrix"),
+        (torch.ones(2, 2).int(), "not torch.int32"),
+        ([[1.0]], "ordinary tensor"),
+    ],
 )
 def test_what_it_refuses(dense, message):
     with pytest.raises(UserError, match=f"RlcCsc packs.*{message}"):

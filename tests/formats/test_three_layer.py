@@ -18,7 +18,12 @@ def assert_lossless(dense):
     return packed
 
 
-@given(st.integers(0, 200), st.integers(0, 200), st.sampled_from(list(PATTERNS)), st.sampled_from(DTYPES))
+@given(
+    st.integers(0, 200),
+    st.integers(0, 200),
+    st.sampled_from(list(PATTERNS)),
+    st.sampled_from(DTYPES),
+)
 def test_any_matrix_comes_back(rows, columns, pattern, dtype):
     assert_lossless(pruned(rows, columns, pattern, dtype))
 
@@ -37,7 +42,9 @@ def test_strides_and_gradients_do_not_matter(shape):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_strange_numbers_survive_in_every_layer(dtype):
-    strange = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.finfo(dtype).tiny / 4, -1.0], dtype=dtype)
+    strange = torch.tensor(
+        [torch.nan, torch.inf, -torch.inf, torch.finfo(dtype).tiny / 4, -1.0], dtype=dtype
+    )
     dense = strange[torch.randint(5, (64, 64))].masked_fill(torch.rand(64, 64) < 0.4, 0)
     assert all(assert_lossless(dense).entries())
 
@@ -51,7 +58,9 @@ def test_its_size_at_half_and_at_70_percent():
 
 
 def test_two_of_four_needs_only_the_first_layer():
-    dense = torch.randn(64, 32, 4).scatter(2, torch.rand(64, 32, 4).argsort()[..., :2], 0).flatten(1)
+    dense = (
+        torch.randn(64, 32, 4).scatter(2, torch.rand(64, 32, 4).argsort()[..., :2], 0).flatten(1)
+    )
     assert assert_lossless(dense).entries() == (64 * 64, 0, 0)
 
 

@@ -30,7 +30,9 @@ def test_layout():
 
 
 def test_nan_is_kept():
-    assert TwELL.from_dense(torch.tensor([[0, torch.nan]])).to_dense().isnan().tolist() == [[False, True]]
+    assert TwELL.from_dense(torch.tensor([[0, torch.nan]])).to_dense().isnan().tolist() == [
+        [False, True]
+    ]
 
 
 def test_refusals():

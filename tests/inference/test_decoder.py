@@ -37,9 +37,11 @@ def interpreted(monkeypatch):
     """The calls of the attention kernel, which then runs on a CPU."""
     if torch.cuda.is_available():
         pytest.skip("test_decoding_on_gpu.py runs the kernel itself")
-    kernel, calls = pytest.importorskip("sparsetrain.kernels.attend"), []
-    monkeypatch.setattr(kernel, "attend", lambda *given, attend=kernel.attend: calls.append(1) or attend(*given))
-    monkeypatch.setattr(devices, "obstacle", lambda _: None)
+    kernel, calls = pytest.importorskip("sparsetrain.kernels.decode.attend"), []
+    monkeypatch.setattr(
+        kernel, "attend", lambda *given, attend=kernel.attend: calls.append(1) or attend(*given)
+    )
+    monkeypatch.setattr(devices, "triton_unsupported_reason", lambda _: None)
     return calls
 
 
@@ -49,10 +51,15 @@ def test_a_recorded_step_can_be_replayed(case):
     model, given, wanted = packed_case(case)
     decoder = Decoder(model, 3, 9, compiled=False)
     with torch.no_grad():
-        decoder._replay = recording = make_fx(lambda inputs: decoder._step(inputs))(decoder._example)
+        decoder._replay = recording = make_fx(lambda inputs: decoder._step(inputs))(
+            decoder._example
+        )
     steps = {str(node.target) for node in recording.graph.nodes}
     assert any(step.startswith("sparsetrain.") for step in steps)
-    assert not steps & {"aten.lift_fresh_copy.default", "aten.nonzero.default"}  # a copy from the host, and a wait
+    assert not steps & {
+        "aten.lift_fresh_copy.default",
+        "aten.nonzero.default",
+    }  # a copy from the host, and a wait
     for _ in range(2):
         torch.testing.assert_close(forced_logits(decoder, *given), wanted)
 
@@ -62,7 +69,9 @@ def test_a_recorded_step_can_be_replayed(case):
 def test_all_blocks_and_all_decoders_share_one_compiled_graph(case, monkeypatch):
     (model, given, wanted), graphs = packed_case(case, num_hidden_layers=3), []
     torch._dynamo.reset()
-    compiler = functools.partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    compiler = functools.partial(
+        torch.compile, backend=lambda graph, inputs: graphs.append(graph) or graph.forward
+    )
     monkeypatch.setattr(torch, "compile", compiler)
     for length in (9, 20):
         decoder = Decoder(model, 3, length, compiled=True)
@@ -72,7 +81,9 @@ def test_all_blocks_and_all_decoders_share_one_compiled_graph(case, monkeypatch)
 
 def test_a_failing_compiler_is_reported_and_changes_no_result(monkeypatch):
     model, given, wanted = packed_case("relu")
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=lambda *_: 1 / 0))
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=lambda *_: 1 / 0)
+    )
     with pytest.warns(FallbackWarning, match="run uncompiled"):
         decoder = Decoder(model, 3, 9, compiled=True)
     assert str(decoder) == "static cache"

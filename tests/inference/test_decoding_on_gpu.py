@@ -21,8 +21,8 @@ from pruned_cases import assert_product
 
 import sparsetrain
 from sparsetrain import FallbackWarning
-from sparsetrain.bench.decode import Work, bench_decode
-from sparsetrain.bench.random_models import SHAPES, RandomModel
+from sparsetrain.bench.models.decode import Work, bench_decode
+from sparsetrain.bench.models.random_models import SHAPES, RandomModel
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.inference.attention import one_query_attention
 from sparsetrain.inference.decoder import Decoder
@@ -101,13 +101,20 @@ def test_a_graph_of_our_kernels_gives_the_stock_logits(case, dtype, compiled, ca
 def test_a_graph_skips_columns_under_thresholds(case, compiled, captured, monkeypatch):
     """Rounding moves inputs across a threshold, which blurs the logits. So each product is checked by itself."""
     model, batch = with_thresholds(model_of(case)).to(GPU), padded((14,), left=True)
-    given, thresholds = (batch["input_ids"].to(GPU), batch["attention_mask"].to(GPU), 7), thresholds_of(model)
+    given, thresholds = (
+        (batch["input_ids"].to(GPU), batch["attention_mask"].to(GPU), 7),
+        thresholds_of(model),
+    )
     (exact, reached), unmasked = thresholded_logits(model, *given), plain_logits(model, *given)
     for weight in model.parameters():
         weight.data = weight.data.bfloat16()
     sparsetrain.pack(model)
     decoder = Decoder(model, 1, 14, compiled, thresholds)
-    assert (decoder.graphed, decoder.compiled, +captured) == (True, compiled, {"attend": 2, "spmspv": 8})
+    assert (decoder.graphed, decoder.compiled, +captured) == (
+        True,
+        compiled,
+        {"attend": 2, "spmspv": 8},
+    )
     replayed = forced_logits(decoder, *given)
     assert (replayed - exact).norm() < (replayed - unmasked).norm()
     assert decoder.activation_sparsity() == pytest.approx(reached, abs=0.02)
@@ -130,7 +137,9 @@ def test_a_graph_skips_columns_under_thresholds(case, compiled, captured, monkey
     assert compiled or torch.equal(stepped, replayed)
 
 
-@pytest.mark.parametrize("sizes", [(16, 40, 40, 384, 128), (1, 32, 32, 384, 64), (2, 6, 2, 5000, 80)])
+@pytest.mark.parametrize(
+    "sizes", [(16, 40, 40, 384, 128), (1, 32, 32, 384, 64), (2, 6, 2, 5000, 80)]
+)
 def test_the_attention_kernel(sizes):
     given, exact = attention_case(*sizes, torch.bfloat16, GPU)
     out, _ = one_query_attention(torch.nn.Module(), *given, scaling=0.3)
@@ -140,13 +149,25 @@ def test_the_attention_kernel(sizes):
 def test_generate_streams_samples_and_stops():
     model, pieces = model_of("pruned").bfloat16(), []
     sparsetrain.pack(model, device="cuda")
-    options = {"tokenizer": tiny_tokenizer(), "max_new_tokens": 12, "compile": False, "top_p": 0.9, "seed": 1}
-    free = sparsetrain.generate(model, PROMPTS, ignore_end=True, stream=lambda *piece: pieces.append(piece), **options)
+    options = {
+        "tokenizer": tiny_tokenizer(),
+        "max_new_tokens": 12,
+        "compile": False,
+        "top_p": 0.9,
+        "seed": 1,
+    }
+    free = sparsetrain.generate(
+        model, PROMPTS, ignore_end=True, stream=lambda *piece: pieces.append(piece), **options
+    )
     assert free.loop == "static cache, CUDA graph"
-    assert free.texts == ["".join(text for index, text in pieces if index == row) for row in range(3)]
+    assert free.texts == [
+        "".join(text for index, text in pieces if index == row) for row in range(3)
+    ]
     model.generation_config.eos_token_id = ends = [row[3] for row in free.tokens]
     stopped = sparsetrain.generate(model, PROMPTS, **options).tokens
-    assert stopped == [row[: 1 + min(row.index(end) for end in ends if end in row)] for row in free.tokens]
+    assert stopped == [
+        row[: 1 + min(row.index(end) for end in ends if end in row)] for row in free.tokens
+    ]
 
 
 def test_a_model_that_waits_for_the_gpu_runs_without_a_graph():
@@ -154,7 +175,9 @@ def test_a_model_that_waits_for_the_gpu_runs_without_a_graph():
     options = {"tokenizer": tiny_tokenizer(), "max_new_tokens": 6, "compile": False}
     graphed = sparsetrain.generate(model, PROMPTS, **options)
     sums = []
-    model.model.norm.register_forward_hook(lambda module, args, output: sums.append(output.sum().item()))
+    model.model.norm.register_forward_hook(
+        lambda module, args, output: sums.append(output.sum().item())
+    )
     with pytest.warns(FallbackWarning, match="without a CUDA graph"):
         plain = sparsetrain.generate(model, PROMPTS, **options)
     assert (plain.loop, plain.tokens) == ("static cache", graphed.tokens)
@@ -165,7 +188,11 @@ def with_memory(call):
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before, result = torch.cuda.memory_allocated(), call()
-    return result, torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
+    return (
+        result,
+        torch.cuda.memory_allocated() - before,
+        torch.cuda.max_memory_allocated() - before,
+    )
 
 
 def test_loading_holds_one_dense_product_at_a_time(tmp_path):
@@ -173,12 +200,16 @@ def test_loading_holds_one_dense_product_at_a_time(tmp_path):
     stock = RandomModel(shape, 0.5, None).build(64, GPU, torch.bfloat16).cpu()
     stock.save_pretrained(tmp_path)
     dense, mlp = sum(weight.nbytes for weight in stock.parameters()), stock.model.layers[0].mlp
-    _, _, largest = with_memory(lambda: ThreeLayer.from_dense(torch.cat([mlp.gate_proj.weight] * 2).to(GPU)))
+    _, _, largest = with_memory(
+        lambda: ThreeLayer.from_dense(torch.cat([mlp.gate_proj.weight] * 2).to(GPU))
+    )
     model, kept, peak = with_memory(lambda: sparsetrain.load_packed(tmp_path))
     assert kept < 0.75 * dense
     assert peak < kept + 1.5 * largest
     name, ids = "model.layers.3.mlp.up_proj", torch.ones(1, 3, dtype=torch.long)
-    assert torch.equal(model.get_submodule(name).state_dict()["weight"].cpu(), stock.get_submodule(name).weight)
+    assert torch.equal(
+        model.get_submodule(name).state_dict()["weight"].cpu(), stock.get_submodule(name).weight
+    )
     assert model.generate(ids.to(GPU), min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
 
 

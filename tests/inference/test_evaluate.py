@@ -33,7 +33,9 @@ def by_the_book(model, ids, seq_len):
     stream, total = torch.tensor([0, *ids]), 0.0
     for at in range(0, len(ids), seq_len):
         span = stream[at : at + seq_len + 1]
-        total += F.cross_entropy(model.eval()(span[None, :-1]).logits[0], span[1:], reduction="sum").item()
+        total += F.cross_entropy(
+            model.eval()(span[None, :-1]).logits[0], span[1:], reduction="sum"
+        ).item()
     return total / len(ids)
 
 
@@ -71,11 +73,18 @@ def test_short_texts_documents_and_samples(tmp_path, book):
     (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(b'{"body": "fox"}\n{"body": "dog"}\n'))
     for text, samples, ids in [
         (Text(str(tmp_path / "short.txt")), None, tokenizer("a").input_ids),
-        (Text(str(tmp_path / "rows.jsonl.gz"), "body"), 9, tokenizer("fox<|endoftext|>dog").input_ids),
+        (
+            Text(str(tmp_path / "rows.jsonl.gz"), "body"),
+            9,
+            tokenizer("fox<|endoftext|>dog").input_ids,
+        ),
         (Text(book), 2, tokenizer(TEXT).input_ids[:64]),
     ]:
         result = evaluate(model, tokenizer, text, samples=samples)
-        assert (result.tokens, result.loss) == (len(ids), pytest.approx(by_the_book(model, ids, 32), rel=1e-5))
+        assert (result.tokens, result.loss) == (
+            len(ids),
+            pytest.approx(by_the_book(model, ids, 32), rel=1e-5),
+        )
 
 
 def test_models_that_cannot_score_the_text(book):
@@ -92,7 +101,9 @@ def test_models_that_cannot_score_the_text(book):
 def call(*arguments):
     app = typer.Typer()
     app.command()(command)
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    return CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
 
 
 def test_the_command(tmp_path, book):
@@ -100,7 +111,9 @@ def test_the_command(tmp_path, book):
     save_model(model, tokenizer, tmp_path / "model")
     arguments = (tmp_path / "model", "--data", book, "--device", "cpu")
     result = json.loads(call(*arguments, "--json").stdout)
-    assert result["loss"] == pytest.approx(by_the_book(model, tokenizer(TEXT).input_ids, 32), rel=1e-5)
+    assert result["loss"] == pytest.approx(
+        by_the_book(model, tokenizer(TEXT).input_ids, 32), rel=1e-5
+    )
     assert call(*arguments).stdout.startswith(f"Perplexity {result['perplexity']:,.3f}")
 
 
@@ -115,7 +128,9 @@ def test_the_command(tmp_path, book):
         (["--data", "book.txt", "--dtype", "bf61"], "There is no --dtype"),
     ],
 )
-def test_mistakes_are_found_before_the_model_is_looked_for(arguments, message, tmp_path, book, monkeypatch):
+def test_mistakes_are_found_before_the_model_is_looked_for(
+    arguments, message, tmp_path, book, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "blank.txt").write_text(" \n")
     (tmp_path / "rows.jsonl").write_text('{"texts": "a"}')

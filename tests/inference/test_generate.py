@@ -43,7 +43,9 @@ def folder(tmp_path_factory, tokenizer):
 
 
 def command(*arguments):
-    return CliRunner().invoke(app, ["generate", *map(str, arguments), "--device", "cpu"], catch_exceptions=False)
+    return CliRunner().invoke(
+        app, ["generate", *map(str, arguments), "--device", "cpu"], catch_exceptions=False
+    )
 
 
 @pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")
@@ -65,15 +67,26 @@ def test_a_model_without_a_static_cache_falls_back_visibly(family, tokenizer):
     model.generation_config.num_beams = 2
     with pytest.warns(FallbackWarning, match="without a static cache"):
         result = sparsetrain.generate(
-            model, PROMPTS[0], tokenizer=tokenizer, max_new_tokens=5, stream=lambda _, text: pieces.append(text)
+            model,
+            PROMPTS[0],
+            tokenizer=tokenizer,
+            max_new_tokens=5,
+            stream=lambda _, text: pieces.append(text),
         )
-    assert (result.tokens, result.loop, result.texts) == (wanted, "transformers' own loop", ["".join(pieces)])
+    assert (result.tokens, result.loop, result.texts) == (
+        wanted,
+        "transformers' own loop",
+        ["".join(pieces)],
+    )
 
 
 def test_the_model_is_left_as_it_was(tokenizer):
     model = pruned_model(attention_dropout=0.9)
     wanted, config = stock_tokens(model, tokenizer, PROMPTS, 4), copy.deepcopy(model.config)
-    assert sparsetrain.generate(model.train(), PROMPTS, tokenizer=tokenizer, max_new_tokens=4).tokens == wanted
+    assert (
+        sparsetrain.generate(model.train(), PROMPTS, tokenizer=tokenizer, max_new_tokens=4).tokens
+        == wanted
+    )
     assert model.config == config
     assert all(module.training for module in model.modules())
 
@@ -88,17 +101,29 @@ def test_each_prompt_stops_at_its_own_end_token(tokenizer):
     assert len(steps) < 10
     assert (result.tokens, result.ended) == (stock_tokens(model, tokenizer, PROMPTS, 8), [True] * 3)
     assert result.texts == [tokenizer.decode(row[:-1]) for row in result.tokens]
-    assert sparsetrain.generate(model, PROMPTS, tokenizer=tokenizer, max_new_tokens=8, ignore_end=True).tokens == free
+    assert (
+        sparsetrain.generate(
+            model, PROMPTS, tokenizer=tokenizer, max_new_tokens=8, ignore_end=True
+        ).tokens
+        == free
+    )
 
 
-@pytest.mark.parametrize("options", [{"temperature": 2}, {"top_k": 5}, {"temperature": 0.7, "top_k": 50, "top_p": 0.8}])
+@pytest.mark.parametrize(
+    "options", [{"temperature": 2}, {"top_k": 5}, {"temperature": 0.7, "top_k": 50, "top_p": 0.8}]
+)
 def test_sampling_is_stock_and_follows_its_seed(options, tokenizer):
     model = pruned_model()
     torch.manual_seed(7)
     as_stock = {"top_k": 0} | options | {"temperature": float(options.get("temperature", 1))}
-    wanted, state = stock_tokens(model, tokenizer, PROMPTS[:1], 10, do_sample=True, **as_stock), torch.get_rng_state()
+    wanted, state = (
+        stock_tokens(model, tokenizer, PROMPTS[:1], 10, do_sample=True, **as_stock),
+        torch.get_rng_state(),
+    )
     drawn = [
-        sparsetrain.generate(model, PROMPTS[0], tokenizer=tokenizer, max_new_tokens=10, seed=seed, **options).tokens
+        sparsetrain.generate(
+            model, PROMPTS[0], tokenizer=tokenizer, max_new_tokens=10, seed=seed, **options
+        ).tokens
         for seed in (7, 8)
     ]
     assert drawn[0] == wanted != drawn[1]
@@ -108,9 +133,13 @@ def test_sampling_is_stock_and_follows_its_seed(options, tokenizer):
 def byte_fallback_tokenizer():
     """As Llama 2's: a text's first space is dropped, and a run of bytes is valid as a whole or not at all."""
     words = ["▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: at for at, word in enumerate(words)}, []))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({word: at for at, word in enumerate(words)}, [])
+    )
     steps = tokenizers.decoders
-    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    backend.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
     return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
@@ -151,7 +180,9 @@ def test_a_stream_gives_whole_characters_as_soon_as_they_are_known(tokenizer):
         ({"stream": True}, "stream must be"),
     ],
 )
-def test_a_bad_request_is_refused_before_the_weights_are_read(options, message, tokenizer, tmp_path):
+def test_a_bad_request_is_refused_before_the_weights_are_read(
+    options, message, tokenizer, tmp_path
+):
     for part in (pruned_model().config, tokenizer):
         part.save_pretrained(tmp_path)
     with pytest.raises(UserError, match=message):
@@ -167,15 +198,20 @@ def test_an_overflow_is_no_end_of_text(options, tokenizer):
 
 
 def test_by_default_only_large_products_are_packed(folder, monkeypatch):
-    monkeypatch.setattr("sparsetrain.training.serving.kernel_obstacle", lambda *_: None)
+    monkeypatch.setattr("sparsetrain.inference.api.kernel_unsupported_reason", lambda *_: None)
     monkeypatch.setattr("sparsetrain.atlas.formats._WEIGHTS_PER_US", 50)
     with pytest.warns(FallbackWarning, match="2 pruned layers .* too small"):
         kernels = sparsetrain.generate(folder, "dog", max_new_tokens=2).kernels
-    assert {name.rpartition(".")[2] for name, kernel in kernels.items() if "dense" in kernel} == {"o_proj", "lm_head"}
+    assert {name.rpartition(".")[2] for name, kernel in kernels.items() if "dense" in kernel} == {
+        "o_proj",
+        "lm_head",
+    }
 
 
 def test_by_default_it_stops_where_the_context_ends(tokenizer):
-    result = sparsetrain.generate(pruned_model("gpt2"), "§" * 30, tokenizer=tokenizer, ignore_end=True)
+    result = sparsetrain.generate(
+        pruned_model("gpt2"), "§" * 30, tokenizer=tokenizer, ignore_end=True
+    )
     assert (len(result.tokens[0]), result.ended) == (4, [False])
 
 
@@ -188,18 +224,28 @@ def test_the_command_prints_the_text_alone(folder, tokenizer):
     assert "dense: it is outside the blocks [lm_head]" in done.stderr
     both = [folder, "--prompt", PROMPTS[0], "--prompt", PROMPTS[1], "--max-new-tokens", 6]
     assert command(*both, "--pack").stdout_bytes.decode() == f"{wanted[0]}\n{wanted[1]}\n"
-    for flag, kernel in [("--pack", "unpacked in plain torch"), ("--no-pack", "dense: packing is turned off")]:
+    for flag, kernel in [
+        ("--pack", "unpacked in plain torch"),
+        ("--no-pack", "dense: packing is turned off"),
+    ]:
         found = json.loads(command(*both, flag, "--json").stdout)
-        assert (found["texts"], found["kernels"]["model.layers.1.self_attn.k_proj"]) == (wanted, kernel)
+        assert (found["texts"], found["kernels"]["model.layers.1.self_attn.k_proj"]) == (
+            wanted,
+            kernel,
+        )
 
 
-def test_a_model_that_is_not_pruned_runs_dense_and_says_so(tmp_path, tokenizer, caplog, monkeypatch):
+def test_a_model_that_is_not_pruned_runs_dense_and_says_so(
+    tmp_path, tokenizer, caplog, monkeypatch
+):
     for part in (model := pruned_model(sparsity=0), tokenizer):
         part.save_pretrained(tmp_path)
-    monkeypatch.setattr("sparsetrain.training.serving.log.handlers", [caplog.handler])
+    monkeypatch.setattr("sparsetrain.inference.api.log.handlers", [caplog.handler])
     with warnings.catch_warnings():
         warnings.simplefilter("error", FallbackWarning)
-        found = json.loads(command(tmp_path, "--prompt", "dog", "--max-new-tokens", 3, "--json").stdout)
+        found = json.loads(
+            command(tmp_path, "--prompt", "dog", "--max-new-tokens", 3, "--json").stdout
+        )
     assert found["tokens"] == stock_tokens(model, tokenizer, ["dog"], 3)
     assert "so it runs dense" in caplog.text
     with pytest.raises(UserError, match="is not pruned"):

@@ -12,16 +12,23 @@ from threshold_cases import ByTheBook
 from sparsetrain import UserError
 from sparsetrain.data.stream import Text
 from sparsetrain.inference.evaluate import evaluate
+from sparsetrain.inference.packing.prepare import arrange
 from sparsetrain.models import patch
 from sparsetrain.models.load import load_architecture
-from sparsetrain.models.packing import arrange
 from sparsetrain.models.thresholds import KEY, read_thresholds, store_thresholds
 from sparsetrain.ops.thresholds import thresholded
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "thresholds-1"
-BLOCK = {"self_attn.q_proj": 0.625, "self_attn.k_proj": 0.625, "self_attn.v_proj": 0.625, "self_attn.o_proj": 0.25}
+BLOCK = {
+    "self_attn.q_proj": 0.625,
+    "self_attn.k_proj": 0.625,
+    "self_attn.v_proj": 0.625,
+    "self_attn.o_proj": 0.25,
+}
 BLOCK |= {"mlp.gate_proj": 0.75, "mlp.up_proj": 0.75, "mlp.down_proj": 0.0}
-THRESHOLDS = {f"model.layers.{block}.{name}": value for block in range(2) for name, value in BLOCK.items()}
+THRESHOLDS = {
+    f"model.layers.{block}.{name}": value for block in range(2) for name, value in BLOCK.items()
+}
 
 
 def score(model, **keywords):
@@ -45,7 +52,10 @@ def test_version_1_is_read():
         ({"version": 2}, "version 2.*Upgrade"),
         ({"version": None}, "is not in the format sparsetrain/threshold-record"),
         ({"layers": [0.5]}, "damaged: its layers must map"),
-        *(({"layers": {"a.b": x}}, "damaged: the threshold of a.b") for x in (-1, torch.nan, torch.inf, "1", True)),
+        *(
+            ({"layers": {"a.b": x}}, "damaged: the threshold of a.b")
+            for x in (-1, torch.nan, torch.inf, "1", True)
+        ),
     ],
 )
 def test_a_damaged_or_newer_record_is_refused(change, message):
@@ -64,7 +74,9 @@ def test_inputs_are_compared_as_real_numbers(dtype, threshold):
 
 
 def test_every_token_is_thresholded_and_counted(monkeypatch):
-    monkeypatch.setattr("sparsetrain.inference.evaluate.plain_head", lambda _: None)  # whose trial the book would count
+    monkeypatch.setattr(
+        "sparsetrain.inference.evaluate.plain_head", lambda _: None
+    )  # whose trial the book would count
     model, reference = with_thresholds(), tiny_model(activation="silu")
     dense, book = score(reference), ByTheBook(reference, THRESHOLDS)
     result = score(model)
@@ -84,11 +96,17 @@ def test_swapped_layers_are_thresholded_by_name():
     packed = copy.deepcopy(model)
     assert len(arrange(packed, None).swapped) == len(THRESHOLDS)
     found, wanted = score(packed), score(model)
-    assert (found.loss, found.activation_sparsity) == pytest.approx((wanted.loss, wanted.activation_sparsity), rel=1e-4)
+    assert (found.loss, found.activation_sparsity) == pytest.approx(
+        (wanted.loss, wanted.activation_sparsity), rel=1e-4
+    )
 
 
 def test_names_in_a_sparse_block_or_without_a_module_are_skipped():
     patch(model := with_thresholds(THRESHOLDS | {"model.layers.9.self_attn.q_proj": 1.0}, "relu"))
     found = score(model)
-    wanted = score(with_thresholds({name: x for name, x in THRESHOLDS.items() if "mlp" not in name}, "relu"))
-    assert (found.loss, found.activation_sparsity) == pytest.approx((wanted.loss, wanted.activation_sparsity), rel=1e-4)
+    wanted = score(
+        with_thresholds({name: x for name, x in THRESHOLDS.items() if "mlp" not in name}, "relu")
+    )
+    assert (found.loss, found.activation_sparsity) == pytest.approx(
+        (wanted.loss, wanted.activation_sparsity), rel=1e-4
+    )

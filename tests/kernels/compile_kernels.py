@@ -15,12 +15,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparsetrain.formats import TwELL
-from sparsetrain.kernels import few_hidden, skip_columns, tiling
+from sparsetrain.kernels import tiling
+from sparsetrain.kernels.decode import few_hidden, skip_columns
+from sparsetrain.kernels.ffn.twell_pack import twell_pack
 from sparsetrain.kernels.gptq_columns import gptq_columns
-from sparsetrain.kernels.gram_triangle import gram_triangle
-from sparsetrain.kernels.gram_twell import gram_twell
-from sparsetrain.kernels.twell_pack import twell_pack
-from sparsetrain.ops.ffn import decoding, triton_passes
+from sparsetrain.kernels.gram.gram_triangle import gram_triangle
+from sparsetrain.kernels.gram.gram_twell import gram_twell
+from sparsetrain.ops.ffn import decoding
+from sparsetrain.ops.ffn.backends import triton as triton_passes
 from sparsetrain.ops.ffn.block import Block
 from sparsetrain.ops.strassen import triton_passes as strassen_passes
 
@@ -43,17 +45,25 @@ def compile_instead_of_launching(capability):
     """Return the list in which the compiled kernels gather."""
     compiled, launch = [], triton.JITFunction.run
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    triton.JITFunction.run = lambda self, *a, warmup, **k: compiled.append(launch(self, *a, warmup=True, **k))
+    triton.JITFunction.run = lambda self, *a, warmup, **k: compiled.append(
+        launch(self, *a, warmup=True, **k)
+    )
     tiling.tuning = lambda device: tiling.HOPPER if capability == 90 else tiling.PORTABLE
-    tiling.multiprocessors = lambda device: 132
-    few_hidden.launches_early = skip_columns.launches_early = lambda device: capability >= 90
+    tiling.sm_count = lambda device: 132
+    few_hidden.supports_pdl = skip_columns.supports_pdl = lambda device: capability >= 90
     return compiled
 
 
 def empty_block(hidden, neurons, dtype, gated, extras):
-    gate, up, down = (torch.empty(shape, dtype=dtype) for shape in [(neurons, hidden)] * 2 + [(hidden, neurons)])
-    biases = [torch.empty(size, dtype=dtype) if extras else None for size in (neurons, neurons, hidden)]
-    return Block(gate, up if gated else None, down, biases[0], biases[1] if gated else None, biases[2])
+    gate, up, down = (
+        torch.empty(shape, dtype=dtype) for shape in [(neurons, hidden)] * 2 + [(hidden, neurons)]
+    )
+    biases = [
+        torch.empty(size, dtype=dtype) if extras else None for size in (neurons, neurons, hidden)
+    ]
+    return Block(
+        gate, up if gated else None, down, biases[0], biases[1] if gated else None, biases[2]
+    )
 
 
 def decode(block):
@@ -84,7 +94,9 @@ def stack_bytes(kernel):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 

@@ -50,7 +50,9 @@ def test_the_pruned_weights_sources_compile_from_ampere_on(name, switches, targe
 
 def test_machine_code_is_compiled_once(tmp_path, monkeypatch):
     compiled = []
-    monkeypatch.setattr(cuda, "compile_source", lambda *job: compiled.append(job) or (repr(job).encode(), ""))
+    monkeypatch.setattr(
+        cuda, "compile_source", lambda *job: compiled.append(job) or (repr(job).encode(), "")
+    )
     monkeypatch.setenv("SPARSETRAIN_CACHE", str(tmp_path))
     found = [cuda._machine_code("twell_gate", (("BF16", value),)) for value in (0, 1, 0)]
     assert found[0] == found[2] != found[1]

@@ -17,7 +17,7 @@ from sparsetrain.ops.ffn import decoding
 
 pytest.importorskip("triton")
 
-from sparsetrain.kernels.skip_columns import FEW, skip_columns
+from sparsetrain.kernels.decode.skip_columns import FEW, skip_columns
 
 PATTERNS = ["none", "sparse", "half", "all", "one token", "one neuron"]
 one_and_several = pytest.mark.parametrize("tokens", [1, 5])
@@ -89,9 +89,17 @@ def test_strided_and_misaligned_tokens_under_autocast(device, tokens):
 
 def test_kernels_compile_for_hopper_with_wide_loads_and_no_spills():
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "90", "decoding"]
-    kernels = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
-    assert [kernel["name"] for kernel in kernels] == ["few_hidden_kernel", "skip_columns_kernel"] * 4
-    assert all(kernel["waits"] and not kernel["stack"] and kernel["shared"] <= 99 * 1024 for kernel in kernels)
+    kernels = json.loads(
+        subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    )
+    assert [kernel["name"] for kernel in kernels] == [
+        "few_hidden_kernel",
+        "skip_columns_kernel",
+    ] * 4
+    assert all(
+        kernel["waits"] and not kernel["stack"] and kernel["shared"] <= 99 * 1024
+        for kernel in kernels
+    )
     assert all(kernel["wide_loads"] for kernel in kernels[:2])
     assert all(kernel["wide_copies"] and kernel["mma"] for kernel in kernels[2:4])
 
@@ -106,7 +114,9 @@ def test_exact_at_model_size(device, pattern, tokens):
 @pytest.mark.gpu
 @one_and_several
 def test_wide_and_ragged(device, tokens):
-    assert_reads_only_fired_rows(make_case(tokens, 4104, 9001, "sparse", torch.bfloat16, device, bias=True))
+    assert_reads_only_fired_rows(
+        make_case(tokens, 4104, 9001, "sparse", torch.bfloat16, device, bias=True)
+    )
 
 
 @pytest.mark.gpu
@@ -120,7 +130,11 @@ def test_a_call_is_two_launches(device, tokens):
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         block(case["x"])
         torch.cuda.synchronize()
-    launched = [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    launched = [
+        event.name
+        for event in trace.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
     assert sorted(launched) == ["few_hidden_kernel", "skip_columns_kernel"]
 
 

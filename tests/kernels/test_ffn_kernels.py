@@ -16,8 +16,8 @@ from sparsetrain.ops import sparse_ffn
 pytest.importorskip("triton")
 
 from sparsetrain.kernels import cuda, tiling
-from sparsetrain.kernels.twell_gate import twell_gate
-from sparsetrain.ops.ffn import triton_passes
+from sparsetrain.kernels.ffn.twell_gate import twell_gate
+from sparsetrain.ops.ffn.backends import triton
 from sparsetrain.ops.ffn.block import Block
 
 # The interpreter multiplies bf16 wrongly.
@@ -36,7 +36,8 @@ def test_gate_writes_twell(kernel_device, pattern, dtype):
     expected = (x.float() @ gate.float().T).relu().to(dtype)
     halves = packed.words.unsqueeze(-1).view(torch.int16).permute(2, 0, 1, 3)[:200]
     assert torch.equal(
-        TwELL(halves[..., 0].view(dtype), halves[..., 1], packed.counts.T[:200], 300).to_dense(), expected
+        TwELL(halves[..., 0].view(dtype), halves[..., 1], packed.counts.T[:200], 300).to_dense(),
+        expected,
     )
     assert torch.equal(firing.long(), (expected > 0).sum(0))
 
@@ -51,13 +52,19 @@ def test_exact_at_any_density(either_kernels, pattern, gated, dtype):
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", ["sparse", "late burst"])
 def test_biases_and_mask(either_kernels, pattern, gated):
-    assert_exact(sparse_ffn, make_case(260, 72, NEURONS, pattern, torch.float16, either_kernels, gated, True, True))
+    assert_exact(
+        sparse_ffn,
+        make_case(260, 72, NEURONS, pattern, torch.float16, either_kernels, gated, True, True),
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64)])
 def test_any_shape(kernel_device, shape, monkeypatch):
     monkeypatch.setattr(cuda, "is_hopper", lambda device: False)
-    assert_exact(sparse_ffn, make_case(*shape, "all" if shape[1] == 1 else "half", torch.float16, kernel_device))
+    assert_exact(
+        sparse_ffn,
+        make_case(*shape, "all" if shape[1] == 1 else "half", torch.float16, kernel_device),
+    )
 
 
 @pytest.mark.parametrize("frozen", [["x"], ["gate", "up", "down"], ["up"]])
@@ -68,11 +75,17 @@ def test_frozen_tensors(either_kernels, frozen):
 
 def test_strided_and_misaligned_tensors(kernel_device):
     case = make_case(130, 72, 200, "sparse", torch.float16, kernel_device)
-    flipped = {name: t.detach().T.contiguous().T.requires_grad_() for name, t in case.items() if t is not None}
+    flipped = {
+        name: t.detach().T.contiguous().T.requires_grad_()
+        for name, t in case.items()
+        if t is not None
+    }
     assert_exact(sparse_ffn, flipped)
     shifted = torch.cat([case["x"].new_zeros(1), case["x"].detach().flatten()])[1:].view(130, 72)
     assert_exact(sparse_ffn, case | {"x": shifted.requires_grad_()})
-    got, expected = (torch.autograd.grad(ffn(**case)[0].sum(), case["x"])[0] for ffn in (sparse_ffn, textbook))
+    got, expected = (
+        torch.autograd.grad(ffn(**case)[0].sum(), case["x"])[0] for ffn in (sparse_ffn, textbook)
+    )
     torch.testing.assert_close(got, expected, atol=0.02, rtol=0.01)
 
 
@@ -83,7 +96,9 @@ def test_autocast_gives_fp32_weights_fp32_gradients(either_kernels):
         got = results(sparse_ffn, case, dy)
     assert (got["y"].dtype, got["down"].dtype) == (torch.float16, torch.float32)
     for name, expected in results(textbook, case, dy).items():
-        assert (got[name].double() - expected.double()).norm() <= 1e-2 * expected.double().norm(), name
+        assert (got[name].double() - expected.double()).norm() <= 1e-2 * expected.double().norm(), (
+            name
+        )
 
 
 def test_inference_equals_training(kernel_device):
@@ -102,29 +117,45 @@ def test_nan_reaches_its_own_token_only(either_kernels):
 @pytest.mark.parametrize(("pattern", "spills"), [("sparse", False), ("late burst", True)])
 def test_cases_reach_both_kinds_of_backward(kernel_device, pattern, spills):
     case = make_case(300, 72, NEURONS, pattern, torch.float16, kernel_device)
-    x, block = case["x"].detach(), Block(*(case[name].detach() for name in ("gate", "up", "down")), None, None, None)
-    saved = triton_passes.empty_saved(x, block)
-    triton_passes.forward(x, block, None, saved)
-    assert bool(triton_passes._unpack(saved)[2].spilled) == spills
+    x, block = (
+        case["x"].detach(),
+        Block(*(case[name].detach() for name in ("gate", "up", "down")), None, None, None),
+    )
+    saved = triton.empty_saved(x, block)
+    triton.forward(x, block, None, saved)
+    assert bool(triton._unpack(saved)[2].spilled) == spills
 
 
 @pytest.mark.parametrize("tuning", [tiling.HOPPER, tiling.PORTABLE], ids=["hopper", "portable"])
 def test_every_tuning(kernel_device, monkeypatch, tuning):
-    if tuning is tiling.HOPPER and kernel_device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+    if (
+        tuning is tiling.HOPPER
+        and kernel_device == "cuda"
+        and torch.cuda.get_device_capability()[0] != 9
+    ):
         pytest.skip("needs Hopper's shared memory")
     monkeypatch.setattr(tiling, "tuning", lambda device: tuning)
     monkeypatch.setattr(cuda, "is_hopper", lambda device: False)
     assert_exact(sparse_ffn, make_case(260, 264, 300, "late burst", torch.float16, kernel_device))
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "instruction"), [(90, 227, "wgmma"), (86, 99, "mma")])
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "instruction"), [(90, 227, "wgmma"), (86, 99, "mma")]
+)
 def test_kernels_compile_for_tensor_cores(capability, shared_kib, instruction):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernels.py")
-    done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
-    products = {"twell_gate_kernel", "union_sample_kernel", "union_rows_kernel", "union_columns_kernel"}
+    products = {
+        "twell_gate_kernel",
+        "union_sample_kernel",
+        "union_rows_kernel",
+        "union_columns_kernel",
+    }
     products |= {"gram_triangle_kernel", "strassen_kernel"}
     assert {kernel["name"] for kernel in kernels if kernel[instruction]} == products

@@ -19,7 +19,9 @@ def test_exact_at_model_size(either_kernels, pattern):
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("shape", [(40000, 64, 200), (700, 1032, 9000)])
 def test_many_short_jobs_and_ragged_edges(either_kernels, shape, gated):
-    assert_exact(sparse_ffn, make_case(*shape, "sparse", torch.bfloat16, either_kernels, gated, True, True))
+    assert_exact(
+        sparse_ffn, make_case(*shape, "sparse", torch.bfloat16, either_kernels, gated, True, True)
+    )
 
 
 def test_only_our_kernels_multiply(kernel_device):
@@ -31,13 +33,20 @@ def test_only_our_kernels_multiply(kernel_device):
     if torch.cuda.get_device_capability() == (9, 0):
         assert {"twell_gate_hopper", "union_sample_hopper", "union_products_hopper"} <= names
     else:
-        assert {"twell_gate_kernel", "union_sample_kernel", "union_rows_kernel", "union_columns_kernel"} <= names
+        assert {
+            "twell_gate_kernel",
+            "union_sample_kernel",
+            "union_rows_kernel",
+            "union_columns_kernel",
+        } <= names
     assert not names & {"aten::mm", "aten::addmm"}
 
 
 def test_a_graph_captured_on_sparse_input_replays_on_dense_input(kernel_device):
     """Capture fails on any host synchronisation, and a replay shows that no size was baked in."""
-    case, dense = (make_case(1024, 2048, 5632, p, torch.bfloat16, kernel_device) for p in ("sparse", "half"))
+    case, dense = (
+        make_case(1024, 2048, 5632, p, torch.bfloat16, kernel_device) for p in ("sparse", "half")
+    )
     dy, graph = torch.randn_like(case["x"]), torch.cuda.CUDAGraph()
     expected = results(sparse_ffn, dense, dy)
     with torch.cuda.graph(graph):
@@ -55,8 +64,12 @@ def test_results_repeat_bit_for_bit_on_dirty_memory(kernel_device, pattern):
     first = results(sparse_ffn, case, dy)
     for _ in range(5):
         torch.cuda.empty_cache()
-        torch.full((2**31,), -1, dtype=torch.int8, device="cuda")  # freed at once: scratch now starts as NaN
-        assert all(torch.equal(value, first[name]) for name, value in results(sparse_ffn, case, dy).items())
+        torch.full(
+            (2**31,), -1, dtype=torch.int8, device="cuda"
+        )  # freed at once: scratch now starts as NaN
+        assert all(
+            torch.equal(value, first[name]) for name, value in results(sparse_ffn, case, dy).items()
+        )
 
 
 def test_offsets_past_two_to_the_31(kernel_device):
@@ -71,7 +84,9 @@ def test_offsets_past_two_to_the_31(kernel_device):
     got, expected = results(sparse_ffn, large, dy), results(textbook, small, dy[-tail:])
     for name in ("y", "x", "gate", "up", "down"):
         value = got[name][-tail:] if name in ("y", "x") else got[name]
-        assert (value.float() - expected[name].float()).norm() < 0.02 * expected[name].float().norm(), name
+        assert (value.float() - expected[name].float()).norm() < 0.02 * expected[
+            name
+        ].float().norm(), name
     assert not got["y"][:-tail].any()
     del got
     torch.cuda.empty_cache()

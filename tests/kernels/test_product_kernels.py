@@ -14,7 +14,8 @@ from sparsetrain.formats import TwELL
 
 pytest.importorskip("triton")
 
-from sparsetrain.kernels import gram_triangle, jobs, norms, tiling
+from sparsetrain.kernels import tiling
+from sparsetrain.kernels.gram import gram_triangle, jobs, norms
 from sparsetrain.ops.strassen import torch_passes
 
 on_gpu = pytest.mark.gpu
@@ -23,11 +24,17 @@ NARROW = [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)]
 
 @pytest.fixture
 def device(kernel_device, monkeypatch):
-    monkeypatch.setattr(torch_passes, "multiply", lambda *_: pytest.fail("fell back to plain torch"))
     monkeypatch.setattr(
-        importlib.import_module("sparsetrain.ops.gram"), "_by_panels", lambda *_, **__: pytest.fail("panels")
+        torch_passes, "multiply", lambda *_: pytest.fail("fell back to plain torch")
     )
-    if kernel_device == "cpu":  # the interpreter would spend most of its time past the end of these short rows
+    monkeypatch.setattr(
+        importlib.import_module("sparsetrain.ops.gram"),
+        "_by_panels",
+        lambda *_, **__: pytest.fail("panels"),
+    )
+    if (
+        kernel_device == "cpu"
+    ):  # the interpreter would spend most of its time past the end of these short rows
         monkeypatch.setattr(norms, "_DEPTH_PER_PROGRAM", 512)
     return kernel_device
 
@@ -38,16 +45,26 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(gram_triangle, "_CARRY_EVERY", 128)
     monkeypatch.setattr(gram_triangle, "_SHORTEST_PIECE", 32)
     monkeypatch.setattr(jobs, "_DEPTH_PER_LAUNCH", 1)
-    monkeypatch.setattr(tiling, "multiprocessors", lambda _: 5)
+    monkeypatch.setattr(tiling, "sm_count", lambda _: 5)
 
 
-@given(st.integers(1, 3), st.integers(1, 5000), st.integers(1, 140), st.sampled_from([16, 128, 1024, 4096]))
+@given(
+    st.integers(1, 3),
+    st.integers(1, 5000),
+    st.integers(1, 140),
+    st.sampled_from([16, 128, 1024, 4096]),
+)
 def test_jobs_cover_each_tiles_depth_once(matrices, size, workers, shortest):
-    table, split, slots = jobs.triangle_jobs(matrices, size, 128, 256, workers, shortest, torch.device("cpu"))
+    table, split, slots = jobs.triangle_jobs(
+        matrices, size, 128, 256, workers, shortest, torch.device("cpu")
+    )
     parts = jobs.launches(len(table) - slots, 30000, workers)
     assert torch.equal(torch.cat([table[part] for part in parts]), table)
     wanted = {
-        (m, r, c) for m in range(matrices) for r in range(0, size, 128) for c in range(0, min(r + 128, size), 256)
+        (m, r, c)
+        for m in range(matrices)
+        for r in range(0, size, 128)
+        for c in range(0, min(r + 128, size), 256)
     }
     places = {tuple(tile[:3]): range(*tile[3:]) for tile in split.tolist()}
     for tile, pieces in itertools.groupby(sorted(table.tolist()), lambda job: tuple(job[:3])):
@@ -62,7 +79,12 @@ def test_jobs_cover_each_tiles_depth_once(matrices, size, workers, shortest):
 @pytest.mark.parametrize("held", ["rows", "columns", "odd", "batch"])
 def test_the_triangle(device, either_kernels, small_steps, dtype, held):
     x = with_outliers(2 * 296, 392, dtype, device)
-    x = {"rows": x, "columns": x.T.contiguous().T, "odd": x[1:, 1:260], "batch": x.view(2, 296, 392)[..., :136]}[held]
+    x = {
+        "rows": x,
+        "columns": x.T.contiguous().T,
+        "odd": x[1:, 1:260],
+        "batch": x.view(2, 296, 392)[..., :136],
+    }[held]
     found = ops.gram(x, path="triangle")
     check_gram(found, x, 2e-6)
     before = torch.randn_like(found)
@@ -79,16 +101,22 @@ def test_infinity_stays_infinity(device, either_kernels, small_steps):
 @pytest.mark.parametrize("tile", [128, 24])
 def test_from_twell_with_empty_light_and_full_tokens(device, dtype, tile):
     density = torch.tensor([0, 0.01, 0.04, 0.3, 1], device=device).repeat(6)[:, None]
-    x = (torch.randn(30, 301, device=device) * (torch.rand(30, 301, device=device) < density)).to(dtype)
+    x = (torch.randn(30, 301, device=device) * (torch.rand(30, 301, device=device) < density)).to(
+        dtype
+    )
     packed = TwELL.from_dense(x, tile)
-    packed.values.masked_fill_(torch.arange(tile, device=device) >= packed.counts[..., None], torch.nan)
+    packed.values.masked_fill_(
+        torch.arange(tile, device=device) >= packed.counts[..., None], torch.nan
+    )
     found = ops.gram(packed)
     check_gram(found, x, 2e-6)
     check_gram(ops.gram(packed, found) / 2, x, 2e-6)
 
 
 def test_from_twell_with_many_pairs_to_a_token(device, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("sparsetrain.kernels.gram_twell"), "_NEURONS_PER_ENTRY", 1)
+    monkeypatch.setattr(
+        importlib.import_module("sparsetrain.kernels.gram.gram_twell"), "_NEURONS_PER_ENTRY", 1
+    )
     x = torch.randn(3, 140, device=device).relu().half()
     check_gram(ops.gram(TwELL.from_dense(x)), x, 2e-6)
 
@@ -114,7 +142,10 @@ def test_gram_by_strassen(device, small_steps, dtype):
 def test_matmul_with_outliers(device, dtype, path):
     size, bound = (250, 4) if path == "strassen" else (500, 16)
     size *= 1 if device == "cpu" else 8
-    a, b = with_outliers(size, size + 1, dtype, device), with_outliers(size + 1, size - 3, dtype, device) / 16
+    a, b = (
+        with_outliers(size, size + 1, dtype, device),
+        with_outliers(size + 1, size - 3, dtype, device) / 16,
+    )
     found = ops.matmul(a, b, path=path)
     assert max(error_ratio(found, a @ b, a, b, dim) for dim in (0, 1)) <= bound
     assert not found[:, (size - 3) // 3].any()
@@ -122,11 +153,16 @@ def test_matmul_with_outliers(device, dtype, path):
 
 @pytest.mark.parametrize("path", ["strassen", pytest.param("strassen2", marks=on_gpu)])
 def test_int8_is_exact_and_fp64_nearly(device, path):
-    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8, device=device) for shape in ((200, 250), (250, 140)))
+    a, b = (
+        torch.randint(-128, 128, shape, dtype=torch.int8, device=device)
+        for shape in ((200, 250), (250, 140))
+    )
     a[0], b[:, 0] = -128, -128
     exact = a.double() @ b.double()
     assert torch.equal(ops.matmul(a, b, path=path).double(), exact)
-    torch.testing.assert_close(ops.matmul(a.double() / 3, b.double(), path=path), exact / 3, rtol=0, atol=1e-8)
+    torch.testing.assert_close(
+        ops.matmul(a.double() / 3, b.double(), path=path), exact / 3, rtol=0, atol=1e-8
+    )
 
 
 @on_gpu
@@ -146,7 +182,9 @@ def test_the_triangles_error_does_not_grow_with_depth(device, either_kernels, to
 
 
 @on_gpu
-@pytest.mark.parametrize("shape", [(1, 8), (9, 1), (3, 700, 1001), (5000, 3329), (9000, 2056), (70, 100, 256)])
+@pytest.mark.parametrize(
+    "shape", [(1, 8), (9, 1), (3, 700, 1001), (5000, 3329), (9000, 2056), (70, 100, 256)]
+)
 @pytest.mark.parametrize("by_rows", [True, False])
 def test_the_triangle_at_ragged_sizes(device, either_kernels, shape, by_rows):
     x = torch.randn(shape, device=device).bfloat16()
@@ -163,7 +201,11 @@ def test_past_two_to_the_31_elements(device, shape, path):
     x = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_()
     x[-1] *= 8
     chosen = torch.tensor([0, 1, 5000, *range(shape[1] - 130, shape[1])], device=device)
-    check_gram(ops.gram(x, path=path)[chosen[:, None], chosen], x[:, chosen], 2e-5 if path == "triangle" else 5e-4)
+    check_gram(
+        ops.gram(x, path=path)[chosen[:, None], chosen],
+        x[:, chosen],
+        2e-5 if path == "triangle" else 5e-4,
+    )
 
 
 @on_gpu

@@ -10,7 +10,7 @@ from sparsetrain.ops import spmm
 pytest.importorskip("triton")
 
 from sparsetrain.kernels import cuda
-from sparsetrain.kernels import spmm as kernels
+from sparsetrain.kernels.decode import spmm as kernels
 
 HOPPER, SMALLEST = 227 * 1024, 99 * 1024  # of shared memory
 
@@ -20,14 +20,17 @@ def device(csrc_device, monkeypatch):
     """Only the kernels can run."""
     monkeypatch.setattr(ThreeLayer, "to_dense", lambda _: pytest.fail("fell back to plain torch"))
     if csrc_device == "cpu":
-        monkeypatch.setattr("sparsetrain.ops.packed.kernel_obstacle", lambda *_: None)
+        monkeypatch.setattr("sparsetrain.ops.packed.kernel_unsupported_reason", lambda *_: None)
         monkeypatch.setattr(cuda, "shared_limit", lambda _: HOPPER)
-        monkeypatch.setattr(kernels, "multiprocessors", lambda _: 3)
+        monkeypatch.setattr(kernels, "sm_count", lambda _: 3)
     return csrc_device
 
 
 def check(weight, tokens, biased=False):
-    x, bias = torch.randn(tokens, weight.shape[1]).to(weight), torch.randn(len(weight)).to(weight) if biased else None
+    x, bias = (
+        torch.randn(tokens, weight.shape[1]).to(weight),
+        torch.randn(len(weight)).to(weight) if biased else None,
+    )
     packed = ThreeLayer.from_dense(weight)
     assert_product(found := spmm(x, packed, bias, path="sparse"), x, weight, bias)
     assert found.is_contiguous()
@@ -39,7 +42,9 @@ def test_any_pattern(device, pattern):
     check(pruned(192, 320, pattern, device=device), 8)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 100), (65, 63), (3, 1500), (700, 8), (130, 1030)])
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(1, 1), (7, 100), (65, 63), (3, 1500), (700, 8), (130, 1030)]
+)
 def test_any_shape(device, rows, columns):
     check(pruned(rows, columns, device=device), 3, biased=True)
 
@@ -55,14 +60,19 @@ def test_any_number_of_tokens_in_any_gpus_memory(device, tokens, room, monkeypat
 @pytest.mark.parametrize("blocks", [1, 2, 9])
 def test_however_the_steps_are_shared(device, blocks, monkeypatch):
     """One block takes more steps than it looks ahead, and nine split a strip further than is added at once."""
-    monkeypatch.setattr(kernels, "multiprocessors", lambda _: blocks)
+    monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
     check(pruned(40, 64 * 8 * 35, device=device), 2)
 
 
 def test_x_may_lie_anywhere(device):
     weight, wide = pruned(64, 64, device=device), torch.randn(65, 128, device=device).bfloat16()
     packed = ThreeLayer.from_dense(weight)
-    for x in (wide[:4, ::2], wide[:64, :4].T, wide.flatten()[1:257].view(4, 64), wide[0, :64].expand(2, 3, 64)):
+    for x in (
+        wide[:4, ::2],
+        wide[:64, :4].T,
+        wide.flatten()[1:257].view(4, 64),
+        wide[0, :64].expand(2, 3, 64),
+    ):
         assert_product(spmm(x, packed, wide[1, ::2], path="sparse"), x, weight, wide[1, ::2])
 
 
@@ -77,8 +87,14 @@ def test_what_is_not_finite_stays_in_its_row_and_token(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [1, 16, 32, 64])
 def test_a_large_layer_repeats_bit_for_bit_in_a_graph(device, dtype, tokens):
-    weight = (torch.randn(5120, 7168, device=device) * (torch.rand(5120, 7168, device=device) < 0.5)).to(dtype)
-    packed, x, graph = ThreeLayer.from_dense(weight), weight.new_ones(tokens, 7168), torch.cuda.CUDAGraph()
+    weight = (
+        torch.randn(5120, 7168, device=device) * (torch.rand(5120, 7168, device=device) < 0.5)
+    ).to(dtype)
+    packed, x, graph = (
+        ThreeLayer.from_dense(weight),
+        weight.new_ones(tokens, 7168),
+        torch.cuda.CUDAGraph(),
+    )
     for path in ("sparse", "expand"):
         spmm(x, packed, path=path)
     with torch.cuda.graph(graph):

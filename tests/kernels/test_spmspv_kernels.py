@@ -12,7 +12,7 @@ from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
 pytest.importorskip("triton")
 
 from sparsetrain.kernels import cuda
-from sparsetrain.kernels import spmspv as kernels
+from sparsetrain.kernels.decode import spmspv as kernels
 
 HOPPER, SMALLEST = 227 * 1024, 99 * 1024  # of shared memory
 
@@ -29,9 +29,9 @@ def device(csrc_device, monkeypatch):
     """Only the kernels can run."""
     monkeypatch.setattr(RlcCsc, "to_dense", lambda _: pytest.fail("fell back to plain torch"))
     if csrc_device == "cpu":
-        monkeypatch.setattr("sparsetrain.ops.packed.kernel_obstacle", lambda *_: None)
+        monkeypatch.setattr("sparsetrain.ops.packed.kernel_unsupported_reason", lambda *_: None)
         monkeypatch.setattr(cuda, "shared_limit", lambda _: HOPPER)
-        monkeypatch.setattr(kernels, "multiprocessors", lambda _: 2)
+        monkeypatch.setattr(kernels, "sm_count", lambda _: 2)
     return csrc_device
 
 
@@ -68,7 +68,7 @@ def test_a_dense_weight_that_lies_otherwise_is_copied_aloud(device):
 @pytest.mark.parametrize(("blocks", "columns"), [(1, 2500), (35, 2300)])
 def test_however_the_columns_are_shared(device, pack, blocks, columns, monkeypatch):
     """One block has more columns than it lists at once, and 35 leave more sums than are added at once."""
-    monkeypatch.setattr(kernels, "multiprocessors", lambda _: blocks)
+    monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
     weight, x = pruned(16, columns, device=device), torch.randn(columns, device=device).bfloat16()
     assert_product(spmspv(x, pack(weight), 1.5), x * (x.abs() > 1.5), weight)
 
@@ -83,10 +83,17 @@ def test_it_fits_the_smallest_gpus_memory(device, monkeypatch):
 @either_format
 def test_skipped_columns_are_not_read_and_the_threshold_is_exact(device, pack):
     """0.3 lies between two bf16 numbers, and nearer to the upper one."""
-    x = torch.tensor([0.298828125, -0.30078125, 0.5, -0.0, 7], device=device).bfloat16().repeat_interleave(2)[::2]
+    x = (
+        torch.tensor([0.298828125, -0.30078125, 0.5, -0.0, 7], device=device)
+        .bfloat16()
+        .repeat_interleave(2)[::2]
+    )
     weight = torch.ones(8, 5, device=device).bfloat16()
     weight[:, [0, 3]] = torch.nan
-    sums = [spmspv(x, pack(weight), threshold).unique().tolist() for threshold in (0.3, 0.5, 1e39, float("inf"))]
+    sums = [
+        spmspv(x, pack(weight), threshold).unique().tolist()
+        for threshold in (0.3, 0.5, 1e39, float("inf"))
+    ]
     assert sums == [[7.1875], [7], [0], [0]]
     x[2] = torch.nan
     assert spmspv(x, pack(weight), float("inf")).isnan().all()
@@ -95,9 +102,14 @@ def test_skipped_columns_are_not_read_and_the_threshold_is_exact(device, pack):
 @pytest.mark.gpu
 @either_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("rows", "columns", "zeros"), [(5120, 13824, 0.5), (13824, 5120, 0.7), (27648, 5120, 0.9)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "zeros"), [(5120, 13824, 0.5), (13824, 5120, 0.7), (27648, 5120, 0.9)]
+)
 def test_a_large_layer_repeats_bit_for_bit_in_a_graph(device, pack, dtype, rows, columns, zeros):
-    weight = (torch.randn(rows, columns, device=device) * (torch.rand(rows, columns, device=device) > zeros)).to(dtype)
+    weight = (
+        torch.randn(rows, columns, device=device)
+        * (torch.rand(rows, columns, device=device) > zeros)
+    ).to(dtype)
     packed, x, graph = pack(weight), weight.new_ones(1, columns), torch.cuda.CUDAGraph()
     for path in ("sparse", "expand"):
         spmspv(x, packed, 0.75, path=path)
@@ -115,5 +127,8 @@ def test_a_large_layer_repeats_bit_for_bit_in_a_graph(device, pack, dtype, rows,
 @either_format
 def test_offsets_past_two_to_the_31(device, pack):
     weight = torch.ones(2**15 + 8, 2**16, device=device, dtype=torch.bfloat16)
-    weight[-1, -1], x = 5, weight.new_zeros(2**16).index_fill_(0, torch.tensor([0, 2**16 - 1], device=device), 1)
+    weight[-1, -1], x = (
+        5,
+        weight.new_zeros(2**16).index_fill_(0, torch.tensor([0, 2**16 - 1], device=device), 1),
+    )
     assert spmspv(x, pack(weight))[[0, -2, -1]].tolist() == [2, 2, 6]

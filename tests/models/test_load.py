@@ -31,7 +31,9 @@ def test_a_stock_folder(family, tmp_path):
     stock, ids = tiny_model(family).eval().bfloat16(), padded()["input_ids"]
     stock.save_pretrained(tmp_path, max_shard_size="10KB")
     assert load_model(tmp_path).dtype == torch.bfloat16
-    assert_close(load_model(str(tmp_path), dtype=torch.float32).state_dict(), stock.float().state_dict())
+    assert_close(
+        load_model(str(tmp_path), dtype=torch.float32).state_dict(), stock.float().state_dict()
+    )
     assert load_model(tmp_path)(ids).logits.isfinite().all()
 
 
@@ -92,7 +94,9 @@ def test_a_truncated_file(folder, name, kept):
 def test_json_that_an_editor_saved(folder, encoding):
     tiny_tokenizer().save_pretrained(folder)
     edit(folder / "generation_config.json", eos_token_id=[5, 7])
-    for file in (folder / name for name in ("config.json", "generation_config.json", "tokenizer_config.json")):
+    for file in (
+        folder / name for name in ("config.json", "generation_config.json", "tokenizer_config.json")
+    ):
         file.write_text(file.read_text(), encoding, newline="\r\n")
     assert load_model(folder).generation_config.eos_token_id == [5, 7]
     assert json.loads(generation_settings(folder).decode())["eos_token_id"] == [5, 7]
@@ -111,14 +115,19 @@ def test_generation_settings_load_as_in_transformers(folder, file):
 
 @pytest.mark.parametrize("read", [load_model, open_stored])
 def test_a_clone_without_git_lfs(folder, read):
-    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    (folder / "model.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1\nsize 9\n"
+    )
     with pytest.raises(UserError, match=r"model\.safetensors is a Git LFS pointer"):
         read(folder)
 
 
 def test_an_untied_head_is_never_made_up(folder):
     tensors = load_file(folder / "model.safetensors")
-    save_file({key: value for key, value in tensors.items() if key != "lm_head.weight"}, folder / "model.safetensors")
+    save_file(
+        {key: value for key, value in tensors.items() if key != "lm_head.weight"},
+        folder / "model.safetensors",
+    )
     with pytest.raises(UserError, match=r"lm_head\.weight"):
         load_model(folder)
 
@@ -126,9 +135,14 @@ def test_an_untied_head_is_never_made_up(folder):
 def test_a_models_own_code_is_not_run(folder):
     (folder / "theirs.py").write_text("raise SystemExit('ran')")
     tiny_tokenizer().save_pretrained(folder)
-    edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "theirs.Model", "AutoConfig": "theirs.Config"})
     edit(
-        folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", auto_map={"AutoTokenizer": ["theirs.T"] * 2}
+        folder / "config.json",
+        auto_map={"AutoModelForCausalLM": "theirs.Model", "AutoConfig": "theirs.Config"},
+    )
+    edit(
+        folder / "tokenizer_config.json",
+        tokenizer_class="GPT2Tokenizer",
+        auto_map={"AutoTokenizer": ["theirs.T"] * 2},
     )
     assert type(load_model(folder)).__name__ == "LlamaForCausalLM"
     assert type(load_model_tokenizer(folder)).__name__ == "GPT2Tokenizer"
@@ -151,10 +165,18 @@ class TheirBlock(nn.Module):
         tensors = {
             "linear": {"gate_proj.weight": gate, "up_proj.weight": up, "down_proj.weight": down.T},
             "hybrid": {"gate_proj.weight": gate, "up_proj.weight": up, "down_proj.weight": down},
-            "bare": {"gate_weight": gate.T, "up_weight": up if self.gated else up.T, "down_weight": down},
+            "bare": {
+                "gate_weight": gate.T,
+                "up_weight": up if self.gated else up.T,
+                "down_weight": down,
+            },
             "capitals": {"GATE": gate, "UP": up, "DOWN": down},
         }[layout]
-        return {name: value for name, value in tensors.items() if self.gated or "gate" not in name.lower()}
+        return {
+            name: value
+            for name, value in tensors.items()
+            if self.gated or "gate" not in name.lower()
+        }
 
 
 def write_theirs(folder, layout="linear", gated=True, neurons=24, model_type="llama_sparse_relu"):
@@ -163,10 +185,18 @@ def write_theirs(folder, layout="linear", gated=True, neurons=24, model_type="ll
     tensors = {"tracker.counts": torch.ones(3), "model.metrics_accumulator.l0": torch.ones(1)}
     for index, layer in enumerate(model.model.layers):
         layer.mlp = TheirBlock(neurons, gated)
-        tensors |= {f"model.layers.{index}.mlp.{name}": value for name, value in layer.mlp.stored(layout).items()}
+        tensors |= {
+            f"model.layers.{index}.mlp.{name}": value
+            for name, value in layer.mlp.stored(layout).items()
+        }
     tensors |= {key: value for key, value in model.state_dict().items() if key != "lm_head.weight"}
-    save_file({key: value.contiguous().clone() for key, value in tensors.items()}, folder / "model.safetensors")
-    config = {key: value for key, value in model.config.to_dict().items() if key != "rope_parameters"} | {
+    save_file(
+        {key: value.contiguous().clone() for key, value in tensors.items()},
+        folder / "model.safetensors",
+    )
+    config = {
+        key: value for key, value in model.config.to_dict().items() if key != "rope_parameters"
+    } | {
         "model_type": model_type,
         "rope_theta": model.config.rope_parameters["rope_theta"],
         "architectures": ["SparseLlamaForCausalLM"],
@@ -185,12 +215,19 @@ def write_theirs(folder, layout="linear", gated=True, neurons=24, model_type="ll
 @pytest.mark.parametrize("neurons", [24, 16])
 @pytest.mark.parametrize("model_type", ["llama_sparse_relu", "qwen2_sparse_relu", "llama"])
 def test_twell_layouts(layout, gated, neurons, model_type, tmp_path, caplog):
-    reference, ids = write_theirs(tmp_path, layout, gated, neurons, model_type), padded()["input_ids"]
+    reference, ids = (
+        write_theirs(tmp_path, layout, gated, neurons, model_type),
+        padded()["input_ids"],
+    )
     model = load_model(tmp_path)
     assert_close(model(ids).logits, reference(ids).logits)
     assert model.config.model_type == (model_type.partition("_")[0] if gated else "arcee")
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert [message for message in caplog.messages if "computes ReLU" in message] == caplog.messages != []
+    assert (
+        [message for message in caplog.messages if "computes ReLU" in message]
+        == caplog.messages
+        != []
+    )
 
 
 @pytest.mark.parametrize("model_type", ["llama_sparse_relu", "qwen2_sparse_relu"])
@@ -202,7 +239,10 @@ def test_a_twell_checkpoint_becomes_a_stock_one(model_type, tmp_path):
     model = load_model(tmp_path)
     assert len(patch(model).swapped) == 2
     model.save_pretrained(tmp_path / "stock")
-    assert not {"auto_map", "sparsity_l1_coeff"} & json.loads((tmp_path / "stock/config.json").read_text()).keys()
+    assert (
+        not {"auto_map", "sparsity_l1_coeff"}
+        & json.loads((tmp_path / "stock/config.json").read_text()).keys()
+    )
     assert_close(load_model(tmp_path / "stock")(ids).logits, reference(ids).logits)
     (tmp_path / "model.safetensors").unlink()
     config = load_architecture(tmp_path)

@@ -31,7 +31,10 @@ both_shapes = pytest.mark.parametrize("family", ["llama", "opt"])
 
 
 def pair(family, activation="relu", **changes):
-    stock, model = tiny_model(family, activation, **changes), tiny_model(family, activation, **changes)
+    stock, model = (
+        tiny_model(family, activation, **changes),
+        tiny_model(family, activation, **changes),
+    )
     patch(model, to_relu=activation == "silu")
     return stock, model
 
@@ -50,7 +53,9 @@ def check_step(stock, model, batch, path="sparse", between=None):
     loss.backward()
     statistics = controller.step()
     assert_close((loss, statistics.l1, statistics.nonzeros), (output.loss, l1, nonzeros))
-    gradients = [{name: value.grad for name, value in each.named_parameters()} for each in (model, stock)]
+    gradients = [
+        {name: value.grad for name, value in each.named_parameters()} for each in (model, stock)
+    ]
     assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
@@ -73,8 +78,15 @@ def test_a_patched_model_runs_the_kernels(family, kernel_device):
     (output.loss + COEFFICIENT * l1).backward()
     loss.backward()
     statistics = controller.step()
-    assert_close((loss, statistics.l1, statistics.nonzeros), (output.loss, l1.float(), nonzeros), rtol=0.01, atol=0)
-    ours, theirs = (torch.cat([value.grad.flatten() for value in each.parameters()]) for each in (model, stock))
+    assert_close(
+        (loss, statistics.l1, statistics.nonzeros),
+        (output.loss, l1.float(), nonzeros),
+        rtol=0.01,
+        atol=0,
+    )
+    ours, theirs = (
+        torch.cat([value.grad.flatten() for value in each.parameters()]) for each in (model, stock)
+    )
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
@@ -82,7 +94,11 @@ def test_a_patched_model_runs_the_kernels(family, kernel_device):
 def test_parameters_keep_their_identity_names_and_order(case, tmp_path):
     family, changes = CASES[case]
     model, ids = tiny_model(family, **changes).eval(), padded()["input_ids"]
-    before, keys, logits = [(n, id(p)) for n, p in model.named_parameters()], [*model.state_dict()], model(ids).logits
+    before, keys, logits = (
+        [(n, id(p)) for n, p in model.named_parameters()],
+        [*model.state_dict()],
+        model(ids).logits,
+    )
     report = patch(model)
     assert (len(report.swapped), report.skipped) == (2, {})
     assert "Swapped 2 of 2" in str(report)
@@ -123,13 +139,22 @@ def test_the_mask_is_found_however_it_is_passed(family):
 def test_generate(family, cache):
     stock, model = pair(family)
     batch = {name: value for name, value in padded(left=True).items() if name != "labels"}
-    options = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": cache, "pad_token_id": 0}
+    options = {
+        "max_new_tokens": 5,
+        "do_sample": False,
+        "cache_implementation": cache,
+        "pad_token_id": 0,
+    }
     blocks(model)[0].path = "sparse"
-    assert torch.equal(model.eval().generate(**batch, **options), stock.eval().generate(**batch, **options))
+    assert torch.equal(
+        model.eval().generate(**batch, **options), stock.eval().generate(**batch, **options)
+    )
 
 
 @both_shapes
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
 def test_a_copy_shares_nothing(family, duplicate):
     stock, original = pair(family)
     check_step(stock, duplicate(original.double()).float(), padded())
@@ -144,7 +169,9 @@ def test_compiled_with_checkpointing(family, whole):
     stock, model = pair(family, use_cache=False)
     checkpoint_layers(model, reentrant=False)
     for part in [model] if whole else model.get_decoder().layers:
-        part.compile(backend="aot_eager", fullgraph=family == "opt" and not whole)  # stock code breaks the others
+        part.compile(
+            backend="aot_eager", fullgraph=family == "opt" and not whole
+        )  # stock code breaks the others
     check_step(stock, model, padded())
 
 
@@ -176,7 +203,9 @@ def test_the_config_tells_the_truth_all_through_the_change_to_relu(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path)
     step()
     assert (model.config.hidden_act, original.config.hidden_act) == ("relu", "silu")
-    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(**batch).logits, model(**batch).logits)
+    assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path)(**batch).logits, model(**batch).logits
+    )
 
 
 def test_the_module_decides_and_not_the_config():
@@ -233,7 +262,9 @@ def test_half_a_model_never_changes_its_activation():
 
 def test_settings_import_without_transformers():
     code = "import sys, sparsetrain; sparsetrain.models; import sparsetrain.models.settings; print(*sys.modules)"
-    assert not {"torch", "transformers"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not {"torch", "transformers"} & set(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )
 
 
 @both_shapes

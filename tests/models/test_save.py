@@ -18,7 +18,11 @@ from sparsetrain.models.save import check_destination, save_model
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "arcee", "opt"])
 def test_stock_transformers_gives_the_same_logits_and_ids(family, tmp_path, caplog):
-    model, tokenizer, out = tiny_model(family, tie_word_embeddings=True).eval(), tiny_tokenizer(), tmp_path / "a/b"
+    model, tokenizer, out = (
+        tiny_model(family, tie_word_embeddings=True).eval(),
+        tiny_tokenizer(),
+        tmp_path / "a/b",
+    )
     patch(model)
     save_model(model, tokenizer, out)
     ids = padded()["input_ids"]
@@ -44,13 +48,19 @@ def test_a_tokenizer_that_cannot_be_kept_is_warned_of(tmp_path, monkeypatch, cap
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", Qwen2Tokenizer.from_pretrained)
     save_model(tiny_model(), tiny_tokenizer(), tmp_path / "out")
     assert "PreTrainedTokenizerFast.from_pretrained" in caplog.text
-    assert load_model_tokenizer(tmp_path / "out")(TEXT).input_ids == tiny_tokenizer()(TEXT).input_ids
+    assert (
+        load_model_tokenizer(tmp_path / "out")(TEXT).input_ids == tiny_tokenizer()(TEXT).input_ids
+    )
 
 
 def test_destinations(tmp_path, monkeypatch):
     (tmp_path / "file").write_text("kept")
     (tmp_path / "empty").mkdir()
-    for out, message in [(tmp_path, "exists"), (tmp_path / "file", "exists"), (tmp_path / "file/x", "Cannot create")]:
+    for out, message in [
+        (tmp_path, "exists"),
+        (tmp_path / "file", "exists"),
+        (tmp_path / "file/x", "Cannot create"),
+    ]:
         with pytest.raises(UserError, match=message):
             check_destination(out)
     with monkeypatch.context() as inside, pytest.raises(UserError, match="working folder"):
@@ -69,7 +79,10 @@ def test_a_model_between_activations_is_refused(tmp_path):
 
 def test_a_full_disk_leaves_nothing(tmp_path):
     model, tokenizer = tiny_model(), tiny_tokenizer()
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         with pytest.raises(UserError, match=r"Cannot write .*File too large"):

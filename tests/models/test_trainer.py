@@ -20,11 +20,31 @@ FIXED = SparsitySettings(coefficient=COEFFICIENT, path="sparse")
 
 
 def make_trainer(model, batch, folder, parts=1, kind=Trainer, extra=None, **changes):
-    rows = [{name: values[index] for name, values in batch.items()} for index in range(len(batch["input_ids"]))]
-    values = {"max_steps": 1, "optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    values |= {"per_device_train_batch_size": len(rows) // parts, "gradient_accumulation_steps": parts}
-    values |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "use_cpu": True, "disable_tqdm": True}
-    return kind(model, TrainingArguments(folder, **values | changes), None, rows, rows, **extra or {})
+    rows = [
+        {name: values[index] for name, values in batch.items()}
+        for index in range(len(batch["input_ids"]))
+    ]
+    values = {
+        "max_steps": 1,
+        "optim": "sgd",
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+    }
+    values |= {
+        "per_device_train_batch_size": len(rows) // parts,
+        "gradient_accumulation_steps": parts,
+    }
+    values |= {
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    return kind(
+        model, TrainingArguments(folder, **values | changes), None, rows, rows, **extra or {}
+    )
 
 
 def patched(family="llama", activation="relu"):
@@ -72,8 +92,12 @@ def test_a_whole_step_does_not_depend_on_accumulation(family, parts, tmp_path):
     SparsityCallback(trainer, FIXED)
     trainer.train()
     assert_close(model.state_dict(), stock.state_dict())
-    logged = [trainer.state.log_history[0][name] for name in ("loss", "sparsity/l1", "sparsity/nonzeros")]
-    assert logged == pytest.approx([output.loss.item(), l1.item(), nonzeros.mean().item()], rel=1e-4)
+    logged = [
+        trainer.state.log_history[0][name] for name in ("loss", "sparsity/l1", "sparsity/nonzeros")
+    ]
+    assert logged == pytest.approx(
+        [output.loss.item(), l1.item(), nonzeros.mean().item()], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("way", [*WAYS, "mean of means"])
@@ -86,7 +110,10 @@ def test_the_term_is_the_same_however_the_loss_is_made(way, tmp_path):
             SparsityCallback(trainer, FIXED)
         trainer.train()
         weights.append([*trainer.model.parameters()])
-    assert_close([after - before for before, after in zip(*weights, strict=True)], penalty_update("llama", batch)[0])
+    assert_close(
+        [after - before for before, after in zip(*weights, strict=True)],
+        penalty_update("llama", batch)[0],
+    )
 
 
 class Listener(TrainerCallback):
@@ -103,28 +130,42 @@ def test_resuming_and_evaluating_change_nothing(stop, rebuild, tmp_path):
     batch, listener = padded(), Listener()
     settings = SparsitySettings(target=2, relu_steps=2, dead_after_tokens=40, revive=True)
     shared = {"parts": 2, "max_steps": 6, "optim": "adamw_torch", "learning_rate": 1e-2}
-    whole = make_trainer(patched("llama", "silu"), batch, tmp_path, save_strategy="steps", save_steps=stop, **shared)
+    whole = make_trainer(
+        patched("llama", "silu"), batch, tmp_path, save_strategy="steps", save_steps=stop, **shared
+    )
     whole.add_callback(listener)
     SparsityCallback(whole, settings)
     whole.train()
     assert [row["sparsity/silu_share"] for row in listener.rows[:3]] == [1.0, 0.5, 0.0]
-    shared |= {"eval_strategy": "steps", "eval_steps": 1, "restore_callback_states_from_checkpoint": rebuild}
-    resumed = make_trainer(patched("llama", "silu"), batch, tmp_path, save_strategy="steps", save_steps=6, **shared)
+    shared |= {
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "restore_callback_states_from_checkpoint": rebuild,
+    }
+    resumed = make_trainer(
+        patched("llama", "silu"), batch, tmp_path, save_strategy="steps", save_steps=6, **shared
+    )
     SparsityCallback(resumed, settings)
-    saved = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())["stateful_callbacks"]
+    saved = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())[
+        "stateful_callbacks"
+    ]
     resumed.train(str(tmp_path / f"checkpoint-{stop}"))
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert resumed.model.config.hidden_act == "relu"
     rows = [[row for row in each.state.log_history if "loss" in row] for each in (resumed, whole)]
     assert rows[0] == rows[1]
-    again = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())["stateful_callbacks"]
+    again = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())[
+        "stateful_callbacks"
+    ]
     assert again["SparsityState"].keys() == saved["SparsityState"].keys() == {"controller"}
 
 
 def test_checkpoints_without_a_whole_state(tmp_path, caplog):
     batch = padded()
     make_trainer(patched(), batch, tmp_path, save_strategy="steps", save_steps=1).train()
-    trainer = make_trainer(patched(), batch, tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+    trainer = make_trainer(
+        patched(), batch, tmp_path, max_steps=2, save_strategy="steps", save_steps=1
+    )
     SparsityCallback(trainer, FIXED)
     trainer.train(True)
     assert "starts anew" in caplog.text
@@ -164,7 +205,12 @@ def test_it_never_trains_silently_without_the_term(tmp_path):
     with pytest.raises(UserError, match="adds itself"):
         train(patched(), then=Trainer.add_callback)
     with pytest.raises(UserError, match="replaced the sparse blocks' forward"):
-        train(patched(), then=lambda trainer, _: setattr(trainer.model.model.layers[0].mlp, "forward", torch.relu))
+        train(
+            patched(),
+            then=lambda trainer, _: setattr(
+                trainer.model.model.layers[0].mlp, "forward", torch.relu
+            ),
+        )
     with pytest.raises(UserError, match="DataParallel"):
         train(patched(), then=lambda trainer, _: setattr(trainer.args, "_n_gpu", 2))
     with pytest.raises(UserError, match="Build the Trainer first"):

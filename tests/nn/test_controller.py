@@ -24,7 +24,10 @@ def silence(block, neurons):
 def test_module_keeps_llama_names_and_fp32_statistics():
     block = SparseFFN(8, 16).to(torch.bfloat16)
     assert list(block.state_dict()) == ["gate_proj.weight", "up_proj.weight", "down_proj.weight"]
-    assert list(SparseFFN(8, 16, gated=False).state_dict()) == ["up_proj.weight", "down_proj.weight"]
+    assert list(SparseFFN(8, 16, gated=False).state_dict()) == [
+        "up_proj.weight",
+        "down_proj.weight",
+    ]
     block(torch.randn(2, 3, 8, dtype=torch.bfloat16), mask=torch.tensor([[1, 1, 0], [1, 0, 0]]))
     assert (block.l1.dtype, block.tokens) == (torch.float32, 3)
     assert 0 < block.firing.max() <= 3
@@ -42,13 +45,17 @@ def test_controller_reaches_the_target(target):
     model = SparseFFN(16, 128, bias=True)
     controller = SparsityController(model, SparsitySettings(target=target, path="dense"))
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
-    history = [run_step(model, controller, torch.randn(128, 16), optimizer).nonzeros for _ in range(2000)]
+    history = [
+        run_step(model, controller, torch.randn(128, 16), optimizer).nonzeros for _ in range(2000)
+    ]
     assert torch.cat(history[-100:]).mean() == pytest.approx(target, rel=0.15)
 
 
 def test_fixed_coefficient_starts_late_and_warms_up():
     model = SparseFFN(8, 16)
-    controller = SparsityController(model, SparsitySettings(coefficient=1.0, start_step=2, warmup_steps=4))
+    controller = SparsityController(
+        model, SparsitySettings(coefficient=1.0, start_step=2, warmup_steps=4)
+    )
     seen = [run_step(model, controller, torch.randn(4, 8)).coefficient.item() for _ in range(7)]
     assert seen == [0, 0, 0.25, 0.5, 0.75, 1, 1]
 
@@ -63,7 +70,9 @@ def test_each_layer_moves_by_itself_a_step_late(caplog):
     assert "layer 0 moves to the sparse path" in caplog.text
     model[0].gate_proj.bias.data.zero_()
     paths = [run_step(model, controller, x).paths[0] for _ in range(15)]
-    assert (paths[:3], paths[-1]) == (["sparse"] * 3, "dense"), "it moves back, though not for one odd batch"
+    assert (paths[:3], paths[-1]) == (["sparse"] * 3, "dense"), (
+        "it moves back, though not for one odd batch"
+    )
 
 
 def test_dead_neurons_are_counted_in_tokens():
@@ -77,26 +86,41 @@ def test_dead_neurons_are_counted_in_tokens():
 
 def test_revival_touches_only_dead_gate_rows():
     model = SparseFFN(8, 16, bias=True)
-    settings = SparsitySettings(coefficient=0.0, dead_after_tokens=1, revive=True, revive_strength=1.0)
-    controller, optimizer = SparsityController(model, settings), torch.optim.Adam(model.parameters(), lr=0.0)
+    settings = SparsitySettings(
+        coefficient=0.0, dead_after_tokens=1, revive=True, revive_strength=1.0
+    )
+    controller, optimizer = (
+        SparsityController(model, settings),
+        torch.optim.Adam(model.parameters(), lr=0.0),
+    )
     run_step(model, controller, torch.randn(200, 8), optimizer)
     silence(model, [3])
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     assert run_step(model, controller, torch.randn(200, 8), optimizer).dead == 1 / 16
     changed = {
-        name: (tensor != before[name]).nonzero()[:, 0].unique().tolist() for name, tensor in model.state_dict().items()
+        name: (tensor != before[name]).nonzero()[:, 0].unique().tolist()
+        for name, tensor in model.state_dict().items()
     }
-    assert {name: rows for name, rows in changed.items() if rows} == {"gate_proj.weight": [3], "gate_proj.bias": [3]}
-    assert (optimizer.state[model.gate_proj.weight]["exp_avg"] == 0).all(1).nonzero().tolist() == [[3]]
+    assert {name: rows for name, rows in changed.items() if rows} == {
+        "gate_proj.weight": [3],
+        "gate_proj.bias": [3],
+    }
+    assert (optimizer.state[model.gate_proj.weight]["exp_avg"] == 0).all(1).nonzero().tolist() == [
+        [3]
+    ]
     assert run_step(model, controller, torch.randn(200, 8), optimizer).dead == 0
 
 
 def test_a_frozen_block_is_neither_revived_nor_steered_for():
-    model = nn.Sequential(SparseFFN(8, 64, bias=True).requires_grad_(False), SparseFFN(8, 64, bias=True))
+    model = nn.Sequential(
+        SparseFFN(8, 64, bias=True).requires_grad_(False), SparseFFN(8, 64, bias=True)
+    )
     silence(model[0], [3])
     silence(model[1], slice(1, None))
     before = model[0].gate_proj.weight.clone()
-    controller = SparsityController(model, SparsitySettings(target=4, revive=True, dead_after_tokens=1))
+    controller = SparsityController(
+        model, SparsitySettings(target=4, revive=True, dead_after_tokens=1)
+    )
     first, second = (run_step(model, controller, torch.randn(50, 8)) for _ in range(2))
     assert first.nonzeros.mean() > 4
     assert second.coefficient < first.coefficient
@@ -141,7 +165,11 @@ def test_refusals():
 def thinned_out_on_gpu():
     model = SparseFFN(2048, 5632, bias=True, device="cuda")
     silence(model, slice(60, None))
-    return model, SparsityController(model, SparsitySettings(revive=True)), torch.randn(8192, 2048, device="cuda")
+    return (
+        model,
+        SparsityController(model, SparsitySettings(revive=True)),
+        torch.randn(8192, 2048, device="cuda"),
+    )
 
 
 @pytest.mark.gpu

@@ -41,19 +41,33 @@ def test_it_names_its_kernel():
     block = SparseFFN(2048, 5632, device="meta")
     assert block.describe(1) == "unions"
     block = prepared(make_case(1, 8, 8, "half", torch.float32))
-    assert [block.describe(tokens) for tokens in (1, 128, 10**10)] == ["fired rows (torch)", "dense", "dense"]
+    assert [block.describe(tokens) for tokens in (1, 128, 10**10)] == [
+        "fired rows (torch)",
+        "dense",
+        "dense",
+    ]
 
 
 @pytest.mark.parametrize(("path", "kernel"), [("sparse", "unions"), ("dense", "dense")])
 def test_only_long_prompts_of_sparse_blocks_take_unions(monkeypatch, path, kernel):
-    case, calls, sparse_ffn = make_case(40, 72, 200, "sparse", torch.float32, bias=True), [], function.sparse_ffn
+    case, calls, sparse_ffn = (
+        make_case(40, 72, 200, "sparse", torch.float32, bias=True),
+        [],
+        function.sparse_ffn,
+    )
     monkeypatch.setattr(decoding, "_has_kernels", lambda *_: True)
     monkeypatch.setattr(decoding, "LEAST_UNION_WORK", 40 * 72 * 200)
-    monkeypatch.setattr(function, "sparse_ffn", lambda *a, **k: calls.append(1) or sparse_ffn(*a, **k))
+    monkeypatch.setattr(
+        function, "sparse_ffn", lambda *a, **k: calls.append(1) or sparse_ffn(*a, **k)
+    )
     block = prepared(case, path)
     with torch.no_grad():
         assert_right(block(case["x"]), case)
-    assert (block.describe(39), block.describe(40), bool(calls)) == ("dense", kernel, path == "sparse")
+    assert (block.describe(39), block.describe(40), bool(calls)) == (
+        "dense",
+        kernel,
+        path == "sparse",
+    )
 
 
 @pytest.mark.parametrize("path", ["sparse", "dense"])
@@ -101,7 +115,9 @@ def test_a_model_decodes_and_saves_as_stock(tmp_path, family):
         for block in blocks:
             block.prepare_for_decoding()
     assert [block._layers()[2].weight.T.is_contiguous() for block in blocks] == [True, True]
-    assert torch.equal(*(each.generate(prompt, max_new_tokens=10, do_sample=False) for each in (model, stock)))
+    assert torch.equal(
+        *(each.generate(prompt, max_new_tokens=10, do_sample=False) for each in (model, stock))
+    )
     model.save_pretrained(tmp_path)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     torch.testing.assert_close(saved, stock.state_dict(), atol=0, rtol=0)

@@ -24,7 +24,9 @@ def test_the_activation_moves_in_equal_steps_and_the_penalty_waits(path):
     told, x = [], torch.randn(16, 8)
     block = from_silu(told.append)
     assert torch.equal(block(x), block.down_proj(F.silu(block.gate_proj(x)) * block.up_proj(x)))
-    controller = SparsityController(block, SparsitySettings(relu_steps=4, coefficient=0.1, path=path))
+    controller = SparsityController(
+        block, SparsitySettings(relu_steps=4, coefficient=0.1, path=path)
+    )
     for share in (1, 0.75, 0.5, 0.25, 0, 0):
         y = block(x)
         torch.testing.assert_close(y, by_hand(block, x, share))
@@ -62,7 +64,9 @@ def test_the_change_compiles_one_graph_and_relu_another():
     block, graphs, x = from_silu(), [], torch.randn(16, 8)
     controller = SparsityController(block, SparsitySettings(relu_steps=5, target=4, path="dense"))
     torch._dynamo.reset()
-    compiled = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    compiled = torch.compile(
+        block, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
     for _ in range(7):
         y = compiled(x)
         torch.testing.assert_close(y, by_hand(block, x, block.silu_share))

@@ -16,12 +16,18 @@ COEFFICIENT = 0.3
 class Stack(nn.Module):
     def __init__(self, reentrant=None, neurons=200):
         super().__init__()
-        self.blocks = nn.ModuleList([SparseFFN(72, neurons), SparseFFN(72, neurons, gated=False, bias=True)])
+        self.blocks = nn.ModuleList(
+            [SparseFFN(72, neurons), SparseFFN(72, neurons, gated=False, bias=True)]
+        )
         self.reentrant = reentrant
 
     def forward(self, x):
         for block in self.blocks:
-            x = x + (block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant))
+            x = x + (
+                block(x)
+                if self.reentrant is None
+                else checkpoint(block, x, use_reentrant=self.reentrant)
+            )
         return x.float().square().mean()
 
 
@@ -50,7 +56,10 @@ def check(model, path, run=None, parts=1, scale=1.0, device="cpu", autocast=None
             loss = (model if run is None else run)(part)
         (controller.attach(loss) * scale / parts).backward()
     statistics = controller.step()
-    got = [parameter.grad / scale for parameter in model.parameters()] + [statistics.l1, statistics.nonzeros]
+    got = [parameter.grad / scale for parameter in model.parameters()] + [
+        statistics.l1,
+        statistics.nonzeros,
+    ]
     for ours, expected in zip(got, [*gradients, l1, nonzeros], strict=True):
         assert (ours - expected).norm() <= tolerance * expected.norm()
 
@@ -85,17 +94,31 @@ def test_whole_model_through_inductor(path, reentrant):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_through_the_kernels(kernel_device, reentrant, compiled):
-    model = Stack(reentrant, 80 if kernel_device == "cpu" else 200)  # more still fire than are kept for backward
+    model = Stack(
+        reentrant, 80 if kernel_device == "cpu" else 200
+    )  # more still fire than are kept for backward
     for block in model.blocks if compiled else ():
         block.compile(fullgraph=True)
-    check(model, "sparse", parts=2, scale=64.0, device=kernel_device, autocast=torch.float16, tolerance=0.03)
+    check(
+        model,
+        "sparse",
+        parts=2,
+        scale=64.0,
+        device=kernel_device,
+        autocast=torch.float16,
+        tolerance=0.03,
+    )
 
 
 def test_no_penalty_lingers_into_a_later_backward():
     model, x = Stack(), torch.randn(8, 72)
     before = torch.autograd.grad(model(x), list(model.parameters()))
-    SparsityController(model, SparsitySettings(coefficient=1.0, path="sparse")).attach(model(x)).backward()
-    torch.testing.assert_close(torch.autograd.grad(model(x), list(model.parameters())), before, rtol=0, atol=0)
+    SparsityController(model, SparsitySettings(coefficient=1.0, path="sparse")).attach(
+        model(x)
+    ).backward()
+    torch.testing.assert_close(
+        torch.autograd.grad(model(x), list(model.parameters())), before, rtol=0, atol=0
+    )
 
 
 def test_the_output_can_be_changed_in_place():

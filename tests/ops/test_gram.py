@@ -22,9 +22,16 @@ WITHIN = {torch.bfloat16: 2e-6, torch.float16: 2e-6, torch.float32: 2e-6, torch.
 )
 def test_any_size_type_and_layout(batch, tokens, features, dtype, path, held):
     x = torch.randn(*batch, tokens, 2 * features).to(dtype)
-    x = {"rows": x[..., :features], "columns": x[..., :features].mT.contiguous().mT, "strided": x[..., ::2]}[held]
+    x = {
+        "rows": x[..., :features],
+        "columns": x[..., :features].mT.contiguous().mT,
+        "strided": x[..., ::2],
+    }[held]
     found = ops.gram(x, path=path)
-    assert (found.shape, found.dtype) == ((*batch, features, features), torch.promote_types(dtype, torch.float32))
+    assert (found.shape, found.dtype) == (
+        (*batch, features, features),
+        torch.promote_types(dtype, torch.float32),
+    )
     check_gram(found, x, WITHIN[dtype])
 
 

@@ -22,14 +22,21 @@ def products(monkeypatch):
     """The (rows, columns, depth) that went to Strassen."""
     seen, multiply = [], torch_passes.multiply
     monkeypatch.setattr(
-        torch_passes, "multiply", lambda a, b, *r: seen.append((len(a), *b.shape)) or multiply(a, b, *r)
+        torch_passes,
+        "multiply",
+        lambda a, b, *r: seen.append((len(a), *b.shape)) or multiply(a, b, *r),
     )
     return seen
 
 
-@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 40), st.sampled_from(list(zones.LEVELS)))
+@given(
+    st.integers(1, 40), st.integers(1, 40), st.integers(1, 40), st.sampled_from(list(zones.LEVELS))
+)
 def test_int8_is_exact_at_any_size(rows, columns, depth, path):
-    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((rows, depth), (depth, columns)))
+    a, b = (
+        torch.randint(-128, 128, shape, dtype=torch.int8)
+        for shape in ((rows, depth), (depth, columns))
+    )
     assert torch.equal(ops.matmul(a, b, path=path), a.int() @ b.int())
 
 
@@ -64,7 +71,8 @@ def test_first_and_second_derivatives(path, transposed):
 
 
 @pytest.mark.parametrize(
-    "shapes", [[(64, 64), (64, 48)], [(64,), (64,)], [(3, 64, 64), (3, 64, 64)], [(2, 8, 64), (64, 64)]]
+    "shapes",
+    [[(64, 64), (64, 48)], [(64,), (64,)], [(3, 64, 64), (3, 64, 64)], [(2, 8, 64), (64, 64)]],
 )
 def test_outside_a_zone_it_is_torchs_own(own_atlas, products, shapes):
     zones.remember([measured((2, 2, 2), 1.2)])
@@ -84,7 +92,8 @@ def test_each_of_a_linears_products_is_chosen_by_itself(own_atlas, products, com
     assert torch.equal(y, expected)
     assert not products
     found, wanted = (
-        torch.autograd.grad(out.sin().sum(), [x, *m.parameters()]) for out, m in ((y, ours), (expected, stock))
+        torch.autograd.grad(out.sin().sum(), [x, *m.parameters()])
+        for out, m in ((y, ours), (expected, stock))
     )
     assert products == [(256, 512, 1024)]
     assert found[1].is_contiguous()
@@ -134,7 +143,9 @@ def test_bad_arguments():
 
 @pytest.fixture
 def zone(own_atlas, products):
-    zones.remember([measured((256,) * 3, 1.2, dtype=name, layout="nn") for name in ("fp32", "bf16")])
+    zones.remember(
+        [measured((256,) * 3, 1.2, dtype=name, layout="nn") for name in ("fp32", "bf16")]
+    )
     a = torch.randn(256, 256)
     ops.matmul(a, a)
     assert products.pop() == (256,) * 3
@@ -143,14 +154,21 @@ def zone(own_atlas, products):
 
 @pytest.mark.parametrize("kind", ["int64", "complex", "coo", "csr"])
 def test_other_kinds_of_tensor_stay_torchs_own(zone, products, kind):
-    a = {"int64": zone.long(), "complex": zone * 1j, "coo": zone.to_sparse(), "csr": zone.to_sparse_csr()}[kind]
+    a = {
+        "int64": zone.long(),
+        "complex": zone * 1j,
+        "coo": zone.to_sparse(),
+        "csr": zone.to_sparse_csr(),
+    }[kind]
     with torch.autocast("cpu", enabled=a.layout == torch.strided):
         assert torch.equal(ops.matmul(a, a.to_dense()), a @ a.to_dense())
     assert not products
 
 
 def test_transforms_and_frozen_weights_in_a_zone(zone):
-    torch.testing.assert_close(torch.func.grad(lambda a: ops.matmul(a, zone).sum())(zone), zone.sum(1).expand(256, -1))
+    torch.testing.assert_close(
+        torch.func.grad(lambda a: ops.matmul(a, zone).sum())(zone), zone.sum(1).expand(256, -1)
+    )
     leaf = zone.clone().requires_grad_()
     hidden = leaf * 1
     y = ops.matmul(hidden, zone)

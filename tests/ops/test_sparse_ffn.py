@@ -30,26 +30,38 @@ def test_any_shape_with_biases_and_mask(shape, pattern, options, ffn):
 
 
 def test_gradcheck():
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(5, 3), (7, 3), (7, 3), (3, 7)]]
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        for shape in [(5, 3), (7, 3), (7, 3), (3, 7)]
+    ]
     assert torch.autograd.gradcheck(lambda *tensors: sparse_ffn(*tensors)[:2], inputs)
 
 
 @pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
 @pytest.mark.parametrize("leading", [(), (0,), (2, 0), (2, 3, 4)])
 def test_leading_dimensions(leading, ffn):
-    case = make_case(1, 8, 20, "half", torch.float32) | {"x": torch.randn(*leading, 8, requires_grad=True)}
+    case = make_case(1, 8, 20, "half", torch.float32) | {
+        "x": torch.randn(*leading, 8, requires_grad=True)
+    }
     got, expected = ffn(**case), textbook(**case)
     torch.testing.assert_close(got.y, expected[0])
     torch.testing.assert_close(got.l1, expected[1].float())
     leaves = [case["x"], case["down"]]
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaves) for y in (got.y, expected[0])))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), leaves) for y in (got.y, expected[0]))
+    )
 
 
 def test_strided_gradient_from_a_later_cat():
     case = make_case(9, 8, 20, "half", torch.float32)
     weights = torch.randn(9, 16)
-    losses = [(torch.cat([ffn(**case)[0], case["x"]], 1) * weights).sum() for ffn in (sparse_ffn, textbook)]
-    torch.testing.assert_close(*(torch.autograd.grad(loss, [case["x"], case["gate"]]) for loss in losses))
+    losses = [
+        (torch.cat([ffn(**case)[0], case["x"]], 1) * weights).sum()
+        for ffn in (sparse_ffn, textbook)
+    ]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, [case["x"], case["gate"]]) for loss in losses)
+    )
 
 
 def saved_bytes(ffn, case):
@@ -69,7 +81,9 @@ def test_training_saves_little_and_inference_nothing():
 def test_compiles_whole_for_any_token_count():
     compiled = torch.compile(sparse_ffn, fullgraph=True, backend="aot_eager")
     for tokens in (9, 140, 33):
-        assert_exact(compiled, make_case(tokens, 8, 40, "half", torch.float32, bias=True, masked=True))
+        assert_exact(
+            compiled, make_case(tokens, 8, 40, "half", torch.float32, bias=True, masked=True)
+        )
 
 
 @pytest.mark.parametrize(

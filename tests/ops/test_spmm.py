@@ -20,14 +20,22 @@ def layer(rows=70, columns=100, pattern="half"):
 @pytest.mark.parametrize("leading", [(), (1,), (0,), (2, 3), (2, 0)])
 @pytest.mark.parametrize(("rows", "columns"), [(7, 100), (0, 5), (5, 0)])
 def test_it_equals_linear(leading, rows, columns):
-    weight, x, bias = pruned(rows, columns, dtype=torch.float32), torch.randn(*leading, columns), torch.randn(rows)
+    weight, x, bias = (
+        pruned(rows, columns, dtype=torch.float32),
+        torch.randn(*leading, columns),
+        torch.randn(rows),
+    )
     assert_product(spmm(x, ThreeLayer.from_dense(weight), bias), x, weight, bias)
 
 
 def test_x_and_the_bias_get_their_gradients():
     weight = pruned(9, 12, dtype=torch.float64)
-    x, bias = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((2, 3, 12), (9,)))
-    assert torch.autograd.gradcheck(lambda x, bias: spmm(x, ThreeLayer.from_dense(weight), bias), (x, bias))
+    x, bias = (
+        torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((2, 3, 12), (9,))
+    )
+    assert torch.autograd.gradcheck(
+        lambda x, bias: spmm(x, ThreeLayer.from_dense(weight), bias), (x, bias)
+    )
 
 
 def test_autocast_follows_the_weight():
@@ -55,7 +63,10 @@ def test_bad_arguments_are_named(changes, message):
 
 @pytest.mark.gpu
 def test_fp32_on_a_gpu_falls_back_aloud():
-    weight, x = pruned(70, 100, dtype=torch.float32, device="cuda"), torch.randn(3, 100, device="cuda")
+    weight, x = (
+        pruned(70, 100, dtype=torch.float32, device="cuda"),
+        torch.randn(3, 100, device="cuda"),
+    )
     with pytest.warns(FallbackWarning, match="bfloat16 or float16"):
         assert_product(spmm(x, ThreeLayer.from_dense(weight)), x, weight)
 

@@ -19,8 +19,14 @@ class Published:
     It handles one block, or one tensor that gets AdamW.
     """
 
-    def __init__(self, weights, lr, weight_decay=0.0, betas=(0.9, 0.95), eps=1e-8, damping=1e-6, **_):
-        self.weights, self.settings, self.roots = weights, (lr, weight_decay, *betas, eps, damping), None
+    def __init__(
+        self, weights, lr, weight_decay=0.0, betas=(0.9, 0.95), eps=1e-8, damping=1e-6, **_
+    ):
+        self.weights, self.settings, self.roots = (
+            weights,
+            (lr, weight_decay, *betas, eps, damping),
+            None,
+        )
         self.steps = self.mean = self.square = self.left = self.right = 0
 
     def step(self, gradient, new_roots):
@@ -34,7 +40,9 @@ class Published:
             self.left = second * self.left + (1 - second) * gradient @ gradient.T
             self.right = second * self.right + (1 - second) * gradient.T @ gradient
             if new_roots:
-                self.roots = [inverse_root(factor / correction, damping) for factor in (self.left, self.right)]
+                self.roots = [
+                    inverse_root(factor / correction, damping) for factor in (self.left, self.right)
+                ]
             if self.roots:
                 direction = self.roots[0] @ mean @ self.roots[1]
                 update = direction * update.norm() / direction.norm()
@@ -42,7 +50,9 @@ class Published:
 
 
 def inverse_root(factor, damping=1e-6):
-    values, vectors = torch.linalg.eigh(factor + damping * factor.norm() * torch.eye(len(factor)).to(factor))
+    values, vectors = torch.linalg.eigh(
+        factor + damping * factor.norm() * torch.eye(len(factor)).to(factor)
+    )
     return vectors @ torch.diag(values**-0.25) @ vectors.T
 
 
@@ -50,7 +60,9 @@ def published(start, history, root_steps=(1, 2, 4, 5, 10), cuts=CUTS, **settings
     """The weights after a `history` of gradients, in which None stands for none."""
     results = [weights.detach().cpu().double().clone() for weights in start]
     for index, weights in enumerate(results):
-        sides = [itertools.starmap(slice, itertools.pairwise(cuts.get(n, [0, n]))) for n in weights.shape]
+        sides = [
+            itertools.starmap(slice, itertools.pairwise(cuts.get(n, [0, n]))) for n in weights.shape
+        ]
         for place in itertools.product(*sides):
             block = Published(weights[place], **SETTINGS | settings)
             for step, gradients in enumerate(history, 1):
@@ -71,11 +83,15 @@ def draw(steps=12, shapes=SHAPES):
     def gradient(shape, mix):
         return mix[0] @ normal(*shape) @ mix[1].T if len(shape) == 2 else normal(*shape)
 
-    return [normal(*shape) * 0.1 for shape in shapes], [list(map(gradient, shapes, mixes)) for _ in range(steps)]
+    return [normal(*shape) * 0.1 for shape in shapes], [
+        list(map(gradient, shapes, mixes)) for _ in range(steps)
+    ]
 
 
 def build(start, device="cpu", dtype=torch.float32, **settings):
-    parameters = [torch.nn.Parameter(weights.detach().to(device, dtype, copy=True)) for weights in start]
+    parameters = [
+        torch.nn.Parameter(weights.detach().to(device, dtype, copy=True)) for weights in start
+    ]
     return parameters, Shampoo(parameters, **SETTINGS | settings)
 
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from sparsetrain.optim import Shampoo, blocks, exchange
 from sparsetrain.training import module
-from sparsetrain.training.zero_start import import_deepspeed
+from sparsetrain.training.zero.setup import import_deepspeed
 
 
 def small_rounds(patch, ranks, notes):
@@ -22,11 +22,22 @@ def note_sizes(patch, ranks, notes):
 
     def note(self, *rest):
         states = self.trainer.optimizers[0].state.values()
-        notes.append(("state", sum(tensor.numel() for state in states for tensor in tensors_in(state.get("blocks")))))
+        notes.append(
+            (
+                "state",
+                sum(
+                    tensor.numel() for state in states for tensor in tensors_in(state.get("blocks"))
+                ),
+            )
+        )
         start(self, *rest)
 
     patch.setattr(module.LanguageModel, "on_train_batch_start", note)
-    patch.setattr(dist, "all_to_all_single", lambda *a: notes.append(("sent", max(map(len, a[:2])))) or send(*a))
+    patch.setattr(
+        dist,
+        "all_to_all_single",
+        lambda *a: notes.append(("sent", max(map(len, a[:2])))) or send(*a),
+    )
 
 
 def nan_gradient_in_step_3(patch, ranks, notes):
@@ -53,8 +64,14 @@ def divided(start, history, state, ranks):
 
 def straight_into_zero(stage, ranks):
     model = torch.nn.Linear(4, 4)
-    config = {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True, "train_batch_size": 2}
-    engine, *_ = import_deepspeed(torch.device("cpu")).initialize(model=model, optimizer=Shampoo(model), config=config)
+    config = {
+        "zero_optimization": {"stage": stage},
+        "zero_allow_untested_optimizer": True,
+        "train_batch_size": 2,
+    }
+    engine, *_ = import_deepspeed(torch.device("cpu")).initialize(
+        model=model, optimizer=Shampoo(model), config=config
+    )
     try:
         engine.backward(engine(torch.ones(1, 4)).sum())
         engine.step()
@@ -63,4 +80,6 @@ def straight_into_zero(stage, ranks):
 
 
 def on_a_dtensor(ranks):
-    Shampoo([distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (ranks.size,)), [Shard(0)])])
+    Shampoo(
+        [distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (ranks.size,)), [Shard(0)])]
+    )

@@ -15,8 +15,16 @@ def test_a_span_meets_a_block_in_one_run(rows, columns, size, data):
     flat = torch.cat([torch.full((5,), -1), matrix.flatten()[start:stop]])[2:]
     for block in blocks.blocks_of(matrix, size):
         entries, run = block.of(matrix).flatten().tolist(), exchange._overlap(block, span)
-        held = [entry for patch in exchange._patches(block, span) for entry in patch.of(flat).flatten().tolist()]
-        assert held == entries[run.start : run.stop] == [entry for entry in entries if start <= entry < stop]
+        held = [
+            entry
+            for patch in exchange._patches(block, span)
+            for entry in patch.of(flat).flatten().tolist()
+        ]
+        assert (
+            held
+            == entries[run.start : run.stop]
+            == [entry for entry in entries if start <= entry < stop]
+        )
 
 
 @given(st.integers(1, 128))
@@ -24,7 +32,17 @@ def test_every_block_has_one_owner_and_rounds_are_bounded(ranks):
     shapes = [(2048, 2048)] * 4 + [(5632, 2048)] * 2 + [(2048, 5632)]
     matrices = [torch.empty(shape, device="meta") for shape in shapes * 8]
     rounds = blocks.deal(matrices, 1024, ranks)
-    owned = [[(id(b.parameter), b.name) for round_ in rounds for b in round_.batches[rank]] for rank in range(ranks)]
+    owned = [
+        [(id(b.parameter), b.name) for round_ in rounds for b in round_.batches[rank]]
+        for rank in range(ranks)
+    ]
     assert len({name for names in owned for name in names}) == sum(map(len, owned)) == 8 * (16 + 30)
     assert max(map(len, owned)) - min(map(len, owned)) <= 1
-    assert max(round_.shape[0] * round_.shape[1] * len(batch) for round_ in rounds for batch in round_.batches) <= 2**25
+    assert (
+        max(
+            round_.shape[0] * round_.shape[1] * len(batch)
+            for round_ in rounds
+            for batch in round_.batches
+        )
+        <= 2**25
+    )

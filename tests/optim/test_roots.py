@@ -50,6 +50,11 @@ def test_retries_and_kept_roots_are_counted_and_said(monkeypatch, caplog):
         patch.setattr(torch.linalg, "eigh", fail)
         found = feed(parameters, optimizer, history[4:])
     assert_moved_alike(found, published(start, history, root_steps=(1, 2, 4)), start, 1e-2)
-    assert optimizer.counts() == {"steps": 12, "skipped_steps": 0, "root_retries": 10, "root_failures": 4}
+    assert optimizer.counts() == {
+        "steps": 12,
+        "skipped_steps": 0,
+        "root_retries": 10,
+        "root_failures": 4,
+    }
     assert caplog.text.count("in fp64 at step") == 1
     assert "keeps 2 old root(s) at step 10" in caplog.text

@@ -48,14 +48,22 @@ def test_other_settings_and_small_batches(monkeypatch):
 
 def test_equal_blocks_share_their_calls_of_gram(monkeypatch):
     shapes, gram = [], preconditioner.gram
-    monkeypatch.setattr(preconditioner, "gram", lambda x, out: shapes.append(x.shape) or gram(x, out))
+    monkeypatch.setattr(
+        preconditioner, "gram", lambda x, out: shapes.append(x.shape) or gram(x, out)
+    )
     run(*draw(1, [(16, 8), (8, 24)]))
     assert shapes == [(5, 8, 8)] * 2
 
 
 @pytest.mark.parametrize(
     ("length", "parts"),
-    [(5632, [1152] * 4 + [1024]), (2816, [1408] * 2), (2047, [2047]), (2050, [1024, 1026]), (576, [576])],
+    [
+        (5632, [1152] * 4 + [1024]),
+        (2816, [1408] * 2),
+        (2047, [2047]),
+        (2050, [1024, 1026]),
+        (576, [576]),
+    ],
 )
 def test_no_block_is_needlessly_small(length, parts):
     assert [part.stop - part.start for part in blocks.cut(length, 1024)] == parts
@@ -63,7 +71,9 @@ def test_no_block_is_needlessly_small(length, parts):
 
 def test_more_dimensions_are_folded():
     start, history = draw(shapes=[(16, 19)])
-    (folded,) = run([start[0].view(2, 8, 19)], [[gradient.view(2, 8, 19)] for (gradient,) in history])
+    (folded,) = run(
+        [start[0].view(2, 8, 19)], [[gradient.view(2, 8, 19)] for (gradient,) in history]
+    )
     assert torch.equal(folded.view(16, 19), run(start, history)[0])
 
 
@@ -94,7 +104,12 @@ def test_zero_rows_and_rank_one(device):
     assert_moved_alike(found[:2], expected, start[:2], 2e-3)
     assert torch.equal(found[0][3:8], start[0][3:8])
     assert torch.equal(found[2], start[2])
-    assert optimizer.counts() == {"steps": 12, "skipped_steps": 0, "root_retries": 0, "root_failures": 0}
+    assert optimizer.counts() == {
+        "steps": 12,
+        "skipped_steps": 0,
+        "root_retries": 0,
+        "root_failures": 0,
+    }
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
@@ -105,15 +120,24 @@ def test_the_gradients_scale_does_not_matter(scale):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("poison", "where"), [(torch.nan, 0), (torch.inf, 1), (1e25, 2), (-torch.inf, 3)])
+@pytest.mark.parametrize(
+    ("poison", "where"), [(torch.nan, 0), (torch.inf, 1), (1e25, 2), (-torch.inf, 3)]
+)
 def test_a_step_that_is_not_finite_leaves_no_trace(caplog, device, poison, where):
     start, history = draw()
     bad = copy.deepcopy(history[0])
     bad[where].view(-1)[3] = poison
     parameters, optimizer = build(start, device)
-    found = feed(parameters, optimizer, [bad, *history[:4], bad, *history[4:6], bad, bad, *history[6:]])
+    found = feed(
+        parameters, optimizer, [bad, *history[:4], bad, *history[4:6], bad, bad, *history[6:]]
+    )
     torch.testing.assert_close(found, run(start, history, device), **EXACTLY)
-    assert optimizer.counts() == {"steps": 12, "skipped_steps": 4, "root_retries": 0, "root_failures": 0}
+    assert optimizer.counts() == {
+        "steps": 12,
+        "skipped_steps": 4,
+        "root_retries": 0,
+        "root_failures": 0,
+    }
     assert "Shampoo skipped 2 step(s)" in caplog.text
 
 
@@ -121,7 +145,9 @@ def test_a_step_that_is_not_finite_leaves_no_trace(caplog, device, poison, where
 def test_parameters_without_a_gradient(device):
     start, history = draw()
     for step, gradients in enumerate(history, 1):
-        gradients[0] = gradients[0] if step > 5 else None  # it takes Adam's steps until its first roots
+        gradients[0] = (
+            gradients[0] if step > 5 else None
+        )  # it takes Adam's steps until its first roots
         gradients[1] = gradients[1] if step not in (3, 7) else None
         gradients[2] = None
         gradients[3] = gradients[3] if step % 2 else None
@@ -138,13 +164,19 @@ def test_a_load_between_roots_continues_exactly_in_fp32(device, dtype):
     midway = feed(parameters, optimizer, history[:7])
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     others, loaded = build(midway, device, dtype, lr=1, block_size=4)
-    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True))
-    assert {(tensor.dtype, tensor.device.type) for tensor in tensors_in(loaded.state)} == {(torch.float32, device)}
+    loaded.load_state_dict(
+        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    )
+    assert {(tensor.dtype, tensor.device.type) for tensor in tensors_in(loaded.state)} == {
+        (torch.float32, device)
+    }
     copied = copy.deepcopy((parameters, optimizer))
     expected = feed(parameters, optimizer, history[7:])
     for continued in ((others, loaded), copied):
         torch.testing.assert_close(feed(*continued, history[7:]), expected, **EXACTLY)
-    assert_moved_alike(expected, published(start, history), start, 1e-3 + 16 * torch.finfo(dtype).eps)
+    assert_moved_alike(
+        expected, published(start, history), start, 1e-3 + 16 * torch.finfo(dtype).eps
+    )
 
 
 def test_the_state_dict_is_up_to_date_after_the_state_was_copied():
@@ -152,10 +184,14 @@ def test_the_state_dict_is_up_to_date_after_the_state_was_copied():
     parameters, optimizer = build(start)
     feed(parameters, optimizer, history[:2])
     for state in optimizer.state.values():  # as Lightning does after `fit`, and pickle
-        state.update(move_data_to_device(state, torch.device("cpu", 0)) if "blocks" in state else {})
+        state.update(
+            move_data_to_device(state, torch.device("cpu", 0)) if "blocks" in state else {}
+        )
     feed(parameters, optimizer, history[2:])
     feed(*(straight := build(start)), history)
-    torch.testing.assert_close(optimizer.state_dict()["state"], straight[1].state_dict()["state"], **EXACTLY)
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"], straight[1].state_dict()["state"], **EXACTLY
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -171,7 +207,8 @@ def test_a_model_may_move_after_an_empty_state_was_loaded(device):
 
 
 @pytest.mark.parametrize(
-    ("before", "change"), [(True, {"block_size": 4}), (True, {"precondition": False}), (False, {"precondition": True})]
+    ("before", "change"),
+    [(True, {"block_size": 4}), (True, {"precondition": False}), (False, {"precondition": True})],
 )
 def test_blocks_cannot_change_after_a_step(before, change):
     start, history = draw(1)
@@ -198,7 +235,11 @@ def test_state_that_does_not_fit_is_refused():
     state = optimizer.state_dict()
     for stored, model, message in [
         (state | {"shampoo": state["shampoo"] | {"version": 2}}, start, "Upgrade sparsetrain"),
-        (torch.optim.AdamW(parameters).state_dict(), start, "is not in the format sparsetrain/shampoo"),
+        (
+            torch.optim.AdamW(parameters).state_dict(),
+            start,
+            "is not in the format sparsetrain/shampoo",
+        ),
         (state, start[:2], "other parameter groups"),
         (state, [torch.zeros(20, 16), *start[1:]], "lacks block 8:20,0:8 of parameter 0"),
         (state, [*start[:3], torch.zeros(8)], "does not fit parameter 3"),
@@ -214,11 +255,15 @@ def test_under_a_loss_scaler_and_autocast(device):
     scaler = torch.amp.GradScaler(device)
     for gradients in [history[0], [gradient * 1e36 for gradient in history[0]], *history[1:]]:
         optimizer.zero_grad()
-        scaler.scale(sum((p * g.to(device)).sum() for p, g in zip(parameters, gradients, strict=True))).backward()
+        scaler.scale(
+            sum((p * g.to(device)).sum() for p, g in zip(parameters, gradients, strict=True))
+        ).backward()
         with torch.autocast(device):
             scaler.step(optimizer)
         scaler.update()
-    torch.testing.assert_close([p.detach().cpu() for p in parameters], run(start, history, device), **EXACTLY)
+    torch.testing.assert_close(
+        [p.detach().cpu() for p in parameters], run(start, history, device), **EXACTLY
+    )
 
 
 def test_revival_clears_the_moments_of_its_rows():
@@ -229,7 +274,9 @@ def test_revival_clears_the_moments_of_its_rows():
     for weight, cleared in ((block.gate_proj.weight, dead), (block.up_proj.weight, dead & False)):
         states = optimizer.state[weight]["blocks"]
         for name in ("exp_avg", "exp_avg_sq"):
-            assert torch.equal(torch.cat([states["0:8,0:8"][name], states["8:16,0:8"][name]]).eq(0).all(1), cleared)
+            assert torch.equal(
+                torch.cat([states["0:8,0:8"][name], states["8:16,0:8"][name]]).eq(0).all(1), cleared
+            )
 
 
 @pytest.mark.gpu
@@ -246,7 +293,15 @@ def test_steps_between_roots_never_synchronise():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"lr": -1}, {"betas": (0.9, 1)}, {"eps": 0}, {"block_size": 8.0}, {"root_every": 0}, {"damping": 0}]
+    "setting",
+    [
+        {"lr": -1},
+        {"betas": (0.9, 1)},
+        {"eps": 0},
+        {"block_size": 8.0},
+        {"root_every": 0},
+        {"damping": 0},
+    ],
 )
 def test_bad_settings(setting):
     with pytest.raises(UserError, match=f"Shampoo.{next(iter(setting))} must be"):

@@ -10,9 +10,15 @@ import time
 
 import psutil
 import pytest
-from runs import column, last_checkpoint, rows, smoke
+from training_cases import column, last_checkpoint, rows, smoke
 
-RUN = ["run.dir=run", "train.accelerator=cpu", "wandb.mode=disabled", "data.seq_len=16", "optim.schedule=wsd"]
+RUN = [
+    "run.dir=run",
+    "train.accelerator=cpu",
+    "wandb.mode=disabled",
+    "data.seq_len=16",
+    "optim.schedule=wsd",
+]
 LEVEL = ["optim.decay_fraction=0"]  # the schedule then does not depend on train.steps
 ENDLESS = ["train.steps=1000000", "run.save_every=1000000"]
 KILLED_IN_A_SAVE = """
@@ -57,7 +63,9 @@ def start(tmp_path):
 
 @pytest.fixture(scope="module")
 def losses(tmp_path_factory):
-    return column(smoke(tmp_path_factory.mktemp("alone"), *RUN[1:], *LEVEL, "train.steps=8"), "train/loss")
+    return column(
+        smoke(tmp_path_factory.mktemp("alone"), *RUN[1:], *LEVEL, "train.steps=8"), "train/loss"
+    )
 
 
 def finish(process, status=0):
@@ -77,7 +85,9 @@ def wait_for_steps(folder, process, count=3):
 def assert_curve(folder, losses):
     found = column(rows(folder), "train/loss")[:8]
     assert found == pytest.approx(losses[: len(found)], rel=2e-4)
-    assert column(rows(folder), "step") == list(range(1, last_checkpoint(folder)["global_step"] + 1))
+    assert column(rows(folder), "step") == list(
+        range(1, last_checkpoint(folder)["global_step"] + 1)
+    )
 
 
 def free_port():
@@ -90,7 +100,9 @@ def test_ctrl_c_saves_on_ranks_that_the_command_started(tmp_path, start, losses)
     wait_for_steps(tmp_path / "run", process)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     _, errors = finish(process, 128 + signal.SIGINT)
-    assert errors.count("zero3 on 2 rank(s)") == errors.count("and stopped. Repeat the command") == 1
+    assert (
+        errors.count("zero3 on 2 rank(s)") == errors.count("and stopped. Repeat the command") == 1
+    )
     assert "Traceback" not in errors
     assert "warning" not in errors.lower()
     assert_curve(tmp_path / "run", losses)
@@ -102,9 +114,14 @@ def test_after_a_kill_during_a_save_torchrun_continues(tmp_path, start, losses):
     finish(start("train.devices=2", *usual, program=["killed.py"]), -signal.SIGKILL)
     assert last_checkpoint(tmp_path / "run")["global_step"] == 3
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    out, errors = finish(start(*usual, program=[*torchrun, f"--master-port={free_port()}", "-m", "sparsetrain"]))
+    out, errors = finish(
+        start(*usual, program=[*torchrun, f"--master-port={free_port()}", "-m", "sparsetrain"])
+    )
     assert errors.count("Continuing from step 3") == out.count("Trained for 8 steps") == 1
-    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step-00000006.ckpt", "step-00000008.ckpt"]  # noqa: PTH208
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == [  # noqa: PTH208
+        "step-00000006.ckpt",
+        "step-00000008.ckpt",
+    ]
     assert_curve(tmp_path / "run", losses)
 
 
@@ -121,7 +138,12 @@ def test_two_nodes_of_two_ranks(tmp_path, start, losses):
 def test_slurms_signal_saves_and_requeues(tmp_path, start, losses):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" $(ls run/checkpoints) >> asked\n')
     (tmp_path / "scontrol").chmod(0o755)
-    job = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODELIST": "127.0.0.1"}
+    job = {
+        "SLURM_JOB_ID": "77",
+        "SLURM_NTASKS": "2",
+        "SLURM_NNODES": "1",
+        "SLURM_NODELIST": "127.0.0.1",
+    }
     job |= {"MASTER_PORT": free_port(), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     tasks = [start(*ENDLESS, SLURM_PROCID=task, SLURM_LOCALID=task, **job) for task in "01"]
     wait_for_steps(tmp_path / "run", tasks[0])
@@ -130,7 +152,9 @@ def test_slurms_signal_saves_and_requeues(tmp_path, start, losses):
     first, second = (finish(task, 128 + signal.SIGUSR1)[1] for task in tasks)
     assert "ddp on 2 rank(s)" in first
     assert second == ""
-    assert (tmp_path / "asked").read_text() == f"requeue 77 step-{rows(tmp_path / 'run')[-1]['step']:08d}.ckpt\n"
+    assert (
+        tmp_path / "asked"
+    ).read_text() == f"requeue 77 step-{rows(tmp_path / 'run')[-1]['step']:08d}.ckpt\n"
     assert_curve(tmp_path / "run", losses)
 
 
@@ -158,7 +182,11 @@ def test_sigterm_to_every_process_of_the_job_saves(tmp_path, start):
 def test_when_a_rank_dies_none_is_left(tmp_path, start):
     process = start("train.devices=2", *ENDLESS)
     wait_for_steps(tmp_path / "run", process)
-    ranks = [child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())]
+    ranks = [
+        child
+        for child in psutil.Process(process.pid).children()
+        if "spawn_main" in " ".join(child.cmdline())
+    ]
     ranks[1].kill()
     assert "Error: Rank 1 was killed by signal 9" in finish(process, 1)[1]
     assert not any(rank.is_running() for rank in ranks)

@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from runs import column, smoke
+from training_cases import column, smoke
 
 from sparsetrain import UserError
-from sparsetrain.bench.train import bench_train
+from sparsetrain.bench.models.train import bench_train
 from sparsetrain.training.module import LanguageModel
 
 SHORT = "train.steps=3", "data.seq_len=16"
@@ -24,7 +24,8 @@ def closed_afterwards():
 def test_one_process_trains_twice(tmp_path, monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     losses = [
-        column(smoke(tmp_path / name, *SHORT, f"train.strategy={name}"), "train/loss") for name in ("zero2", "zero3")
+        column(smoke(tmp_path / name, *SHORT, f"train.strategy={name}"), "train/loss")
+        for name in ("zero2", "zero3")
     ]
     assert len(losses[0]) == 3
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
@@ -46,4 +47,10 @@ def test_a_run_fails_if_zero_skips_its_last_steps(tmp_path, monkeypatch, optimiz
 
     monkeypatch.setattr(LanguageModel, "training_step", training_step)
     with pytest.raises(UserError, match="every step from 2 to 3 was skipped"):
-        smoke(tmp_path, *SHORT, "train.strategy=zero2", "train.precision=bf16", f"optim.name={optimizer}")
+        smoke(
+            tmp_path,
+            *SHORT,
+            "train.strategy=zero2",
+            "train.precision=bf16",
+            f"optim.name={optimizer}",
+        )

@@ -10,11 +10,16 @@ import rank_cases as cases
 import torch
 from rank_cases import STRATEGIES, twisted, under
 from rank_group import RankGroup
-from runs import column, contents, last_checkpoint, moments, rows, weights
+from training_cases import column, contents, last_checkpoint, moments, rows, weights
 
 from sparsetrain import UserError
 
-STATEFUL = ["train.steps=10", "sparsity.revive=true", "sparsity.dead_after_tokens=1", "data.seq_len=1"]
+STATEFUL = [
+    "train.steps=10",
+    "sparsity.revive=true",
+    "sparsity.dead_after_tokens=1",
+    "data.seq_len=1",
+]
 
 
 def without_clocks(table):
@@ -23,13 +28,22 @@ def without_clocks(table):
 
 def cut_at_5(whole, folder):
     shutil.copytree(whole, folder)
-    (folder / "checkpoints/step-00000010.ckpt").rename(folder / "checkpoints/.step-00000010.ckpt.ab.partial")
+    (folder / "checkpoints/step-00000010.ckpt").rename(
+        folder / "checkpoints/.step-00000010.ckpt.ab.partial"
+    )
     return folder
 
 
 def assert_five_plus_five_is_ten(group, tmp_path, *overrides):
-    sizes = {"hidden_size": 30, "intermediate_size": 177, "num_hidden_layers": 2, "num_attention_heads": 3}
-    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": "llama", "attention_dropout": 0.3}))
+    sizes = {
+        "hidden_size": 30,
+        "intermediate_size": 177,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+    }
+    (tmp_path / "config.json").write_text(
+        json.dumps(sizes | {"model_type": "llama", "attention_dropout": 0.3})
+    )
     overrides = [*STATEFUL, f"model.config={tmp_path}", *overrides]
     whole, _ = group(twisted, tmp_path / "whole", *overrides, twists=[cases.sparse_wins])
     cut = cut_at_5(tmp_path / "whole", tmp_path / "cut")
@@ -38,14 +52,21 @@ def assert_five_plus_five_is_ten(group, tmp_path, *overrides):
     assert max(column(whole[:5], "sparsity/dead")) > 0
     for part in (weights, moments):
         torch.testing.assert_close(part(cut), part(tmp_path / "whole"), rtol=0, atol=0)
-    assert sorted(path.name for path in (cut / "checkpoints").iterdir()) == ["step-00000005.ckpt", "step-00000010.ckpt"]
+    assert sorted(path.name for path in (cut / "checkpoints").iterdir()) == [
+        "step-00000005.ckpt",
+        "step-00000010.ckpt",
+    ]
     return last_checkpoint(cut)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_five_plus_five_is_ten(tmp_path, pair, strategy, precision):
-    overrides = [*under(strategy, tmp_path), "train.micro_batch_size=2", f"train.precision={precision}"]
+    overrides = [
+        *under(strategy, tmp_path),
+        "train.micro_batch_size=2",
+        f"train.precision={precision}",
+    ]
     saved = assert_five_plus_five_is_ten(pair, tmp_path, *overrides)
     assert not torch.equal(saved["random"]["cpu"], saved["random_of_other_ranks"][0]["cpu"])
 
@@ -83,34 +104,68 @@ def test_five_plus_five_is_ten_on_three_ranks(tmp_path, trio, strategy):
 def test_another_strategy_and_number_of_ranks(tmp_path, pair, trio, before, after):
     def run(folder, where):
         size, strategy = where.split()
-        start = {"1": twisted, "2": functools.partial(pair, twisted), "3": functools.partial(trio, twisted)}[size]
-        return start(folder, "train.steps=10", "train.batch_size=6", "optim.eps=1e-5", f"train.strategy={strategy}")[0]
+        start = {
+            "1": twisted,
+            "2": functools.partial(pair, twisted),
+            "3": functools.partial(trio, twisted),
+        }[size]
+        return start(
+            folder,
+            "train.steps=10",
+            "train.batch_size=6",
+            "optim.eps=1e-5",
+            f"train.strategy={strategy}",
+        )[0]
 
     whole = run(tmp_path / "whole", before)
     continued = run(cut_at_5(tmp_path / "whole", tmp_path / "cut"), after)
     for name in ("step", "tokens", "train/loss", "train/grad_norm", "sparsity/coefficient"):
         assert column(continued, name) == pytest.approx(column(whole, name), rel=2e-4), name
-    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5)
+    torch.testing.assert_close(
+        weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5
+    )
 
 
 @pytest.mark.parametrize(("before", "after"), [("zero3", "ddp"), ("ddp", "zero2")])
 def test_shampoo_goes_from_three_ranks_to_two(tmp_path, pair, trio, before, after):
-    overrides = ["train.steps=10", "train.batch_size=6", "optim.eps=1e-5", "model.layers=1", "sparsity.path=dense"]
+    overrides = [
+        "train.steps=10",
+        "train.batch_size=6",
+        "optim.eps=1e-5",
+        "model.layers=1",
+        "sparsity.path=dense",
+    ]
     overrides += ["optim.name=shampoo", "optim.block_size=64", "optim.damping=1e-3"]
     trio(twisted, tmp_path / "whole", *overrides, f"train.strategy={before}")
-    pair(twisted, cut_at_5(tmp_path / "whole", tmp_path / "cut"), *overrides, f"train.strategy={after}")
-    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5)
+    pair(
+        twisted,
+        cut_at_5(tmp_path / "whole", tmp_path / "cut"),
+        *overrides,
+        f"train.strategy={after}",
+    )
+    torch.testing.assert_close(
+        weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5
+    )
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_signal_to_one_rank_stops_all_after_a_whole_step(tmp_path, pair, strategy):
-    overrides = [*under(strategy, tmp_path), "train.micro_batch_size=2", "run.log_every=100", "run.save_every=100"]
+    overrides = [
+        *under(strategy, tmp_path),
+        "train.micro_batch_size=2",
+        "run.log_every=100",
+        "run.save_every=100",
+    ]
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         pair(twisted, tmp_path / "cut", *overrides, twists=[cases.sigterm_to_last_rank])
-    assert last_checkpoint(tmp_path / "cut")["global_step"] == rows(tmp_path / "cut")[-1]["step"] == 3
+    assert (
+        last_checkpoint(tmp_path / "cut")["global_step"] == rows(tmp_path / "cut")[-1]["step"] == 3
+    )
     for name in ("cut", "whole"):
         pair(twisted, tmp_path / name, *overrides)
-    torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0
+    )
 
 
 @pytest.fixture(scope="module")
@@ -134,8 +189,13 @@ def sharded(original, tmp_path):
         ("zero2", cases.nan_on_last_rank, "loss turned NaN or infinite at step 8"),
     ],
 )
-def test_one_ranks_trouble_stops_all_and_the_checkpoints_stay(sharded, pair, strategy, twist, message):
-    before, overrides = contents(sharded / "checkpoints"), [f"train.strategy={strategy}", "train.steps=10"]
+def test_one_ranks_trouble_stops_all_and_the_checkpoints_stay(
+    sharded, pair, strategy, twist, message
+):
+    before, overrides = (
+        contents(sharded / "checkpoints"),
+        [f"train.strategy={strategy}", "train.steps=10"],
+    )
     with pytest.raises(UserError, match=message):
         pair(twisted, sharded, *overrides, twists=[twist])
     assert contents(sharded / "checkpoints") == before
@@ -152,7 +212,9 @@ def test_one_ranks_trouble_stops_all_and_the_checkpoints_stay(sharded, pair, str
 def test_a_harmed_shard_is_refused(sharded, harm, message):
     shard = sharded / "checkpoints/step-00000006.ckpt/rank-00001.pt"
     other = (sharded / "checkpoints/step-00000005.ckpt/rank-00001.pt").read_bytes()
-    shard.unlink() if harm == "delete" else shard.write_bytes(other[: 1000 if harm == "cut" else None])
+    shard.unlink() if harm == "delete" else shard.write_bytes(
+        other[: 1000 if harm == "cut" else None]
+    )
     with pytest.raises(UserError, match=f"{message}.*Delete it to go back"):
         twisted(sharded, "train.steps=7")
 
@@ -165,6 +227,11 @@ def test_a_changed_config_is_named(sharded, pair, caplog):
 
 
 def test_a_changed_deepspeed_file_is_named(tmp_path, pair, caplog):
-    pair(twisted, tmp_path / "run", "train.steps=1", *under("zero1", tmp_path, reduce_bucket_size=12345))
+    pair(
+        twisted,
+        tmp_path / "run",
+        "train.steps=1",
+        *under("zero1", tmp_path, reduce_bucket_size=12345),
+    )
     twisted(tmp_path / "run", "train.steps=2")
     assert "DeepSpeed's JSON held {'zero_optimization': {'reduce_bucket_size': 12345" in caplog.text

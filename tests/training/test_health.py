@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import column, last_checkpoint, smoke
+from training_cases import column, last_checkpoint, smoke
 
 from sparsetrain import UserError
 from sparsetrain.training.module import LanguageModel
@@ -22,8 +22,17 @@ def overflow_in(steps, monkeypatch):
 
 def test_a_diverged_run_stops_early_and_keeps_its_checkpoint(tmp_path, monkeypatch):
     overflow_in(range(4, 100), monkeypatch)
-    with pytest.raises(UserError, match=r"every step from 4 to 15 was skipped.*step-00000003\.ckpt"):
-        smoke(tmp_path, *SHAMPOO, "train.steps=99", "run.log_every=100", "run.save_every=3", "train.micro_batch_size=4")
+    with pytest.raises(
+        UserError, match=r"every step from 4 to 15 was skipped.*step-00000003\.ckpt"
+    ):
+        smoke(
+            tmp_path,
+            *SHAMPOO,
+            "train.steps=99",
+            "run.log_every=100",
+            "run.save_every=3",
+            "train.micro_batch_size=4",
+        )
     assert last_checkpoint(tmp_path)["global_step"] == 3
 
 

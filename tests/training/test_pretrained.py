@@ -5,16 +5,21 @@ import shutil
 import pytest
 import torch
 from rank_cases import twisted, under
-from runs import column, weights
+from training_cases import column, weights
 
 from sparsetrain import UserError, compress
 from sparsetrain.models.config import continued_config
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import has_thresholds, store_thresholds
-from sparsetrain.training.export import export
-from sparsetrain.training.opening import open_architecture, open_model
+from sparsetrain.runs.export import export
+from sparsetrain.runs.opening import open_architecture, open_model
 
-CHANGE = ["sparsity.relu_steps=4", "sparsity.path=sparse", "run.save_every=2", "run.keep_checkpoints=9"]
+CHANGE = [
+    "sparsity.relu_steps=4",
+    "sparsity.path=sparse",
+    "run.save_every=2",
+    "run.keep_checkpoints=9",
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,12 @@ def silu(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["model", "run"])
 def test_the_run_starts_at_the_pretrained_loss(tmp_path, silu, source):
-    usual = [f"model.pretrained={silu[0] / source}", "optim.lr=0", "train.steps=1", "data.vocab_size=300"]
+    usual = [
+        f"model.pretrained={silu[0] / source}",
+        "optim.lr=0",
+        "train.steps=1",
+        "data.vocab_size=300",
+    ]
     kept, _ = twisted(tmp_path / "kept", *usual, "model.ffn=silu")
     gradual, _ = twisted(tmp_path / "gradual", *usual, "sparsity.relu_steps=1000000")
     abrupt, _ = twisted(tmp_path / "abrupt", *usual, "sparsity.relu_steps=0")
@@ -38,7 +48,9 @@ def test_the_run_starts_at_the_pretrained_loss(tmp_path, silu, source):
 
 
 def test_a_pretrained_models_thresholds_are_dropped(silu):
-    store_thresholds(config := open_architecture(silu[0] / "model"), {"model.layers.0.mlp.up_proj": 0.5}, 0.5)
+    store_thresholds(
+        config := open_architecture(silu[0] / "model"), {"model.layers.0.mlp.up_proj": 0.5}, 0.5
+    )
     assert not has_thresholds(continued_config(ModelSettings(ffn="silu"), config, False, 8))
     assert has_thresholds(config)
 
@@ -48,12 +60,16 @@ def test_the_change_its_export_and_a_restart_in_its_middle(tmp_path, silu):
     table, _ = twisted(run, f"model.pretrained={source}", *CHANGE)
     assert column(table, "sparsity/silu_share") == [1, 0.75, 0.5, 0.25]
     assert column(table, "sparsity/sparse_layers") == [0, 0, 0, 0, 2, 2]
-    assert [value > 0 for value in column(table, "sparsity/coefficient")] == [False] * 4 + [True] * 2
+    assert [value > 0 for value in column(table, "sparsity/coefficient")] == [False] * 4 + [
+        True
+    ] * 2
     assert open_model(run).config.hidden_act == "relu"
     whole = {name: tensor.clone() for name, tensor in weights(run).items()}
     for step in (4, 6):
         (run / f"checkpoints/step-{step:08d}.ckpt").unlink()
-    with pytest.raises(UserError, match=r"between SiLU and ReLU, at step 2 of sparsity\.relu_steps=4"):
+    with pytest.raises(
+        UserError, match=r"between SiLU and ReLU, at step 2 of sparsity\.relu_steps=4"
+    ):
         export(str(run), tmp_path / "out", None)
     shutil.rmtree(source)
     twisted(run, f"model.pretrained={source}", *CHANGE)
@@ -86,7 +102,9 @@ def test_no_activation_is_swapped_silently(tmp_path, silu, overrides, message):
 def test_a_relu_model_goes_on_as_one(tmp_path):
     table, _ = twisted(tmp_path / "first")
     start = [f"model.pretrained={tmp_path}/first", "optim.lr=0", "train.steps=1"]
-    assert twisted(tmp_path / "second", *start)[0][0]["val/loss"] == pytest.approx(table[-1]["val/loss"], rel=1e-6)
+    assert twisted(tmp_path / "second", *start)[0][0]["val/loss"] == pytest.approx(
+        table[-1]["val/loss"], rel=1e-6
+    )
     with pytest.raises(UserError, match="computes ReLU already"):
         twisted(tmp_path / "third", *start, "model.ffn=silu")
 
@@ -105,5 +123,7 @@ def test_the_generation_config_survives_and_the_source_is_no_run_dir(tmp_path, s
 def test_that_training_undoes_pruning_is_pointed_out(tmp_path, silu, caplog):
     compress.prune(silu[0] / "model", None, tmp_path / "half", method="magnitude")
     for source, warns in ((silu[0] / "model", False), (tmp_path / "half", True)):
-        twisted(tmp_path / str(warns), f"model.pretrained={source}", "model.ffn=silu", "train.steps=1")
+        twisted(
+            tmp_path / str(warns), f"model.pretrained={source}", "model.ffn=silu", "train.steps=1"
+        )
         assert ("fills its zeros in again" in caplog.text) == warns

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from runs import column, smoke
+from training_cases import column, smoke
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from sparsetrain import UserError
-from sparsetrain.training.checkpoint_files import read_checkpoint
+from sparsetrain.runs.checkpoint_files import read_checkpoint
 
 STRONG_PENALTY = "sparsity.coefficient=0.01"
 COMPARED = ["train/loss", "train/l1", "train/grad_norm", "sparsity/nonzeros", "val/loss"]
@@ -49,7 +49,12 @@ def test_the_penalty_thins_out_and_without_it_the_run_is_dense_relu(tmp_path, re
 
 
 def test_every_interval_is_in_optimizer_steps(tmp_path):
-    intervals = ["train.validate_every=10", "run.log_every=7", "run.save_every=8", "run.keep_checkpoints=9"]
+    intervals = [
+        "train.validate_every=10",
+        "run.log_every=7",
+        "run.save_every=8",
+        "run.keep_checkpoints=9",
+    ]
     table = smoke(tmp_path, "train.steps=21", "train.micro_batch_size=1", *intervals)
     assert column(table, "step") == [1, 7, 8, 10, 14, 16, 20, 21]
     assert [row["step"] for row in table if "val/loss" in row] == [10, 20, 21]
@@ -59,16 +64,20 @@ def test_every_interval_is_in_optimizer_steps(tmp_path):
 
 def test_clipping_bounds_the_update_and_the_logged_norm_is_before_it(tmp_path):
     table = smoke(tmp_path, "train.steps=1", "train.clip=0.01")
-    state = read_checkpoint(tmp_path / "checkpoints/step-00000001.ckpt")["optimizer_states"][0]["state"]
-    clipped = torch.nn.utils.get_total_norm([moments["exp_avg"] for moments in state.values()]) / (1 - 0.9)
+    state = read_checkpoint(tmp_path / "checkpoints/step-00000001.ckpt")["optimizer_states"][0][
+        "state"
+    ]
+    clipped = torch.nn.utils.get_total_norm([moments["exp_avg"] for moments in state.values()]) / (
+        1 - 0.9
+    )
     assert clipped == pytest.approx(0.01, rel=1e-3)
     assert table[0]["train/grad_norm"] > 0.1
 
 
 @pytest.mark.parametrize("gated", ["true", "false"])
 def test_stock_transformers_computes_the_logged_loss(tmp_path, gated):
+    from sparsetrain.runs.folder import RunFolder
     from sparsetrain.training.origin import Origin
-    from sparsetrain.training.run_folder import RunFolder
 
     table = smoke(
         tmp_path,
@@ -81,9 +90,14 @@ def test_stock_transformers_computes_the_logged_loss(tmp_path, gated):
     weights = read_checkpoint(tmp_path / "checkpoints/step-00000006.ckpt")["state_dict"]
     model.load_state_dict({name.removeprefix("model."): tensor for name, tensor in weights.items()})
     batch = Origin(RunFolder(tmp_path).config()).corpus().validation.batch(range(7))
-    loss = torch.nn.functional.cross_entropy(model(batch["input_ids"]).logits.transpose(1, 2), batch["labels"])
+    loss = torch.nn.functional.cross_entropy(
+        model(batch["input_ids"]).logits.transpose(1, 2), batch["labels"]
+    )
     assert table[-1]["val/loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert AutoTokenizer.from_pretrained(tmp_path / "tokenizer").eos_token_id == model.config.eos_token_id
+    assert (
+        AutoTokenizer.from_pretrained(tmp_path / "tokenizer").eos_token_id
+        == model.config.eos_token_id
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,11 +113,23 @@ def test_stock_transformers_computes_the_logged_loss(tmp_path, gated):
 def test_a_hugging_face_config_file(tmp_path, extra):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "head_dim": 8}
     file = tmp_path / "config.json"
-    file.write_text(json.dumps(sizes | extra | {"num_attention_heads": 4, "num_key_value_heads": 2}))
+    file.write_text(
+        json.dumps(sizes | extra | {"num_attention_heads": 4, "num_key_value_heads": 2})
+    )
     overrides = [f"model.config={file}", "sparsity.path=sparse", "train.steps=2"]
     assert smoke(tmp_path / "run", *overrides)[-1]["sparsity/sparse_layers"] == 3
     assert AutoConfig.from_pretrained(tmp_path / "run/model").hidden_act == "relu"
-    assert len(smoke(tmp_path / "run", *overrides, "train.steps=3", f"data.tokenizer={tmp_path}/run/tokenizer")) == 3
+    assert (
+        len(
+            smoke(
+                tmp_path / "run",
+                *overrides,
+                "train.steps=3",
+                f"data.tokenizer={tmp_path}/run/tokenizer",
+            )
+        )
+        == 3
+    )
     file.write_text(file.read_text().replace("48", "64"))
     with pytest.raises(UserError, match="differs in intermediate_size"):
         smoke(tmp_path / "run", *overrides, "train.steps=4")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import column, smoke
+from training_cases import column, smoke
 
 from sparsetrain.training.module import LanguageModel
 
@@ -29,7 +29,8 @@ ON_GPU = [
 def test_both_paths_give_one_curve(tmp_path, kernel_device, overrides):
     torch._dynamo.utils.counters.clear()
     sparse, dense = (
-        smoke(tmp_path / path, *ON_GPU, *overrides, f"sparsity.path={path}") for path in ("sparse", "dense")
+        smoke(tmp_path / path, *ON_GPU, *overrides, f"sparsity.path={path}")
+        for path in ("sparse", "dense")
     )
     assert column(sparse, "train/loss") == pytest.approx(column(dense, "train/loss"), rel=3e-3)
     assert column(sparse, "train/l1") == pytest.approx(column(dense, "train/l1"), rel=0.03)
@@ -49,7 +50,12 @@ def test_steps_between_rows_never_synchronise(tmp_path, kernel_device, monkeypat
     monkeypatch.setattr(LanguageModel, "on_train_batch_start", watched)
     try:
         table = smoke(
-            tmp_path, *ON_GPU, f"sparsity.path={path}", "train.compile=false", "run.log_every=10", "run.save_every=10"
+            tmp_path,
+            *ON_GPU,
+            f"sparsity.path={path}",
+            "train.compile=false",
+            "run.log_every=10",
+            "run.save_every=10",
         )
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -60,7 +66,11 @@ def test_a_run_continues_on_the_gpu(tmp_path, kernel_device):
     overrides = [*ON_GPU, "train.compile=false", "sparsity.path=sparse"]
     whole = smoke(tmp_path, *overrides)
     (tmp_path / "checkpoints/step-00000020.ckpt").unlink()
-    assert column(smoke(tmp_path, *overrides), "train/loss") == pytest.approx(column(whole, "train/loss"), rel=1e-3)
+    assert column(smoke(tmp_path, *overrides), "train/loss") == pytest.approx(
+        column(whole, "train/loss"), rel=1e-3
+    )
     (tmp_path / "checkpoints/step-00000020.ckpt").unlink()
     in_fp16 = smoke(tmp_path, *overrides, "train.precision=fp16")
-    assert column(in_fp16, "train/grad_norm") == pytest.approx(column(whole, "train/grad_norm"), rel=0.05)
+    assert column(in_fp16, "train/grad_norm") == pytest.approx(
+        column(whole, "train/grad_norm"), rel=0.05
+    )

@@ -56,10 +56,14 @@ def check_arguments(x: Tensor, given: list[Tensor | None], mask: Tensor | None) 
     parameters = dict(zip(Block._fields, given, strict=True))
     up = parameters["up"]
     if up is None or up.dim() != 2 or 0 in up.shape or parameters["down"] is None:
-        raise UserError("up must be a non-empty matrix [neurons, hidden], and down a matrix [hidden, neurons].")
+        raise UserError(
+            "up must be a non-empty matrix [neurons, hidden], and down a matrix [hidden, neurons]."
+        )
     neurons, hidden = up.shape
     if x.dim() == 0 or x.shape[-1] != hidden:
-        raise UserError(f"x has shape {tuple(x.shape)}, but up {tuple(up.shape)} takes {hidden} features.")
+        raise UserError(
+            f"x has shape {tuple(x.shape)}, but up {tuple(up.shape)} takes {hidden} features."
+        )
     if x.dtype not in _DTYPES:
         raise UserError(f"x is {x.dtype}; it must be float16, bfloat16, float32 or float64.")
     if parameters["gate"] is None and parameters["gate_bias"] is not None:
@@ -76,11 +80,15 @@ def check_arguments(x: Tensor, given: list[Tensor | None], mask: Tensor | None) 
         if tensor is None:
             continue
         if tensor.shape != shapes[name]:
-            raise UserError(f"{name} has shape {tuple(tensor.shape)}, but nn.Linear would hold {shapes[name]} here.")
+            raise UserError(
+                f"{name} has shape {tuple(tensor.shape)}, but nn.Linear would hold {shapes[name]} here."
+            )
         if tensor.device != x.device:
             raise UserError(f"{name} is on {tensor.device}, but x is on {x.device}.")
         if tensor.dtype not in _DTYPES or compute_dtype(tensor) != compute_dtype(x):
-            raise UserError(f"{name} is {tensor.dtype}, but x is {x.dtype}. Cast one of them, or use autocast.")
+            raise UserError(
+                f"{name} is {tensor.dtype}, but x is {x.dtype}. Cast one of them, or use autocast."
+            )
     if mask is not None and (mask.shape != x.shape[:-1] or mask.device != x.device):
         raise UserError(
             f"mask must have one entry per token, {tuple(x.shape[:-1])} on {x.device}, "

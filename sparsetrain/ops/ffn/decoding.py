@@ -19,7 +19,9 @@ from sparsetrain.ops.operators import operator
 FIRED_ROWS, UNIONS, DENSE = "fired rows", "unions", "dense"
 
 _FEW = 16  # as many as the kernels take
-_MOST_GATHERED = 0.25  # of the rows: a CPU copies those it gathers, which soon costs more than reading them all
+_MOST_GATHERED = (
+    0.25  # of the rows: a CPU copies those it gathers, which soon costs more than reading them all
+)
 
 
 def lay_out_by_neuron(down: Tensor) -> None:
@@ -30,7 +32,7 @@ def lay_out_by_neuron(down: Tensor) -> None:
 
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return devices.kernel_obstacle(device, dtype) is None
+    return devices.kernel_unsupported_reason(device, dtype) is None
 
 
 def _choose(tokens: int, down: Tensor, sparse: bool) -> str:
@@ -64,28 +66,36 @@ def _fired_rows_in_torch(x: Tensor, block: Block) -> Tensor:
     rows = fired if len(fired) <= _MOST_GATHERED * len(block.gate) else slice(None)
     hidden = hidden[:, rows]
     if block.up is not None:
-        hidden = hidden * F.linear(x, block.up[rows], None if block.up_bias is None else block.up_bias[rows])
+        hidden = hidden * F.linear(
+            x, block.up[rows], None if block.up_bias is None else block.up_bias[rows]
+        )
     return F.linear(hidden, block.down.T[rows].T, block.down_bias)
 
 
 def _fired_rows_in_kernels(x: Tensor, block: Block) -> Tensor:
-    from sparsetrain.kernels.few_hidden import few_hidden
-    from sparsetrain.kernels.skip_columns import skip_columns
+    from sparsetrain.kernels.decode.few_hidden import few_hidden
+    from sparsetrain.kernels.decode.skip_columns import skip_columns
 
     down = block.down.T.contiguous()
-    hidden, used = few_hidden(x.contiguous(), block.gate, block.up, block.gate_bias, block.up_bias, down)
+    hidden, used = few_hidden(
+        x.contiguous(), block.gate, block.up, block.gate_bias, block.up_bias, down
+    )
     return skip_columns(hidden, used, down, block.down_bias, len(x))
 
 
 @operator("fired_rows_ffn", lambda x, parameters: x.new_empty(x.shape))
 def _fired_rows(x: Tensor, parameters: list[Tensor | None]) -> Tensor:
-    block = function.contiguous_block([None if tensor is None else tensor.to(x.dtype) for tensor in parameters])
-    with devices.running_on(x.device):
-        if (obstacle := devices.kernel_obstacle(x.device, x.dtype)) is None:
+    block = function.contiguous_block(
+        [None if tensor is None else tensor.to(x.dtype) for tensor in parameters]
+    )
+    with devices.device_guard(x.device):
+        if (obstacle := devices.kernel_unsupported_reason(x.device, x.dtype)) is None:
             return _fired_rows_in_kernels(x, block)
         if x.is_cpu:
             return _fired_rows_in_torch(x, block)
-        warnings.warn(f"Sparse blocks decode with dense products: {obstacle}.", FallbackWarning, stacklevel=1)
+        warnings.warn(
+            f"Sparse blocks decode with dense products: {obstacle}.", FallbackWarning, stacklevel=1
+        )
         return _dense(x, block)
 
 
@@ -98,5 +108,9 @@ def decoding_ffn(x: Tensor, given: list[Any], sparse: bool) -> Tensor:
         return _dense(x, block)
     if choice == UNIONS:
         gate, up, down, gate_bias, up_bias, down_bias = given
-        return function.sparse_ffn(x, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias).y
-    return _fired_rows(x.reshape(tokens, x.shape[-1]).to(compute_dtype(x)), list(block)).view(x.shape)
+        return function.sparse_ffn(
+            x, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
+        ).y
+    return _fired_rows(x.reshape(tokens, x.shape[-1]).to(compute_dtype(x)), list(block)).view(
+        x.shape
+    )

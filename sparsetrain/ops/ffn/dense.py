@@ -4,15 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.ops.dtypes import wide_dtype
+from sparsetrain.ops.cast_cache import linear
+from sparsetrain.ops.dtypes import accumulator_dtype
 from sparsetrain.ops.ffn.block import FfnOutput, check_arguments, mean_over_tokens
-from sparsetrain.ops.held import linear
 
 
 def _activate(gate: Tensor, silu_share: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the activation, and where the ReLU fires."""
     relu = gate.relu()
-    return relu if silu_share is None else silu_share * F.silu(gate) + (1 - silu_share) * relu, relu != 0
+    return relu if silu_share is None else silu_share * F.silu(gate) + (
+        1 - silu_share
+    ) * relu, relu != 0
 
 
 def dense_ffn(
@@ -36,7 +38,7 @@ def dense_ffn(
         active, fired = _activate(linear(rows, gate, gate_bias), silu_share)
         hidden = active * linear(rows, up, up_bias)
     y = linear(hidden, down, down_bias)
-    per_token = hidden.abs().sum(1, dtype=wide_dtype(hidden.dtype))
+    per_token = hidden.abs().sum(1, dtype=accumulator_dtype(hidden.dtype))
     counted = None if mask is None else mask.reshape(-1) != 0
     if counted is not None:
         per_token, fired = torch.where(counted, per_token, 0), fired & counted[:, None]

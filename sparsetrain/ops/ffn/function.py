@@ -1,7 +1,5 @@
 """`sparse_ffn`: autograd over two opaque operators, so that `torch.compile` traces it whole."""
 
-import functools
-import importlib
 import math
 import warnings
 from typing import Any, Protocol, cast
@@ -12,12 +10,14 @@ from torch.autograd.function import once_differentiable
 
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
-from sparsetrain.ops.dtypes import compute_dtype, wide_dtype
+from sparsetrain.kernels import cuda
+from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype
+from sparsetrain.ops.ffn.backends import reference
 from sparsetrain.ops.ffn.block import Block, FfnOutput, as_block, check_arguments, mean_over_tokens
 from sparsetrain.ops.operators import operator
 
 
-class Passes(Protocol):
+class Backend(Protocol):
     """A way to run the sparse block on contiguous [tokens, hidden] inputs. Products run in x's dtype."""
 
     def empty_saved(self, x: Tensor, block: Block) -> list[Tensor]:
@@ -42,30 +42,32 @@ class Passes(Protocol):
         """Return the gradients asked for, contiguous and each in its tensor's dtype."""
 
 
-@functools.cache
-def _module(name: str) -> Any:
-    return importlib.import_module(f"sparsetrain.{name}")
-
-
-def runs_hoppers_kernels(device: torch.device, hidden: int, neurons: int) -> bool:
+def uses_hopper_backend(device: torch.device, hidden: int, neurons: int) -> bool:
     """Given a 16-bit type. On Hopper, it warns if the answer is no."""
-    if devices.obstacle(device) or not _module("kernels.cuda").is_hopper(device):
+    if devices.triton_unsupported_reason(device) or not cuda.is_hopper(device):
         return False
-    if obstacle := _module("ops.ffn.hopper_passes").obstacle(hidden, neurons):
+    from sparsetrain.ops.ffn.backends import hopper  # which imports Triton
+
+    if reason := hopper.unsupported_reason(hidden, neurons):
         warnings.warn(
-            f"Triton's slower kernels run in place of Hopper's own: {obstacle}.", FallbackWarning, stacklevel=1
+            f"Triton's slower kernels run in place of Hopper's own: {reason}.",
+            FallbackWarning,
+            stacklevel=1,
         )
-    return not obstacle
+    return not reason
 
 
-def _passes(x: Tensor, block: Block) -> Passes:
-    obstacle = devices.kernel_obstacle(x.device, x.dtype)
-    if obstacle and x.device.type != "cpu":
-        warnings.warn(f"sparse_ffn runs in plain torch, slowly: {obstacle}.", FallbackWarning, stacklevel=2)
-    if obstacle or x.shape[0] == 0:
-        return cast(Passes, _module("ops.ffn.torch_passes"))
-    hopper = runs_hoppers_kernels(x.device, *block.down.shape)
-    return cast(Passes, _module("ops.ffn.hopper_passes" if hopper else "ops.ffn.triton_passes"))
+def _choose_backend(x: Tensor, block: Block) -> Backend:
+    reason = devices.kernel_unsupported_reason(x.device, x.dtype)
+    if reason and x.device.type != "cpu":
+        warnings.warn(
+            f"sparse_ffn runs in plain torch, slowly: {reason}.", FallbackWarning, stacklevel=2
+        )
+    if reason or x.shape[0] == 0:
+        return cast(Backend, reference)
+    from sparsetrain.ops.ffn.backends import hopper, triton  # Triton is installed only on Linux
+
+    return cast(Backend, hopper if uses_hopper_backend(x.device, *block.down.shape) else triton)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -79,18 +81,30 @@ def contiguous_block(parameters: list[Tensor | None]) -> Block:
     return Block(gate.contiguous(), _contiguous(up), down, *map(_contiguous, biases))
 
 
-def _fake_forward(x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool) -> list[Tensor]:
+def _fake_forward(
+    x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool
+) -> list[Tensor]:
     block = contiguous_block(parameters)
-    l1, firing = x.new_empty((), dtype=wide_dtype(x.dtype)), x.new_empty(block.gate.shape[0], dtype=torch.int32)
-    return [x.new_empty(x.shape), l1, firing, *(_passes(x, block).empty_saved(x, block) if save else [])]
+    l1, firing = (
+        x.new_empty((), dtype=accumulator_dtype(x.dtype)),
+        x.new_empty(block.gate.shape[0], dtype=torch.int32),
+    )
+    return [
+        x.new_empty(x.shape),
+        l1,
+        firing,
+        *(_choose_backend(x, block).empty_saved(x, block) if save else []),
+    ]
 
 
 # Inductor's cache on disk knows an operator by its name, so the number must rise whenever what is saved changes.
 @operator("sparse_ffn_forward_2", _fake_forward)
-def _forward(x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool) -> list[Tensor]:
+def _forward(
+    x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool
+) -> list[Tensor]:
     block = contiguous_block(parameters)
-    passes = _passes(x, block)
-    with devices.running_on(x.device):
+    passes = _choose_backend(x, block)
+    with devices.device_guard(x.device):
         saved = passes.empty_saved(x, block) if save else []
         return [*passes.forward(x.contiguous(), block, _contiguous(counted), saved), *saved]
 
@@ -113,9 +127,16 @@ def _backward(
     for_block: bool,
 ) -> list[Tensor]:
     block = contiguous_block(parameters)
-    with devices.running_on(x.device):
-        dx, d_block = _passes(x, block).backward(
-            x.contiguous(), block, _contiguous(counted), saved, dy.contiguous(), d_l1, for_input, for_block
+    with devices.device_guard(x.device):
+        dx, d_block = _choose_backend(x, block).backward(
+            x.contiguous(),
+            block,
+            _contiguous(counted),
+            saved,
+            dy.contiguous(),
+            d_l1,
+            for_input,
+            for_block,
         )
     return [gradient for gradient in (dx, *(d_block or ())) if gradient is not None]
 
@@ -124,7 +145,9 @@ class _SparseFfn(torch.autograd.Function):
     """Saves the parameters themselves: casts and transposes would be a second copy of every layer."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, counted: Tensor | None, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, counted: Tensor | None, *parameters: Tensor | None
+    ) -> tuple[Tensor, ...]:
         y, l1, firing, *saved = _forward(x, list(parameters), counted, True)
         ctx.save_for_backward(x, counted, *parameters, *saved)
         ctx.mark_non_differentiable(firing)
@@ -138,7 +161,11 @@ class _SparseFfn(torch.autograd.Function):
         for_input, for_block = ctx.needs_input_grad[0], any(ctx.needs_input_grad[2:])
         found = iter(_backward(x, parameters, counted, saved, dy, d_l1, for_input, for_block))
         dx = next(found) if for_input else None
-        return dx, None, *[next(found) if for_block and tensor is not None else None for tensor in parameters]
+        return (
+            dx,
+            None,
+            *[next(found) if for_block and tensor is not None else None for tensor in parameters],
+        )
 
 
 def sparse_ffn(

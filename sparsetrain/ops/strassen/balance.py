@@ -44,7 +44,9 @@ def _outer(x: Tensor, depth: Tensor | None, norms: RowNorms, dtype: torch.dtype)
 
 def _balance_gram(a: Tensor, norms: RowNorms) -> Scales:
     """Leave out the tokens that hold most of some feature: their roundings would not average out."""
-    shares = norms(a.T, (1 / norms(a, None, False)).nan_to_num(0.0, 0.0).clamp(max=_LIMIT).float(), True)
+    shares = norms(
+        a.T, (1 / norms(a, None, False)).nan_to_num(0.0, 0.0).clamp(max=_LIMIT).float(), True
+    )
     left_out = shares.topk(min(_MOST_SET_ASIDE, len(shares) // 8)).indices
     counted = torch.ones_like(shares, dtype=torch.float32).index_fill_(0, left_out, 0)
     return _outer(a, counted, norms, torch.float32)._replace(left_out=left_out)

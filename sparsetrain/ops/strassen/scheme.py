@@ -34,4 +34,7 @@ def products(levels: int) -> list[Product]:
     """7 products of halves, or 49 of quarters."""
     if levels == 1:
         return _ONE_LEVEL
-    return [Product(*map(_nested, *pair)) for pair in itertools.product(products(levels - 1), _ONE_LEVEL)]
+    return [
+        Product(*map(_nested, *pair))
+        for pair in itertools.product(products(levels - 1), _ONE_LEVEL)
+    ]

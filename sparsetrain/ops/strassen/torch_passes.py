@@ -24,12 +24,20 @@ def _blocks(x: Tensor, scales: Scales, side: int, wide: torch.dtype) -> Tensor:
 
 def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> Scales:
     """Write or add A Bᵀ to `out`, or an exactly symmetric A Aᵀ without `b`. Returns A's scales."""
-    side, wide = 2**levels, torch.float64 if a.dtype in (torch.float64, torch.int8) else torch.float32
+    side, wide = (
+        2**levels,
+        torch.float64 if a.dtype in (torch.float64, torch.int8) else torch.float32,
+    )
     of_a, of_b = balance(a, b, _norms)
     left, right = _blocks(a, of_a, side, wide), _blocks(a if b is None else b, of_b, side, wide)
 
     def summed(blocks: Tensor, terms: list[Term]) -> Tensor:
-        return torch.stack([sign * blocks[i, j] for i, j, sign in terms]).sum(0).to(sum_dtype(a.dtype)).to(wide)
+        return (
+            torch.stack([sign * blocks[i, j] for i, j, sign in terms])
+            .sum(0)
+            .to(sum_dtype(a.dtype))
+            .to(wide)
+        )
 
     total = left.new_zeros(side, left.shape[2], side, right.shape[2])
     for product in products(levels):

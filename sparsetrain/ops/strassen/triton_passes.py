@@ -6,10 +6,11 @@ import itertools
 import torch
 from torch import Tensor
 
-from sparsetrain.kernels import strassen, tiling
-from sparsetrain.kernels.jobs import tile_order
-from sparsetrain.kernels.norms import row_norms
-from sparsetrain.kernels.strassen import FIRST, LAST, SUM_TILE, Operand, Result
+from sparsetrain.kernels import tiling
+from sparsetrain.kernels.gram import strassen
+from sparsetrain.kernels.gram.jobs import tile_order
+from sparsetrain.kernels.gram.norms import row_norms
+from sparsetrain.kernels.gram.strassen import FIRST, LAST, SUM_TILE, Operand, Result
 from sparsetrain.kernels.tiling import TILE
 from sparsetrain.ops.strassen.balance import Scales, balance, sum_dtype
 from sparsetrain.ops.strassen.scheme import products
@@ -26,8 +27,12 @@ def _table(levels: int, device: torch.device) -> Tensor:
         for part, terms in enumerate(product):
             table[index, part, : len(terms), :3] = table.new_tensor(terms)
         for term, (i, j, _) in enumerate(product.c):
-            reaching = [at for at, other in enumerate(scheme) if (i, j) in [block[:2] for block in other.c]]
-            table[index, 2, term, 3] = FIRST.value * (index == reaching[0]) + LAST.value * (index == reaching[-1])
+            reaching = [
+                at for at, other in enumerate(scheme) if (i, j) in [block[:2] for block in other.c]
+            ]
+            table[index, 2, term, 3] = FIRST.value * (index == reaching[0]) + LAST.value * (
+                index == reaching[-1]
+            )
     return table.to(device)
 
 
@@ -44,17 +49,39 @@ def _operand(x: Tensor, scales: Scales, levels: int) -> Operand:
 def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> Scales:
     """As the reference does, for a contiguous `out`. A Aᵀ takes only a 16-bit A."""
     of_a, of_b = balance(a, b, row_norms)
-    operands = left, right = _operand(a, of_a, levels), _operand(a if b is None else b, of_b, levels)
+    operands = left, right = (
+        _operand(a, of_a, levels),
+        _operand(a if b is None else b, of_b, levels),
+    )
     dtype, table, tuning = sum_dtype(a.dtype), _table(levels, a.device), tiling.tuning(a.device)
-    tiles, fused = tuning.strassen if a.is_floating_point() else tuning.strassen_int8, dtype == torch.float16
-    width, rows, columns = tiles.width if fused else _COMBINED_WIDTH, left.block_outer, right.block_outer
+    tiles, fused = (
+        tuning.strassen if a.is_floating_point() else tuning.strassen_int8,
+        dtype == torch.float16,
+    )
+    width, rows, columns = (
+        tiles.width if fused else _COMBINED_WIDTH,
+        left.block_outer,
+        right.block_outer,
+    )
     corners = _corners(rows, columns, width, b is None, a.device)
     wide = torch.promote_types(dtype, torch.float32) if a.is_floating_point() else torch.int32
     partial = a.new_empty(4**levels, len(corners), TILE.value, width, dtype=wide)
-    result = Result(out, partial, of_a.unscale, of_b.unscale, len(out), out.shape[1], rows, columns, len(corners))
+    result = Result(
+        out,
+        partial,
+        of_a.unscale,
+        of_b.unscale,
+        len(out),
+        out.shape[1],
+        rows,
+        columns,
+        len(corners),
+    )
 
     def new_sums() -> tuple[Tensor, Tensor]:
-        return a.new_empty(rows, left.block_depth, dtype=dtype), a.new_empty(columns, left.block_depth, dtype=dtype)
+        return a.new_empty(rows, left.block_depth, dtype=dtype), a.new_empty(
+            columns, left.block_depth, dtype=dtype
+        )
 
     def form_sums(terms: Tensor) -> None:
         strassen.form_sums(left, terms[0], sums[0])
@@ -69,6 +96,8 @@ def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -
     form_sums(table[0])
     spare = new_sums()
     for terms, following in itertools.pairwise(table):
-        strassen.fused_product(sums, result, terms[2], corners, operands, following, spare, b is None, add, tiles)
+        strassen.fused_product(
+            sums, result, terms[2], corners, operands, following, spare, b is None, add, tiles
+        )
         sums, spare = spare, sums
     return of_a

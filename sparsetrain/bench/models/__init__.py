@@ -1,0 +1,1 @@
+"""Benchmarks of whole models: training steps, forward passes, decoding and GPTQ."""

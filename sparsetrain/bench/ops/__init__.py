@@ -1,0 +1,1 @@
+"""Benchmarks of single ops, and the probe that fills the atlas."""

@@ -1,0 +1,107 @@
+"""The private parts of PyTorch that we use.
+
+Each is looked up when it is called, so a name that moves breaks only the feature that needs it. The `torch._foreach_*`
+ops are not here, because PyTorch documents them.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+
+def current_raw_stream(device_index: int) -> int:
+    """Return the current CUDA stream's handle, as Triton gets it. The public call takes ten times as long."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def fp32_matmul_precision() -> str:
+    """Return `torch.backends.cuda.matmul.fp32_precision` without the cost of its Python wrappers."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def in_functorch_transform() -> bool:
+    """Return whether the caller runs under `vmap`, `grad` or another `torch.func` transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Return whether saved-tensor hooks are active, as they are under activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def call_after_backward(callback: Callable[[], object]) -> None:
+    """Run `callback` when the backward pass that is now running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
+
+
+def version_counter(tensor: Tensor) -> int:
+    """Return the counter that each in-place write to `tensor` increments."""
+    return tensor._version
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Apply `function` to each tensor in nested tuples, lists and dicts."""
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def submodule_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the dict that holds a module's children. Unlike `named_children`, it keeps duplicates and None."""
+    return module._modules
+
+
+def set_submodule_table(module: nn.Module, table: dict[str, nn.Module | None]) -> None:
+    """Give a shallow copy of a module its own children, so that swapping them leaves the original alone."""
+    module._modules = table
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but it does not import Dynamo, which takes seconds."""
+    return torch._disable_dynamo(function)
+
+
+def dynamo_options(**options: Any) -> AbstractContextManager[Any]:
+    """Change Dynamo's config inside a `with` block."""
+    return torch._dynamo.config.patch(**options)
+
+
+def mark_length_unknown(tensor: Tensor) -> None:
+    """Keep `torch.compile` from specializing on `len(tensor)`, even where that is 0 or 1."""
+    torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply two int8 matrices into an int32 result."""
+    return torch._int_mm(a, b)
+
+
+def fp8_matmul(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    """Multiply a row-major FP8 matrix by a column-major one, and then by both scales."""
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
+
+
+def tuned_2_4_matmul(weight: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Compress a 2:4 `weight` for cuSPARSELt, and search for its fastest algorithm for `x @ weight.T`.
+
+    Returns the compressed weight, and a function that computes that GEMM from it or from a copy of it.
+    """
+    compressed = torch._cslt_compress(weight)
+    *algorithm, _ = torch._C._cusparselt.mm_search(compressed, x.T, None, None, None, False)  # type: ignore[attr-defined]
+
+    def matmul(copy: Tensor) -> Tensor:
+        return torch._cslt_sparse_mm(copy, x.T, None, None, None, False, *algorithm).T
+
+    return compressed, matmul

@@ -1,0 +1,1 @@
+"""Prepare a model for decoding: choose a weight format for each layer, and swap the layers."""

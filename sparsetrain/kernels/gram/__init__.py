@@ -1,0 +1,1 @@
+"""Kernels for XᵀX and for Strassen's GEMM."""

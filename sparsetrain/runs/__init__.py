@@ -1,0 +1,1 @@
+"""A training run on disk: its folder, checkpoints, metrics, report and export. Internal, and free of Lightning."""

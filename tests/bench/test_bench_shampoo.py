@@ -1,0 +1,40 @@
+"""That the benchmark measures the right thing and checks it. No test judges a time."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from sparsetrain import UserError
+from sparsetrain.cli.main import app
+from sparsetrain.optim import preconditioner
+
+
+def bench(*overrides):
+    small = [
+        "train.accelerator=cpu",
+        "data.seq_len=16",
+        "train.micro_batch_size=4",
+        "optim.block_size=64",
+    ]
+    arguments = ["bench", "shampoo", "smoke", *small, *overrides, "--json"]
+    return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+
+
+def test_roots_count_at_their_interval():
+    report = bench("optim.root_every=10")
+    assert [row.get("timed_steps") for row in report["rows"]] == [5, 4, 1, None]
+    adamw, ordinary, with_roots, _ = (row["ms_per_step"] for row in report["rows"])
+    assert report["ratio"] == pytest.approx((9 * ordinary + with_roots) / 10 / adamw)
+    assert report["update_error"] < 5e-3
+
+
+def test_roots_that_do_nothing_fail_the_benchmark(monkeypatch):
+    def identity(factors, roots, damping):
+        roots.copy_(torch.eye(roots.shape[1]))
+        return 0, 0
+
+    monkeypatch.setattr(preconditioner, "refresh_roots", identity)
+    with pytest.raises(UserError, match="Wrong result"):
+        bench("--steps=2")
