@@ -1,4 +1,7 @@
-"""Which path is fastest for a device, a type and a size: built-in zones, refined by what was measured."""
+"""Win zones: the sizes at which each path of `matmul`, `gram` and the sparse FFN is fastest.
+
+The zones start from built-in rules, which the atlas's measurements then refine.
+"""
 
 import functools
 import logging
@@ -8,144 +11,218 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from sparsetrain.atlas import records as stored
-from sparsetrain.atlas.records import Record
+from sparsetrain.atlas.records import AtlasRecord, library_versions, load_records, store_records
 from sparsetrain.atlas.spmm import most_sparse_tokens
 from sparsetrain.common.devices import device_name
 
-LEVELS = {"strassen": 1, "strassen2": 2}
-"""The paths that round differently from a plain product, and so run only where they were measured."""
+STRASSEN_LEVELS = {"strassen": 1, "strassen2": 2}
+"""The Strassen paths, and their levels of recursion.
 
-_REACH = 2.0  # a measurement speaks for sizes up to this factor from its own, in each dimension
-_MARGIN = 0.01
-_BLOCK = 128  # Strassen pads each of its blocks to a multiple of this
-_SPARSE_GRAM_DENSITY = 0.01
+They round differently from a plain GEMM, so they run only where they were measured.
+"""
 
-fell_through: set[object] = set()
-"""What `matmul` has already found to lie outside every zone."""
+# A measurement applies to sizes up to this factor from its own, in each dimension.
+_MAX_SIZE_RATIO = 2.0
+# Strassen must beat the next best path by this fraction.
+_WIN_MARGIN = 0.01
+# Strassen pads each of its blocks to a multiple of this size.
+_STRASSEN_ALIGNMENT = 128
+# Where it was not measured, the triangle is assumed to halve the time, as it halves the FLOPs.
+_DEFAULT_TRIANGLE_SPEEDUP = 2.0
+_MAX_SPARSE_GRAM_DENSITY = 0.01
+
+stock_matmul_cases: set[object] = set()
+"""A cache, filled by `ops.matmul`, of the operand descriptions that lie outside every win zone."""
 
 log = logging.getLogger(__name__)
 
 
-def _distance(record: Record, shape: Sequence[int]) -> float:
-    return max(abs(math.log(size / its)) for size, its in zip(shape, record.shape, strict=True))
+def _log_distance(record: AtlasRecord, shape: Sequence[int]) -> float:
+    """Return the largest absolute log ratio between a dimension of `shape` and the record's."""
+    pairs = zip(shape, record.shape, strict=True)
+    return max(abs(math.log(size / measured)) for size, measured in pairs)
 
 
-def _nearest(records: Iterable[Record], shape: Sequence[int]) -> Record | None:
-    found = min(records, key=lambda record: _distance(record, shape), default=None)
-    return found if found and _distance(found, shape) <= math.log(_REACH) else None
+def _nearest_record(records: Iterable[AtlasRecord], shape: Sequence[int]) -> AtlasRecord | None:
+    """Return the record nearest to `shape`, or None if none is near enough to apply."""
+    nearest = min(records, key=lambda record: _log_distance(record, shape), default=None)
+    if nearest is None or _log_distance(nearest, shape) > math.log(_MAX_SIZE_RATIO):
+        return None
+    return nearest
 
 
-def _padding(op: str, shape: Sequence[int], levels: int) -> float:
-    """Work done over work needed."""
-    sizes = (shape[0], *shape) if op == "gram" else shape
-    return math.prod(1 + -size % (_BLOCK << levels) / size for size in sizes)
+def _padding_factor(op: str, shape: Sequence[int], levels: int) -> float:
+    """Return the FLOPs of Strassen's padded problem over those of the unpadded one."""
+    gemm_shape = (shape[0], *shape) if op == "gram" else shape
+    alignment = _STRASSEN_ALIGNMENT << levels
+    return math.prod(1 + (-size % alignment) / size for size in gemm_shape)
 
 
-def _sure_speedup(records: list[Record], shape: tuple[int, ...]) -> tuple[float, Record | None]:
-    """The least that one Strassen path can be counted on for. Its gain grows with size, so zones reach upward."""
-    below = _nearest(
-        (r for r in records if all(a <= b for a, b in zip(r.shape, shape, strict=True))), shape
-    )
-    witnesses = [record for record in (below, _nearest(records, shape)) if record]
-    if below is None or not all(record.accurate for record in witnesses):
+def _conservative_speedup(
+    records: list[AtlasRecord], shape: tuple[int, ...]
+) -> tuple[float, AtlasRecord | None]:
+    """Return the speed-up that one Strassen path can be relied on for, and the record behind it.
+
+    Strassen's gain grows with size, so a zone reaches only upward from a measured win. The nearest
+    measurement of any size can still lower the estimate, or rule the path out by being inaccurate.
+
+    Args:
+        records: The measurements of one path, for one op, device, dtype and layout.
+        shape: The size to estimate the speed-up at.
+    """
+    no_larger = [
+        record
+        for record in records
+        if all(measured <= size for measured, size in zip(record.shape, shape, strict=True))
+    ]
+    below = _nearest_record(no_larger, shape)
+    evidence = [record for record in (below, _nearest_record(records, shape)) if record]
+    if below is None or not all(record.accurate for record in evidence):
         return 0.0, None
-    op, levels = below.op, LEVELS[below.path]
-    unpadded = min(r.speedup * (1 - r.noise) * _padding(op, r.shape, levels) for r in witnesses)
-    return unpadded / _padding(op, shape, levels), below
+    # Take the noise and the measured size's padding out, and then put this size's padding in.
+    levels = STRASSEN_LEVELS[below.path]
+    unpadded = min(
+        record.speedup * (1 - record.noise) * _padding_factor(below.op, record.shape, levels)
+        for record in evidence
+    )
+    return unpadded / _padding_factor(below.op, shape, levels), below
+
+
+def _best_plain_gram_path(records: list[AtlasRecord], shape: tuple[int, ...]) -> tuple[str, float]:
+    """Return `triangle` or `stock`, whichever is faster, and the speed-up that Strassen must beat.
+
+    Speed-ups refer to a bare GEMM. The `stock` path also mirrors its result, so it is slower than
+    that GEMM and has measurements of its own.
+    """
+    triangle = _nearest_record((record for record in records if record.path == "triangle"), shape)
+    stock = _nearest_record((record for record in records if record.path == "stock"), shape)
+    triangle_speedup = _DEFAULT_TRIANGLE_SPEEDUP
+    if triangle:
+        triangle_speedup = triangle.speedup * (1 + triangle.noise)
+    if stock and stock.speedup * (1 - stock.noise) > triangle_speedup:
+        return "stock", stock.speedup
+    return "triangle", triangle_speedup
 
 
 @functools.cache
-def _suggest_probe(libraries: str) -> None:
+def _suggest_probe_once(measured_with: str) -> None:
     log.warning(
-        "Strassen won at this size with %s, but stays off with %s. `sparsetrain probe` measures it anew.",
-        libraries,
-        stored.libraries(),
+        "Strassen won at this size with %s, but stays off with %s. "
+        "Run `sparsetrain probe` to measure it again.",
+        measured_with,
+        library_versions(),
     )
 
 
 def best_path(
     op: str, device: str, dtype: str, layout: str, shape: tuple[int, ...], libraries: str
 ) -> str:
-    """`stock`, `triangle` or one of `LEVELS`."""
-    known = [
-        r
-        for r in stored.records()
-        if (r.op, r.device, r.dtype, r.layout) == (op, device, dtype, layout)
+    """Return the fastest path of `matmul` or `gram`: `stock`, `triangle` or a Strassen path.
+
+    Args:
+        op, dtype, layout, shape: As in `OpProblem`.
+        device: The name of the device.
+        libraries: The `library_versions` to decide for. A Strassen win counts only if it was
+            measured with the same versions.
+    """
+    records = [
+        record
+        for record in load_records()
+        if (record.op, record.device, record.dtype, record.layout) == (op, device, dtype, layout)
     ]
-    path, to_beat = "stock", 1.0
+    path = "stock"
+    speedup_to_beat = 1.0
     if op == "gram":
-        # The stock path has to mirror its product too, so it is slower than the bare one that speed-ups refer to.
-        triangle, stock = (
-            _nearest((r for r in known if r.path == name), shape) for name in ("triangle", "stock")
-        )
-        path, to_beat = "triangle", triangle.speedup * (1 + triangle.noise) if triangle else 2.0
-        if stock and stock.speedup * (1 - stock.noise) > to_beat:
-            path, to_beat = "stock", stock.speedup
-    for candidate in LEVELS:
-        speedup, record = _sure_speedup(
-            [record for record in known if record.path == candidate], shape
-        )
-        if record and speedup > to_beat * (1 + _MARGIN):
+        path, speedup_to_beat = _best_plain_gram_path(records, shape)
+    for candidate in STRASSEN_LEVELS:
+        measurements = [record for record in records if record.path == candidate]
+        speedup, record = _conservative_speedup(measurements, shape)
+        if record and speedup > speedup_to_beat * (1 + _WIN_MARGIN):
             if record.libraries == libraries:
-                path, to_beat = candidate, speedup
+                path = candidate
+                speedup_to_beat = speedup
             else:
-                _suggest_probe(record.libraries)
+                _suggest_probe_once(record.libraries)
     return path
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(op: str, device: torch.device, dtype: str, layout: str, shape: tuple[int, ...]) -> str:
-    return (
-        best_path(op, device_name(device), dtype, layout, shape, stored.libraries())
-        if all(shape)
-        else "stock"
-    )
+def choose_path(
+    op: str, device: torch.device, dtype: str, layout: str, shape: tuple[int, ...]
+) -> str:
+    """Return the `best_path` for `device` and the installed libraries, or `stock` if empty."""
+    if not all(shape):
+        return "stock"
+    return best_path(op, device_name(device), dtype, layout, shape, library_versions())
 
 
 @functools.cache
-def _smallest_win() -> float:
-    """The fewest numbers in the smallest of a product's three matrices, wherever Strassen has won."""
+def _smallest_winning_matrix() -> float:
+    """Return the fewest elements in an operand or result of any matmul that Strassen has won."""
     shapes = [
-        r.shape for r in stored.records() if r.op == "matmul" and r.accurate and r.speedup > 1
+        record.shape
+        for record in load_records()
+        if record.op == "matmul" and record.accurate and record.speedup > 1
     ]
     return min((math.prod(shape) / max(shape) for shape in shapes), default=math.inf)
 
 
-def too_small(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """A quick no, for a product and its gradients alike."""
-    return not torch.compiler.is_compiling() and min(a.numel(), b.numel()) < _smallest_win()
+def too_small_for_strassen(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Return whether `a @ b` and both of its gradient GEMMs are certainly outside every zone.
+
+    This is a cheap first test. It is always false while `torch.compile` traces.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return min(a.numel(), b.numel()) < _smallest_winning_matrix()
 
 
 def sparse_gram_wins(density: float) -> bool:
-    """Whether packing activations as TwELL, and taking XᵀX from that, beats the triangle."""
-    return density < _SPARSE_GRAM_DENSITY
+    """Return whether packing X as TwELL and taking XᵀX from that beats the triangle."""
+    return density < _MAX_SPARSE_GRAM_DENSITY
 
 
 def ffn_correction(device: torch.device, path: str, hidden: int, neurons: int) -> float:
-    """What the sparse FFN's built-in cost must be multiplied by, to agree with probes of blocks of about this size.
+    """Return the factor that makes the FFN's cost model agree with probes of about this size.
 
-    Probes near the density at which the two paths are level count most.
+    Args:
+        device: The device that the FFN runs on.
+        path: The `path` of the cost model to correct.
+        hidden: The FFN's hidden size.
+        neurons: The FFN's number of neurons.
     """
-    near = [
+    # Probes with any number of tokens count, so each record is compared at its own number.
+    nearby = [
         record
-        for record in stored.records()
+        for record in load_records()
         if (record.op, record.device, record.path) == ("ffn", device_name(device), path)
-        and _distance(record, (record.shape[0], hidden, neurons)) <= math.log(_REACH) / 2
+        and _log_distance(record, (record.shape[0], hidden, neurons))
+        <= math.log(_MAX_SIZE_RATIO) / 2
     ]
-    weights = [min(record.speedup, 1 / record.speedup) ** 4 for record in near]
-    logs = [math.log(record.expected_speedup / record.speedup) for record in near]
-    return math.exp(statistics.fmean(logs, weights)) if near else 1.0
+    if not nearby:
+        return 1.0
+    # Take a geometric mean in which probes near the break-even density count most.
+    weights = [min(record.speedup, 1 / record.speedup) ** 4 for record in nearby]
+    log_ratios = [math.log(record.expected_speedup / record.speedup) for record in nearby]
+    return math.exp(statistics.fmean(log_ratios, weights))
 
 
-def remember(records: Iterable[Record]) -> None:
-    """Store new measurements, and let this process's choices follow them."""
-    stored.store(records)
-    forget()
+def add_measurements(records: Iterable[AtlasRecord]) -> None:
+    """Store `records` in the user's atlas, and make this process's choices follow them."""
+    store_records(records)
+    clear_caches()
 
 
-def forget() -> None:
-    """Read the atlas anew at the next choice."""
-    for cached in (stored.records, choose, _smallest_win, most_sparse_tokens):
+def clear_caches() -> None:
+    """Drop all cached records and choices, so that the next choice reads the atlas again."""
+    for cached in (load_records, choose_path, _smallest_winning_matrix, most_sparse_tokens):
         cached.cache_clear()
-    fell_through.clear()
+    stock_matmul_cases.clear()
+
+
+LEVELS = STRASSEN_LEVELS  # ALIAS
+fell_through = stock_matmul_cases  # ALIAS
+choose = choose_path  # ALIAS
+too_small = too_small_for_strassen  # ALIAS
+remember = add_measurements  # ALIAS
+forget = clear_caches  # ALIAS

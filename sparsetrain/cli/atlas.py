@@ -1,8 +1,7 @@
-"""`sparsetrain probe` and `sparsetrain atlas`."""
+"""The `sparsetrain probe` and `sparsetrain atlas` commands."""
 
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,112 +9,117 @@ from sparsetrain.cli.options import AsJson, Device, Dtype, Seconds, given_dtype,
 from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, parse_problems
 from sparsetrain.common.errors import UserError, suggest
 
-if TYPE_CHECKING:
-    from sparsetrain.atlas.records import Record
-
-Model = Annotated[
-    str | None, typer.Option(help="A Hugging Face folder or Hub name. Only its config is read.")
+ConfigModel = Annotated[
+    str | None,
+    typer.Option(
+        help="A Hugging Face folder or Hub name, whose GEMM sizes are used. "
+        "Only its config is read."
+    ),
 ]
-Tokens = Annotated[int, typer.Option(min=2, max=2**30, help="In one pass through --model.")]
-
-
-def _show(records: list["Record"], notes: list[str], as_json: bool) -> None:
-    from sparsetrain.bench.ops.atlas_view import COLUMNS, row
-    from sparsetrain.common.console import print_table
-
-    rows = [row(record) for record in records]
-    if as_json:
-        print(json.dumps({"rows": rows, "notes": notes}, indent=2))
-        return
-    if rows:
-        print_table(COLUMNS, rows)
-    print("\n".join(notes))
+TokensPerPass = Annotated[
+    int, typer.Option(min=2, max=2**30, help="The tokens in one pass through --model.")
+]
 
 
 def probe(
     matmul: Annotated[list[str] | None, typer.Option(metavar="SIZE", help=MATMUL_HELP)] = None,
     gram: Annotated[list[str] | None, typer.Option(metavar="SIZE", help=GRAM_HELP)] = None,
     ffn: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SIZE", help="TOKENSxHIDDENxNEURONS. May be repeated."),
+        list[str] | None, typer.Option(metavar="SIZE", help="TOKENSxHIDDENxNEURONS. Repeatable.")
     ] = None,
     spmm: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SIZE", help="TOKENSxOUTPUTSxINPUTS. May be repeated."),
+        list[str] | None, typer.Option(metavar="SIZE", help="TOKENSxOUTPUTSxINPUTS. Repeatable.")
     ] = None,
-    model: Model = None,
-    tokens: Tokens = 16384,
+    model: ConfigModel = None,
+    tokens: TokensPerPass = 16384,
     device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 1.0,
     as_json: AsJson = False,
 ) -> None:
-    """Measure which paths win on this machine, and keep the results in your atlas. Without sizes, a few usual ones."""
-    from sparsetrain.atlas.records import own_file
-    from sparsetrain.bench.ops import probe as probing
+    """Measure which paths are fastest on this machine.
+
+    The results are stored in your atlas, which the ops then follow. Without a size or a model, a
+    few common sizes of matmul and gram are measured.
+    """
+    from sparsetrain.atlas.display import print_records
+    from sparsetrain.atlas.records import user_atlas_path
+    from sparsetrain.bench.ops.probe import default_problems, run_probe
     from sparsetrain.common.devices import use_device
 
-    place = use_device(device)
-    dtype = usual_dtype(dtype, place)
-    if not (matmul or gram or ffn or spmm or model):
-        sides = (4096, 8192, 16384) if place.type == "cuda" else (512, 1024)
-        matmul = [f"{side}x{side}x{side}" for side in sides]
-        gram = [f"{side}x{sides[-1]}" for side in sides if dtype not in ("fp8", "int8")]
-    sizes = {"matmul": matmul, "gram": gram, "ffn": ffn, "spmm": spmm}
+    torch_device = use_device(device)
+    dtype = usual_dtype(dtype, torch_device)
     problems = [
-        problem for op, texts in sizes.items() for problem in parse_problems(op, texts, dtype)
+        *parse_problems("matmul", matmul, dtype),
+        *parse_problems("gram", gram, dtype),
+        *parse_problems("ffn", ffn, dtype),
+        *parse_problems("spmm", spmm, dtype),
     ]
     if model:
-        from sparsetrain.bench.ops.model_problems import model_problems
+        from sparsetrain.bench.ops.model_problems import count_model_problems
 
-        problems += model_problems(model, tokens, dtype)
-    records = probing.probe(list(dict.fromkeys(problems)), place, seconds)
-    _show(records, [f"Stored {len(records)} measurement(s) in {own_file()}."], as_json)
+        problems += count_model_problems(model, tokens, dtype).keys()
+    unique_problems = list(dict.fromkeys(problems)) or default_problems(torch_device, dtype)
+    records = run_probe(unique_problems, torch_device, seconds)
+    note = f"Stored {len(records)} measurement(s) in {user_atlas_path()}."
+    print_records(records, [note], as_json)
 
 
 def atlas(
-    op: Annotated[str | None, typer.Option(help="Only matmul, gram, ffn or spmm.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Only this type.", callback=given_dtype)] = None,
-    gpu: Annotated[str | None, typer.Option(help="Only devices with this in their name.")] = None,
-    wins: Annotated[bool, typer.Option("--wins", help="Only the paths that win.")] = False,
-    model: Model = None,
-    tokens: Tokens = 16384,
+    op: Annotated[
+        str | None, typer.Option(help="Show only this op: matmul, gram, ffn or spmm.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Show only this dtype.", callback=given_dtype)
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Show only devices with this text in their name.")
+    ] = None,
+    wins: Annotated[bool, typer.Option("--wins", help="Show only the paths that win.")] = False,
+    model: ConfigModel = None,
+    tokens: TokensPerPass = 16384,
     total_tokens: Annotated[
-        float, typer.Option(min=1, help="Over which --model's savings are counted.")
+        float, typer.Option(min=1, help="The tokens over which --model's savings are counted.")
     ] = 1e12,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw speed-up against size.")
+        Path | None, typer.Option(metavar="FILE", help="Plot speed-up against size to this file.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where each path wins, and what that would save a model."""
-    from sparsetrain.atlas.records import DIMENSIONS, libraries
-    from sparsetrain.bench.ops import atlas_view
-    from sparsetrain.bench.ops.products import DTYPES
+    """Show the sizes at which each path wins.
 
-    for option, value, known in (("--op", op, DIMENSIONS), ("--dtype", dtype, DTYPES)):
-        if value is not None and value not in known:
-            raise UserError(f"There is no {option} {value}. {suggest(value, known)}")
-    records, notes = atlas_view.select(op, dtype, gpu), []
+    Lists the measurements that ship with sparsetrain, and those of your own probes. With --model,
+    it also estimates the GPU-hours that the wins would save that model.
+    """
+    from sparsetrain.atlas import display
+    from sparsetrain.atlas.records import SHAPE_LENGTHS, library_versions
+    from sparsetrain.bench.ops.common import DTYPES
+
+    for option, value, choices in (("--op", op, SHAPE_LENGTHS), ("--dtype", dtype, DTYPES)):
+        if value is not None and value not in choices:
+            raise UserError(f"There is no {option} {value}. {suggest(value, choices)}")
+
+    records = display.select_records(op, dtype, gpu)
+    notes = []
     if model:
-        from sparsetrain.bench.ops.model_problems import model_problems
+        from sparsetrain.bench.ops.model_problems import count_model_problems
         from sparsetrain.common.devices import choose_device
 
-        problems = model_problems(model, tokens, usual_dtype(dtype, choose_device("auto")))
-        records = [record for record in records if atlas_view.problem_of(record) in problems]
-        notes = [
-            f"Over {total_tokens:.3g} tokens:",
-            *atlas_view.savings(records, problems, total_tokens / tokens),
-        ]
+        problems = count_model_problems(model, tokens, usual_dtype(dtype, choose_device("auto")))
+        records = [record for record in records if record.problem in problems]
+        savings = display.describe_savings(records, problems, passes=total_tokens / tokens)
+        notes = [f"Over {total_tokens:.3g} tokens:", *savings]
     if not records:
-        notes = [
-            f"The atlas has nothing of the kind. `sparsetrain probe{' --model' if model else ''}` measures it."
-        ]
-    records = [record for record in records if not wins or atlas_view.wins(record)]
-    if others := sorted({record.libraries for record in records} - {libraries()}):
+        command = "sparsetrain probe --model" if model else "sparsetrain probe"
+        notes = [f"The atlas has nothing of the kind. `{command}` measures it."]
+    # This filter comes after the savings, whose total time includes the sizes that do not win.
+    if wins:
+        records = [record for record in records if display.is_win(record)]
+    if other_versions := sorted({record.libraries for record in records} - {library_versions()}):
         notes.append(
-            f"Measured with {' or '.join(others)}, and you have {libraries()}. Run `sparsetrain probe` anew."
+            f"Measured with {' or '.join(other_versions)}, and you have {library_versions()}. "
+            "Run `sparsetrain probe` anew."
         )
     if plot:
-        atlas_view.plot(records, plot)
-    _show(records, notes, as_json)
+        display.plot_records(records, plot)
+    display.print_records(records, notes, as_json)

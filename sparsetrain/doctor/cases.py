@@ -1,6 +1,12 @@
-"""A small case for each family of kernels, beside its fp64 reference. No size is a whole number of tiles."""
+"""A small test case for each family of kernels, with its fp64 reference.
 
+A case draws its inputs from a `CaseInputs`, runs an op, and yields a `Comparison` for each result.
+No size is a whole number of tiles, so that the kernels' edge handling runs too.
+"""
+
+import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,152 +15,247 @@ from torch import Tensor
 from sparsetrain import ops
 from sparsetrain.compress import gptq
 from sparsetrain.compress.grid import Grid, Scheme, spanning_grid
-from sparsetrain.doctor.trial import Comparison, Trial, compare
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.gram import packed
 from sparsetrain.ops.packed import expanded
 
-_HIDDEN = 72
-_FEW_FIRE, _MOST_FIRE = -12, 2
-_PRUNED = (
-    0.5,
-    0.5,
-    0.3,
-    0.02,
-    0.0,
-    1.0,
-)  # rows that need each of the three layers, and padding for long gaps
-_GRAM_ERROR = 2e-5
+# Accumulation in fp32 loses more than fp32's epsilon, so no epsilon is taken to be below this.
+_MIN_EPSILON = 1e-5
+_MAX_GRAM_ERROR = 2e-5
+
+_FFN_HIDDEN = 72
+# Gate biases at which few of a token's neurons fire, and at which most do.
+_SPARSE_BIAS = -12
+_DENSE_BIAS = 2
+# The rows of a pruned weight take these densities in turn. Among them are rows that need each layer
+# of the three-layer format, and rows whose long gaps need padding.
+_PRUNED_DENSITIES = (0.5, 0.5, 0.3, 0.02, 0.0, 1.0)
 
 
-def _block(trial: Trial, offsets: list[int], neurons: int) -> list[Tensor]:
-    """x, gate, up and down. Each token's offset shifts its gate products, which are exact: all agree on what fires."""
-    x, gate = trial.signs(len(offsets), _HIDDEN), trial.signs(neurons, _HIDDEN)
-    x[:, 0], gate[:, 0] = torch.tensor(offsets), 1
-    return [
-        x,
-        gate / 8,
-        trial.normal(neurons, _HIDDEN, spread=1 / 32),
-        trial.normal(_HIDDEN, neurons, spread=1 / 16),
-    ]
+class CaseInputs:
+    """A seeded source of inputs for a case that runs on `device` in `dtype`.
+
+    Inputs are drawn on the CPU, so every machine gets the same ones. They are fp64 tensors whose
+    values `dtype` holds exactly, so the reference and the kernel start from equal numbers.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.epsilon = max(torch.finfo(dtype).eps, _MIN_EPSILON)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        """Draw Gaussian values."""
+        return (torch.randn(shape, generator=self._generator) * std).to(self.dtype).double()
+
+    def ternary(self, *shape: int) -> Tensor:
+        """Draw values from −1, 0 and 1."""
+        return torch.randint(-1, 2, shape, generator=self._generator).double()
+
+    def sparse(self, rows: int, columns: int, densities: tuple[float, ...]) -> Tensor:
+        """Draw a sparse Gaussian matrix whose rows take `densities` in turn."""
+        row_densities = torch.tensor(densities)[torch.arange(rows) % len(densities), None]
+        values = self.normal(rows, columns)
+        return values * (torch.rand(rows, columns, generator=self._generator) < row_densities)
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Return a copy of `tensor` on the device and in the dtype under test."""
+        return tensor.detach().to(self.device, self.dtype, copy=True)
 
 
-def _step(ffn: Callable[..., ops.FfnOutput], block: list[Tensor], dy: Tensor) -> dict[str, Tensor]:
-    leaves = [tensor.detach().requires_grad_() for tensor in block]
+class Comparison(NamedTuple):
+    """The error in one named result of a case, and the most that is allowed."""
+
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def error_over_limit(self) -> float:
+        """A number that is above 1 if the result is wrong, and is never NaN."""
+        if self.error == 0:
+            return 0.0
+        if self.limit == 0 or not math.isfinite(self.error):
+            return math.inf
+        return self.error / self.limit
+
+
+def compare(name: str, result: Tensor, reference: Tensor, limit: float) -> Comparison:
+    """Compare by the norm of the worst row's error, over that of the reference's largest row."""
+    if result.shape != reference.shape:
+        return Comparison(name, math.inf, limit)
+    result = torch.atleast_2d(result.detach().cpu().double())
+    reference = torch.atleast_2d(reference.detach().cpu().double())
+    error = (result - reference).norm(dim=-1).max() / reference.norm(dim=-1).max()
+    return Comparison(name, float(error), limit)
+
+
+def _ffn_operands(inputs: CaseInputs, token_biases: list[int], neurons: int) -> list[Tensor]:
+    """Return x, gate, up and down, with one token for each of `token_biases`.
+
+    A token's bias shifts all its gate pre-activations. Those are small multiples of 1/8, which are
+    exact in every dtype, so the kernels and the reference agree on which neurons fire.
+    """
+    x = inputs.ternary(len(token_biases), _FFN_HIDDEN)
+    gate = inputs.ternary(neurons, _FFN_HIDDEN)
+    x[:, 0] = torch.tensor(token_biases)
+    gate[:, 0] = 1
+    up = inputs.normal(neurons, _FFN_HIDDEN, std=1 / 32)
+    down = inputs.normal(_FFN_HIDDEN, neurons, std=1 / 16)
+    return [x, gate / 8, up, down]
+
+
+def _ffn_forward_backward(
+    ffn: Callable[..., ops.FfnOutput], operands: list[Tensor], dy: Tensor
+) -> dict[str, Tensor]:
+    """Return the outputs and the gradients of `ffn`, by the names that messages give them."""
+    leaves = [operand.detach().requires_grad_() for operand in operands]
     y, l1, firing = ffn(*leaves)[:3]
     gradients = torch.autograd.grad([y, l1], leaves, [dy, torch.full_like(l1, len(dy) / 128)])
-    names = (f"the gradient of {name}" for name in ("x", "gate", "up", "down"))
-    return {"y": y, "l1": l1, "firing": firing} | dict(zip(names, gradients, strict=True))
+    results = {"y": y, "l1": l1, "firing": firing}
+    for name, gradient in zip(("x", "gate", "up", "down"), gradients, strict=True):
+        results[f"the gradient of {name}"] = gradient
+    return results
 
 
-def sparse_ffn(trial: Trial) -> Iterator[Comparison]:
-    """The early tokens' entries are kept for backward. The late ones fire too much for that, and are recomputed."""
-    block = _block(trial, [_FEW_FIRE] * 128 + [_MOST_FIRE] * 120, 136)
-    dy = trial.normal(*block[0].shape, spread=1 / 8)
-    found, exact = (
-        _step(ops.sparse_ffn, [*map(trial.put, block)], trial.put(dy)),
-        _step(dense_ffn, block, dy),
-    )
-    for name, value in found.items():
-        yield compare(name, value, exact[name], 0 if name == "firing" else 2 * trial.rounding)
+def sparse_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check the sparse FFN's forward and backward passes.
+
+    The early tokens' entries are saved for backward. The late tokens fire too much for that, so
+    their entries are recomputed.
+    """
+    operands = _ffn_operands(inputs, [_SPARSE_BIAS] * 128 + [_DENSE_BIAS] * 120, neurons=136)
+    dy = inputs.normal(*operands[0].shape, std=1 / 8)
+    device_operands = [inputs.to_device(operand) for operand in operands]
+    results = _ffn_forward_backward(ops.sparse_ffn, device_operands, inputs.to_device(dy))
+    references = _ffn_forward_backward(dense_ffn, operands, dy)
+    for name, result in results.items():
+        limit = 0 if name == "firing" else 2 * inputs.epsilon
+        yield compare(name, result, references[name], limit)
 
 
 @torch.no_grad()
-def few_token_ffn(trial: Trial) -> Iterator[Comparison]:
+def few_token_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check the FFN that decoding uses, with one token and with several."""
     for tokens in (1, 5):
-        block = _block(trial, [_FEW_FIRE // 2] * tokens, 38)
-        x, *weights = map(trial.put, block)
-        y = decoding_ffn(x, [*weights, None, None, None], sparse=True)
-        yield compare(f"y of {tokens} token(s)", y, dense_ffn(*block).y, 2 * trial.rounding)
+        operands = _ffn_operands(inputs, [_SPARSE_BIAS // 2] * tokens, neurons=38)
+        x, *weights = map(inputs.to_device, operands)
+        no_biases = [None, None, None]
+        y = decoding_ffn(x, [*weights, *no_biases], sparse=True)
+        yield compare(f"y of {tokens} token(s)", y, dense_ffn(*operands).y, 2 * inputs.epsilon)
 
 
-def gram(trial: Trial) -> Iterator[Comparison]:
-    """Deep enough for the tiles to be split among multiprocessors."""
-    x = trial.normal(1100, 264)
-    yield compare("XᵀX", ops.gram(trial.put(x), path="triangle"), x.T @ x, _GRAM_ERROR)
+def gram(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check XᵀX, with so many tokens that its tiles are split along K among the SMs."""
+    x = inputs.normal(1100, 264)
+    yield compare("XᵀX", ops.gram(inputs.to_device(x), path="triangle"), x.T @ x, _MAX_GRAM_ERROR)
 
 
-def gram_from_twell(trial: Trial) -> Iterator[Comparison]:
-    """Light tokens add their pairs, and heavy ones become dense rows."""
-    x = trial.sparse(10, 141, (0.0, 0.02, 0.06, 0.3, 1.0))
-    twell = packed(trial.put(x))
+def gram_from_twell(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check XᵀX from TwELL, where sparse tokens add their pairs and others become dense rows."""
+    x = inputs.sparse(10, 141, (0.0, 0.02, 0.06, 0.3, 1.0))
+    twell = packed(inputs.to_device(x))
     yield compare("the packed matrix", twell.to_dense(), x, 0)
-    yield compare("XᵀX", ops.gram(twell), x.T @ x, _GRAM_ERROR)
+    yield compare("XᵀX", ops.gram(twell), x.T @ x, _MAX_GRAM_ERROR)
 
 
-def strassen(trial: Trial) -> Iterator[Comparison]:
-    a, b = trial.normal(250, 251), trial.normal(251, 247)
-    yield compare(
-        "a b", ops.matmul(trial.put(a), trial.put(b), path="strassen"), a @ b, 4 * trial.rounding
-    )
+def strassen(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check one level of Strassen's GEMM."""
+    a = inputs.normal(250, 251)
+    b = inputs.normal(251, 247)
+    result = ops.matmul(inputs.to_device(a), inputs.to_device(b), path="strassen")
+    yield compare("a b", result, a @ b, 4 * inputs.epsilon)
 
 
-def gptq_columns(trial: Trial) -> Iterator[Comparison]:
-    """Each code must be the nearest to its weight plus the feedback from the codes before it.
+def gptq_columns(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check that each GPTQ code is the nearest to its weight plus the earlier columns' feedback.
 
-    Another solver's codes would not do as a reference: one tie that rounds the other way changes the rest of its row.
+    Another solver's codes would not do as a reference, because one tie that rounds the other way
+    changes the rest of its row.
     """
-    weight, x, scheme = trial.normal(13, 160).float(), trial.normal(200, 160), Scheme(4, 32)
-    grid, factor = (
-        spanning_grid(weight, scheme),
-        gptq.factorize((x.T @ x).float(), 0.01, act_order=True),
-    )
+    weight = inputs.normal(13, 160).float()
+    x = inputs.normal(200, 160)
+    scheme = Scheme(4, 32)
+    grid = spanning_grid(weight, scheme)
+    factor = gptq.factorize((x.T @ x).float(), 0.01, act_order=True)
     assert factor is not None
-    its_grid = Grid(*(part.to(trial.device) for part in grid))
-    its_factor = factor._replace(
-        order=factor.order.to(trial.device), feedback=factor.feedback.to(trial.device)
+
+    device = inputs.device
+    device_grid = Grid(*(tensor.to(device) for tensor in grid))
+    device_factor = factor._replace(
+        order=factor.order.to(device), feedback=factor.feedback.to(device)
     )
-    codes = gptq.solve(weight.to(trial.device), its_grid, its_factor, scheme).cpu()
+    codes = gptq.solve(weight.to(device), device_grid, device_factor, scheme).cpu()
+
+    # From the solver's own errors, work out in fp64 the value that each code had to round.
     errors = (weight - grid.decode(codes)).double()[:, factor.order]
     targets = weight + (errors @ factor.feedback.double().triu(1).T)[:, factor.order.argsort()]
-    steps = (targets / grid.scales.repeat_interleave(scheme.group_size, 1)).clamp(*scheme.codes)
-    yield Comparison("the codes", float(((codes - steps).abs().max() - 0.5).clamp(min=0)), 1e-3)
+    scales = grid.scales.repeat_interleave(scheme.group_size, 1)
+    unrounded_codes = (targets / scales).clamp(*scheme.codes)
+    past_half_a_step = ((codes - unrounded_codes).abs().max() - 0.5).clamp(min=0)
+    yield Comparison("the codes", float(past_half_a_step), 1e-3)
 
 
-def spmm(trial: Trial) -> Iterator[Comparison]:
-    weight, x, bias = trial.sparse(270, 200, _PRUNED), trial.normal(5, 200), trial.normal(270)
-    y = ops.spmm(
-        trial.put(x), ThreeLayer.from_dense(trial.put(weight)), trial.put(bias), path="sparse"
+def spmm(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check SpMM with a three-layer weight and a bias."""
+    weight = inputs.sparse(270, 200, _PRUNED_DENSITIES)
+    x = inputs.normal(5, 200)
+    bias = inputs.normal(270)
+    packed_weight = ThreeLayer.from_dense(inputs.to_device(weight))
+    y = ops.spmm(inputs.to_device(x), packed_weight, inputs.to_device(bias), path="sparse")
+    yield compare("y", y, F.linear(x, weight, bias), inputs.epsilon)
+
+
+def spmspv(inputs: CaseInputs, by_column: bool = False) -> Iterator[Comparison]:
+    """Check SpMSpV with an RLC-CSC weight or, if `by_column`, a dense column-major one."""
+    weight = inputs.sparse(70, 1032, _PRUNED_DENSITIES).T
+    x = inputs.normal(1, 70)
+    bias = inputs.normal(1032)
+    threshold = 0.5
+    device_weight: Tensor | RlcCsc
+    if by_column:
+        device_weight = inputs.to_device(weight.T).T
+    else:
+        device_weight = RlcCsc.from_dense(inputs.to_device(weight.contiguous()))
+    y = ops.spmspv(
+        inputs.to_device(x), device_weight, threshold, inputs.to_device(bias), path="sparse"
     )
-    yield compare("y", y, F.linear(x, weight, bias), trial.rounding)
+    yield compare("y", y, F.linear(x * (x.abs() > threshold), weight, bias), inputs.epsilon)
 
 
-def spmspv(trial: Trial, by_column: bool = False) -> Iterator[Comparison]:
-    weight, x, bias = trial.sparse(70, 1032, _PRUNED).T, trial.normal(1, 70), trial.normal(1032)
-    stored = (
-        trial.put(weight.T).T if by_column else RlcCsc.from_dense(trial.put(weight.contiguous()))
-    )
-    y = ops.spmspv(trial.put(x), stored, 0.5, trial.put(bias), path="sparse")
-    yield compare("y", y, F.linear(x * (x.abs() > 0.5), weight, bias), trial.rounding)
+def expand(
+    inputs: CaseInputs, weight_format: type[ThreeLayer] | type[RlcCsc]
+) -> Iterator[Comparison]:
+    """Check that a weight in `weight_format` expands to exactly the dense weight."""
+    weight = inputs.sparse(1100, 100, _PRUNED_DENSITIES)
+    weight[40:300, :50] = 0  # long runs of zeros within columns
+    packed_weight = weight_format.from_dense(inputs.to_device(weight))
+    yield compare("the weight", expanded(packed_weight), weight, 0)
 
 
-def expand(trial: Trial, form: type[ThreeLayer] | type[RlcCsc]) -> Iterator[Comparison]:
-    weight = trial.sparse(1100, 100, _PRUNED)
-    weight[40:300, :50] = 0
-    yield compare("the weight", expanded(form.from_dense(trial.put(weight))), weight, 0)
-
-
-def attention(trial: Trial) -> Iterator[Comparison]:
-    """Two query heads share each head of the cache, which is long enough to be cut into spans."""
+def attention(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check decoding attention, with two query heads to a KV head and a cache of several spans."""
+    # This module needs Triton, which may be missing.
     from sparsetrain.kernels.decode.attend import attend
 
-    query, keys, values = (
-        trial.normal(2, 4, 1, 64),
-        trial.normal(2, 2, 100, 64),
-        trial.normal(2, 2, 100, 64),
+    query = inputs.normal(2, 4, 1, 64)  # [batch, heads, 1, head size]
+    keys = inputs.normal(2, 2, 100, 64)  # [batch, KV heads, positions, head size]
+    values = inputs.normal(2, 2, 100, 64)
+    # The second sequence is padded on the left, and the end of the cache is unused.
+    positions = torch.arange(100)
+    mask = (positions >= torch.tensor([[0], [40]])) & (positions < 90)
+    result = attend(
+        inputs.to_device(query),
+        inputs.to_device(keys),
+        inputs.to_device(values),
+        mask.to(inputs.device),
+        1 / 8,
     )
-    mask = (torch.arange(100) >= torch.tensor([[0], [40]])) & (torch.arange(100) < 90)
-    found = attend(
-        trial.put(query), trial.put(keys), trial.put(values), mask.to(trial.device), 1 / 8
-    )
-    scores = (query @ keys.repeat_interleave(2, 1).mT / 8).masked_fill(
-        ~mask[:, None, None], -torch.inf
-    )
-    yield compare(
-        "the output",
-        found,
-        (scores.softmax(-1) @ values.repeat_interleave(2, 1))[:, :, 0],
-        trial.rounding,
-    )
+
+    scores = query @ keys.repeat_interleave(2, 1).mT / 8
+    scores = scores.masked_fill(~mask[:, None, None], -torch.inf)
+    reference = (scores.softmax(-1) @ values.repeat_interleave(2, 1))[:, :, 0]
+    yield compare("the output", result, reference, inputs.epsilon)

@@ -1,4 +1,7 @@
-"""What this machine has: versions, the device, compilers, the cache and the atlas. Looking changes nothing."""
+"""Describe this machine's library versions, device, compilers, kernel cache and atlas.
+
+Nothing here changes a file. In particular, a damaged atlas is reported and not moved aside.
+"""
 
 import importlib.metadata
 import os
@@ -20,88 +23,92 @@ from sparsetrain.kernels import cuda
 _LIBRARIES = ("transformers", "lightning", "deepspeed", "wandb")
 
 
-def _version(package: str) -> str:
+def _installed_version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
 
 
-def _device(device: torch.device) -> str:
+def _describe_device(device: torch.device) -> str:
+    """Describe the GPU, or say why the device is a CPU."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         return (
-            f"{device_name(device)} ({device} of {torch.cuda.device_count()}), compute capability "
-            f"{gpu.major}.{gpu.minor}, {gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
+            f"{device_name(device)} ({device} of {torch.cuda.device_count()}), "
+            f"compute capability {gpu.major}.{gpu.minor}, "
+            f"{gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
         )
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
     if torch.cuda.is_available():
-        why = "as asked"
+        reason = "as asked"
     elif not torch.version.cuda:
-        why = "since this torch was built without CUDA"
-    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        why = f"since torch finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}"
+        reason = "since this torch was built without CUDA"
+    elif visible_devices is not None:
+        reason = f"since torch finds no GPU with CUDA_VISIBLE_DEVICES={visible_devices!r}"
     else:
-        why = f"since torch finds no GPU with a driver for CUDA {torch.version.cuda}"
-    return f"CPU ({platform.machine()}), {why}"
+        reason = f"since torch finds no GPU with a driver for CUDA {torch.version.cuda}"
+    return f"CPU ({platform.machine()}), {reason}"
 
 
-def _nvrtc() -> str:
-    why = cuda.why_no_compiler()
-    return (
-        f"does not load: {why.splitlines()[0]}" if why else "{}.{}".format(*cuda.compiler_version())
-    )
+def _describe_nvrtc() -> str:
+    if reason := cuda.why_no_compiler():
+        return f"does not load: {reason.splitlines()[0]}"
+    major, minor = cuda.compiler_version()
+    return f"{major}.{minor}"
 
 
-def _triton() -> str:
+def _describe_triton() -> str:
     import triton
 
     if triton.knobs.runtime.interpret:
         return f"{triton.__version__}, interpreting, since TRITON_INTERPRET is set"
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    launchers = (
-        f"builds its launchers with {compiler}"
-        if compiler
-        else "finds no C compiler: install gcc, or set CC"
-    )
-    return f"{triton.__version__}, {launchers}"
+    if compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
+        return f"{triton.__version__}, builds its launchers with {compiler}"
+    return f"{triton.__version__}, finds no C compiler: install gcc, or set CC"
 
 
-def _cache() -> str:
+def _describe_cache() -> str:
     root = Cache().root
     require_writable(root, root)
-    return f"{root}, with {len(list(root.glob('kernels/*/kernel.cubin')))} compiled source(s)"
+    cubins = list(root.glob("kernels/*/kernel.cubin"))
+    return f"{root}, with {len(cubins)} compiled source(s)"
 
 
-def _atlas(device: torch.device) -> str:
-    own = records.own_file()
-    known = [*records.read_file(records.SHIPPED), *(records.read_file(own) if own.exists() else [])]
-    here = [record for record in known if record.device == device_name(device)]
-    current = sum(record.libraries == records.libraries() for record in here)
-    found = f"{len(here)} measurement(s) of this device" + (
-        f", {current} with these libraries" if here else ""
-    )
-    yours = f"yours is {own}" if own.exists() else f"`sparsetrain probe` adds yours, in {own}"
-    return f"{found}; {yours}"
+def _describe_atlas(device: torch.device) -> str:
+    user_atlas = records.user_atlas_path()
+    all_records = records.read_atlas(records.SHIPPED)
+    if user_atlas.exists():
+        all_records += records.read_atlas(user_atlas)
+        location = f"yours is {user_atlas}"
+    else:
+        location = f"`sparsetrain probe` adds yours, in {user_atlas}"
+
+    device_records = [record for record in all_records if record.device == device_name(device)]
+    coverage = f"{len(device_records)} measurement(s) of this device"
+    if device_records:
+        current = sum(record.libraries == records.library_versions() for record in device_records)
+        coverage += f", {current} with these libraries"
+    return f"{coverage}; {location}"
 
 
-def _or_why_not(find: Callable[[], str]) -> str:
+def _describe_or_report_error(describe: Callable[[], str]) -> str:
     try:
-        return find()
-    except Exception as error:  # a broken library raises anything
+        return describe()
+    except Exception as error:  # A broken library can raise anything.
         return f"not usable: {first_line(error)}"
 
 
-def describe(device: torch.device) -> dict[str, str]:
-    versions = {
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """Return a line about each library and component, by its name. A broken one says why."""
+    return {
         "sparsetrain": __version__,
         "python": platform.python_version(),
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}",
-    } | {package: _version(package) for package in _LIBRARIES}
-    parts: dict[str, Callable[[], str]] = {
-        "device": partial(_device, device),
-        "nvrtc": _nvrtc,
-        "triton": _triton,
-        "cache": _cache,
-        "atlas": partial(_atlas, device),
+        **{package: _installed_version(package) for package in _LIBRARIES},
+        "device": _describe_or_report_error(partial(_describe_device, device)),
+        "nvrtc": _describe_or_report_error(_describe_nvrtc),
+        "triton": _describe_or_report_error(_describe_triton),
+        "cache": _describe_or_report_error(_describe_cache),
+        "atlas": _describe_or_report_error(partial(_describe_atlas, device)),
     }
-    return versions | {name: _or_why_not(find) for name, find in parts.items()}

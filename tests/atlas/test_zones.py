@@ -1,6 +1,7 @@
-"""How measurements become zones, and how the user's atlas is kept."""
+"""How measurements become win zones, and how the user's atlas file is kept."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,34 +12,38 @@ from sparsetrain import UserError
 from sparsetrain.atlas import records, zones
 from sparsetrain.atlas.spmm import most_sparse_tokens
 
-CPU, SIDE = torch.device("cpu"), 8192
-CUBE = (SIDE,) * 3
+CPU = torch.device("cpu")
+SIDE = 8192
+CUBE = (SIDE, SIDE, SIDE)
 
 pytestmark = pytest.mark.usefixtures("own_atlas")
 
 
-def chosen(shape, op="matmul", dtype="fp32", layout="nt"):
-    return zones.choose(op, CPU, dtype, layout, shape)
+def chosen_path(shape, op="matmul", dtype="fp32", layout="nt"):
+    return zones.choose_path(op, CPU, dtype, layout, shape)
+
+
+def spmm_records(tokens, side, sparse_speedup):
+    """Return a probe of a square layer, in which expanding has a speed-up of 0.4."""
+    shape = (tokens, side, side)
+    return [
+        measured(shape, sparse_speedup, "sparse", op="spmm"),
+        measured(shape, 0.4, "expand", op="spmm"),
+    ]
 
 
 @pytest.mark.parametrize(
-    ("wins", "losses", "most"),
+    ("winning_tokens", "losing_tokens", "limit"),
     [((), (), 128), ((16,), (), 128), ((16, 64), (128, 512), 127), ((320,), (512,), 320)],
 )
-def test_probes_of_the_nearest_layer_move_the_line_from_which_spmm_expands(wins, losses, most):
-    def probed(tokens, side, speedup):
-        return [
-            measured((tokens, side, side), s, path, op="spmm")
-            for path, s in (("sparse", speedup), ("expand", 0.4))
-        ]
-
-    near = [
-        record
-        for tokens in (*wins, *losses)
-        for record in probed(tokens, SIDE, 0.5 if tokens in wins else 0.3)
-    ]
-    zones.remember(near + probed(2, 64, 0.1))
-    assert most_sparse_tokens(CPU, 4096, 4096) == most
+def test_probes_of_the_nearest_layer_move_spmms_token_limit(winning_tokens, losing_tokens, limit):
+    probes = spmm_records(2, 64, 0.1)  # This layer is too small to count.
+    for tokens in winning_tokens:
+        probes += spmm_records(tokens, SIDE, 0.5)
+    for tokens in losing_tokens:
+        probes += spmm_records(tokens, SIDE, 0.3)
+    zones.add_measurements(probes)
+    assert most_sparse_tokens(CPU, 4096, 4096) == limit
 
 
 @pytest.mark.parametrize(
@@ -48,13 +53,13 @@ def test_probes_of_the_nearest_layer_move_the_line_from_which_spmm_expands(wins,
         ((SIDE + 2048, SIDE, 2 * SIDE), "strassen"),
         ((SIDE, SIDE, SIDE - 256), "stock"),
         ((SIDE, SIDE, 2 * SIDE + 256), "stock"),
-        ((SIDE + 1,) * 3, "stock"),  # padding would eat the gain
+        ((SIDE + 1,) * 3, "stock"),  # Padding would cancel the gain.
     ],
 )
 def test_a_win_reaches_upward_to_twice_its_size(shape, path):
-    assert chosen(CUBE) == "stock"
-    zones.remember([measured(CUBE, 1.06)])
-    assert chosen(shape) == path
+    assert chosen_path(CUBE) == "stock"
+    zones.add_measurements([measured(CUBE, 1.06)])
+    assert chosen_path(shape) == path
 
 
 @pytest.mark.parametrize(
@@ -69,133 +74,134 @@ def test_a_win_reaches_upward_to_twice_its_size(shape, path):
     ],
     ids=str,
 )
-def test_what_is_no_win(changes):
-    zones.remember([measured(CUBE, **{"speedup": 1.06} | changes)])
-    assert chosen(CUBE) == "stock"
+def test_a_doubtful_or_unrelated_measurement_is_not_a_win(changes):
+    zones.add_measurements([measured(CUBE, **{"speedup": 1.06} | changes)])
+    assert chosen_path(CUBE) == "stock"
 
 
-def test_a_nearer_loss_ends_a_zone_and_the_better_level_is_taken():
-    zones.remember(
+def test_a_nearer_loss_ends_a_zone_and_the_faster_level_is_chosen():
+    zones.add_measurements(
         [measured(CUBE, 1.06), measured((2 * SIDE,) * 3, 0.9), measured(CUBE, 1.1, "strassen2")]
     )
-    assert chosen(CUBE) == "strassen2"
-    zones.remember([measured(CUBE, 0.5, "strassen2")])
-    assert (chosen(CUBE), chosen((2 * SIDE - 1024,) * 3)) == ("strassen", "stock")
+    assert chosen_path(CUBE) == "strassen2"
+    zones.add_measurements([measured(CUBE, 0.5, "strassen2")])
+    assert chosen_path(CUBE) == "strassen"
+    assert chosen_path((2 * SIDE - 1024,) * 3) == "stock"
 
 
-def test_other_libraries_switch_strassen_off_but_not_the_triangle(caplog):
-    gram = {"op": "gram", "dtype": "bf16", "libraries": "torch 1.0"}
-    zones.remember(
-        [measured((SIDE, SIDE), 1.9, "triangle", **gram), measured((SIDE, SIDE), 2.2, **gram)]
+def test_other_library_versions_switch_strassen_off_but_not_the_triangle(caplog):
+    zones.add_measurements(
+        measured((SIDE, SIDE), speedup, path, op="gram", dtype="bf16", libraries="torch 1.0")
+        for path, speedup in [("triangle", 1.9), ("strassen", 2.2)]
     )
-    assert chosen((SIDE, SIDE), "gram", "bf16") == "triangle"
-    assert "`sparsetrain probe` measures it anew" in caplog.text
+    assert chosen_path((SIDE, SIDE), "gram", "bf16") == "triangle"
+    assert re.search(r"Strassen.*torch 1\.0.*`sparsetrain probe`", caplog.text)
 
 
 def test_a_probe_refines_the_triangles_built_in_zone():
-    assert {chosen((size, 4096), "gram") for size in (128, 512, 4096)} == {"triangle"}
-    gains = {
-        (128, "triangle"): 0.5,
-        (128, "stock"): 0.7,
-        (512, "triangle"): 0.8,
-        (512, "stock"): 0.7,
-    }
-    zones.remember(
-        [measured((size, 4096), gain, path, op="gram") for (size, path), gain in gains.items()]
+    def gram_paths():
+        return [chosen_path((features, 4096), "gram") for features in (128, 512, 4096)]
+
+    assert gram_paths() == ["triangle", "triangle", "triangle"]
+    zones.add_measurements(
+        [
+            measured((128, 4096), 0.5, "triangle", op="gram"),
+            measured((128, 4096), 0.7, "stock", op="gram"),
+            measured((512, 4096), 0.8, "triangle", op="gram"),
+            measured((512, 4096), 0.7, "stock", op="gram"),
+        ]
     )
-    assert [chosen((size, 4096), "gram") for size in (128, 512, 4096)] == [
-        "stock",
-        "triangle",
-        "triangle",
-    ]
+    assert gram_paths() == ["stock", "triangle", "triangle"]
 
 
 def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
     from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings, controller
 
-    def path_taken():
-        block = SparseFFN(16, 64)
-        control = SparsityController(block, SparsitySettings(target=4))
+    def path_after_training():
+        ffn = SparseFFN(16, 64)
+        control = SparsityController(ffn, SparsitySettings(target=4))
         for _ in range(3):
-            control.attach(block(torch.randn(8, 16)).sum())
+            control.attach(ffn(torch.randn(8, 16)).sum())
             control.step()
-        return block.path
+        return ffn.path
 
-    monkeypatch.setattr(controller, "sparse_cost", lambda *_: torch.tensor([0.8]))
-    assert path_taken() == "sparse"
-    zones.remember(
+    monkeypatch.setattr(controller, "sparse_cost", lambda *_, **__: torch.tensor([0.8]))
+    assert path_after_training() == "sparse"
+    zones.add_measurements(
         [measured((8, 16, 64), 0.9, "sparse", op="ffn", density=0.02, expected_speedup=1.25)]
     )
-    assert path_taken() == "dense"
+    assert path_after_training() == "dense"
+    # The probe corrects neither a much larger FFN nor another backend's cost model.
     assert zones.ffn_correction(CPU, "sparse", 64, 256) == 1
-    assert (
-        zones.ffn_correction(CPU, "hopper", 16, 64) == 1
-    )  # other kernels, with a line of their own
+    assert zones.ffn_correction(CPU, "hopper", 16, 64) == 1
 
 
-@pytest.mark.parametrize("harm", ["cut", "foreign", "nan", "missing key", "deep"])
-def test_a_damaged_atlas_is_set_aside(own_atlas, caplog, harm):
-    zones.remember([measured(CUBE, 1.06)])
-    whole = own_atlas.read_text()
-    harmed = {
-        "cut": whole[:80],
-        "foreign": "[]",
-        "nan": whole.replace("1.06", "NaN"),
-        "deep": "[" * 100_000,
-    }
-    own_atlas.write_text(text := harmed.get(harm, whole.replace('"noise"', '"nose"')))
-    assert chosen(CUBE) == "stock"
-    assert "It was moved to" in caplog.text
-    assert [file.read_text() for file in own_atlas.parent.glob("atlas.json*")] == [text]
+@pytest.mark.parametrize("damage", ["truncated", "a list", "nan", "missing key", "deeply nested"])
+def test_a_damaged_atlas_is_moved_aside(own_atlas, caplog, damage):
+    zones.add_measurements([measured(CUBE, 1.06)])
+    intact = own_atlas.read_text()
+    damaged = {
+        "truncated": intact[:80],
+        "a list": "[]",
+        "nan": intact.replace("1.06", "NaN"),
+        "missing key": intact.replace('"noise"', '"nose"'),
+        "deeply nested": "[" * 100_000,
+    }[damage]
+    own_atlas.write_text(damaged)
+    assert chosen_path(CUBE) == "stock"
+    assert f"{own_atlas}.damaged-" in caplog.text
+    assert [file.read_text() for file in own_atlas.parent.glob("atlas.json*")] == [damaged]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "fact"),
     [
-        ({"format": "sparsetrain/atlas", "version": 99}, "Upgrade sparsetrain"),
-        ({"mine": 1}, "is not in the format sparsetrain/atlas"),
+        ({"format": "sparsetrain/atlas", "version": 99}, "version 99"),
+        ({"mine": 1}, "sparsetrain/atlas"),
     ],
 )
-def test_a_newer_atlas_or_another_file_is_left_as_it_is(own_atlas, caplog, content, message):
+def test_a_newer_atlas_or_an_unrelated_json_file_is_left_alone(own_atlas, caplog, content, fact):
     own_atlas.parent.mkdir()
-    own_atlas.write_text(text := json.dumps(content))
-    assert chosen(CUBE) == "stock"
-    assert message in caplog.text
-    with pytest.raises(UserError, match=message):
-        zones.remember([])
-    assert own_atlas.read_text() == text
+    own_atlas.write_text(json.dumps(content))
+    assert chosen_path(CUBE) == "stock"
+    assert fact in caplog.text
+    with pytest.raises(UserError, match=fact):
+        zones.add_measurements([])
+    assert own_atlas.read_text() == json.dumps(content)
 
 
 @pytest.mark.parametrize("content", [b"my notes\n", b"PK\3\4\0\0"])
-def test_a_file_that_never_was_json_is_left_as_it_is(own_atlas, caplog, content):
+def test_a_file_that_never_was_json_is_left_alone(own_atlas, caplog, content):
     own_atlas.parent.mkdir()
     own_atlas.write_bytes(content)
-    assert chosen(CUBE) == "stock"
-    assert "Your atlas is not used" in caplog.text
+    assert chosen_path(CUBE) == "stock"
+    assert re.search(rf"not used.*{re.escape(str(own_atlas))}", caplog.text)
     assert own_atlas.read_bytes() == content
 
 
-def test_storing_keeps_other_sizes_and_replaces_the_same(own_atlas):
-    first, second = measured(CUBE, 1.06), measured((2, 3, 4), 0.1)
-    for record in (measured(CUBE, 2.0), second, first):
-        zones.remember([record])
-    assert records.read_file(own_atlas) == [first, second]
+def test_storing_replaces_a_record_of_the_same_size_and_keeps_others(own_atlas):
+    outdated = measured(CUBE, 2.0)
+    other_size = measured((2, 3, 4), 0.1)
+    replacement = measured(CUBE, 1.06)
+    for record in (outdated, other_size, replacement):
+        zones.add_measurements([record])
+    assert records.read_atlas(own_atlas) == [replacement, other_size]
 
 
-def test_two_environments_share_an_atlas(own_atlas):
-    zones.remember([measured(CUBE, 1.06), measured(CUBE, 0.5, libraries="torch 1.0")])
-    assert chosen(CUBE) == "strassen"
-    assert len(records.read_file(own_atlas)) == 2
+def test_two_environments_can_share_an_atlas(own_atlas):
+    zones.add_measurements([measured(CUBE, 1.06), measured(CUBE, 0.5, libraries="torch 1.0")])
+    assert chosen_path(CUBE) == "strassen"
+    assert len(records.read_atlas(own_atlas)) == 2
 
 
-def test_the_atlas_that_ships(monkeypatch):
+def test_the_shipped_atlas_chooses_paths_for_an_h100(monkeypatch):
     monkeypatch.setattr(records, "SHIPPED", Path(records.__file__).with_name("h100.json"))
-    first = records.records()[0]
+    first = records.load_records()[0]
 
-    def path(op, dtype, layout, *shape):
+    def best_path(op, dtype, layout, shape):
         return zones.best_path(op, first.device, dtype, layout, shape, first.libraries)
 
     assert "H100" in first.device
-    assert path("matmul", "fp32", "nt", 16384, 16384, 16384) == "strassen2"
-    assert path("matmul", "bf16", "tn", 16384, 53248, 131072) == "stock"
-    assert path("gram", "bf16", "tn", 20000, 30000) == "triangle"
+    assert best_path("matmul", "fp32", "nt", (16384, 16384, 16384)) == "strassen2"
+    assert best_path("matmul", "bf16", "tn", (16384, 53248, 131072)) == "stock"
+    assert best_path("gram", "bf16", "tn", (20000, 30000)) == "triangle"

@@ -1,4 +1,4 @@
-"""`sparsetrain simulate`, and the model behind it."""
+"""`sparsetrain simulate`, and the simulator behind it."""
 
 import json
 from pathlib import Path
@@ -14,159 +14,176 @@ from sparsetrain import UserError
 from sparsetrain.cli.main import app
 from sparsetrain.formats import RlcCsc
 from sparsetrain.kernels.decode.spmspv import Shape
-from sparsetrain.simulator import job
-from sparsetrain.simulator.decoder import NO_ROW, bank_cycles, by_lane, decode, extents, port_cycles
-from sparsetrain.simulator.multiprocessor import Core, Gpu, simulate
-from sparsetrain.simulator.work import deal, sample
+from sparsetrain.simulator.decoder import (
+    NO_ROW,
+    bank_cycles,
+    decode_rows,
+    port_cycles,
+    rows_by_lane,
+    strip_extents,
+)
+from sparsetrain.simulator.estimate import SimulatedLayer
+from sparsetrain.simulator.sm import GpuSpec, SimtCoreSpec, simulate
+from sparsetrain.simulator.workload import sample_workload, schedule_strips
 
+# Measured times on an H100, at shapes that the simulator was not fitted to.
 HELD_OUT = json.loads(Path(__file__).with_name("spmspv-h100.json").read_text())["rows"]
 SMALL = ("--size", "1024x128", "--sparsity", 0.5)
 
 
-def run(*arguments):
-    return (
-        CliRunner().invoke(app, ["simulate", *map(str, arguments)], catch_exceptions=False).stdout
-    )
+def run_simulate(*arguments):
+    command = ["simulate", *map(str, arguments)]
+    return CliRunner().invoke(app, command, catch_exceptions=False).stdout
 
 
-def written(path, rows):
+def write_measurements(folder, rows):
+    path = folder / "times.json"
     path.write_text(json.dumps({"rows": rows}))
     return path
 
 
 @pytest.mark.parametrize("height", [5, 1024, 2100])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_the_decoder_finds_the_rows_that_the_format_does(pattern, height):
+def test_the_decoder_finds_the_same_rows_as_the_format(pattern, height):
     weight = RlcCsc.from_dense(pruned(height, 24, pattern))
-    rows = decode(weight, *(extent.T.ravel() for extent in extents(weight)))
-    strip, row, _ = weight._entries(0, 24)
-    assert (np.nonzero(rows != NO_ROW)[0].tolist(), rows[rows != NO_ROW].tolist()) == (
-        strip.tolist(),
-        row.tolist(),
-    )
+    starts, units = strip_extents(weight)
+    rows = decode_rows(weight, starts.T.ravel(), units.T.ravel())
+    expected_strips, expected_rows, _ = weight._entries(0, 24)
+    assert np.nonzero(rows != NO_ROW)[0].tolist() == expected_strips.tolist()
+    assert rows[rows != NO_ROW].tolist() == expected_rows.tolist()
 
 
 @pytest.mark.parametrize(
-    ("gap", "stretches", "interleaved", "one_port"), [(1, 4, 1, 1), (2, 2, 2, 2), (4, 1, 4, 4)]
+    ("stride", "kernel_cycles", "interleaved_cycles", "one_port_cycles"),
+    [(1, 4, 1, 1), (2, 2, 2, 2), (4, 1, 4, 4)],
 )
-def test_conflicts_follow_the_addresses(gap, stretches, interleaved, one_port):
-    rows = np.where(np.arange(1024) * gap < 1024, np.arange(1024) * gap, NO_ROW)[None]
-    own, dealt = by_lane(rows, 1, False)[0, 0], by_lane(rows, 1, True)[0, 0]
-    assert (bank_cycles(own, False) == stretches).all() and (
-        bank_cycles(dealt, True) == interleaved
-    ).all()
-    assert (port_cycles(dealt, 1) == one_port).all() and (
-        port_cycles(dealt, 2) == max(one_port // 2, 1)
-    ).all()
+def test_conflicts_follow_the_addresses(stride, kernel_cycles, interleaved_cycles, one_port_cycles):
+    strided = np.arange(1024) * stride
+    rows = np.where(strided < 1024, strided, NO_ROW)[None]
+    kernel_rows = rows_by_lane(rows, 1, interleaved=False)[0, 0]
+    interleaved_rows = rows_by_lane(rows, 1, interleaved=True)[0, 0]
+    assert (bank_cycles(kernel_rows, interleaved=False) == kernel_cycles).all()
+    assert (bank_cycles(interleaved_rows, interleaved=True) == interleaved_cycles).all()
+    assert (port_cycles(interleaved_rows, ports=1) == one_port_cycles).all()
+    assert (port_cycles(interleaved_rows, ports=2) == max(one_port_cycles // 2, 1)).all()
 
 
 @pytest.mark.parametrize(
-    ("strips", "columns", "multiprocessors"), [(5, 1000, 132), (3, 4000, 2), (1, 2, 132)]
+    ("bands", "columns", "sm_count"), [(5, 1000, 132), (3, 4000, 2), (1, 2, 132)]
 )
-def test_every_strip_is_dealt_out_once(strips, columns, multiprocessors):
-    listed = (torch.rand(strips, columns) < 0.6).numpy()
-    blocks = deal(listed, Shape(1, 12, 2, 2), multiprocessors)
-    taken = np.concatenate([own for block in blocks for look in block for own in look])
-    assert len(blocks) <= multiprocessors and sorted(taken) == np.flatnonzero(listed).tolist()
+def test_every_strip_is_scheduled_exactly_once(bands, columns, sm_count):
+    active = (torch.rand(bands, columns) < 0.6).numpy()
+    schedules = schedule_strips(active, Shape(1, 12, 2, 2), sm_count)
+    scheduled = [strips for schedule in schedules for scan in schedule for strips in scan]
+    assert len(schedules) <= sm_count
+    assert sorted(np.concatenate(scheduled)) == np.flatnonzero(active).tolist()
 
 
 @pytest.fixture(scope="module")
-def work():
-    return job.Case(2048, 1024, 0.6, 0.5).work(Gpu(multiprocessors=4))
+def workload():
+    layer = SimulatedLayer(outputs=2048, inputs=1024, sparsity=0.6, activation_sparsity=0.5)
+    return layer.build_workload(GpuSpec(multiprocessors=4))
 
 
-def test_each_cost_slows_the_core_when_memory_does_not(work):
-    def us(core):
-        return simulate(work, Gpu(), core).us
+def test_each_cost_slows_the_core_when_memory_is_not_the_limit(workload):
+    def core_us(**settings):
+        return simulate(workload, GpuSpec(), SimtCoreSpec(**settings)).us
 
-    best = us(Core(1, decoders=4))
-    assert us(Core(deleted=True)) < best < us(None) < us(Core(1, stalls=4))
-    assert all(
-        best < us(core) for core in (Core(0, decoders=4), Core(1, decoders=4, ports=1), Core(1))
-    )
-
-
-def test_nothing_outruns_the_memory(work):
-    gpu = Gpu(tb_per_s=0.01, streaming=1, fixed_us=0)
-    for core in (None, Core(), Core(deleted=True)):
-        assert 1 <= simulate(work, gpu, core).us / (work.all_bytes / 1e4) < 1.02
+    kernel_us = simulate(workload, GpuSpec(), None).us
+    best_us = core_us(register_share=1, decoders=4)
+    assert core_us(steps_deleted=True) < best_us < kernel_us < core_us(register_share=1, stalls=4)
+    assert best_us < core_us(register_share=0, decoders=4)
+    assert best_us < core_us(register_share=1, decoders=4, ports=1)
+    assert best_us < core_us(register_share=1, decoders=1)
 
 
-def test_a_sample_stands_for_all_multiprocessors():
-    weight, passing, gpu = (
-        RlcCsc.from_dense(pruned(1024, 2000)),
-        np.arange(4000) % 2 == 0,
-        Gpu(tb_per_s=0.8),
-    )
-    few, every = (simulate(sample(weight, passing, 36, count), gpu, None).us for count in (12, 36))
-    assert few == pytest.approx(every, rel=0.03)
+def test_no_design_is_faster_than_the_memory(workload):
+    gpu = GpuSpec(tb_per_s=0.01, streaming=1, fixed_us=0)
+    reading_us = workload.total_bytes / 1e4
+    for core in (None, SimtCoreSpec(), SimtCoreSpec(steps_deleted=True)):
+        assert 1 <= simulate(workload, gpu, core).us / reading_us < 1.02
 
 
-def test_the_kernel_is_within_a_quarter_on_shapes_that_were_not_fitted(tmp_path):
+def test_a_sample_of_the_sms_stands_for_all():
+    weight = RlcCsc.from_dense(pruned(1024, 2000))
+    nonzero_inputs = np.arange(4000) % 2 == 0
+
+    def simulated_us(sampled_sms):
+        workload = sample_workload(weight, nonzero_inputs, sm_count=36, sampled_sms=sampled_sms)
+        return simulate(workload, GpuSpec(tb_per_s=0.8), None).us
+
+    assert simulated_us(12) == pytest.approx(simulated_us(36), rel=0.03)
+
+
+def test_the_simulator_is_within_a_quarter_on_held_out_shapes(tmp_path):
     wanted = {("5120 × 5120", 0.5), ("5120 × 5120", 0.7), ("4096 × 11008", 0.7)}
     rows = [row for row in HELD_OUT if (row["layer"], row["sparsity"]) in wanted]
-    found = json.loads(run("--against", written(tmp_path / "times.json", rows), "--json"))
-    assert len(found["rows"]) == 3 and found["worst_error"] < 0.25
+    report = json.loads(run_simulate("--against", write_measurements(tmp_path, rows), "--json"))
+    assert len(report["rows"]) == 3
+    assert report["worst_error"] < 0.25
 
 
-def test_a_miss_fails_the_check(tmp_path):
-    with pytest.raises(UserError, match="over 25% off in 1 of 1 rows"):
-        run("--against", written(tmp_path / "times.json", [HELD_OUT[0] | {"layer": "64 × 64"}]))
+def test_a_large_error_fails_the_check(tmp_path):
+    mislabelled = HELD_OUT[0] | {"layer": "64 × 64"}
+    with pytest.raises(UserError, match=r"25%.*1 of 1 rows"):
+        run_simulate("--against", write_measurements(tmp_path, [mislabelled]))
 
 
 def test_the_report_varies_one_setting_at_a_time():
     options = ("--stalls", 0, "--stalls", 9, "--register-share", 1, "--register-share", 0.25)
-    rows = json.loads(run(*SMALL, *options, "--json"))["rows"]
+    rows = json.loads(run_simulate(*SMALL, *options, "--json"))["rows"]
     cores = [row for row in rows if row["design"] == "Sparse SIMT Core"]
     assert [(row["register_share"], row["stalls"]) for row in cores] == [(1, 0), (1, 9), (0.25, 0)]
     assert cores[0]["over_cublas"] > cores[1]["over_cublas"]
     assert min(rows, key=lambda row: row["us"])["design"] == "byte limit"
-    table = run(*SMALL)
+    table = run_simulate(*SMALL)
     assert all(words in table for words in ("estimated", "steps deleted", "A5000", "5.3"))
 
 
-def test_a_stored_layer_is_modelled_as_it_is(tmp_path):
-    layers = {
+def test_a_models_layer_is_simulated_with_its_own_weights(tmp_path):
+    tensors = {
         "a.up.weight": pruned(96, 64, "70% zeros"),
         "b.up.weight": pruned(96, 64),
         "norm.weight": torch.ones(4),
+        "none.weight": torch.zeros(8, 8),
     }
-    save_file(layers | {"none.weight": torch.zeros(8, 8)}, tmp_path / "model.safetensors")
+    save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    row = json.loads(run(tmp_path, "--layer", "a.up", "--activation-sparsity", 0, "--json"))[
-        "rows"
-    ][-1]
-    assert (row["layer"], row["sparsity"]) == ("96 × 64", pytest.approx(0.7, abs=0.03))
-    assert row["us"] == pytest.approx(
-        len(RlcCsc.from_dense(layers["a.up.weight"])._values) * 2.5 / 3e6
-    )
-    for layer, words in (
-        ("up", "fits 2 layers"),
-        ("p", "fits 0"),
-        ("norm", "no float"),
-        ("none", "with non-zeros"),
+
+    output = run_simulate(tmp_path, "--layer", "a.up", "--activation-sparsity", 0, "--json")
+    byte_limit = json.loads(output)["rows"][-1]
+    entries = len(RlcCsc.from_dense(tensors["a.up.weight"])._values)
+    assert byte_limit["layer"] == "96 × 64"
+    assert byte_limit["sparsity"] == pytest.approx(0.7, abs=0.03)
+    assert byte_limit["us"] == pytest.approx(entries * 2.5 / 3e6)
+
+    for layer, facts in (
+        ("up", "--layer up .* 2 layers"),
+        ("p", "--layer p .* 0 layers"),
+        ("norm", r"norm\.weight.*matrix"),
+        ("none", r"none\.weight.*non-zeros"),
     ):
-        with pytest.raises(UserError, match=words):
-            run(tmp_path, "--layer", layer)
+        with pytest.raises(UserError, match=facts):
+            run_simulate(tmp_path, "--layer", layer)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "facts"),
     [
-        (("--sparsity", 0.5, "--sparsity", 50), "--sparsity is the share of zeros"),
-        (("--activation-sparsity", 1), "--activation-sparsity is the share of zeros"),
-        (("--register-share", 2), "--register-share is from 0 to 1"),
-        (("--stalls", "nan"), "--stalls is from 0"),
-        (("--tb-per-s", 3000), "--tb-per-s is from"),
-        (("--size", "5120"), "is written like"),
-        (("--size", "99999x99999"), "too large"),
-        (("--layer", "up"), "go together"),
-        (("folder", "--layer", "up", *SMALL), "has its own"),
-        (("--against", __file__), "holds no rows"),
-        (("--against", __file__, *SMALL), "takes its layers from the file"),
+        (("--sparsity", 0.5, "--sparsity", 50), "--sparsity.*not 50"),
+        (("--activation-sparsity", 1), "--activation-sparsity.*below 1"),
+        (("--register-share", 2), "--register-share.*0 to 1"),
+        (("--stalls", "nan"), "--stalls.*nan"),
+        (("--tb-per-s", 3000), "--tb-per-s.*3000"),
+        (("--size", "5120"), "28672x7168.*'5120'"),
+        (("--size", "99999x99999"), "99999 × 99999.*2³⁰ weights"),
+        (("--layer", "up"), "MODEL and --layer"),
+        (("folder", "--layer", "up", *SMALL), "--size and --sparsity"),
+        (("--against", __file__), r"test_simulate\.py.*bench spmspv --json"),
+        (("--against", __file__, *SMALL), "^--against"),
     ],
 )
-def test_a_mistake_is_refused_before_any_work(arguments, words, monkeypatch):
-    monkeypatch.delattr(job.Case, "work")
-    with pytest.raises(UserError, match=words):
-        run(*arguments)
+def test_a_bad_option_is_refused_before_any_work(arguments, facts, monkeypatch):
+    monkeypatch.delattr(SimulatedLayer, "build_workload")
+    with pytest.raises(UserError, match=facts):
+        run_simulate(*arguments)

@@ -1,64 +1,93 @@
-"""A batched forward pass and its loss, with every block sparse, beside dense ReLU."""
+"""`bench forward`: a batched forward pass and its loss, with every FFN sparse or dense ReLU."""
 
 import gc
 
 import torch
+from torch import Tensor
 
-from sparsetrain.bench.harness import Report
-from sparsetrain.bench.models.runs import load_subject
-from sparsetrain.bench.models.steps import Figures, Stretch, compare
+from sparsetrain.bench.harness import BenchmarkReport
+from sparsetrain.bench.models.common import (
+    BenchmarkModel,
+    StepMetrics,
+    StepWindow,
+    compare_sparse_with_dense,
+    load_bench_model,
+)
 from sparsetrain.common.cuda_graphs import replayed
 from sparsetrain.common.devices import choose_dtype
 from sparsetrain.ops.ffn.decoding import lay_out_by_neuron
 from sparsetrain.training.hardware import choose_hardware, fastest_attention
 
-_WARMUP = 3
+_WARMUP_STEPS = 3
+
+
+def _load_batches(
+    model: BenchmarkModel, count: int, batch_size: int, device: torch.device
+) -> list[dict[str, Tensor]]:
+    """Return the first `count` batches of the training text, on `device`."""
+    batches = []
+    for index in range(count):
+        batch = model.corpus.train.batch(range(index * batch_size, (index + 1) * batch_size))
+        batches.append({name: tensor.to(device) for name, tensor in batch.items()})
+    return batches
 
 
 @torch.no_grad()
-def bench_forward(source: str, overrides: list[str], steps: int) -> Report:
-    """The weights are cast once to `train.precision`, as for serving. A step replays one micro-batch."""
-    subject = load_subject(source, overrides)
-    config, hardware = subject.config, choose_hardware(subject.config.train)
-    device, size = hardware.device, config.train.split(1)[0]
-    texts = (
-        subject.corpus.train.batch(range(at * size, (at + 1) * size))
-        for at in range(_WARMUP + steps)
-    )
-    batches = [{name: tensor.to(device) for name, tensor in batch.items()} for batch in texts]
-    # While a graph is captured, transformers masks a sliding window even where the text is shorter.
-    graph = device.type == "cuda" and not getattr(subject.architecture, "sliding_window", None)
-    setup = {"precision": hardware.precision, "compiled": hardware.compile, "cuda_graph": graph}
-    tokens = size * config.data.seq_len
+def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkReport:
+    """Time forward passes with the weights cast once to `train.precision`, as for serving.
 
-    def measure(ffn: str) -> Figures:
-        gc.collect()  # the last model must not count in this one's memory
-        left_over, module = (
-            torch.cuda.memory_allocated(),
-            subject.module(ffn, config.train.compile).eval().to(device),
-        )
-        for parameter in module.parameters():  # the rotary tables stay in fp32
+    Args:
+        source: A run or a config.
+        overrides: Config settings, each written `key=value`.
+        steps: The timed micro-batches in each round.
+    """
+    model = load_bench_model(source, overrides)
+    config = model.config
+    hardware = choose_hardware(config.train)
+    device = hardware.device
+    micro_batch_size = config.train.split(1)[0]
+    tokens_per_step = micro_batch_size * config.data.seq_len
+    batches = _load_batches(model, _WARMUP_STEPS + steps, micro_batch_size, device)
+    # During graph capture, transformers masks a sliding window even if the text is shorter than it.
+    use_graph = device.type == "cuda" and not getattr(model.architecture, "sliding_window", None)
+
+    def measure(ffn: str) -> StepMetrics:
+        gc.collect()  # The previous model must not count in this one's memory.
+        unrelated_bytes = torch.cuda.memory_allocated()
+        module = model.build_module(ffn, config.train.compile).eval().to(device)
+        # Cast only the parameters, because the rotary tables must stay in fp32.
+        for parameter in module.parameters():
             parameter.data = parameter.data.to(choose_dtype(hardware.precision, device))
-        blocks = [layer.mlp for layer in module.model.model.layers if ffn == "sparse"]
-        for block in blocks:
-            block.path = "sparse"
-            lay_out_by_neuron(block.down_proj.weight)
+        sparse_ffns = [layer.mlp for layer in module.model.model.layers] if ffn == "sparse" else []
+        for mlp in sparse_ffns:
+            mlp.path = "sparse"
+            lay_out_by_neuron(mlp.down_proj.weight)
+
+        # A CUDA graph allocates its memory while it is captured, so the peak is measured there.
         with fastest_attention():
             module(batches[0])
-            capture = Stretch(device, left_over)  # a graph takes its memory here
-            forward = replayed(module, batches[0]) if graph else module
-        memory = {
-            key: value for key, value in capture.end(1, tokens).items() if key == "peak_memory_gib"
-        }
-        for batch in batches[:_WARMUP]:
-            forward(batch)
-        stretch = Stretch(device, left_over)
-        losses = [forward(batch) for batch in batches[_WARMUP:]]
-        figures = stretch.end(steps, tokens) | memory | {"loss": torch.stack(losses).mean().item()}
-        if blocks:
-            figures["nonzeros"] = (
-                torch.stack([block.firing.sum() / block.tokens for block in blocks]).mean().item()
-            )
-        return figures
+            capture_window = StepWindow(device, unrelated_bytes)
+            forward = replayed(module, batches[0]) if use_graph else module
+        capture_metrics = capture_window.stop(1, tokens_per_step)
 
-    return compare(measure, device, setup | {"tokens_per_step": tokens})
+        for batch in batches[:_WARMUP_STEPS]:
+            forward(batch)
+        window = StepWindow(device, unrelated_bytes)
+        losses = [forward(batch) for batch in batches[_WARMUP_STEPS:]]
+        metrics = window.stop(steps, tokens_per_step)
+
+        if "peak_memory_gib" in capture_metrics:
+            metrics["peak_memory_gib"] = capture_metrics["peak_memory_gib"]
+        metrics["loss"] = torch.stack(losses).mean().item()
+        if sparse_ffns:
+            nonzeros = [mlp.firing.sum() / mlp.tokens for mlp in sparse_ffns]
+            metrics["nonzeros"] = torch.stack(nonzeros).mean().item()
+        return metrics
+
+    setup = {
+        "precision": hardware.precision,
+        "compiled": hardware.compile,
+        "cuda_graph": use_graph,
+        "tokens_per_step": tokens_per_step,
+    }
+    return compare_sparse_with_dense(measure, device, setup)

@@ -1,38 +1,43 @@
-"""XᵀX beside cuBLAS: what symmetry gives, what Strassen adds to it, and what TwELL gives."""
+"""`bench gram` and `probe --gram`: XᵀX beside cuBLAS, by the triangle, Strassen and TwELL."""
 
-import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsetrain import ops
-from sparsetrain.atlas.zones import choose
-from sparsetrain.bench.harness import Report
-from sparsetrain.bench.ops.layers import read_masks, synthetic_layer
-from sparsetrain.bench.ops.probe import measure_if_it_fits
-from sparsetrain.bench.ops.products import (
+from sparsetrain.atlas.records import AtlasRecord, OpProblem, format_shape
+from sparsetrain.atlas.zones import choose_path
+from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means, used_columns
+from sparsetrain.bench.ops.common import (
     DTYPES,
-    Problem,
-    gram_error,
-    is_accurate,
-    paths_of,
-    speedups,
-    stock_gram,
+    check_dtype,
+    make_gram_error,
+    measure_paths,
+    measure_speedups,
+    random_operand,
+    skip_if_out_of_memory,
 )
+from sparsetrain.bench.ops.ffn_inputs import read_masks, synthetic_inputs
 from sparsetrain.common.console import progress
 from sparsetrain.formats import TwELL
+from sparsetrain.ops.dtypes import accumulator_dtype
 
-_ON_GPU = [
-    *(("tn", (features, 16384)) for features in (2048, 4096)),
-    *(("tn", (features, 32768)) for features in (14336, 28672, 53248)),
-    ("tn", (53248, 16384)),  # with the next, Shampoo's factors of a 16384 × 53248 gradient
+# The default problems, each as a layout and (features, tokens).
+_GPU_SIZES = [
+    ("tn", (2048, 16384)),
+    ("tn", (4096, 16384)),
+    ("tn", (14336, 32768)),
+    ("tn", (28672, 32768)),
+    ("tn", (53248, 32768)),
+    # The last two are Shampoo's factors of a 16384 × 53248 gradient.
+    ("tn", (53248, 16384)),
     ("nt", (16384, 53248)),
 ]
-_ON_CPU = [("tn", (1024, 1024)), ("nt", (1024, 1024))]
+_CPU_SIZES = [("tn", (1024, 1024)), ("nt", (1024, 1024))]
+_MAX_STRASSEN_ERROR = 5e-4
 _COLUMNS = {
     "input": ("features × tokens", "{}"),
     "stock_ms": ("stock ms", "{:.3g}"),
@@ -40,7 +45,7 @@ _COLUMNS = {
     "strassen": ("with Strassen", "{:.3f}×"),
     "strassen_adds": ("Strassen adds", "{:.3f}×"),
     "twell": ("from TwELL", "{:.2f}×"),
-    "chosen": ("auto takes", "{}"),
+    "chosen": ("auto path", "{}"),
     "stock_error": ("error: stock", "{:.1e}"),
     "triangle_error": ("triangle", "{:.1e}"),
     "strassen_error": ("Strassen", "{:.1e}"),
@@ -48,75 +53,134 @@ _COLUMNS = {
 }
 
 
-def _dense_row(problem: Problem, device: torch.device, seconds: float) -> dict[str, Any]:
-    name = " × ".join(map(str, problem.shape)) + (", X Xᵀ" if problem.layout == "nt" else "")
-    row: dict[str, Any] = {
-        "input": name,
-        "chosen": choose("gram", device, *problem[1:]),
+def _baseline_gram(x: Tensor) -> Tensor:
+    """Return XᵀX in the accumulator dtype, by one full GEMM of stock PyTorch."""
+    out_dtype = accumulator_dtype(x.dtype)
+    if x.is_cuda and x.dtype != out_dtype:
+        return torch.mm(x.T, x, out_dtype=out_dtype)
+    x = x.to(out_dtype)
+    return x.T @ x
+
+
+def _is_accurate(path: str, error: float, stock_error: float) -> bool:
+    if path == "strassen":
+        return error < _MAX_STRASSEN_ERROR
+    return error <= 2 * stock_error + 1e-7
+
+
+def _triangular_paths(dtype: str) -> list[str]:
+    """Return the paths that compute only the triangle, of which Strassen's needs bf16 or fp16."""
+    return ["triangle", "strassen"] if dtype in ("bf16", "fp16") else ["triangle"]
+
+
+@skip_if_out_of_memory
+def _measure_gram(
+    problem: OpProblem, paths: Sequence[str], device: torch.device, seconds: float
+) -> list[AtlasRecord]:
+    """Check and time `paths` of `ops.gram` on a random dense input."""
+    features, tokens = problem.shape
+    torch.manual_seed(0)
+    x = random_operand(tokens, features, problem.layout[1], DTYPES[problem.dtype], device)
+    return measure_paths(
+        problem,
+        device,
+        seconds,
+        stock=partial(_baseline_gram, x),
+        paths={path: partial(ops.gram, x, path=path) for path in paths},
+        error=make_gram_error(x),
+        is_accurate=_is_accurate,
+    )
+
+
+def probe_gram(problem: OpProblem, device: torch.device, seconds: float) -> list[AtlasRecord]:
+    """Measure every path of `ops.gram` that the atlas chooses among."""
+    return _measure_gram(problem, ["stock", *_triangular_paths(problem.dtype)], device, seconds)
+
+
+def _dense_row(problem: OpProblem, device: torch.device, seconds: float) -> TableRow:
+    """Measure the triangle and Strassen's path on a dense input."""
+    row: TableRow = {
+        "input": format_shape(problem.shape) + (", X Xᵀ" if problem.layout == "nt" else ""),
+        "chosen": choose_path("gram", device, problem.dtype, problem.layout, problem.shape),
         "accurate": True,
     }
-    for record in measure_if_it_fits(problem, paths_of(problem)[1:], device, seconds):
-        row |= {"stock_ms": record.stock_ms, "stock_error": record.stock_error}
-        row |= {record.path: record.speedup, f"{record.path}_error": record.error}
+    for record in _measure_gram(problem, _triangular_paths(problem.dtype), device, seconds):
+        row["stock_ms"] = record.stock_ms
+        row["stock_error"] = record.stock_error
+        row[record.path] = record.speedup
+        row[f"{record.path}_error"] = record.error
         row["accurate"] &= record.accurate
-    return row | ({"strassen_adds": row["strassen"] / row["triangle"]} if "strassen" in row else {})
+    if "strassen" in row:
+        row["strassen_adds"] = row["strassen"] / row["triangle"]
+    return row
 
 
-def _sparse_row(name: str, fires: Tensor, dtype: torch.dtype, seconds: float) -> dict[str, Any]:
-    hidden = (fires * torch.randn(fires.shape, device=fires.device)).to(dtype)
-    calls, error = (
-        [partial(stock_gram, hidden), partial(ops.gram, TwELL.from_dense(hidden))],
-        gram_error(hidden),
-    )
-    (stock_error, ours), ((stock_ms, speedup, _),) = (
-        (error(c()) for c in calls),
-        speedups(calls, fires.device, seconds),
-    )
+def _twell_row(name: str, mask: Tensor, dtype: torch.dtype, seconds: float) -> TableRow:
+    """Measure XᵀX from TwELL, on random activations that are non-zero where `mask` is true."""
+    tokens, neurons = mask.shape
+    activations = (mask * torch.randn(mask.shape, device=mask.device)).to(dtype)
+    stock = partial(_baseline_gram, activations)
+    from_twell = partial(ops.gram, TwELL.from_dense(activations))
+    error = make_gram_error(activations)
+    (timing,) = measure_speedups(stock, [from_twell], mask.device, seconds)
+    stock_error = error(stock())
+    twell_error = error(from_twell())
     return {
-        "input": f"{name}: {fires.shape[1]} × {len(fires)}, {fires.sum().item() / len(fires):.0f} non-zeros",
-        "stock_ms": stock_ms,
-        "twell": speedup,
+        "input": f"{name}: {neurons} × {tokens}, {mask.sum().item() / tokens:.0f} non-zeros",
+        "stock_ms": timing.stock_ms,
+        "twell": timing.speedup,
         "stock_error": stock_error,
-        "twell_error": ours,
-        "accurate": is_accurate("gram", "twell", ours, stock_error),
+        "twell_error": twell_error,
+        "accurate": _is_accurate("twell", twell_error, stock_error),
     }
+
+
+def _synthetic_mask(device: torch.device) -> Tensor:
+    """Return the firing mask that is measured by default."""
+    if device.type == "cuda":
+        inputs = synthetic_inputs(16384, 256, 5632, nonzeros=30, gated=False, device=device)
+    else:
+        inputs = synthetic_inputs(512, 64, 512, nonzeros=4, gated=False, device=device)
+    return inputs.firing_mask()
 
 
 def bench_gram(
-    problems: Sequence[Problem],
+    problems: Sequence[OpProblem],
     masks: Path | None,
     dtype: str,
     device: torch.device,
     seconds: float,
-) -> Report:
-    """Without problems or masks, the usual sizes and synthetic firing."""
-    firing: Iterable[tuple[str, Tensor]] = list(read_masks(masks, None, device)) if masks else []
-    Problem("gram", dtype, "tn", ()).check(device)
+) -> BenchmarkReport:
+    """Time and check XᵀX. Without problems or masks, use default sizes and synthetic firing.
+
+    Args:
+        problems: The dense inputs to measure.
+        masks: An .npz file of firing masks, each of which is measured from TwELL.
+        dtype: The short name of the inputs' dtype.
+        device: The device to measure on.
+        seconds: How long each path runs in each round.
+    """
+    named_masks = list(read_masks(masks, None, device)) if masks else []
+    check_dtype("gram", dtype, device)
     if not problems and not masks:
-        gpu = device.type == "cuda"
-        problems = [Problem("gram", dtype, *case) for case in (_ON_GPU if gpu else _ON_CPU)]
-        layer = synthetic_layer(
-            *((16384, 256, 5632, 30) if gpu else (512, 64, 512, 4)), False, device
-        )
-        firing = [("synthetic", layer.x @ layer.up.T > 0)]
-    rows: list[dict[str, Any]] = []
+        sizes = _GPU_SIZES if device.type == "cuda" else _CPU_SIZES
+        problems = [OpProblem("gram", dtype, layout, shape) for layout, shape in sizes]
+        named_masks = [("synthetic", _synthetic_mask(device))]
+
+    rows = []
     with progress("Measuring", len(problems)) as bar:
-        for problem in problems:
-            bar.update(len(rows), str(problem))
+        for done, problem in enumerate(problems):
+            bar.update(done, str(problem))
             rows.append(_dense_row(problem, device, seconds))
-        rows += [_sparse_row(name, fires, DTYPES[dtype], seconds) for name, fires in firing]
-    found = {
-        key: [row[key] for row in rows if key in row]
-        for key in ("triangle", "strassen_adds", "twell")
-    }
-    means = {key: statistics.geometric_mean(values) for key, values in found.items() if values}
-    columns = {key: column for key, column in _COLUMNS.items() if any(key in row for row in rows)}
-    wrong = [row["input"] for row in rows if not row["accurate"]]
-    return Report(
-        device,
-        {"dtype": dtype},
-        columns,
-        rows,
-        means,
-        f"too large an error at {wrong}" if wrong else None,
+        for name, mask in named_masks:
+            rows.append(_twell_row(name, mask, DTYPES[dtype], seconds))
+
+    inaccurate = [row["input"] for row in rows if not row["accurate"]]
+    return BenchmarkReport(
+        device=device,
+        setup={"dtype": dtype},
+        columns=used_columns(_COLUMNS, rows),
+        rows=rows,
+        summary=geometric_means(rows, ["triangle", "strassen_adds", "twell"]),
+        wrong=f"too large an error at {inaccurate}" if inaccurate else None,
     )

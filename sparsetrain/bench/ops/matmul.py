@@ -1,27 +1,35 @@
-"""Strassen's products beside cuBLAS, forced and as the atlas chooses."""
+"""`bench matmul` and `probe --matmul`: Strassen's GEMM beside cuBLAS."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from sparsetrain import ops
-from sparsetrain.atlas.zones import LEVELS, choose
-from sparsetrain.bench.harness import Report
-from sparsetrain.bench.ops.probe import measure_if_it_fits
-from sparsetrain.bench.ops.products import DTYPES, Problem
+from sparsetrain.atlas.records import AtlasRecord, OpProblem, format_shape
+from sparsetrain.atlas.zones import STRASSEN_LEVELS, choose_path
+from sparsetrain.bench.harness import BenchmarkReport, TableRow
+from sparsetrain.bench.ops.common import (
+    DTYPES,
+    check_problem,
+    make_matmul_error,
+    measure_paths,
+    random_operand,
+    skip_if_out_of_memory,
+)
 from sparsetrain.common.console import progress
 from sparsetrain.common.timing import now
 
 _COLUMNS = {
-    "dtype": ("type", "{}"),
+    "dtype": ("dtype", "{}"),
     "layout": ("layout", "{}"),
-    "size": ("rows × columns × depth", "{}"),
+    "size": ("M × N × K", "{}"),
     "stock_ms": ("stock ms", "{:.3g}"),
     "strassen": ("one level", "{:.3f}×"),
     "strassen2": ("two levels", "{:.3f}×"),
-    "chosen": ("auto takes", "{}"),
+    "chosen": ("auto path", "{}"),
     "auto": ("auto", "{:.3f}×"),
     "stock_error": ("error: stock", "{:.1e}"),
     "strassen_error": ("one level", "{:.1e}"),
@@ -29,50 +37,98 @@ _COLUMNS = {
 }
 
 
-def usual_problems(device: torch.device, dtype: str | None) -> list[Problem]:
-    """Squares in every precision, and a weight gradient over a long context."""
+def default_problems(device: torch.device, dtype: str | None) -> list[OpProblem]:
+    """Return the problems that are measured without `--size`, in `dtype` if that is given.
+
+    A GPU gets a square GEMM in every dtype, and a bf16 weight gradient over a long context.
+    """
     if device.type != "cuda":
-        return [Problem("matmul", dtype or "fp32", "nt", (1024,) * 3)]
-    squares = [
-        Problem("matmul", name, "nt", (16384,) * 3) for name in ([dtype] if dtype else DTYPES)
-    ]
-    return squares + [Problem("matmul", "bf16", "tn", (16384, 53248, 131072))] * (
-        dtype in (None, "bf16")
+        return [OpProblem("matmul", dtype or "fp32", "nt", (1024, 1024, 1024))]
+    dtypes = [dtype] if dtype else list(DTYPES)
+    problems = [OpProblem("matmul", name, "nt", (16384, 16384, 16384)) for name in dtypes]
+    if "bf16" in dtypes:
+        problems.append(OpProblem("matmul", "bf16", "tn", (16384, 53248, 131072)))
+    return problems
+
+
+def _is_accurate(path: str, error: float, stock_error: float) -> bool:
+    """Allow four times PyTorch's error for each Strassen level. `auto` may take two levels."""
+    return error <= 4 ** STRASSEN_LEVELS.get(path, 2) * stock_error
+
+
+@skip_if_out_of_memory
+def _measure_matmul(
+    problem: OpProblem, paths: Sequence[str], device: torch.device, seconds: float
+) -> list[AtlasRecord]:
+    """Check and time `paths` of `ops.matmul` on random operands."""
+    m, n, k = problem.shape
+    torch.manual_seed(0)
+    a = random_operand(m, k, problem.layout[0], DTYPES[problem.dtype], device)
+    b = random_operand(k, n, problem.layout[1], DTYPES[problem.dtype], device)
+    return measure_paths(
+        problem,
+        device,
+        seconds,
+        stock=partial(ops.matmul, a, b, path="stock"),
+        paths={path: partial(ops.matmul, a, b, path=path) for path in paths},
+        error=make_matmul_error(a, b),
+        is_accurate=_is_accurate,
     )
 
 
-def _overhead_us(device: torch.device) -> float:
-    """What falling through costs the host, on a product too small to keep it waiting."""
-    a, best = torch.ones(16, 16, device=device), dict[Any, float]()
+def probe_matmul(problem: OpProblem, device: torch.device, seconds: float) -> list[AtlasRecord]:
+    """Measure both Strassen paths of `ops.matmul`."""
+    return _measure_matmul(problem, list(STRASSEN_LEVELS), device, seconds)
+
+
+def _dispatch_overhead_us(device: torch.device) -> float:
+    """Return the host time that `ops.matmul` adds to `torch.matmul` outside every win zone."""
+    a = torch.ones(16, 16, device=device)  # so small that the host never waits for the device
+    best_seconds: dict[Callable[..., Tensor], float] = {torch.matmul: 1.0, ops.matmul: 1.0}
     for _ in range(50):
-        for call in (torch.matmul, ops.matmul):
+        for matmul in best_seconds:
             start = now(device)
             for _ in range(100):
-                call(a, a)
-            best[call] = min(best.get(call, 1.0), (time.perf_counter() - start) / 100)
-    return (best[ops.matmul] - best[torch.matmul]) * 1e6
+                matmul(a, a)
+            seconds = (time.perf_counter() - start) / 100
+            best_seconds[matmul] = min(best_seconds[matmul], seconds)
+    return (best_seconds[ops.matmul] - best_seconds[torch.matmul]) * 1e6
 
 
-def bench_matmul(problems: Sequence[Problem], device: torch.device, seconds: float) -> Report:
+def bench_matmul(
+    problems: Sequence[OpProblem], device: torch.device, seconds: float
+) -> BenchmarkReport:
+    """Time and check each of `problems` on both Strassen paths, and on the atlas's choice.
+
+    Each path runs for `seconds` in each round.
+    """
     for problem in problems:
-        problem.check(device)
-    rows, wrong = list[dict[str, Any]](), []
+        check_problem(problem, device)
+    rows = []
+    inaccurate = []
     with progress("Measuring", len(problems)) as bar:
-        for problem in problems:
-            bar.update(len(rows), str(problem))
-            row: dict[str, Any] = problem._asdict() | {"size": " × ".join(map(str, problem.shape))}
-            row["chosen"] = choose("matmul", device, *problem[1:])
-            for record in measure_if_it_fits(problem, [*LEVELS, "auto"], device, seconds):
-                row |= {"stock_ms": record.stock_ms, "stock_error": record.stock_error}
-                row |= {record.path: record.speedup, f"{record.path}_error": record.error}
-                wrong += [f"{problem} ({record.path})"] * (not record.accurate)
+        for done, problem in enumerate(problems):
+            bar.update(done, str(problem))
+            row: TableRow = {
+                **problem._asdict(),
+                "size": format_shape(problem.shape),
+                "chosen": choose_path(
+                    "matmul", device, problem.dtype, problem.layout, problem.shape
+                ),
+            }
+            for record in _measure_matmul(problem, [*STRASSEN_LEVELS, "auto"], device, seconds):
+                row["stock_ms"] = record.stock_ms
+                row["stock_error"] = record.stock_error
+                row[record.path] = record.speedup
+                row[f"{record.path}_error"] = record.error
+                if not record.accurate:
+                    inaccurate.append(f"{problem} ({record.path})")
             rows.append(row)
-    summary = {"fall_through_microseconds": _overhead_us(device)}
-    return Report(
-        device,
-        {},
-        _COLUMNS,
-        rows,
-        summary,
-        f"too large an error at {', '.join(wrong)}" if wrong else None,
+    return BenchmarkReport(
+        device=device,
+        setup={},
+        columns=_COLUMNS,
+        rows=rows,
+        summary={"fall_through_microseconds": _dispatch_overhead_us(device)},
+        wrong=f"too large an error at {', '.join(inaccurate)}" if inaccurate else None,
     )

@@ -1,4 +1,4 @@
-"""The products that a model takes, from its config alone."""
+"""The GEMMs and Gram matrices that a model needs, worked out from its config alone."""
 
 from collections import Counter
 
@@ -7,37 +7,44 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from sparsetrain.bench.ops.products import GRAM_DTYPES, Problem
+from sparsetrain.atlas.records import OpProblem
+from sparsetrain.bench.ops.common import GRAM_DTYPES
 from sparsetrain.common.errors import UserError
 from sparsetrain.models.failures import explaining
 from sparsetrain.models.load import load_any_architecture
 
 
-def _linear_shapes(source: str) -> Counter[tuple[int, int]]:
-    """(inputs, outputs), with how many layers have them."""
+def _count_linear_shapes(source: str) -> Counter[tuple[int, int]]:
+    """Count the model's linear layers by their (inputs, outputs)."""
     config = load_any_architecture(source)
-    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not encoder
+    # An encoder such as BERT also has a causal class, but that is not how it is used.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+    auto_class = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     with explaining(f"Cannot build {source}"), torch.device("meta"):
-        model = (
-            transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-        ).from_config(config)
-    shapes = Counter(
-        (m.in_features, m.out_features) for m in model.modules() if isinstance(m, nn.Linear)
-    )
-    shapes.update((m.nx, m.nf) for m in model.modules() if isinstance(m, Conv1D))
+        model = auto_class.from_config(config)
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    conv1ds = [module for module in model.modules() if isinstance(module, Conv1D)]
+    shapes = Counter((linear.in_features, linear.out_features) for linear in linears)
+    shapes.update((conv1d.nx, conv1d.nf) for conv1d in conv1ds)
     if not shapes:
         raise UserError(f"{source} has no Linear layers.")
     return shapes
 
 
-def model_problems(source: str, tokens: int, dtype: str) -> Counter[Problem]:
-    """Each layer's three products in a training pass over `tokens`, and the Gram matrix of its input."""
-    problems: Counter[Problem] = Counter()
-    for (inputs, outputs), count in _linear_shapes(source).items():
-        problems[Problem("matmul", dtype, "nt", (tokens, outputs, inputs))] += count
-        problems[Problem("matmul", dtype, "nn", (tokens, inputs, outputs))] += count
-        problems[Problem("matmul", dtype, "tn", (outputs, inputs, tokens))] += count
+def count_model_problems(source: str, tokens: int, dtype: str) -> Counter[OpProblem]:
+    """Count each linear layer's three training GEMMs, and the Gram matrix of its input.
+
+    Args:
+        source: A Hugging Face folder or Hub name.
+        tokens: The tokens in one pass through the model.
+        dtype: The short name of the operands' dtype.
+    """
+    problems: Counter[OpProblem] = Counter()
+    for (inputs, outputs), count in _count_linear_shapes(source).items():
+        problems[OpProblem("matmul", dtype, "nt", (tokens, outputs, inputs))] += count  # y
+        problems[OpProblem("matmul", dtype, "nn", (tokens, inputs, outputs))] += count  # dx
+        problems[OpProblem("matmul", dtype, "tn", (outputs, inputs, tokens))] += count  # dw
         if dtype in GRAM_DTYPES:
-            problems[Problem("gram", dtype, "tn", (inputs, tokens))] += count
+            problems[OpProblem("gram", dtype, "tn", (inputs, tokens))] += count
     return problems

@@ -1,9 +1,8 @@
-"""One token's product under a threshold, in each form that a layer can take, beside cuBLAS."""
+"""`bench spmspv`: one thresholded token times a pruned weight in each format, beside cuBLAS."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,24 +10,28 @@ from torch import Tensor
 
 from sparsetrain import ops
 from sparsetrain.atlas import formats
-from sparsetrain.bench.harness import Report
-from sparsetrain.bench.ops.in_turn import (
-    Call,
-    copies,
-    is_accurate,
-    random_weight,
-    require_shares,
-    speedups,
+from sparsetrain.atlas.records import format_shape
+from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means
+from sparsetrain.bench.ops.common import (
+    OpCall,
+    check_dtype,
+    check_sparsities,
+    is_as_accurate_as_stock,
+    make_matmul_error,
+    measure_rotating_speedups,
+    random_pruned_weight,
+    rotating_copies,
 )
-from sparsetrain.bench.ops.products import Problem, matmul_error
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.ops.thresholds import thresholded
 
-LAYERS = [(5120, 13824), (13824, 5120)]
-"""Of a 13B Llama's feed-forward block."""
-_FORMS = {
+# The default (outputs, inputs). A GPU gets the FFN projections of a 13B Llama.
+_GPU_SIZES = [(5120, 13824), (13824, 5120)]
+_CPU_SIZES = [(512, 512)]
+# The atlas's name of each format that is measured, and its key in a row.
+_FORMAT_KEYS = {
     formats.RLC_CSC: "rlc_csc",
     formats.BY_COLUMN: "skipping",
     formats.THREE_LAYER: "three_layer",
@@ -40,109 +43,149 @@ _COLUMNS = {
     "bytes": ("of dense bytes", "{:.1%}"),
     "stock_ms": ("stock ms", "{:.4f}"),
     "rlc_csc": ("RLC-CSC", "{:.2f}×"),
-    "skipping": ("skipping alone", "{:.2f}×"),
+    "skipping": ("dense by column", "{:.2f}×"),
     "three_layer": ("three-layer", "{:.2f}×"),
-    "chosen": ("the atlas takes", "{}"),
-    "expected": ("and expects", "{:.2f}×"),
+    "chosen": ("auto format", "{}"),
+    "expected": ("predicted", "{:.2f}×"),
     "stock_error": ("error: stock", "{:.1e}"),
     "error": ("ours", "{:.1e}"),
 }
 
 
-def _tokens(weight: Tensor, silent: float) -> tuple[Callable[[], Tensor], float]:
-    """Shuffles of one token, so that each copy meets other columns, and the threshold that silences that share."""
-    x = torch.randn(weight.shape[1], device=weight.device).to(weight.dtype)
-    sizes = F.pad(x.abs().sort().values, (1, 0))
-    return lambda: x[torch.randperm(len(x), device=x.device)][None], sizes[
-        round(silent * len(x))
-    ].item()
+class _GemvVariant(NamedTuple):
+    """One way to multiply a token by the weight."""
+
+    op: Callable[..., Tensor]
+    weight_copies: Sequence[Any]
+    applies_threshold: bool = False
+
+    def bind(self, x: Tensor, weight: Any, threshold: float) -> OpCall:
+        """Return a call of the op on `x` and `weight`.
+
+        An op that does not apply the threshold itself gets an input whose zeros are already in
+        place. That favours it, because in a model the thresholding would take one more kernel.
+        """
+        if not self.applies_threshold:
+            x = thresholded(x, threshold)
+        return partial(self.op, x, weight)
 
 
-def _measure(weight: Tensor, sparsity: float, silent: float, seconds: float) -> dict[str, Any]:
-    """cuBLAS and spmm get their input with its zeros in place, which in a model takes a kernel more."""
-    (token, threshold), packed = _tokens(weight, silent), RlcCsc.from_dense(weight)
+def _threshold_for_sparsity(x: Tensor, sparsity: float) -> float:
+    """Return the threshold that zeroes the fraction `sparsity` of the vector `x`."""
+    magnitudes = F.pad(x.abs().sort().values, (1, 0))  # The leading 0 serves a sparsity of 0.
+    return magnitudes[round(sparsity * len(x))].item()
+
+
+def _predict_format(
+    weights: int, weight_sparsity: float, activation_sparsity: float
+) -> tuple[str, float]:
+    """Return the format that the atlas chooses for one token, and the speed-up that it expects."""
+    use = formats.Use(weights, 1 - weight_sparsity, 1 - activation_sparsity, 1)
+    chosen = formats.fastest_form([formats.DENSE, *_FORMAT_KEYS], use)
+    dense_us = formats.estimated_us(formats.DENSE, use._replace(input_density=1))
+    return chosen, dense_us / formats.estimated_us(chosen, use)
+
+
+def _measure_spmspv(
+    weight: Tensor, weight_sparsity: float, activation_sparsity: float, seconds: float
+) -> TableRow:
+    """Check and time one token's matmul with `weight`, in every format."""
+    values = torch.randn(weight.shape[1], device=weight.device).to(weight.dtype)
+    threshold = _threshold_for_sparsity(values, activation_sparsity)
+
+    def shuffled_token() -> Tensor:
+        """Return the same values in a new order, so that each weight copy reads other columns."""
+        return values[torch.randperm(len(values), device=values.device)][None]
+
+    rlc_csc = RlcCsc.from_dense(weight)
     by_column = weight.T.contiguous().T
-    skip = partial(ops.spmspv, threshold=threshold, path="sparse")
-    products: dict[str, tuple[Callable[..., Tensor], Sequence[Any]]] = {
-        "stock": (F.linear, copies(weight)),
-        "turned": (F.linear, copies(by_column)),
-        "rlc_csc": (skip, copies(packed, 1 - silent)),
-        "skipping": (skip, copies(by_column, 1 - silent)),
-        "three_layer": (partial(ops.spmm, path="sparse"), copies(ThreeLayer.from_dense(weight))),
+    spmspv = partial(ops.spmspv, threshold=threshold, path="sparse")
+    spmm = partial(ops.spmm, path="sparse")
+    fraction_read = 1 - activation_sparsity
+    variants = {
+        "stock": _GemvVariant(F.linear, rotating_copies(weight)),
+        "stock_transposed": _GemvVariant(F.linear, rotating_copies(by_column)),
+        "rlc_csc": _GemvVariant(
+            spmspv, rotating_copies(rlc_csc, fraction_read), applies_threshold=True
+        ),
+        "skipping": _GemvVariant(
+            spmspv, rotating_copies(by_column, fraction_read), applies_threshold=True
+        ),
+        "three_layer": _GemvVariant(spmm, rotating_copies(ThreeLayer.from_dense(weight))),
     }
 
-    def bound(product: Callable[..., Tensor], x: Tensor, copy: Any) -> Call:
-        return partial(product, x if product is skip else thresholded(x, threshold), copy)
-
-    x = token()
-    error = matmul_error(thresholded(x, threshold), weight.T)
+    x = shuffled_token()
+    error = make_matmul_error(thresholded(x, threshold), weight.T)
     errors = {
-        name: error(bound(product, x, many[0])()) for name, (product, many) in products.items()
+        name: error(variant.bind(x, variant.weight_copies[0], threshold)())
+        for name, variant in variants.items()
     }
+    stock_error = max(errors["stock"], errors["stock_transposed"])
+    sparse_error = max(errors[key] for key in _FORMAT_KEYS.values())
+
     calls = {
-        name: [bound(product, token(), copy) for copy in many]
-        for name, (product, many) in products.items()
+        name: [variant.bind(shuffled_token(), copy, threshold) for copy in variant.weight_copies]
+        for name, variant in variants.items()
     }
-    use = formats.Use(weight.numel(), 1 - sparsity, 1 - silent, 1)
-    chosen = formats.fastest_form([formats.DENSE, *_FORMS], use)
-    row: dict[str, Any] = speedups(calls, weight.device, seconds) | {
-        "layer": "{} × {}".format(*weight.shape),
-        "sparsity": sparsity,
-        "activation_sparsity": silent,
-        "bytes": packed.nbytes / weight.nbytes,
+    chosen, expected = _predict_format(weight.numel(), weight_sparsity, activation_sparsity)
+    return measure_rotating_speedups(calls, weight.device, seconds) | {
+        "layer": format_shape(weight.shape),
+        "sparsity": weight_sparsity,
+        "activation_sparsity": activation_sparsity,
+        "bytes": rlc_csc.nbytes / weight.nbytes,
         "chosen": chosen,
-        "expected": formats.estimated_us(formats.DENSE, use._replace(input_density=1))
-        / formats.estimated_us(chosen, use),
-        "stock_error": max(errors["stock"], errors["turned"]),
-        "error": max(errors[name] for name in _FORMS.values()),
+        "expected": expected,
+        "stock_error": stock_error,
+        "error": sparse_error,
+        "accurate": is_as_accurate_as_stock(sparse_error, stock_error, weight.dtype),
     }
-    return row | {"accurate": is_accurate(row["error"], row["stock_error"], weight.dtype)}
 
 
 def bench_spmspv(
-    layers: Sequence[tuple[int, ...]],
-    points: Sequence[tuple[float, float]],
+    sizes: Sequence[tuple[int, ...]],
+    sparsity_pairs: Sequence[tuple[float, float]],
     dtype: str,
     device: torch.device,
     seconds: float,
-) -> Report:
-    """A point is a share of zeros among the weights, and one among the inputs."""
-    Problem("spmspv", dtype, "nt", ()).check(device)
-    for option, shares in zip(
-        ("--sparsity", "--activation-sparsity"), zip(*points, strict=True), strict=True
-    ):
-        require_shares(option, shares)
-    sizes, rows = layers or (LAYERS if device.type == "cuda" else [(512, 512)]), []
-    cases = [(size, point) for point in points for size in sizes]
+) -> BenchmarkReport:
+    """Time and check SpMSpV at every combination of a size and a pair of sparsities.
+
+    Args:
+        sizes: Each layer's (outputs, inputs). If there are none, default sizes are used.
+        sparsity_pairs: Pairs of the fraction of zeros among the weights and among the inputs.
+        dtype: The short name of the operands' dtype.
+        device: The device to measure on.
+        seconds: How long each format runs in each round.
+    """
+    check_dtype("spmspv", dtype, device)
+    weight_sparsities, activation_sparsities = zip(*sparsity_pairs, strict=True)
+    check_sparsities("--sparsity", weight_sparsities)
+    check_sparsities("--activation-sparsity", activation_sparsities)
+    sizes = sizes or (_GPU_SIZES if device.type == "cuda" else _CPU_SIZES)
+    cases = [(size, pair) for pair in sparsity_pairs for size in sizes]
+
+    rows = []
     with (
         progress("Measuring", len(cases)) as bar,
         explaining_out_of_memory("Choose a smaller --size."),
     ):
-        for done, ((outputs, inputs), (sparsity, silent)) in enumerate(cases):
+        for done, ((outputs, inputs), (sparsity, activation_sparsity)) in enumerate(cases):
             bar.update(done, f"{outputs} × {inputs}")
-            rows.append(
-                _measure(
-                    random_weight(outputs, inputs, sparsity, dtype, device),
-                    sparsity,
-                    silent,
-                    seconds,
-                )
-            )
-    means = {
-        f"{name}_at_{sparsity:g}_and_{silent:g}": statistics.geometric_mean(
-            row[name]
-            for row in rows
-            if (row["sparsity"], row["activation_sparsity"]) == (sparsity, silent)
-        )
-        for sparsity, silent in points
-        for name in ("rlc_csc", "skipping")
-    }
-    inexact = [row["layer"] for row in rows if not row["accurate"]]
-    return Report(
-        device,
-        {"dtype": dtype},
-        _COLUMNS,
-        rows,
-        means,
-        f"too large an error at {inexact}" if inexact else None,
+            weight = random_pruned_weight(outputs, inputs, sparsity, dtype, device)
+            rows.append(_measure_spmspv(weight, sparsity, activation_sparsity, seconds))
+            del weight  # Free it before the next one is made.
+
+    summary = {}
+    for pair in sparsity_pairs:
+        pair_rows = [row for row in rows if (row["sparsity"], row["activation_sparsity"]) == pair]
+        for key, mean in geometric_means(pair_rows, ["rlc_csc", "skipping"]).items():
+            summary[f"{key}_at_{pair[0]:g}_and_{pair[1]:g}"] = mean
+    inaccurate = [row["layer"] for row in rows if not row["accurate"]]
+    return BenchmarkReport(
+        device=device,
+        setup={"dtype": dtype},
+        columns=_COLUMNS,
+        rows=rows,
+        summary=summary,
+        wrong=f"too large an error at {inaccurate}" if inaccurate else None,
     )

@@ -1,0 +1,88 @@
+"""`sparsetrain bench gram`, `matmul`, `spmm` and `spmspv`. No test judges a time."""
+
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from sparsetrain import UserError, ops
+from sparsetrain.cli.main import app
+from sparsetrain.ops.strassen import torch_passes, triton_passes
+
+pytestmark = pytest.mark.usefixtures("own_atlas")
+
+
+def bench_table(line):
+    arguments = ["bench", *line.split(), "--seconds", "0"]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+def bench_json(line):
+    return json.loads(bench_table(f"{line} --json"))
+
+
+def test_gram_measures_a_dense_input_and_a_mask(tmp_path):
+    mask = np.random.default_rng(0).random((64, 256)) < 0.05
+    np.savez(tmp_path / "masks.npz", first=np.packbits(mask, axis=1))
+    report = bench_json(f"gram --size 512x2048:nt --masks {tmp_path}/masks.npz --dtype fp16")
+    dense, sparse = report["rows"]
+    assert dense["strassen_adds"] == pytest.approx(dense["strassen"] / dense["triangle"])
+    assert dense["triangle_error"] < dense["strassen_error"] < 5e-4
+    assert sparse["twell"] > 0
+    assert report["correct"]
+
+
+def test_matmul_checks_its_results(monkeypatch):
+    command = "matmul --size 256x256x256 --dtype bf16"
+    (row,) = bench_json(command)["rows"]
+    assert row["chosen"] == "stock"
+    assert row["auto_error"] == row["stock_error"]
+    for backend in (torch_passes, triton_passes):
+        monkeypatch.setattr(backend, "multiply", lambda a, b, out, *_: [out.fill_(float("nan"))])
+    with pytest.raises(UserError, match=r"Wrong result.*256 × 256 × 256 \(strassen\)"):
+        bench_table(command)
+
+
+def test_spmm_checks_its_results(monkeypatch):
+    command = "spmm --size 128x256 --tokens 1 --tokens 9 --dtype bf16"
+    report = bench_json(command)
+    rows = report["rows"]
+    cases = [(row["sparsity"], row["tokens"]) for row in rows]
+    assert cases == [(0.5, 1), (0.5, 9), (0.7, 1), (0.7, 9)]
+    assert report["sparse_at_0.7"] == pytest.approx((rows[2]["sparse"] * rows[3]["sparse"]) ** 0.5)
+    monkeypatch.setattr(ops, "spmm", lambda x, weight, path: x @ weight.to_dense().triu(-100).T)
+    with pytest.raises(UserError, match=r"Wrong result.*128 × 256"):
+        bench_table(command)
+
+
+def test_spmspv_times_every_format_at_every_pair_of_sparsities():
+    report = bench_json(
+        "spmspv --size 256x64 --sparsity 0.6 --activation-sparsity 0 --activation-sparsity 0.5"
+    )
+    rows = report["rows"]
+    assert [(row["sparsity"], row["activation_sparsity"]) for row in rows] == [(0.6, 0), (0.6, 0.5)]
+    assert all(row[key] > 0 for row in rows for key in ("rlc_csc", "skipping", "three_layer"))
+    assert report["correct"]
+    assert report["rlc_csc_at_0.6_and_0.5"] == pytest.approx(rows[1]["rlc_csc"])
+
+
+def test_spmspv_fails_if_the_threshold_is_ignored(monkeypatch):
+    spmspv = ops.spmspv
+    monkeypatch.setattr(ops, "spmspv", lambda x, weight, **_: spmspv(x, weight))
+    with pytest.raises(UserError, match=r"Wrong result.*256 × 64"):
+        bench_table("spmspv --size 256x64")
+
+
+@pytest.mark.parametrize(
+    ("command", "facts"),
+    [
+        ("spmm --sparsity 50", "--sparsity.*0 to 1.*50"),
+        ("spmm --size 8x8x8", "28672x7168.*'8x8x8'"),
+        ("spmspv --size 256x64 --activation-sparsity 50", "--activation-sparsity.*0 to 1.*50"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_work(own_atlas, command, facts):
+    with pytest.raises(UserError, match=facts):
+        bench_table(command)
+    assert not own_atlas.exists()

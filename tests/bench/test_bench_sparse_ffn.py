@@ -1,0 +1,138 @@
+"""The sparse FFN's benchmarks: `bench ffn`, `train` and `forward`. No test judges a time."""
+
+import importlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from training_cases import smoke
+from typer.testing import CliRunner
+
+from sparsetrain import UserError
+from sparsetrain.bench.ops import ffn, ffn_inputs
+from sparsetrain.cli.main import app
+
+CPU = torch.device("cpu")
+SMALL = ["--tokens", "256", "--hidden", "64"]
+
+
+def bench(*arguments):
+    command = ["bench", *map(str, arguments), "--json"]
+    return json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    smoke(folder, "sparsity.path=sparse")
+    return folder
+
+
+def test_synthetic_firing_is_heavy_tailed():
+    inputs = ffn_inputs.synthetic_inputs(2048, 128, 2048, nonzeros=20, gated=True, device=CPU)
+    mask = (inputs.x @ inputs.gate.T > 0).float()
+    per_token = mask.sum(1)
+    per_neuron = mask.sum(0)
+    assert per_token.mean() == pytest.approx(20, rel=0.1)
+    assert per_neuron.max() > 8 * per_neuron.mean()
+    assert per_token.max() > 3 * 20
+
+
+@pytest.mark.parametrize("gated", ["--gated", "--no-gated"])
+def test_synthetic_ffns_have_the_requested_nonzeros(gated):
+    report = bench("ffn", *SMALL, "--neurons", 256, "--nonzeros", 4, "--nonzeros", 64, gated)
+    assert [row["nonzeros"] for row in report["rows"]] == pytest.approx([4, 64], rel=0.1)
+    assert report["correct"]
+    for row in report["rows"]:
+        assert row["training_speedup"] == row["training_dense_ms"] / row["training_sparse_ms"]
+
+
+def test_ffns_are_fitted_to_recorded_masks(tmp_path):
+    file = tmp_path / "masks.npz"
+    mask = np.random.default_rng(0).random((256, 256)) < 0.02
+    np.savez(file, first=np.packbits(mask, axis=1))
+    (row,) = bench("ffn", *SMALL, "--masks", file)["rows"]
+    assert row["layer"] == "first"
+    assert row["nonzeros"] == pytest.approx(mask.sum(1).mean(), rel=0.02)
+
+    (row,) = bench("ffn", *SMALL, "--masks", file, "--nonzeros", 16)["rows"]
+    assert row["layer"] == "first × 3"
+    assert row["nonzeros"] == pytest.approx(256 * (1 - 0.98**3), rel=0.1)
+
+    np.savez(file, first=mask)
+    with pytest.raises(UserError, match="packbits"):
+        bench("ffn", "--masks", file)
+
+
+def test_damaged_and_oversized_masks_are_refused(tmp_path, monkeypatch):
+    file = tmp_path / "masks.npz"
+    np.savez_compressed(file, first=np.packbits(torch.rand(64, 64) < 0.05, axis=1))
+    intact = file.read_bytes()
+    for damaged in (b"", b"some text", intact[:100], intact[:70] + b"\xff" * 20 + intact[90:]):
+        file.write_bytes(damaged)
+        # The message must not pass on NumPy's advice to allow pickles.
+        with pytest.raises(UserError, match=r"\.npz file: (?!.*pickle)"):
+            next(ffn_inputs.read_masks(file, None, CPU))
+
+    file.write_bytes(intact)
+    monkeypatch.setattr(ffn_inputs, "_MAX_MASK_BYTES", 512)
+    with pytest.raises(UserError, match="512 bytes"):
+        next(ffn_inputs.read_masks(file, None, CPU))
+
+
+def test_dropped_entries_fail_the_benchmark(monkeypatch):
+    def drop_four_neurons(x, gate, up, down):
+        return ffn.dense_ffn(x, gate, up, down * (torch.arange(len(up), device=x.device) > 3))
+
+    monkeypatch.setattr(ffn, "sparse_ffn", drop_four_neurons)
+    with pytest.raises(UserError, match="Wrong result"):
+        bench("ffn", *SMALL, "--neurons", 256, "--nonzeros", 64)
+
+
+def test_each_ffn_of_a_run_is_measured(run):
+    report = bench("ffn", run, "--tokens", 256)
+    assert [row["layer"] for row in report["rows"]] == ["layer 0", "layer 1"]
+    assert report["neurons"] == 256
+
+
+def test_training_steps_use_the_checkpoint_and_leave_the_run_alone(run):
+    def modification_times():
+        return {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+
+    before = modification_times()
+    trained = bench("train", run, "train.accelerator=cpu", "--steps", 2)
+    untrained = bench("train", "smoke", "train.accelerator=cpu", "--steps", 2)
+    assert trained["correct"]
+    assert trained["sparse_layers"] == 2
+    assert untrained["sparse_layers"] == 0
+    assert trained["rows"][1]["loss"] < untrained["rows"][1]["loss"] - 0.2
+    assert modification_times() == before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
+    options = ["train.accelerator=cpu", f"train.precision={precision}", "--steps", 2]
+    report = bench("forward", run, *options)
+    assert report["correct"]
+    assert 0 < report["nonzeros"] < 256
+    assert "energy_ratio" not in report
+
+    ffn_module = importlib.import_module("sparsetrain.nn.sparse_ffn")
+
+    def wrong_ffn(x, gate, up, down, **options):
+        return ffn_module.dense_ffn(x, gate, up, -9 * down, **options)
+
+    monkeypatch.setattr(ffn_module, "sparse_ffn", wrong_ffn)
+    with pytest.raises(UserError, match=r"Wrong result.*losses"):
+        bench("forward", run, *options)
+
+
+def test_a_checkpoint_is_measured_only_in_its_own_run(run, tmp_path):
+    checkpoint = max(run.glob("checkpoints/*.ckpt"))
+    assert bench("ffn", checkpoint, "--tokens", 64, "--device", "cpu")["correct"]
+    smoke(tmp_path, "train.steps=1")
+    shutil.copy(checkpoint, tmp_path / "checkpoints")
+    with pytest.raises(UserError, match=rf"{checkpoint.name}.*(another|different) run"):
+        bench("ffn", tmp_path)
