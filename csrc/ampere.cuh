@@ -1,42 +1,62 @@
-// Plain PTX for the kernels that stream weights. All of it runs from Ampere on.
+// Thin wrappers of the PTX that the kernels for packed weights need: cp.async groups, named
+// barriers and programmatic dependent launch (PDL). Everything here compiles for Ampere and later.
 #pragma once
 #include "hopper.cuh"
 
-// 16 bytes, whose neighbours in a line of 128 will soon be wanted too.
-INLINE void stream_chunk(u32 to, const void* from) { asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory"); }
+// Copies 16 bytes into shared memory, and has L2 fetch the rest of their 128-byte line.
+INLINE void cp_async_streaming(u32 dst, const void* src) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
+                 ::"r"(dst), "l"(src) : "memory");
+}
 
-// The chunks that this thread has asked for since the last call become one batch.
-INLINE void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> INLINE void await_batches() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+// Makes one group of the copies that this thread has started since its last commit.
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// `barrier` is from 1 to 15.
-INLINE void sync_some(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+// Waits until at most PENDING of this thread's groups are unfinished.
+template <int PENDING> INLINE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
-// A kernel that was launched `early` may start once all blocks of the one before have said so, and must then wait.
+// Synchronizes `threads` threads of the block at a named barrier, whose number is from 1 to 15.
+INLINE void named_barrier_sync(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A kernel launched with PDL may start as soon as every block of the previous kernel has called
+// `pdl_launch_dependents`. It must call `pdl_wait` before it touches memory that the previous
+// kernel uses. GPUs before Hopper have neither PDL nor the bulk prefetch.
 #if __CUDA_ARCH__ >= 900
-INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-INLINE void await_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Starts bytes on their way to L2, which is safe before that wait too. Both arguments are multiples of 16.
-INLINE void prefetch(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
+INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Prefetches into L2, which is safe even before `pdl_wait`. Both arguments are multiples of 16.
+INLINE void prefetch_l2(const void* src, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(src), "r"(bytes));
+}
 #else
-INLINE void let_next_kernel_start() {}
-INLINE void await_last_kernel() {}
-INLINE void prefetch(const void*, u32) {}
+INLINE void pdl_launch_dependents() {}
+INLINE void pdl_wait() {}
+INLINE void prefetch_l2(const void*, u32) {}
 #endif
 
-// The compiler then holds the value in registers, and does not work it out again in a loop.
-INLINE u32 held(u32 value) {
+// Hides from the compiler how a value was computed, so that it keeps the value in a register and
+// does not recompute it in a loop.
+INLINE u32 keep_in_register(u32 value) {
     asm volatile("" : "+r"(value));
     return value;
 }
-template <class T> INLINE const T* held(const T* pointer) {
+template <class T> INLINE const T* keep_in_register(const T* pointer) {
     asm volatile("" : "+l"(pointer));
     return pointer;
 }
 
-// `start` plus the two `halves` times the two bytes in that `HALF` of `bytes`.
-template <int HALF> INLINE u32 dot_halves(u32 halves, u32 bytes, u32 start) {
-    if constexpr (HALF) asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(start) : "r"(halves), "r"(bytes));
-    else asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(start) : "r"(halves), "r"(bytes));
-    return start;
+// Returns `sum` plus the dot product of the two 16-bit `halves` with the two bytes in the lower or
+// upper HALF of `bytes`.
+template <int HALF> INLINE u32 dp2a(u32 halves, u32 bytes, u32 sum) {
+    if constexpr (HALF) {
+        asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+    } else {
+        asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+    }
+    return sum;
 }

@@ -1,43 +1,57 @@
-// What the kernels that build indices share. Their blocks are as large as can be, and work in shared memory.
+// Block-level helpers for the kernels that build the sparse FFN's indices (orders.cu, unions.cu).
+//
+// Their thread blocks have the most threads possible, 1024, and work in shared memory. Where a
+// block reads a tile of 128 tokens, 8 consecutive threads share each token.
 #pragma once
 #include "layouts.cuh"
 #include "warps.cuh"
 
-constexpr int THREADS = TILE * READERS;
+constexpr int THREADS = TILE * THREADS_PER_TOKEN;
 
-// The sum of the earlier threads' values. The whole block calls it.
-template <class Number> INLINE Number sum_before(Number value, Number& total) {
-    __shared__ Number warps[THREADS / 32];
-    const Number own = running_sum(value);
+// Returns the sum of the values of all lower threads, and sets `total` to the whole block's sum.
+// The whole block must call it.
+template <class Integer> INLINE Integer block_exclusive_sum(Integer value, Integer& total) {
+    __shared__ Integer warp_totals[THREADS / 32];
+    const Integer within_warp = warp_inclusive_sum(value);
+    __syncthreads();  // an earlier call may still be reading `warp_totals`
+    if (lane_id() == 31) warp_totals[threadIdx.x / 32] = within_warp;
     __syncthreads();
-    if (lane() == 31) warps[threadIdx.x / 32] = own;
-    __syncthreads();
-    const Number warp = warps[lane()], ends = running_sum(warp);
-    total = __shfl_sync(WHOLE_WARP, ends, 31);
-    return __shfl_sync(WHOLE_WARP, ends - warp, threadIdx.x / 32) + own - value;
+
+    // Every warp scans the 32 totals, one in each lane.
+    const Integer warp_total = warp_totals[lane_id()];
+    const Integer warp_end = warp_inclusive_sum(warp_total);
+    total = __shfl_sync(ALL_LANES, warp_end, 31);
+    return __shfl_sync(ALL_LANES, warp_end - warp_total, threadIdx.x / 32) + within_warp - value;
 }
 
-// `visit(word)` for this thread's share of a token's entries.
-template <class Visit> INLINE void each_word(const Twell& twell, int token, int neurons, Visit visit) {
-    constexpr int CELLS = 6;  // whose loads are under way together
-    for (int cell = threadIdx.x % READERS; cell * TILE < neurons; cell += CELLS * READERS) {
-        int counts[CELLS], most = 0;
+// Calls `visit(word)` for this thread's share of a token's non-zeros, which is every 8th of the
+// token's TwELL tiles.
+template <class Visit>
+INLINE void for_each_word(const Twell& twell, int token, int neurons, Visit visit) {
+    constexpr int BATCH = 6;  // tiles whose loads are in flight together
+    constexpr int STRIDE = THREADS_PER_TOKEN;
+    for (int tile = threadIdx.x % STRIDE; tile * TILE < neurons; tile += BATCH * STRIDE) {
+        int counts[BATCH];
+        int max_count = 0;
 #pragma unroll
-        for (int i = 0; i < CELLS; ++i) {
-            counts[i] = (cell + i * READERS) * TILE < neurons ? twell.count(token, cell + i * READERS) : 0;
-            most = max(most, counts[i]);
+        for (int i = 0; i < BATCH; ++i) {
+            const bool in_bounds = (tile + i * STRIDE) * TILE < neurons;
+            counts[i] = in_bounds ? twell.count(token, tile + i * STRIDE) : 0;
+            max_count = max(max_count, counts[i]);
         }
-        for (int slot = 0; slot < most; slot += 4) {
-            const uint4* first = (const uint4*)(twell.first(token, cell) + twell.offset(slot));
-            uint4 fours[CELLS];
+        // One load of 16 bytes brings four slots of a tile.
+        for (int slot = 0; slot < max_count; slot += 4) {
+            const uint4* src =
+                (const uint4*)(twell.first_slot(token, tile) + twell.slot_offset(slot));
+            uint4 words[BATCH];
 #pragma unroll
-            for (int i = 0; i < CELLS; ++i) fours[i] = slot < counts[i] ? first[i * READERS] : uint4{};
+            for (int i = 0; i < BATCH; ++i) words[i] = slot < counts[i] ? src[i * STRIDE] : uint4{};
 #pragma unroll
-            for (int i = 0; i < CELLS; ++i) {
-                if (slot < counts[i]) visit(fours[i].x);
-                if (slot + 1 < counts[i]) visit(fours[i].y);
-                if (slot + 2 < counts[i]) visit(fours[i].z);
-                if (slot + 3 < counts[i]) visit(fours[i].w);
+            for (int i = 0; i < BATCH; ++i) {
+                if (slot < counts[i]) visit(words[i].x);
+                if (slot + 1 < counts[i]) visit(words[i].y);
+                if (slot + 2 < counts[i]) visit(words[i].z);
+                if (slot + 3 < counts[i]) visit(words[i].w);
             }
         }
     }

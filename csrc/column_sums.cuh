@@ -1,119 +1,174 @@
-// How a warp of spmspv.cu fetches strips of columns, and adds them to sums that it has to itself.
+// The inner loop of spmspv.cu: one warp's cp.async pipeline for strips of columns, and its fp32
+// accumulators for the strip's 1024 rows. spmspv.cu lists the defines.
+//
+// A warp takes a column's strip in *chunks* of up to 32 × UNITS_PER_LANE units. The lanes copy a
+// chunk interleaved, so that the loads coalesce, but each decodes consecutive units. With two units
+// per lane:
+//
+//     unit          0  1  2  3  4  5  ...  31 32 33 ...
+//     copied by     0  1  2  3  4  5  ...  31  0  1 ...
+//     decoded by    0  0  1  1  2  2  ...  15 16 16 ...
 #pragma once
 #include "rlc_csc.cuh"
 
-constexpr u32 ROUND = 32 * UNITS;
-constexpr int STAGE_BYTES = 16 * ROUND + (PACKED ? 4 * ROUND + 16 : 0);
+constexpr u32 CHUNK_UNITS = 32 * UNITS_PER_LANE;
+// A stage holds a chunk's values, and then its runs, with 16 bytes to spare for their alignment.
+constexpr int STAGE_BYTES = 16 * CHUNK_UNITS + (PACKED ? 4 * CHUNK_UNITS + 16 : 0);
 
-// As much of a column's strip as a warp takes at once.
-struct Round {
-    u32 start, units;
-    float x;
-    bool first;
+// Consecutive units of one column's strip.
+struct ColumnChunk {
+    u32 start;
+    u32 units;
+    float x;  // the column's input
+    bool starts_strip;
 };
 
-// A lane's stretch of a round. Its last units may be garbage.
-struct Piece {
-    uint4 values[UNITS];
-    u32 runs[UNITS];
+// The units of a chunk that one lane decodes. Those past the chunk's end are garbage.
+struct LaneUnits {
+    uint4 values[UNITS_PER_LANE];
+    u32 runs[UNITS_PER_LANE];
 };
 
-// A warp's room in shared memory for DEPTH rounds.
-struct Ring {
+// One warp's STAGES stages in shared memory, each of which holds one chunk.
+struct ChunkPipeline {
     const uint4* values;
     const u32* runs;
     u8* stages;
-    u32 to[UNITS], from[UNITS];
+    u32 write_addresses[UNITS_PER_LANE];  // of the units that this lane copies, in stage 0
+    u32 read_offsets[UNITS_PER_LANE];     // of the units that this lane decodes, within a stage
 
-    // So that lanes read their stretches without meeting in a bank.
-    INLINE static u32 turned(u32 unit) { return UNITS % 2 ? unit : unit ^ unit >> 3 & UNITS - 1; }
-
-    INLINE Ring(const uint4* all_values, const u32* all_runs, u8* own)
-        : values(held(all_values + lane())), runs(held(all_runs + 4 * lane())), stages(own) {
-#pragma unroll
-        for (int i = 0; i < UNITS; ++i)
-            to[i] = held(shared_address(own) + 16 * turned(32 * i + lane())), from[i] = held(16 * turned(UNITS * lane() + i));
+    // Returns a unit's index in its stage. The XOR lets the lanes read their consecutive units
+    // without bank conflicts, which an odd stride avoids by itself.
+    INLINE static u32 swizzle_unit(u32 unit) {
+        return UNITS_PER_LANE % 2 ? unit : unit ^ ((unit >> 3) & (UNITS_PER_LANE - 1));
     }
 
-    INLINE void fetch(int slot, Round round) const {
+    INLINE ChunkPipeline(const uint4* all_values, const u32* all_runs, u8* smem)
+        : values(keep_in_register(all_values + lane_id())),
+          runs(keep_in_register(all_runs + 4 * lane_id())),
+          stages(smem) {
 #pragma unroll
-        for (int i = 0; i < UNITS; ++i)
-            if (32 * i + lane() < round.units) stream_chunk(to[i] + slot * STAGE_BYTES, values + round.start + 32 * i);
-        // Runs are copied from a multiple of 16 bytes on.
-#pragma unroll
-        for (int first = 0; PACKED && first <= ROUND; first += 128)
-            if (round.units && first + 4 * lane() < round.units + round.start % 4)
-                stream_chunk(shared_address(stages) + slot * STAGE_BYTES + 16 * (ROUND + lane()) + 4 * first, runs + (round.start & ~3u) + first);
-        commit_chunks();
+        for (int i = 0; i < UNITS_PER_LANE; ++i) {
+            write_addresses[i] =
+                keep_in_register(smem_address(smem) + 16 * swizzle_unit(32 * i + lane_id()));
+            read_offsets[i] = keep_in_register(16 * swizzle_unit(UNITS_PER_LANE * lane_id() + i));
+        }
     }
 
-    INLINE Piece take(int slot, Round round) const {
-        const u8* const stage = stages + slot * STAGE_BYTES;
-        Piece piece;
-        await_batches<DEPTH - 1>();
+    // Starts to copy a chunk into a stage, as one cp.async group. The chunk may be empty.
+    INLINE void load(int stage, ColumnChunk chunk) const {
+#pragma unroll
+        for (int i = 0; i < UNITS_PER_LANE; ++i) {
+            if (32 * i + lane_id() < chunk.units) {
+                cp_async_streaming(
+                    write_addresses[i] + stage * STAGE_BYTES, values + chunk.start + 32 * i);
+            }
+        }
+        // A copy holds the runs of four units, and must start at a multiple of 16 bytes. So up to
+        // three units before the chunk come along.
+#pragma unroll
+        for (int first = 0; PACKED && first <= CHUNK_UNITS; first += 128) {
+            if (chunk.units && first + 4 * lane_id() < chunk.units + chunk.start % 4) {
+                const u32 dst = smem_address(stages) + stage * STAGE_BYTES +
+                                16 * (CHUNK_UNITS + lane_id()) + 4 * first;
+                cp_async_streaming(dst, runs + (chunk.start & ~3u) + first);
+            }
+        }
+        cp_async_commit();
+    }
+
+    // Waits for the oldest chunk, and returns this lane's units of it. The stage is then free.
+    INLINE LaneUnits read(int stage, ColumnChunk chunk) const {
+        const u8* const smem = stages + stage * STAGE_BYTES;
+        const u32* const stage_runs = (const u32*)(smem + 16 * CHUNK_UNITS);
+        LaneUnits units;
+        cp_async_wait<STAGES - 1>();
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < UNITS; ++i) {
-            piece.runs[i] = PACKED ? ((const u32*)(stage + 16 * ROUND))[round.start % 4 + UNITS * lane() + i] : 0;
-            piece.values[i] = *(const uint4*)(stage + from[i]);
+        for (int i = 0; i < UNITS_PER_LANE; ++i) {
+            units.runs[i] =
+                PACKED ? stage_runs[chunk.start % 4 + UNITS_PER_LANE * lane_id() + i] : 0;
+            units.values[i] = *(const uint4*)(smem + read_offsets[i]);
         }
         __syncwarp();
-        return piece;
+        return units;
     }
 };
 
-// A lane's stretch covers some 32 rows or more. So that lanes seldom meet in a bank, the sum of a row lies at the row's
-// 10 bits turned around by five.
-INLINE int row_at(int place) { return place % 32 * 32 + place / 32; }
+// A warp's 1024 sums lie in shared memory as a transposed 32 × 32 matrix, so each 32 consecutive
+// rows share a bank. A lane's units cover about 32 rows or more, so lanes seldom conflict. This
+// returns the row whose sum lies at `index`.
+INLINE int row_of_sum(int index) { return index % 32 * 32 + index / 32; }
 
 #if PACKED
-// No two entries of a round have the same row, so the lanes do not race.
-struct Sums {
-    u8* place;
-    u32 reached = 0;  // the row of this lane's last entry
+// A warp's sums for RLC-CSC columns, in shared memory. No two entries of a chunk have the same row,
+// so the lanes do not race, and need no atomics.
+struct StripAccumulator {
+    u8* sums;
+    u32 last_row = 0;  // the row of this lane's last entry
 
-    INLINE explicit Sums(float* own) : place((u8*)own) {
+    INLINE explicit StripAccumulator(float* smem) : sums((u8*)smem) {
 #pragma unroll
-        for (int at = 0; at < STRIP / 4; at += 32) ((float4*)own)[at + lane()] = float4{};
+        for (int i = 0; i < STRIP / 4; i += 32) ((float4*)smem)[i + lane_id()] = float4{};
     }
 
-    INLINE void add(const Piece& piece, Round round) {
-        Steps steps[UNITS];
-        u32 own = 0;
+    // Adds chunk.x times each entry to the sum of its row. The whole warp must call it.
+    INLINE void add(const LaneUnits& units, ColumnChunk chunk) {
+        // 1. Find the row before this lane's first entry. A strip starts from row -1, and a later
+        //    chunk from where lane 31 ended.
+        RowDeltas deltas[UNITS_PER_LANE];
+        u32 lane_rows = 0;
 #pragma unroll
-        for (int i = 0; i < UNITS; ++i) steps[i] = Steps::of(piece.runs[i]), own = steps[i].added_to(own);
-        const u32 last_row = __ballot_sync(WHOLE_WARP, !round.first) ? __shfl_sync(WHOLE_WARP, reached, 31) : ~0u;
-        reached = last_row + running_sum(own);
-        u32 cursor = (reached - own) * 8;  // which gives each five bits of a row a byte of their own
+        for (int i = 0; i < UNITS_PER_LANE; ++i) {
+            deltas[i] = RowDeltas::from_runs(units.runs[i]);
+            lane_rows = deltas[i].sum(lane_rows);
+        }
+        const bool continues_strip = __ballot_sync(ALL_LANES, !chunk.starts_strip);
+        const u32 previous_row = continues_strip ? __shfl_sync(ALL_LANES, last_row, 31) : ~0u;
+        last_row = previous_row + warp_inclusive_sum(lane_rows);
+
+        // 2. Walk through the entries. The cursor is 8 × row, which puts 8 × (row % 32) in its
+        //    first byte and row / 32 in its second, so one dp4a gives the transposed byte offset.
+        u32 cursor = (last_row - lane_rows) * 8;
 #pragma unroll
-        for (int i = 0; i < UNITS; ++i) {
-            u32 rows[UNIT];
-            float old[UNIT];
-            steps[i].walk<8>(cursor, rows);
-            const auto sum = [&](int at) { return (float*)(place + __dp4a(rows[at], 4u << 8 | 16, 0u)); };
-            if (UNITS * lane() + i < round.units) {
+        for (int i = 0; i < UNITS_PER_LANE; ++i) {
+            u32 cursors[UNIT];
+            float old_sums[UNIT];
+            deltas[i].walk<8>(cursor, cursors);
+            const auto sum_of = [&](int entry) {
+                return (float*)(sums + __dp4a(cursors[entry], 4u << 8 | 16, 0u));
+            };
+            if (UNITS_PER_LANE * lane_id() + i < chunk.units) {
 #pragma unroll
-                for (int at = 0; at < UNIT; ++at) old[at] = *sum(at);
+                for (int j = 0; j < UNIT; ++j) old_sums[j] = *sum_of(j);
 #pragma unroll
-                for (int at = 0; at < UNIT; ++at) *sum(at) = old[at] + round.x * wide_entry(piece.values[i], at);
+                for (int j = 0; j < UNIT; ++j)
+                    *sum_of(j) = old_sums[j] + chunk.x * unit_value_as_float(units.values[i], j);
             }
         }
     }
-    INLINE void finish() {}
+
+    // The sums are in shared memory already.
+    INLINE void write_to_smem() {}
 };
 #else
-// A round is a whole strip, so each lane keeps its own rows in registers.
-struct Sums {
-    float *place, sums[UNITS * UNIT] = {};
+// A warp's sums for dense columns. A chunk is then a whole strip, so each lane always has the same
+// 32 rows, and keeps their sums in registers.
+struct StripAccumulator {
+    float* smem;
+    float sums[UNITS_PER_LANE * UNIT] = {};
 
-    INLINE explicit Sums(float* own) : place(own) {}
-    INLINE void add(const Piece& piece, Round round) {
+    INLINE explicit StripAccumulator(float* smem) : smem(smem) {}
+
+    INLINE void add(const LaneUnits& units, ColumnChunk chunk) {
 #pragma unroll
-        for (int at = 0; at < UNITS * UNIT; ++at) sums[at] += round.x * wide_entry(piece.values[at / UNIT], at % UNIT);
+        for (int i = 0; i < UNITS_PER_LANE * UNIT; ++i)
+            sums[i] += chunk.x * unit_value_as_float(units.values[i / UNIT], i % UNIT);
     }
-    INLINE void finish() {
+
+    INLINE void write_to_smem() {
 #pragma unroll
-        for (int at = 0; at < UNITS * UNIT; ++at) place[32 * at + lane()] = sums[at];
+        for (int i = 0; i < UNITS_PER_LANE * UNIT; ++i) smem[32 * i + lane_id()] = sums[i];
     }
 };
 #endif

@@ -1,114 +1,208 @@
-// XᵀX from one triangle of 256 × 256 tiles, each stored on both sides of the diagonal. A cluster of two blocks takes
-// a tile: each has half of its rows, and loads half of its columns for both. jobs.py lays out the table of jobs.
+// The Gram matrix XᵀX (a SYRK). Only the tiles on and below the diagonal are computed, and each is
+// stored on both sides, so the result is exactly symmetric.
+//
+//   x [matrices, tokens, features]   -->   out [matrices, features, features], in fp32
+//
+// The kernel is persistent, and uses the pipeline of tiles.cuh, with K running along the tokens.
+// kernels/gram/jobs.py builds its table of jobs. A job is a tile of 256 × 256, over all of K or,
+// with split-K, over a part of it. A cluster of two blocks takes one job at a time:
+//
+//     +---+
+//     | 0 |                   256 columns
+//     +---+---+            +---------------+    Each block loads the features of its own rows by
+//     | 1 | 3 |        128 |    block 0    |    TMA. It also loads half of the columns' features,
+//     +---+---+---+    128 |    block 1    |    and multicasts them to both blocks.
+//     | 2 | 4 | 5 |        +---------------+
+//     +---+---+---+
+//
+//   warpgroups 0, 1   Consumers.
+//   warpgroup 2       The producer, of which one thread works.
+//
+// Defines:
+//   ROW_MAJOR     1 if x lies in memory as above, and 0 if it is [matrices, features, tokens].
+//   ACCUMULATE    1 to add to `out`, and 0 to overwrite it.
+//   CARRY_STEPS   The steps along K between two calls of `carry_high_bits`.
 #include "tiles.cuh"
 
-constexpr int WHOLE = 1 << 12;  // the shares in which a job's part of the depth is counted
-constexpr int BOX = 64, BOX_BYTES = BOX * DEPTH * 2;
+// A job's part of K is given as a fraction with this denominator, as in jobs.py.
+constexpr int K_SHARES = 1 << 12;
+constexpr int JOB_FIELDS = 6;  // in a row of the table
+constexpr int BOX = 64;        // features in one TMA load
+constexpr int BOX_BYTES = BOX * TILE_K * 2;
 
-struct Job {
-    int matrix, row, column, first, steps, slot;
+// This block's half of a job.
+struct GramJob {
+    int matrix;
+    int row;
+    int column;
+    int first_step;
+    int steps;
+    int slot;  // in `partial_sums`, or -1 if the job covers all of K
 
-    INLINE Job(const int* job, int depth) : matrix(job[0]), row(job[1]), column(job[2]), slot(job[5]) {
-        const i64 all = parts(depth, DEPTH);
-        first = all * job[3] / WHOLE, steps = all * job[4] / WHOLE - first;
-        row += rank_in_cluster() * TILE;
+    INLINE GramJob(const int* fields, int tokens)
+        : matrix(fields[0]), row(fields[1]), column(fields[2]), slot(fields[5]) {
+        const i64 all_steps = ceil_div(tokens, TILE_K);
+        first_step = all_steps * fields[3] / K_SHARES;
+        steps = all_steps * fields[4] / K_SHARES - first_step;
+        row += cluster_rank() * TILE;
     }
 };
 
+// These read either half of a word as the upper 16 bits of a float.
 INLINE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
 INLINE float high_half(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
 
-// Tensor cores cut off where they should round, so their error grows with what the accumulator holds. This moves the
-// upper 16 bits of each sum out of it, two to a register. Infinity stays: taking it out would leave NaN.
-INLINE void carry(float (&sums)[128], u32 (&carried)[64]) {
-    const auto finite = [](float sum) { return fabsf(sum) <= 3.4e38f ? __float_as_uint(sum) : 0; };
+// Moves the upper 16 bits of each sum from its accumulator into `carried`, two to a register.
+//
+// Tensor cores truncate where they should round, so their error grows with the magnitude of the
+// accumulator. Infinities stay in the accumulator, because subtracting one would leave NaN.
+INLINE void carry_high_bits(float (&acc)[128], u32 (&carried)[64]) {
+    const auto bits_if_finite = [](float sum) {
+        return fabsf(sum) <= 3.4e38f ? __float_as_uint(sum) : 0;
+    };
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
-        const float low = sums[2 * i] + low_half(carried[i]), high = sums[2 * i + 1] + high_half(carried[i]);
-        carried[i] = __byte_perm(finite(low), finite(high), 0x7632);
-        sums[2 * i] = low - low_half(carried[i]), sums[2 * i + 1] = high - high_half(carried[i]);
+        const float even = acc[2 * i] + low_half(carried[i]);
+        const float odd = acc[2 * i + 1] + high_half(carried[i]);
+        carried[i] = __byte_perm(bits_if_finite(even), bits_if_finite(odd), 0x7632);
+        acc[2 * i] = even - low_half(carried[i]);
+        acc[2 * i + 1] = odd - high_half(carried[i]);
     }
 }
 
-// No other thread adds to the same place, so results repeat. The addition takes subnormal numbers as zero.
-INLINE void put(float* to, float value) {
-    if (ADD) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
-    else *to = value;
+// No other thread adds to the same element, so the result is deterministic. `red` flushes subnormal
+// numbers to zero.
+INLINE void store_or_add(float* dst, float value) {
+    if (ACCUMULATE) {
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(dst), "f"(value) : "memory");
+    } else {
+        *dst = value;
+    }
 }
 
-INLINE void put(float* to, float low, float high) {
-    if (ADD) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(low), "f"(high) : "memory");
-    else *(float2*)to = {low, high};
+INLINE void store_or_add(float* dst, float first, float second) {
+    if (ACCUMULATE) {
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};"
+                     ::"l"(dst), "f"(first), "f"(second) : "memory");
+    } else {
+        *(float2*)dst = {first, second};
+    }
 }
 
-// What lies above the diagonal is left out, so both sides get the very same numbers.
-INLINE void store_mirrored(const float (&sums)[128], float* out, const Job& job, int size) {
-    const int row = job.row + first_row(), column = job.column + threadIdx.x % 4 * 2;
-    float *below = out + i64(row) * size + column, *above = out + i64(column) * size + row;
-    if (job.column + WIDTH <= job.row && job.row + TILE <= size && size % 2 == 0 && u64(out) % 8 == 0) {
+// Stores a thread's accumulators below the diagonal, and their transpose above it. Accumulators
+// that lie above the diagonal are dropped, so both sides get exactly the same numbers.
+INLINE void store_mirrored(const float (&acc)[128], float* out, const GramJob& job, int features) {
+    const int row = job.row + accumulator_row();
+    const int column = job.column + threadIdx.x % 4 * 2;
+    float* below = out + i64(row) * features + column;
+    float* above = out + i64(column) * features + row;
+
+    // A tile that touches neither the diagonal nor the edge needs no masks, and can store pairs if
+    // they are aligned.
+    if (job.column + TILE_N <= job.row && job.row + TILE <= features && features % 2 == 0 &&
+        u64(out) % 8 == 0) {
 #pragma unroll
-        for (int i = 0; i < 64; ++i) put(below + i64(i % 2 * 8) * size + i / 2 * 8, sums[2 * i], sums[2 * i + 1]);
+        for (int i = 0; i < 64; ++i)
+            store_or_add(below + i64(i % 2 * 8) * features + i / 2 * 8, acc[2 * i], acc[2 * i + 1]);
 #pragma unroll
-        for (int i = 0; i < 128; ++i) put(above + i64(i / 4 * 8 + i % 2) * size + i / 2 % 2 * 8, sums[i]);
+        for (int i = 0; i < 128; ++i)
+            store_or_add(above + i64(i / 4 * 8 + i % 2) * features + i / 2 % 2 * 8, acc[i]);
         return;
     }
 #pragma unroll
     for (int i = 0; i < 128; ++i) {
-        const int down = i / 2 % 2 * 8, across = i / 4 * 8 + i % 2;
-        if (row + down < size && column + across <= row + down) put(below + i64(down) * size + across, sums[i]);
-        if (row + down < size && column + across < row + down) put(above + i64(across) * size + down, sums[i]);
+        const int row_offset = i / 2 % 2 * 8;
+        const int column_offset = i / 4 * 8 + i % 2;
+        if (row + row_offset < features && column + column_offset <= row + row_offset)
+            store_or_add(below + i64(row_offset) * features + column_offset, acc[i]);
+        if (row + row_offset < features && column + column_offset < row + row_offset)
+            store_or_add(above + i64(column_offset) * features + row_offset, acc[i]);
     }
 }
 
-// With BY_ROW, x is [matrices, depth, size], and else [matrices, size, depth]. A split tile's parts go to `pieces`.
-// The sums are carried every CARRY steps.
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) gram_triangle_hopper(
-    const __grid_constant__ TensorMap x, const int* table, float* out, float* pieces, int jobs, int size, int depth) {
-    const int clusters = gridDim.x / 2, group = warp_group();
-    Stages ring;
-    if (threadIdx.x == 0) ring.init(1, 2 * MULTIPLYING_WARPS);
-    sync_cluster();
-    if (group == MULTIPLYING_GROUPS) {
-        give_up_registers<24>();
+    const __grid_constant__ TensorMap x,  // in boxes of 64 × 64
+    const int* job_table,                 // [jobs, 6]
+    float* out,                           // out: [matrices, features, features]
+    float* partial_sums,                  // out: [slots, 256, 256], from the split-K jobs
+    int jobs,
+    int features,
+    int tokens) {
+    const int clusters = gridDim.x / 2;
+    const int warpgroup = uniform_warpgroup_id();
+
+    // A stage is empty only once the consumers of both blocks have released it.
+    GemmPipeline pipe;
+    if (threadIdx.x == 0) pipe.init_barriers(1, 2 * CONSUMER_WARPS);
+    cluster_sync();
+
+    if (warpgroup == CONSUMER_WARPGROUPS) {
+        // The producer.
+        setmaxnreg_dec<24>();
         if (threadIdx.x % 128 == 0) {
-            const int half = rank_in_cluster();
+            const int half = cluster_rank();
             for (int number = blockIdx.x / 2; number < jobs; number += clusters) {
-                const Job job(table + 6 * number, depth);
+                const GramJob job(job_table + JOB_FIELDS * number, tokens);
 #pragma unroll 1
-                for (int k = job.first * DEPTH; k < (job.first + job.steps) * DEPTH; k += DEPTH, ring.advance()) {
-                    ring.await_empty();
-                    arrive_expecting(ring.full(), STAGE_BYTES);
+                for (int k = job.first_step * TILE_K; k < (job.first_step + job.steps) * TILE_K;
+                     k += TILE_K, pipe.advance()) {
+                    pipe.wait_empty();
+                    mbarrier_arrive_expect_tx(pipe.full(), STAGE_BYTES);
 #pragma unroll
                     for (int box = 0; box < TILE / BOX; ++box) {
-                        const int row = job.row + box * BOX, column = job.column + half * TILE + box * BOX;
-                        const u32 a = ring.a() + box * BOX_BYTES, b = ring.b() + half * TILE_BYTES + box * BOX_BYTES;
-                        copy_tile(a, x, job.matrix, BY_ROW ? k : row, BY_ROW ? row : k, ring.full());
-                        copy_tile_to(0b11, b, x, job.matrix, BY_ROW ? k : column, BY_ROW ? column : k, ring.full());
+                        const int row = job.row + box * BOX;
+                        const int column = job.column + half * TILE + box * BOX;
+                        const u32 a = pipe.a() + box * BOX_BYTES;
+                        const u32 b = pipe.b() + half * A_BYTES + box * BOX_BYTES;
+                        if constexpr (ROW_MAJOR) {
+                            tma_load(a, x, job.matrix, k, row, pipe.full());
+                            tma_load_multicast(0b11, b, x, job.matrix, k, column, pipe.full());
+                        } else {
+                            tma_load(a, x, job.matrix, row, k, pipe.full());
+                            tma_load_multicast(0b11, b, x, job.matrix, column, k, pipe.full());
+                        }
                     }
                 }
             }
         }
     } else {
-        claim_registers<240>();
+        // The consumers.
+        setmaxnreg_inc<240>();
+        constexpr OperandLayout LAYOUT = ROW_MAJOR ? BOTH_MN_MAJOR : BOTH_K_MAJOR;
         for (int number = blockIdx.x / 2; number < jobs; number += clusters) {
-            float sums[128] = {};
+            float acc[128] = {};
             u32 carried[64] = {};
-            // The two groups carry at different steps, so that one can multiply meanwhile.
-            int left = __shfl_sync(WHOLE_WARP, Job(table + 6 * number, depth).steps, 0);
-            for (int run = CARRY - group * min(STAGES, CARRY / 2); left > 0; left -= run, run = CARRY) {
-                multiply<BY_ROW ? BOTH_TURNED : STRAIGHT, 2>(sums, ring, min(run, left), group, true);
-                if (left > run) carry(sums, carried);
+
+            // 1. Multiply, and carry after each run of steps. Warpgroup 1's first run is shorter,
+            //    so that one warpgroup can multiply while the other carries.
+            int steps_left =
+                __shfl_sync(ALL_LANES, GramJob(job_table + JOB_FIELDS * number, tokens).steps, 0);
+            int run_steps = CARRY_STEPS - warpgroup * min(STAGES, CARRY_STEPS / 2);
+            while (steps_left > 0) {
+                gemm_mainloop<LAYOUT, 2>(acc, pipe, min(run_steps, steps_left), warpgroup, true);
+                if (steps_left > run_steps) carry_high_bits(acc, carried);
+                steps_left -= run_steps;
+                run_steps = CARRY_STEPS;
             }
+
+            // 2. Add the carried bits back.
 #pragma unroll
-            for (int i = 0; i < 64; ++i) sums[2 * i] += low_half(carried[i]), sums[2 * i + 1] += high_half(carried[i]);
-            const Job job(table + 6 * number, depth);
-            if (job.slot < 0) store_mirrored(sums, out + i64(job.matrix) * size * size, job, size);
-            else {
-                float* row = pieces + (i64(job.slot) * WIDTH + rank_in_cluster() * TILE + first_row()) * WIDTH;
-                store_row<0>(sums, row, WIDTH);
-                store_row<1>(sums, row + 8 * WIDTH, WIDTH);
+            for (int i = 0; i < 64; ++i) {
+                acc[2 * i] += low_half(carried[i]);
+                acc[2 * i + 1] += high_half(carried[i]);
+            }
+
+            // 3. Store the tile, or leave its partial sums for `gram_pieces_kernel` to add up.
+            const GramJob job(job_table + JOB_FIELDS * number, tokens);
+            if (job.slot < 0) {
+                store_mirrored(acc, out + i64(job.matrix) * features * features, job, features);
+            } else {
+                const i64 row = i64(job.slot) * TILE_N + cluster_rank() * TILE + accumulator_row();
+                float* dst = partial_sums + row * TILE_N;
+                store_row<0>(acc, dst, TILE_N);
+                store_row<1>(acc, dst + 8 * TILE_N, TILE_N);
             }
         }
     }
-    sync_cluster();  // neither block may end while the other can still arrive at its barriers
+    cluster_sync();  // neither block may exit while the other can still arrive at its barriers
 }

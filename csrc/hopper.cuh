@@ -1,5 +1,10 @@
-// Hopper's barriers, copy engine and tensor cores, as plain PTX: no header of CUDA's or torch's is needed.
-// The including file is compiled with BF16 defined as 1, or as 0 for fp16.
+// Basic types, and thin wrappers of the PTX for clusters, mbarriers, TMA, cp.async and wgmma.
+//
+// Every source includes this file, and none needs a header of CUDA's or torch's. A kernel for older
+// GPUs may include it too, as long as it calls nothing that needs Hopper.
+//
+// Defines:
+//   BF16   1 if 16-bit floats are bf16, and 0 if they are fp16. Either is held in a u16.
 #pragma once
 
 using u8 = unsigned char;
@@ -10,191 +15,253 @@ using i64 = long long;
 
 #define INLINE __device__ __forceinline__
 #if BF16
-#define NARROW "bf16"
+#define PTX_DTYPE "bf16"
 #else
-#define NARROW "f16"
+#define PTX_DTYPE "f16"
 #endif
 
-constexpr u32 WHOLE_WARP = 0xffffffff;
+constexpr u32 ALL_LANES = 0xffffffff;
 
+// A TMA descriptor (CUtensorMap), which `cuda.tensor_map` builds on the host.
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
 
-INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+// Converts a pointer into shared memory to the 32-bit address that PTX takes.
+INLINE u32 smem_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-INLINE u8* dynamic_memory() {
+// Returns the start of the block's dynamic shared memory.
+INLINE u8* dynamic_smem() {
     extern __shared__ __align__(16) u8 dynamic[];
     return dynamic;
 }
 
-INLINE float widened(u16 narrow) {
+// ---- 16-bit floats ----
+
+INLINE float to_float(u16 bits) {
     float value;
-    asm("cvt.f32." NARROW " %0, %1;" : "=f"(value) : "h"(narrow));
+    asm("cvt.f32." PTX_DTYPE " %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
 
-// Two floats, rounded, with `low` in the lower half.
-INLINE u32 narrow_pair(float low, float high) {
+// Rounds two floats to 16 bits each, and packs them with `low` in the lower half.
+INLINE u32 pack_floats(float low, float high) {
     u32 pair;
-    asm("cvt.rn." NARROW "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    asm("cvt.rn." PTX_DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
-// All ones in each half that is above zero or NaN.
-INLINE u32 positive_halves(u32 pair) {
+// Returns 0xffff in each half of `pair` that is above zero or NaN, and 0 in any other half.
+INLINE u32 positive_mask(u32 pair) {
     u32 mask;
-    asm("set.gtu.u32." NARROW "x2 %0, %1, %2;" : "=r"(mask) : "r"(pair), "r"(0));
+    asm("set.gtu.u32." PTX_DTYPE "x2 %0, %1, %2;" : "=r"(mask) : "r"(pair), "r"(0));
     return mask;
 }
 
-// Plus the value of the lane `step` before, where there is one. The whole warp calls it.
-INLINE u32 plus_earlier(u32 value, int step) {
-    asm volatile("{ .reg .b32 earlier; .reg .pred there;\n"
-                 "shfl.sync.up.b32 earlier|there, %0, %1, 0, -1; @there add.u32 %0, %0, earlier; }" : "+r"(value) : "r"(step));
+// ---- Warps, warpgroups and clusters ----
+
+// Adds the value of the lane `delta` below this one, if there is one. The whole warp must call it.
+INLINE u32 shfl_up_add(u32 value, int delta) {
+    asm volatile(
+        "{ .reg .b32 below; .reg .pred exists;\n"
+        "shfl.sync.up.b32 below|exists, %0, %1, 0, -1; @exists add.u32 %0, %0, below; }"
+        : "+r"(value) : "r"(delta));
     return value;
 }
 
-// Clusters and registers
-
-INLINE u32 rank_in_cluster() {
+// Returns this block's index within its cluster.
+INLINE u32 cluster_rank() {
     u32 rank;
     asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
     return rank;
 }
 
-INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
-
-// The 128 threads of one warp group meet. Only one group of a block may do so.
-INLINE void sync_group() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
-
-template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> INLINE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
-// Barriers in shared memory, by their address
-
-INLINE void init_barrier(u32 barrier, u32 arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+INLINE void cluster_sync() {
+    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// Synchronizes the 128 threads of a warpgroup. The barrier's number is fixed, so only one warpgroup
+// of a block may call it.
+INLINE void warpgroup_sync() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
-INLINE void arrive_expecting(u32 barrier, u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+// These set a warpgroup's registers per thread, so that producers can give theirs to consumers.
+template <int REGISTERS> INLINE void setmaxnreg_dec() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS> INLINE void setmaxnreg_inc() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+// ---- mbarriers, each named by its address in shared memory ----
 
-// At the same barrier of the cluster's block `rank`.
-INLINE void arrive_at(u32 barrier, u32 rank) {
+INLINE void mbarrier_init(u32 barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes the barriers that this thread has initialized visible to the cluster.
+INLINE void mbarrier_init_fence() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Arrives, and makes the current phase also wait for `bytes` from TMA.
+INLINE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void mbarrier_arrive(u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives at the barrier that has this address in the cluster's block `rank`.
+INLINE void mbarrier_arrive_remote(u32 barrier, u32 rank) {
     asm volatile(
         "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
         "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank) : "memory");
 }
 
-INLINE void await(u32 barrier, u32 parity) {
+// Waits until the phase with this parity is complete.
+INLINE void mbarrier_wait(u32 barrier, u32 parity) {
     asm volatile(
         "{ .reg .pred done;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// The copy engine. What lies outside the matrix arrives as zeros.
+// ---- TMA loads into shared memory, which report their bytes to `barrier` ----
 
-INLINE void copy_tile(u32 to, const TensorMap& from, int matrix, int row, int column, u32 barrier) {
+// Loads the box that starts at (matrix, row, column). Elements outside the tensor arrive as zeros.
+INLINE void tma_load(u32 dst, const TensorMap& src, int matrix, int row, int column, u32 barrier) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-        ::"r"(to), "l"(&from), "r"(column), "r"(row), "r"(matrix), "r"(barrier) : "memory");
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];"
+        ::"r"(dst), "l"(&src), "r"(column), "r"(row), "r"(matrix), "r"(barrier) : "memory");
 }
 
-INLINE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
-}
-
-// To the same place in each block of the cluster whose bit is set in `blocks`.
-INLINE void copy_tile_to(u16 blocks, u32 to, const TensorMap& from, int matrix, int row, int column, u32 barrier) {
+// Loads a box as `tma_load` does, into each block of the cluster whose bit is set in `block_mask`.
+INLINE void tma_load_multicast(
+    u16 block_mask, u32 dst, const TensorMap& src, int matrix, int row, int column, u32 barrier) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-        ::"r"(to), "l"(&from), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "h"(blocks) : "memory");
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        ::"r"(dst), "l"(&src), "r"(column), "r"(row), "r"(matrix), "r"(barrier), "h"(block_mask)
+        : "memory");
 }
 
-// Copies by single threads, for rows that do not lie together
-
-// 16 bytes, or zeros if not `real`.
-INLINE void copy_chunk(u32 to, const void* from, bool real) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+// Loads contiguous bytes, which needs no descriptor.
+INLINE void tma_load_bytes(u32 dst, const void* src, u32 bytes, u32 barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        ::"r"(dst), "l"(src), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// Counts as one of the barrier's arrivals, once this thread's chunks are there.
-INLINE void arrive_after_chunks(u32 barrier) {
+// ---- cp.async: copies by single threads, for gathering rows that are not adjacent ----
+
+// Copies 16 bytes into shared memory, or writes 16 bytes of zeros there if not `valid`.
+INLINE void cp_async(u32 dst, const void* src, bool valid) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(dst), "l"(src), "r"(valid ? 16 : 0) : "memory");
+}
+
+// Counts as one of the barrier's expected arrivals, once this thread's copies have landed.
+INLINE void cp_async_mbarrier_arrive(u32 barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-INLINE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+INLINE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Lets the tensor cores see what this thread has stored in shared memory. It also waits for the thread's loads.
-INLINE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's ordinary stores to shared memory visible to wgmma. It also waits for the
+// thread's outstanding loads.
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Tensor cores
+// ---- wgmma ----
+//
+// An operand starts at a multiple of 1024 bytes in shared memory. It consists of lines of 64
+// elements (128 bytes), with the 128-byte swizzle, in one of two layouts:
+//   K-major    A line holds 64 values of k for one row of A or one column of B.
+//   MN-major   A line holds 64 rows or columns for one k. Each 64 lines hold the next 64 of them.
 
-// Operands lie in lines of 64 numbers, from a multiple of 1024 bytes on. This moves a byte's offset to its true place.
-INLINE u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
+// Maps a byte offset to where the swizzle puts it, by XORing the index of its 16-byte chunk with
+// the index of its line modulo 8.
+INLINE u32 swizzle(u32 offset) { return offset ^ ((offset >> 3) & 0x70); }
 
-// A line runs along the depth, or if `TURNED` across it: then each 64 lines hold the next 64 columns.
-template <bool TURNED> INLINE u64 describe(u32 address, int depth) {
-    const u64 start = (address + depth * (TURNED ? 128 : 2)) >> 4 & 0x3fff, between_columns = TURNED ? 8192 >> 4 : 1;
-    return start | between_columns << 16 | u64(1024 >> 4) << 32 | 1ull << 62;
+// Returns the matrix descriptor of the operand at `address`, from `k` on.
+template <bool MN_MAJOR> INLINE u64 wgmma_descriptor(u32 address, int k) {
+    // Addresses and offsets count units of 16 bytes.
+    const u64 start = ((address + k * (MN_MAJOR ? 128 : 2)) >> 4) & 0x3fff;
+    const u64 leading_offset = MN_MAJOR ? 8192 >> 4 : 1;  // to the next 64 rows or columns
+    constexpr u64 STRIDE_OFFSET = 1024 >> 4;              // to the next 8 lines
+    constexpr u64 SWIZZLE_128B = 1;
+    return start | leading_offset << 16 | STRIDE_OFFSET << 32 | SWIZZLE_128B << 62;
 }
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Keeps the compiler from reading sums before the wait that precedes this.
-template <int COUNT> INLINE void settle(float (&sums)[COUNT]) {
+// Waits until at most PENDING committed groups of wgmmas are unfinished.
+template <int PENDING> INLINE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from reading the accumulators before the preceding `wgmma_wait`.
+template <int COUNT> INLINE void fence_accumulators(float (&acc)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_32(i) \
-    SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12), SUMS_4(i + 16), SUMS_4(i + 20), SUMS_4(i + 24), SUMS_4(i + 28)
-#define FIRST_32 \
+// wgmma names each accumulator register. ACC_n lists n of them as asm operands, and REGS_n lists
+// the placeholders of the first n operands.
+#define ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define ACC_32(i) \
+    ACC_4(i), ACC_4(i + 4), ACC_4(i + 8), ACC_4(i + 12), \
+    ACC_4(i + 16), ACC_4(i + 20), ACC_4(i + 24), ACC_4(i + 28)
+#define REGS_32 \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_64 FIRST_32 ", " \
+#define REGS_64 REGS_32 ", " \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FIRST_96 FIRST_64 ", " \
+#define REGS_96 REGS_64 ", " \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
     "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define FIRST_128 FIRST_96 ", " \
-    "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-    "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-// A, B, ADD and TURN number the operands that follow the sums.
-#define MULTIPLY(COLUMNS, REGISTERS, A, B, ADD, TURN, ...) \
+#define REGS_128 REGS_96 ", " \
+    "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
+    "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, " \
+    "%125, %126, %127"
+// A, B, ADD and TRANSPOSE are the numbers of the four asm operands that follow the accumulators.
+#define WGMMA(N, REGS, A, B, ADD, TRANSPOSE, ...) \
     asm volatile( \
         "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
-        "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." NARROW "." NARROW " {" REGISTERS "}, " \
-        "%" #A ", %" #B ", add, 1, 1, %" #TURN ", %" #TURN "; }" \
-        : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(add)), "n"(int(TURNED)))
+        "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." PTX_DTYPE "." PTX_DTYPE " {" REGS "}, " \
+        "%" #A ", %" #B ", add, 1, 1, %" #TRANSPOSE ", %" #TRANSPOSE "; }" \
+        : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(MN_MAJOR)))
 
-// sums [64, 2 COUNT] = a bᵀ over a depth of 16, plus what they held if `add`. In warp w of the group, a lane's
-// sums[4 j + 2 h + e] is at row 16 w + 8 h + lane / 4 and column 8 j + 2 (lane % 4) + e.
-template <bool TURNED, int COUNT> INLINE void multiply_whole(float (&sums)[COUNT], u64 a, u64 b, bool add) {
-    if constexpr (COUNT == 32) MULTIPLY(64, FIRST_32, 32, 33, 34, 35, SUMS_32(0));
-    else if constexpr (COUNT == 64) MULTIPLY(128, FIRST_64, 64, 65, 66, 67, SUMS_32(0), SUMS_32(32));
-    else if constexpr (COUNT == 96) MULTIPLY(192, FIRST_96, 96, 97, 98, 99, SUMS_32(0), SUMS_32(32), SUMS_32(64));
-    else MULTIPLY(256, FIRST_128, 128, 129, 130, 131, SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96));
+// Starts acc [64, N] = A [64, 16] B [16, N] in a warpgroup, where N = 2 COUNT. With `accumulate`,
+// the result is added to acc. `a` and `b` are descriptors of operands with the same layout.
+//
+// In warp w of the warpgroup, a lane's acc[4 j + 2 h + e] is the element at
+//   row 16 w + 8 h + lane / 4   and   column 8 j + 2 (lane % 4) + e.
+template <bool MN_MAJOR, int COUNT>
+INLINE void wgmma(float (&acc)[COUNT], u64 a, u64 b, bool accumulate) {
+    if constexpr (COUNT == 32) {
+        WGMMA(64, REGS_32, 32, 33, 34, 35, ACC_32(0));
+    } else if constexpr (COUNT == 64) {
+        WGMMA(128, REGS_64, 64, 65, 66, 67, ACC_32(0), ACC_32(32));
+    } else if constexpr (COUNT == 96) {
+        WGMMA(192, REGS_96, 96, 97, 98, 99, ACC_32(0), ACC_32(32), ACC_32(64));
+    } else {
+        WGMMA(256, REGS_128, 128, 129, 130, 131, ACC_32(0), ACC_32(32), ACC_32(64), ACC_32(96));
+    }
 }
 
-// The same for half of the columns, with only b turned. A block of 512 threads starts with too few registers for all.
-template <int HALF> INLINE void multiply_half(float (&sums)[128], u64 a, u64 b, bool add) {
+// Starts a wgmma for the left or right HALF of 256 columns, with A K-major and B MN-major. A block
+// of 512 threads starts with too few registers for one instruction over all 256.
+template <int HALF> INLINE void wgmma_half(float (&acc)[128], u64 a, u64 b, bool accumulate) {
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"
-        "wgmma.mma_async.sync.aligned.m64n128k16.f32." NARROW "." NARROW " {" FIRST_64 "}, %64, %65, add, 1, 1, 0, 1; }"
-        : SUMS_32(64 * HALF), SUMS_32(64 * HALF + 32)
-        : "l"(a), "l"(b), "r"(int(add)));
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32." PTX_DTYPE "." PTX_DTYPE " {" REGS_64 "}, "
+        "%64, %65, add, 1, 1, 0, 1; }"
+        : ACC_32(64 * HALF), ACC_32(64 * HALF + 32)
+        : "l"(a), "l"(b), "r"(int(accumulate)));
 }

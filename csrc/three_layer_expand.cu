@@ -1,36 +1,67 @@
-// Writes a matrix in three layers out in full, a tile to a warp. Its sides are rounded up to whole tiles.
+// Unpacks a weight from the three-layer format (see three_layer.cuh) into a dense matrix.
+//
+//   a `ThreeLayerWeight`   -->   dense [rows, columns], both rounded up to multiples of 64
+//
+// A block has 4 warps, and a warp takes one tile. It decodes the tile into its two 2:4 matrices,
+// and merges them as it writes the tile's rows. Dynamic shared memory has TILE_BYTES + MATRIX_BYTES
+// for each warp.
 #include "three_layer.cuh"
 
 constexpr int WARPS = 4;
 
-INLINE u64 whole_group(u32 kept, u32 columns, u32 surplus) {
-    return u64(kept & 0xffff) << 16 * (columns & 3) | u64(kept >> 16) << 16 * (columns >> 2 & 3) | u64(surplus) << 32;
+// Returns a group's four dense values. The low 4 bits of `positions` give the columns of the two
+// Sparse-TC values, and the two surplus values belong in columns 2 and 3.
+INLINE u64 expand_group(u32 sparse_tc, u32 positions, u32 surplus) {
+    const u64 first = u64(sparse_tc & 0xffff) << (16 * (positions & 3));
+    const u64 second = u64(sparse_tc >> 16) << (16 * ((positions >> 2) & 3));
+    return first | second | u64(surplus) << 32;
 }
 
+// The first five parameters are the fields of a `ThreeLayerWeight`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) three_layer_expand_hopper(
-    const uint4* values, const uint4* positions, const uint4* distances, const uint4* residual, const uint2* starts,
-    uint4* dense, int tiles, int depths) {
-    const ThreeLayer weight = {values, positions, distances, residual, starts};
-    const int warp = find_warp(), index = blockIdx.x * WARPS + warp;
-    if (index >= tiles) return;
-    u8 *const tile = dynamic_memory() + warp * (TILE_BYTES + MATRIX_BYTES), *const surplus = tile + TILE_BYTES;
-    const uint2 start = starts[index], end = starts[index + 1];
-    fetch_two_of_four(tile, weight, index);
-    fetch_runs(tile, weight, start, end);
-    commit_chunks();
-    clear(surplus);
-    await_batches<0>();
-    __syncwarp();
-    separate(tile, surplus, weight, index);
+    const uint4* values,
+    const uint4* positions,
+    const uint4* distances,
+    const uint4* residual,
+    const uint2* starts,
+    uint4* dense,  // out
+    int tiles,
+    int k_tiles) {  // the tiles across the weight's columns
+    const ThreeLayerWeight weight = {values, positions, distances, residual, starts};
+    const int warp = uniform_warp_id();
+    const int tile_index = blockIdx.x * WARPS + warp;
+    if (tile_index >= tiles) return;
 
-    const int c = lane() % 8 / 2, t = lane() % 2 * 2;  // eight lanes write a row, two groups each
+    // 1. Load the tile, and decode it.
+    u8* const tile = dynamic_smem() + warp * (TILE_BYTES + MATRIX_BYTES);
+    u8* const surplus = tile + TILE_BYTES;
+    const uint2 start = starts[tile_index];
+    const uint2 end = starts[tile_index + 1];
+    load_sparse_tc(tile, weight, tile_index);
+    load_surplus_records(tile, weight, start, end);
+    cp_async_commit();
+    zero_matrix(surplus);
+    cp_async_wait<0>();
+    __syncwarp();
+    decode_tile(tile, surplus, weight, tile_index);
+
+    // 2. Write four rows at a time. Eight lanes write a row, with two neighbouring groups each. The
+    //    left one is at row 16 m + 8 h + g and column 16 c + 4 t, as in three_layer.cuh.
+    const int c = lane_id() % 8 / 2;
+    const int t = lane_id() % 2 * 2;
 #pragma unroll
-    for (int first = 0; first < SIDE; first += 4) {
-        const int m = first / 16, h = first / 8 % 2, g = first % 8 + lane() / 8, pair = ((8 * m + 2 * c + h) * 32 + 4 * g + t) / 2;
-        const uint2 kept = ((const uint2*)tile)[pair], more = ((const uint2*)surplus)[pair];
-        const u32 columns = tile[POSITIONS + (4 * g + c) * 16 + 4 * m + 2 * h + t / 2];
-        const u64 left = whole_group(kept.x, columns, more.x), right = whole_group(kept.y, columns >> 4, more.y);
-        const i64 row = index / depths * SIDE + first + lane() / 8;
-        dense[(row * depths + index % depths) * 8 + lane() % 8] = {u32(left), u32(left >> 32), u32(right), u32(right >> 32)};
+    for (int first_row = 0; first_row < SIDE; first_row += 4) {
+        const int m = first_row / 16;
+        const int h = first_row / 8 % 2;
+        const int g = first_row % 8 + lane_id() / 8;
+        const int pair = ((8 * m + 2 * c + h) * 32 + 4 * g + t) / 2;
+        const uint2 tc_values = ((const uint2*)tile)[pair];
+        const uint2 surplus_values = ((const uint2*)surplus)[pair];
+        const u32 columns = tile[POSITIONS_OFFSET + (4 * g + c) * 16 + 4 * m + 2 * h + t / 2];
+        const u64 left = expand_group(tc_values.x, columns, surplus_values.x);
+        const u64 right = expand_group(tc_values.y, columns >> 4, surplus_values.y);
+        const i64 row = tile_index / k_tiles * SIDE + first_row + lane_id() / 8;
+        dense[(row * k_tiles + tile_index % k_tiles) * 8 + lane_id() % 8] = {
+            u32(left), u32(left >> 32), u32(right), u32(right >> 32)};
     }
 }

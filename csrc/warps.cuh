@@ -1,19 +1,30 @@
-// What the lanes of a warp work out together.
+// Warp-level helpers: the indices of a lane and a warp, and a prefix sum over the lanes.
 #pragma once
 #include "hopper.cuh"
 
-INLINE int lane() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that all lanes agree, which moves what follows from it to the uniform registers.
-INLINE int find_warp() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+INLINE int lane_id() { return threadIdx.x % 32; }
 
-INLINE void add(float4& sum, float4 more) { sum.x += more.x, sum.y += more.y, sum.z += more.z, sum.w += more.w; }
+// Returns the warp's index in its block. The shuffle tells the compiler that all lanes agree, so it
+// can keep whatever is computed from the index in uniform registers.
+INLINE int uniform_warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-// Of this lane's integer and all earlier ones.
-template <class Number> INLINE Number running_sum(Number sum) {
+INLINE void add_to(float4& sum, float4 term) {
+    sum.x += term.x;
+    sum.y += term.y;
+    sum.z += term.z;
+    sum.w += term.w;
+}
+
+// Returns the sum of this lane's integer and those of all lower lanes. The whole warp must call it.
+template <class Integer> INLINE Integer warp_inclusive_sum(Integer sum) {
 #pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        if constexpr (sizeof(Number) == 4) sum = plus_earlier(sum, step);
-        else if (const Number earlier = __shfl_up_sync(WHOLE_WARP, sum, step); lane() >= step) sum += earlier;
+    for (int delta = 1; delta < 32; delta *= 2) {
+        if constexpr (sizeof(Integer) == 4) {
+            sum = shfl_up_add(sum, delta);
+        } else {
+            const Integer below = __shfl_up_sync(ALL_LANES, sum, delta);
+            if (lane_id() >= delta) sum += below;
+        }
     }
     return sum;
 }

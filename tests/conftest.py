@@ -1,3 +1,5 @@
+"""The suite's shared fixtures, and the settings that keep it offline, repeatable and fast."""
+
 import dataclasses
 import functools
 import gc
@@ -10,11 +12,12 @@ import torch
 from hypothesis import settings
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+    # Triton reads this when a kernel is defined, so it must be set before any kernel is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
 
-# The libraries leave a million objects, which the collector would otherwise walk again and again as they load.
-# On a GPU, garbage that waits holds memory that the next test needs.
+# Importing the libraries creates a million objects, which the garbage collector would scan again
+# and again. On a GPU the default stays, since garbage may hold memory that the next test needs.
 GC_THRESHOLD = gc.get_threshold() if torch.cuda.is_available() else (100_000, 20, 20)
 gc.set_threshold(*GC_THRESHOLD)
 
@@ -29,71 +32,94 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    # Freezing makes every `gc.collect()` of a benchmark or a `Trainer` skip the libraries' objects.
     gc.collect()
-    gc.freeze()  # so that each `gc.collect()` of a benchmark or a `Trainer` skips the libraries
+    gc.freeze()
 
 
 def pytest_unconfigure():
-    gc.unfreeze()  # or Triton reports leaks at exit
+    gc.unfreeze()  # Triton would otherwise report leaks at exit.
 
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
+    """Keep the tests away from the user's own cache and atlas."""
     os.environ["SPARSETRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["SPARSETRAIN_ATLAS"] = str(tmp_path_factory.mktemp("atlas") / "atlas.json")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def children_collect_as_rarely(tmp_path_factory):
+def gc_threshold_in_subprocesses(tmp_path_factory):
+    """Give every Python process that a test starts the same `GC_THRESHOLD`."""
     folder = tmp_path_factory.mktemp("site")
     (folder / "sitecustomize.py").write_text(f"import gc\ngc.set_threshold{GC_THRESHOLD}\n")
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(folder), os.environ.get("PYTHONPATH")])
-    )
+    paths = [str(folder), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(path for path in paths if path)
+
+
+def skip_overflow_checks(interpreter):
+    """Do not repeat each integer operation in 64 bits, for a check that only `debug` makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def cache_numpy_dtypes(interpreter):
+    """Convert each of Triton's scalar types to NumPy's only once."""
+    scalar_dtype = functools.cache(interpreter._get_np_dtype)
+    pointer_dtype = interpreter._get_np_dtype(interpreter.tl.pointer_type(interpreter.tl.int8))
+
+    def numpy_dtype(triton_type):
+        scalar = triton_type.scalar
+        return pointer_dtype if scalar.is_ptr() else scalar_dtype(scalar)
+
+    interpreter._get_np_dtype = numpy_dtype
+
+
+def cache_block_types(interpreter):
+    """Build and validate each block type once, and not for every intermediate value."""
+    original_init = interpreter.tl.block_type.__init__
+    attributes = {}
+
+    def cached_init(self, element_ty, shape):
+        key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
+        if key not in attributes:
+            original_init(self, element_ty, shape)
+            attributes[key] = dict(vars(self))
+        vars(self).update(attributes[key])
+
+    interpreter.tl.block_type.__init__ = cached_init
+
+
+def patch_language_once_per_launch(interpreter):
+    """Patch `triton.language` once per module and launch, and not at every call in a kernel."""
+    original_patch = interpreter._patch_lang
+    original_launch = interpreter.GridExecutor.__call__
+    patched_modules = set()
+
+    def patch_once(function):
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            return original_patch(function)
+
+    def launch(*args, **kwargs):
+        patched_modules.clear()
+        return original_launch(*args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch
 
 
 @pytest.fixture(autouse=True, scope="session")
-def lean_interpreter():
+def fast_triton_interpreter():
     """Spare Triton's interpreter the work that changes no result, which is most of its time."""
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         return
     from triton.runtime import interpreter
 
-    # It repeats each integer operation in 64 bits, for an assertion that only `debug` would make.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-
-    numpy_type = functools.cache(interpreter._get_np_dtype)
-    pointer = interpreter._get_np_dtype(interpreter.tl.pointer_type(interpreter.tl.int8))
-    interpreter._get_np_dtype = lambda kind: (
-        pointer if kind.scalar.is_ptr() else numpy_type(kind.scalar)
-    )
-
-    # It builds and validates the type of every intermediate block anew.
-    blocks, build = {}, interpreter.tl.block_type.__init__
-
-    def build_once(self, element_ty, shape):
-        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
-        if key not in blocks:
-            build(self, element_ty, shape)
-            blocks[key] = dict(vars(self))
-        vars(self).update(blocks[key])
-
-    interpreter.tl.block_type.__init__ = build_once
-
-    # It patches the language at every call inside a kernel, where once for each module and launch will do.
-    patched, patch, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def launch_afresh(*arguments, **keywords):
-        patched.clear()
-        return launch(*arguments, **keywords)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    skip_overflow_checks(interpreter)
+    cache_numpy_dtypes(interpreter)
+    cache_block_types(interpreter)
+    patch_language_once_per_launch(interpreter)
 
 
 @pytest.fixture(autouse=True)
@@ -103,13 +129,16 @@ def seeded():
 
 @pytest.fixture
 def kernel_device(monkeypatch):
-    """A device on which `sparse_ffn` can only run kernels: a GPU, or the interpreter."""
+    """A device on which Triton's kernels run: a GPU, or the CPU with Triton's interpreter.
+
+    The test fails if `sparse_ffn` falls back to the PyTorch reference.
+    """
     pytest.importorskip("triton")
     from sparsetrain.common import devices
     from sparsetrain.ops import packed
     from sparsetrain.ops.ffn.backends import reference
 
-    monkeypatch.setattr(reference, "forward", lambda *_: pytest.fail("fell back to plain torch"))
+    monkeypatch.setattr(reference, "forward", lambda *_: pytest.fail("fell back to the reference"))
     if torch.cuda.is_available():
         return "cuda"
     monkeypatch.setattr(devices, "kernel_unsupported_reason", lambda *_: None)
@@ -122,40 +151,50 @@ def kernel_device(monkeypatch):
 
 @pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.gpu)])
 def either_kernels(request, kernel_device, monkeypatch):
-    """`kernel_device`, once with Triton's kernels alone and once with those of csrc/, one of which must then run."""
+    """`kernel_device`, once with only Triton's kernels and once with Hopper's CUDA kernels.
+
+    The first run must launch no kernel of csrc/, and the second must launch at least one.
+    """
     from sparsetrain.kernels import cuda
 
-    launched, launch = [], cuda.launch
     if request.param == "triton":
         monkeypatch.setattr(cuda, "is_hopper", lambda _: False)
     elif torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(
-        cuda, "launch", lambda name, *rest, **more: launched.append(launch(name, *rest, **more))
-    )
+
+    original_launch = cuda.launch
+    launched = []
+
+    def recording_launch(kernel, *args, **kwargs):
+        original_launch(kernel, *args, **kwargs)
+        launched.append(kernel)
+
+    monkeypatch.setattr(cuda, "launch", recording_launch)
     yield kernel_device
     assert bool(launched) == (request.param == "hopper")
 
 
 @pytest.fixture(scope="session")
-def emulated(tmp_path_factory):
+def emulated_gpu(tmp_path_factory):
+    """One emulator for the whole session, so that each kernel is compiled only once."""
     from emulated.gpu import EmulatedGpu
 
     return EmulatedGpu(tmp_path_factory.mktemp("emulated"))
 
 
 @pytest.fixture
-def csrc_device(emulated, monkeypatch):
-    """A device for the kernels of csrc/: a GPU, or the CPU with their sources compiled for it.
+def csrc_device(emulated_gpu, monkeypatch):
+    """A device on which the kernels of csrc/ run: a GPU, or the CPU through tests/emulated/.
 
-    New tensors start as NaN or as the largest integer, so that reading what was never written shows.
+    Deterministic mode fills new tensors with NaN or with the largest integer, so a kernel that
+    reads what was never written gives a wrong result.
     """
     if not torch.cuda.is_available():
         if not shutil.which("g++"):
             pytest.skip("needs g++")
         from emulated.gpu import TensorMap
 
-        monkeypatch.setattr("sparsetrain.kernels.cuda.launch", emulated.launch)
+        monkeypatch.setattr("sparsetrain.kernels.cuda.launch", emulated_gpu.launch)
         monkeypatch.setattr("sparsetrain.kernels.cuda.tensor_map", TensorMap)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield "cuda" if torch.cuda.is_available() else "cpu"
@@ -164,6 +203,7 @@ def csrc_device(emulated, monkeypatch):
 
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
+    """A group of two worker processes, which the distributed tests share."""
     from rank_group import RankGroup
 
     group = RankGroup(2, tmp_path_factory)
@@ -173,13 +213,12 @@ def pair(tmp_path_factory):
 
 @pytest.fixture
 def own_atlas(tmp_path, monkeypatch):
-    """An empty atlas of the user's, and none that ships."""
+    """The path of the user's atlas, which does not exist yet. The shipped atlas is empty too."""
     from sparsetrain.atlas import records, zones
 
-    (tmp_path / "shipped.json").write_text(
-        '{"format": "sparsetrain/atlas", "version": 1, "records": []}'
-    )
-    monkeypatch.setattr(records, "SHIPPED", tmp_path / "shipped.json")
+    shipped = tmp_path / "shipped.json"
+    shipped.write_text('{"format": "sparsetrain/atlas", "version": 1, "records": []}')
+    monkeypatch.setattr(records, "SHIPPED", shipped)
     monkeypatch.setenv("SPARSETRAIN_ATLAS", str(tmp_path / "own" / "atlas.json"))
     zones.forget()
     yield records.own_file()

@@ -1,159 +1,109 @@
-"""Compile the sources in csrc/ with NVRTC, keep the results on disk, and launch them on torch's stream.
+"""Load the kernels of csrc/ through the CUDA driver, and launch them on torch's current stream.
 
-Both libraries come with torch's CUDA builds, so no toolkit or host compiler is needed.
+A kernel is compiled by `nvrtc` at its first launch. Everything that a launch needs is cached, since
+decoding launches kernels for every token. The driver's bindings come with torch's CUDA builds.
 """
 
 import ctypes
 import functools
-import importlib
 import warnings
-from collections.abc import Mapping, Sequence
-from importlib import resources
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsetrain.common.cache import Cache, digest
+from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.compat import torch_internals
-from sparsetrain.kernels.signatures import in_signature_order, read_source, split_kernel_name
+from sparsetrain.kernels import nvrtc
+from sparsetrain.kernels.nvrtc import HOPPER_TARGET, Defines, check_status
+from sparsetrain.kernels.nvrtc import compiler_version as compiler_version
+from sparsetrain.kernels.nvrtc import why_no_compiler as why_no_compiler
+from sparsetrain.kernels.signatures import in_signature_order, split_kernel_name
 
-Defines = tuple[tuple[str, int], ...]
+GEMM_SHARED_BYTES = (4 * 48 + 1) * 1024
+"""The dynamic shared memory of tiles.cuh: four pipeline stages of 48 KiB, and room to align."""
+TMA_BOX_COLUMNS = 64
+"""The width of every TMA box, which is one 128-byte line of the swizzle."""
 
-GEMM_SHARED_BYTES = (
-    4 * 48 + 1
-) * 1024  # the four pipeline stages of tiles.cuh, and room to align them
-_OPTIONS = ("--std=c++17", "--generate-line-info")
-_HOPPER = "sm_90a"
-
-
-@functools.cache
-def _library(name: str) -> Any:
-    return importlib.import_module(f"cuda.bindings.{name}")
-
-
-def _checked(answer: Sequence[Any]) -> Any:
-    """Every call answers with a status, and then its results."""
-    if int(answer[0]):
-        raise RuntimeError(f"A CUDA call failed with {answer[0].name}.")
-    return answer[1] if len(answer) == 2 else answer[1:]
-
-
-def compiler_version() -> tuple[int, ...]:
-    return tuple(_checked(_library("nvrtc").nvrtcVersion()))
-
-
-def why_no_compiler() -> str | None:
-    try:
-        compiler_version()
-    except (ImportError, RuntimeError) as error:
-        return str(error)
-    return None
-
-
-@functools.cache
-def _target(device: torch.device | int) -> str:
-    capability = torch.cuda.get_device_capability(device)
-    return _HOPPER if capability == (9, 0) else "sm_{}{}".format(*capability)
+_HOPPER_CAPABILITY = (9, 0)
 
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    """Whether Hopper's own kernels can run. If only their compiler is missing, it warns once."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+    """Return whether the Hopper kernels can run. If only NVRTC is missing, warn once."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != _HOPPER_CAPABILITY:
         return False
-    if why := why_no_compiler():
+    reason = why_no_compiler()
+    if reason:
         warnings.warn(
-            f"Triton's slower kernels run in place of Hopper's own: {why}",
+            f"Triton's slower kernels run in place of Hopper's own: {reason}",
             FallbackWarning,
             stacklevel=2,
         )
-    return not why
+    return not reason
 
 
 @functools.cache
 def shared_limit(device: torch.device | int) -> int:
-    """The most shared memory that a block may ask for, in bytes."""
+    """Return the most shared memory that a thread block may ask for, in bytes."""
     properties: Any = torch.cuda.get_device_properties(device)
     return int(properties.shared_memory_per_block_optin)
 
 
 @functools.cache
-def _headers() -> list[str]:
-    return sorted(
-        file.name
-        for file in resources.files("sparsetrain.csrc").iterdir()
-        if file.name.endswith(".cuh")
-    )
-
-
-def compile_source(name: str, defines: Defines, target: str = _HOPPER) -> tuple[bytes, str]:
-    """Return the machine code of `name`.cu, and the compiler's report on its registers and memory."""
-    nvrtc, switches = _library("nvrtc"), [f"-D{key}={value}" for key, value in defines]
-    options = [*_OPTIONS, f"--gpu-architecture={target}", "--ptxas-options=-v", *switches]
-    file, headers = f"{name}.cu", ([*map(read_source, _headers())], [*map(str.encode, _headers())])
-    program = _checked(
-        nvrtc.nvrtcCreateProgram(read_source(file), file.encode(), len(_headers()), *headers)
-    )
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(
-            program, len(options), [option.encode() for option in options]
-        )
-        _checked(
-            nvrtc.nvrtcGetProgramLog(
-                program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            )
-        )
-        if int(status):
-            raise RuntimeError(f"{file} does not compile:\n{log.decode(errors='replace')}")
-        _checked(
-            nvrtc.nvrtcGetCUBIN(
-                program, code := bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-            )
-        )
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-    return bytes(code), log.decode(errors="replace").rstrip("\0")
-
-
-def _machine_code(name: str, defines: Defines, target: str = _HOPPER) -> bytes:
-    def build(folder: Path) -> None:
-        (folder / "kernel.cubin").write_bytes(compile_source(name, defines, target)[0])
-
-    sources = [read_source(file).decode() for file in (f"{name}.cu", *_headers())]
-    key = digest(sources, _OPTIONS, defines, target, compiler_version())
-    try:
-        return (Cache().folder("kernels", key, build) / "kernel.cubin").read_bytes()
-    except OSError:  # a home folder that cannot be written costs a second in each process
-        return compile_source(name, defines, target)[0]
+def _compile_target(device: int) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return HOPPER_TARGET if (major, minor) == _HOPPER_CAPABILITY else f"sm_{major}{minor}"
 
 
 @functools.cache
-def _context(device: int) -> Any:
-    """torch's own. A thread of autograd's may not have made it current yet."""
-    driver = _library("driver")
-    _checked(driver.cuInit(0))
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+def _driver() -> Any:
+    """Import the driver's bindings on first use, since torch's CPU builds come without them."""
+    from cuda.bindings import driver  # type: ignore[import-untyped]
+
+    return driver
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    """Return the device's primary context, which is the one that torch uses.
+
+    Callers make it current themselves, because an autograd thread may not have done so yet.
+    """
+    driver = _driver()
+    check_status(driver.cuInit(0))
+    handle = check_status(driver.cuDeviceGet(device))
+    return check_status(driver.cuDevicePrimaryCtxRetain(handle))
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(
-    device: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int
+def _encode_tensor_map(
+    device: int,
+    address: int,
+    shape: tuple[int, ...],
+    row_stride: int,
+    matrix_stride: int,
+    box_rows: int,
 ) -> Any:
-    driver = _library("driver")
-    _checked(driver.cuCtxSetCurrent(_context(device)))
-    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
-    return _checked(
+    """Build the TMA descriptor of 16-bit [matrices, rows, columns]. Strides count elements."""
+    driver = _driver()
+    check_status(driver.cuCtxSetCurrent(_primary_context(device)))
+    # The driver lists the dimensions from the innermost on, and takes the outer strides in bytes.
+    sizes = [driver.cuuint64_t(size) for size in reversed(shape)]
+    byte_strides = [driver.cuuint64_t(2 * stride) for stride in (row_stride, matrix_stride)]
+    box = [driver.cuuint32_t(size) for size in (TMA_BOX_COLUMNS, box_rows, 1)]
+    element_strides = [driver.cuuint32_t(1)] * 3
+    return check_status(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            3,
+            len(sizes),
             address,
-            [wide(size) for size in reversed(shape)],
-            [wide(2 * stride) for stride in strides],
-            [narrow(64), narrow(rows), narrow(1)],
-            [narrow(1)] * 3,
+            sizes,
+            byte_strides,
+            box,
+            element_strides,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -163,64 +113,76 @@ def _tensor_map(
 
 
 def tensor_map(x: Tensor, rows: int) -> Any:
-    """For the copy engine: tiles of `rows` × 64 of one or more 16-bit matrices, whose rows start on 16 bytes."""
+    """Return a TMA descriptor that loads boxes of `rows` × 64 from x, with the 128-byte swizzle.
+
+    Args:
+        x: A bf16 or fp16 matrix, or a batch of them. Each row is contiguous, and starts at a
+            multiple of 16 bytes.
+        rows: The height of a box.
+    """
     shape = (1, *x.shape)[-3:]
-    line = (
-        x.stride(-2) if shape[1] > 1 else shape[2] + -shape[2] % 8
-    )  # a lone row may have any stride
-    return _tensor_map(
-        x.device.index,
-        x.data_ptr(),
-        shape,
-        (line, x.stride(0) if shape[0] > 1 else line * shape[1]),
-        rows,
-    )
+    matrices, height, width = shape
+    # A dimension of size 1 may have any stride in torch, but TMA needs a multiple of 16 bytes.
+    row_stride = x.stride(-2) if height > 1 else round_up(width, 8)
+    matrix_stride = x.stride(0) if matrices > 1 else row_stride * height
+    return _encode_tensor_map(x.device.index, x.data_ptr(), shape, row_stride, matrix_stride, rows)
 
 
 @functools.cache
-def _module(source: str, defines: Defines, device: int) -> Any:
-    driver, job = _library("driver"), (source, defines, _target(device))
-    status, module = driver.cuModuleLoadData(_machine_code(*job))
-    # What the cache holds may be damaged.
-    return _checked(driver.cuModuleLoadData(compile_source(*job)[0])) if int(status) else module
+def _load_module(source: str, defines: Defines, device: int) -> Any:
+    driver = _driver()
+    target = _compile_target(device)
+    status, module = driver.cuModuleLoadData(nvrtc.cached_cubin(source, defines, target))
+    if not int(status):
+        return module
+    # The cached file may be damaged, so try once more with a fresh cubin.
+    cubin, _ = nvrtc.compile_source(source, defines, target)
+    return check_status(driver.cuModuleLoadData(cubin))
 
 
 @functools.cache
-def _function(name: str, defines: Defines, device: int) -> tuple[Any, int]:
-    """The kernel, and the number of threads in its launch bounds."""
-    driver = _library("driver")
-    source, c_name = split_kernel_name(name)
-    function = _checked(
-        driver.cuModuleGetFunction(_module(source, defines, device), c_name.encode())
+def _load_function(kernel: str, defines: Defines, device: int) -> tuple[Any, int]:
+    """Return the kernel's handle, and the number of threads in its launch bounds."""
+    driver = _driver()
+    attribute = driver.CUfunction_attribute
+    source, c_name = split_kernel_name(kernel)
+    module = _load_module(source, defines, device)
+    function = check_status(driver.cuModuleGetFunction(module, c_name.encode()))
+
+    # A kernel must opt in to more than 48 KiB, so allow it all that its static memory leaves.
+    static_bytes = check_status(
+        driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
     )
-    keys = driver.CUfunction_attribute
-    room = shared_limit(device) - _checked(
-        driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-    )
-    _checked(
+    check_status(
         driver.cuFuncSetAttribute(
-            function, keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room
+            function,
+            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            shared_limit(device) - static_bytes,
         )
     )
-    return function, _checked(
-        driver.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
+    threads = check_status(
+        driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
     )
+    return function, threads
 
 
 @functools.lru_cache(maxsize=1024)
-def _pdl_config(blocks: int, threads: int, shared: int, stream: int) -> Any:
-    driver = _library("driver")
-    config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = (
-        shared,
-        stream,
-        [overlap],
-        1,
-    )
+def _pdl_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    """Return the launch configuration for a programmatic dependent launch."""
+    driver = _driver()
+    pdl = driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+
+    config = driver.CUlaunchConfig()
+    config.gridDimX = blocks
+    config.gridDimY = config.gridDimZ = 1
+    config.blockDimX = threads
+    config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = stream
+    config.attrs = [pdl]
+    config.numAttrs = 1
     return config
 
 
@@ -238,20 +200,22 @@ def launch(
 
     Args:
         kernel: `SOURCE.KERNEL` for the function KERNEL_hopper in SOURCE.cu, or one name for both.
-        like: Gives the device, and whether the kernel is compiled for bf16 or for fp16.
+        like: A tensor that gives the device, and whether to compile for bf16 or for fp16.
         grid: The number of thread blocks.
-        arguments: By the names in the C signature. Each is a tensor, None for a null pointer, an int, or a
-            `tensor_map`.
-        shared_bytes: The dynamic shared memory of a block.
+        arguments: The values, by their names in the C signature. Each is a tensor, None for a null
+            pointer, an int, or a `tensor_map`.
+        shared_bytes: The dynamic shared memory of a thread block.
         defines: Macros for the compiler. Each combination is compiled once.
-        pdl: Use programmatic dependent launch (PDL) on Hopper. The kernel may then start before the previous one has
-            ended, so it must wait for that one before it touches global memory that the previous one uses.
+        pdl: Whether to use programmatic dependent launch (PDL) on Hopper. The kernel may then start
+            before the previous one has ended, so it must call `pdl_wait` before it touches global
+            memory that the previous one uses.
     """
     device = like.device.index
     macros = (("BF16", int(like.dtype == torch.bfloat16)), *(defines or {}).items())
     ordered = in_signature_order(kernel, macros, arguments)
 
-    # The driver takes a pointer to each argument, and reads as many bytes there as the kernel declares.
+    # The driver takes a pointer to each argument, and reads as many bytes there as the kernel
+    # declares. So every integer and address fits in an int64, and None is left as zero.
     values = (ctypes.c_int64 * len(ordered))()
     pointers = (ctypes.c_void_p * len(ordered))()
     first_value = ctypes.addressof(values)
@@ -262,22 +226,18 @@ def launch(
         elif isinstance(argument, Tensor):
             values[index] = argument.data_ptr()
         elif argument is not None:
-            pointers[index] = argument.getPtr()
+            pointers[index] = argument.getPtr()  # A tensor map is passed by value.
     parameters = ctypes.addressof(pointers)
 
-    driver = _library("driver")
-    _checked(driver.cuCtxSetCurrent(_context(device)))
-    function, threads = _function(kernel, macros, device)
+    driver = _driver()
+    check_status(driver.cuCtxSetCurrent(_primary_context(device)))
+    function, threads = _load_function(kernel, macros, device)
     stream = torch_internals.current_raw_stream(device)
-    if pdl and _target(device) == _HOPPER:
-        _checked(
-            driver.cuLaunchKernelEx(
-                _pdl_config(grid, threads, shared_bytes, stream), function, parameters, 0
-            )
-        )
+    if pdl and _compile_target(device) == HOPPER_TARGET:
+        config = _pdl_config(grid, threads, shared_bytes, stream)
+        status = driver.cuLaunchKernelEx(config, function, parameters, 0)
     else:
-        _checked(
-            driver.cuLaunchKernel(
-                function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0
-            )
+        status = driver.cuLaunchKernel(
+            function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0
         )
+    check_status(status)

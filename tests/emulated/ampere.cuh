@@ -1,44 +1,89 @@
-// Stands in for csrc/ampere.cuh. A copy spoils its target at once, and arrives as late as it may.
+// Replaces csrc/ampere.cuh, and adds the other built-ins that the kernels for packed weights use.
+//
+// cp.async behaves as badly as it may: a copy overwrites its destination with garbage at once, and
+// its data lands only when the thread waits for it. A missing wait therefore gives a wrong result.
 #pragma once
 #include <deque>
 #include <numeric>
 
 #include "hopper.cuh"
 
-struct Chunk { u32 to; const void* from; };
-static struct { std::vector<Chunk> open; std::deque<std::vector<Chunk>> batches; } copies[1024];
-static Barrier named[16];
+struct PendingCopy {
+    u32 dst;
+    const void* src;  // null for zeros
+};
 
-inline u32 shared_address(const void* pointer) { return (const u8*)pointer - dynamic.data(); }
-inline u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
+struct PendingCopies {
+    std::vector<PendingCopy> uncommitted;
+    std::deque<std::vector<PendingCopy>> groups;
+};
 
-inline void copy_chunk(u32 to, const void* from, bool real) {
-    if (to % 16 || u64(from) % 16 || to + 16 > dynamic.size()) abort();
-    memset(&dynamic[to], 0xff, 16);
-    copies[threadIdx.x].open.push_back({to, real ? from : nullptr});
-}
-inline void stream_chunk(u32 to, const void* from) { copy_chunk(to, from, true); }
-inline void commit_chunks() { copies[threadIdx.x].batches.push_back(std::exchange(copies[threadIdx.x].open, {})); }
-template <int PENDING> void await_batches() {
-    for (auto& batches = copies[threadIdx.x].batches; batches.size() > PENDING; batches.pop_front())
-        for (auto [to, from] : batches.front()) from ? memcpy(&dynamic[to], from, 16) : memset(&dynamic[to], 0, 16);
-}
+static PendingCopies thread_copies[1024];
+static EmulatedBarrier named_barriers[16];
 
-inline void __syncwarp() { of_all_lanes(0); }
-inline void sync_some(int barrier, int count) { meet(named[barrier], count); }
-inline void let_next_kernel_start() {}
-inline void await_last_kernel() {}
-inline void prefetch(const void* from, u32 bytes) {
-    if (u64(from) % 16 || bytes % 16) abort();
-}
-template <class T> T held(T value) { return value; }
-inline u32 __reduce_add_sync(u32, u32 value) { const u64* all = of_all_lanes(value); return std::accumulate(all, all + 32, u64()); }
-inline u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(0, u32(vote) << threadIdx.x % 32); }
-inline u32 __dp4a(u32 a, u32 b, u32 start) {
-    for (int i = 0; i < 32; i += 8) start += (a >> i & 255) * (b >> i & 255);
-    return start;
+// ---- CUDA's built-ins ----
+
+inline void __syncwarp() { warp_all_gather(0); }
+
+inline u32 __reduce_add_sync(u32, u32 value) {
+    const u64* values = warp_all_gather(value);
+    return std::accumulate(values, values + 32, u64());
 }
 
-template <int HALF> u32 dot_halves(u32 halves, u32 bytes, u32 start) {
-    return start + (halves & 0xffff) * (bytes >> 16 * HALF & 255) + (halves >> 16) * (bytes >> 16 * HALF + 8 & 255);
+inline u32 __ballot_sync(u32, bool vote) {
+    return __reduce_add_sync(ALL_LANES, u32(vote) << (threadIdx.x % 32));
+}
+
+inline u32 __dp4a(u32 a, u32 b, u32 sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += ((a >> shift) & 255) * ((b >> shift) & 255);
+    return sum;
+}
+
+// ---- The functions of csrc/hopper.cuh and csrc/ampere.cuh ----
+
+inline u32 smem_address(const void* pointer) { return (const u8*)pointer - smem_bytes.data(); }
+inline u32 swizzle(u32 offset) { return offset ^ ((offset >> 3) & 0x70); }
+
+// It aborts on a copy that is misaligned, or that ends outside the dynamic shared memory.
+inline void cp_async(u32 dst, const void* src, bool valid) {
+    if (dst % 16 || u64(src) % 16 || dst + 16 > smem_bytes.size()) abort();
+    memset(&smem_bytes[dst], 0xff, 16);
+    thread_copies[threadIdx.x].uncommitted.push_back({dst, valid ? src : nullptr});
+}
+
+inline void cp_async_streaming(u32 dst, const void* src) { cp_async(dst, src, true); }
+
+inline void cp_async_commit() {
+    PendingCopies& copies = thread_copies[threadIdx.x];
+    copies.groups.push_back(std::exchange(copies.uncommitted, {}));
+}
+
+template <int PENDING> void cp_async_wait() {
+    auto& groups = thread_copies[threadIdx.x].groups;
+    while (groups.size() > PENDING) {
+        for (auto [dst, src] : groups.front()) {
+            if (src) memcpy(&smem_bytes[dst], src, 16);
+            else memset(&smem_bytes[dst], 0, 16);
+        }
+        groups.pop_front();
+    }
+}
+
+inline void named_barrier_sync(int barrier, int threads) {
+    arrive_and_wait(named_barriers[barrier], threads);
+}
+
+// Kernels run one after another here, so PDL has nothing to do.
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() {}
+
+inline void prefetch_l2(const void* src, u32 bytes) {
+    if (u64(src) % 16 || bytes % 16) abort();
+}
+
+template <class T> T keep_in_register(T value) { return value; }
+
+template <int HALF> u32 dp2a(u32 halves, u32 bytes, u32 sum) {
+    const u32 two_bytes = bytes >> (16 * HALF);
+    return sum + (halves & 0xffff) * (two_bytes & 255) + (halves >> 16) * ((two_bytes >> 8) & 255);
 }

@@ -1,30 +1,49 @@
-// Stands in for csrc/sparse_cores.cuh.
+// Replaces csrc/sparse_cores.cuh, which describes the layouts of the fragments.
 #pragma once
 #include "ampere.cuh"
 
-inline uint4 load_fragment(const u8* line) {
-    const u64* lines = of_all_lanes(u64(line));
-    const auto part = [&](int j) { return ((const u32*)lines[8 * j + threadIdx.x % 32 / 4])[threadIdx.x % 4]; };
-    const uint4 parts = {part(0), part(1), part(2), part(3)};
+inline uint4 ldmatrix_x4(const u8* row) {
+    const u64* rows = warp_all_gather(u64(row));
+    const int g = threadIdx.x % 32 / 4;
+    const int t = threadIdx.x % 4;
+    const auto word = [&](int matrix) { return ((const u32*)rows[8 * matrix + g])[t]; };
+    const uint4 fragment = {word(0), word(1), word(2), word(3)};
     __syncwarp();
-    return parts;
+    return fragment;
 }
 
-template <int PAIR> void multiply_sparse(float (&sums)[4], uint4 a, uint4 b, u32 positions) {
-    struct Operands { u16 a[8], b[8]; u32 positions; };
-    static Operands of_warps[32][2][32];
-    Operands* lanes = of_warps[threadIdx.x / 32][each_warp[threadIdx.x / 32].phase % 2];
-    Operands& own = lanes[threadIdx.x % 32];
-    memcpy(own.a, &a, 16), memcpy(own.b, &b, 16), own.positions = positions;
+template <int SELECTOR> void mma_sparse(float (&acc)[4], uint4 a, uint4 b, u32 metadata) {
+    // 1. Every lane publishes its fragments, in the set that belongs to the warp's current phase.
+    struct LaneFragments {
+        u16 a[8];
+        u16 b[8];
+        u32 metadata;
+    };
+    static LaneFragments fragments[32][2][32];
+    const int warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32;
+    LaneFragments* lanes = fragments[warp][warp_barriers[warp].phase % 2];
+    memcpy(lanes[lane].a, &a, 16);
+    memcpy(lanes[lane].b, &b, 16);
+    lanes[lane].metadata = metadata;
     __syncwarp();
-    for (int i = 0; i < 4; ++i)
+
+    // 2. Each of its four results is a sum over the eight groups of one row of A.
+    const int g = lane / 4;
+    for (int i = 0; i < 4; ++i) {
+        const int h = i / 2;
+        const int column = lane % 4 * 2 + i % 2;
         for (int group = 0; group < 8; ++group) {
-            const int g = threadIdx.x % 32 / 4, h = i / 2, column = threadIdx.x % 4 * 2 + i % 2, c = group / 4, t = group % 4;
-            const u32 code = lanes[4 * g + 2 * PAIR + c].positions >> 16 * h + 4 * t & 15;
-            if ((code & 3) >= code >> 2) abort();
+            const int c = group / 4;
+            const int t = group % 4;
+            const u32 code = (lanes[4 * g + 2 * SELECTOR + c].metadata >> (16 * h + 4 * t)) & 15;
+            if ((code & 3) >= (code >> 2)) abort();  // the metadata must be ordered
             for (int slot = 0; slot < 2; ++slot) {
-                const int depth = 4 * group + (code >> 2 * slot & 3);
-                sums[i] += widened(lanes[4 * g + t].a[4 * c + 2 * h + slot]) * widened(lanes[4 * column + depth % 8 / 2].b[depth / 8 * 2 + depth % 2]);
+                const int k = 4 * group + ((code >> (2 * slot)) & 3);
+                const u16 a_value = lanes[4 * g + t].a[4 * c + 2 * h + slot];
+                const u16 b_value = lanes[4 * column + k % 8 / 2].b[k / 8 * 2 + k % 2];
+                acc[i] += to_float(a_value) * to_float(b_value);
             }
         }
+    }
 }

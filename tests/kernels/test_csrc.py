@@ -1,4 +1,4 @@
-"""The CUDA sources and their loader, as far as they can be checked without a GPU."""
+"""The CUDA sources and their compiler, as far as they can be checked without a GPU."""
 
 import re
 
@@ -6,64 +6,76 @@ import pytest
 import torch
 
 from sparsetrain import FallbackWarning
-from sparsetrain.kernels import cuda
+from sparsetrain.kernels import cuda, nvrtc
 
 pytest.importorskip("cuda.bindings")
 
 
 @pytest.mark.parametrize(
-    ("name", "switches"),
+    ("source", "defines"),
     [
         ("twell_gate", {"BF16": 1}),
         ("union_sample", {"BF16": 0}),
-        ("union_products", {"BF16": 0, "COLUMNS": 0, "PAIR": 1, "WIDE": 0, "ADD": 0}),
-        ("union_products", {"BF16": 1, "COLUMNS": 1, "PAIR": 2, "WIDE": 1, "ADD": 1}),
+        (
+            "union_products",
+            {"BF16": 0, "BY_COLUMNS": 0, "MATRICES": 1, "FP32_OUT": 0, "ACCUMULATE": 0},
+        ),
+        (
+            "union_products",
+            {"BF16": 1, "BY_COLUMNS": 1, "MATRICES": 2, "FP32_OUT": 1, "ACCUMULATE": 1},
+        ),
         ("orders", {"BF16": 1}),
         ("unions", {"BF16": 1}),
         ("ffn_entries", {"BF16": 0, "GATED": 1}),
-        ("gram_triangle", {"BF16": 1, "BY_ROW": 1, "ADD": 1, "CARRY": 64}),
+        ("gram_triangle", {"BF16": 1, "ROW_MAJOR": 1, "ACCUMULATE": 1, "CARRY_STEPS": 64}),
     ],
 )
-def test_a_source_compiles_with_its_products_pipelined(name, switches):
-    code, report = cuda.compile_source(name, tuple(switches.items()))
-    assert b"_hopper" in code
-    assert not re.search(r"warning|Performance Loss|\d{3} bytes spill", report), report
+def test_hopper_sources_compile_without_serialized_wgmmas_or_large_spills(source, defines):
+    cubin, log = nvrtc.compile_source(source, tuple(defines.items()))
+    assert b"_hopper" in cubin
+    # ptxas reports a "Performance Loss" where it cannot keep wgmmas in flight.
+    assert not re.search(r"warning|Performance Loss|\d{3} bytes spill", log), log
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_86"])
 @pytest.mark.parametrize(
-    ("name", "switches"),
+    ("source", "defines"),
     [
-        ("spmm", {"BF16": 1, "BANDS": 1, "DEPTHS": 8, "STAGES": 3, "OCTETS": 1}),
-        ("spmm", {"BF16": 0, "BANDS": 4, "DEPTHS": 2, "STAGES": 3, "OCTETS": 8}),
+        ("spmm", {"BF16": 1, "WARPS_M": 1, "WARPS_K": 8, "STAGES": 3, "TOKEN_OCTETS": 1}),
+        ("spmm", {"BF16": 0, "WARPS_M": 4, "WARPS_K": 2, "STAGES": 3, "TOKEN_OCTETS": 8}),
         ("three_layer_expand", {"BF16": 1}),
-        ("spmspv", {"BF16": 1, "PACKED": 1, "WARPS": 12, "UNITS": 3, "DEPTH": 2}),
-        ("spmspv", {"BF16": 0, "PACKED": 0, "WARPS": 8, "UNITS": 4, "DEPTH": 4}),
+        ("spmspv", {"BF16": 1, "PACKED": 1, "WARPS": 12, "UNITS_PER_LANE": 3, "STAGES": 2}),
+        ("spmspv", {"BF16": 0, "PACKED": 0, "WARPS": 8, "UNITS_PER_LANE": 4, "STAGES": 4}),
         ("rlc_csc_expand", {"BF16": 0}),
     ],
 )
-def test_the_pruned_weights_sources_compile_from_ampere_on(name, switches, target):
-    report = cuda.compile_source(name, tuple(switches.items()), target)[1]
-    assert f"for '{target}'" in report
-    assert not re.search(r"warning|[1-9]\d* bytes (spill|stack)", report), report
+def test_packed_weight_sources_compile_from_ampere_on_without_spills(source, defines, target):
+    _, log = nvrtc.compile_source(source, tuple(defines.items()), target)
+    assert f"for '{target}'" in log
+    assert not re.search(r"warning|[1-9]\d* bytes (spill|stack)", log), log
 
 
-def test_machine_code_is_compiled_once(tmp_path, monkeypatch):
-    compiled = []
-    monkeypatch.setattr(
-        cuda, "compile_source", lambda *job: compiled.append(job) or (repr(job).encode(), "")
-    )
+def test_each_cubin_is_compiled_once(tmp_path, monkeypatch):
+    compilations = []
+
+    def fake_compile(*args):
+        compilations.append(args)
+        return repr(args).encode(), ""
+
+    monkeypatch.setattr(nvrtc, "compile_source", fake_compile)
     monkeypatch.setenv("SPARSETRAIN_CACHE", str(tmp_path))
-    found = [cuda._machine_code("twell_gate", (("BF16", value),)) for value in (0, 1, 0)]
-    assert found[0] == found[2] != found[1]
-    assert len(compiled) == 2
+    cubins = [nvrtc.cached_cubin("twell_gate", (("BF16", value),)) for value in (0, 1, 0)]
+    assert cubins[0] == cubins[2] != cubins[1]
+    assert len(compilations) == 2
+
+    # A cache that cannot be written does not stop the compilation.
     (tmp_path / "file").touch()
     monkeypatch.setenv("SPARSETRAIN_CACHE", str(tmp_path / "file"))
-    assert cuda._machine_code("twell_gate", (("BF16", 0),)) == found[0]
+    assert nvrtc.cached_cubin("twell_gate", (("BF16", 0),)) == cubins[0]
 
 
-def test_without_a_compiler_hopper_falls_back_aloud(monkeypatch):
+def test_without_nvrtc_hopper_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(cuda, "_library", lambda name: __import__(f"no_{name}"))
+    monkeypatch.setattr(nvrtc, "_bindings", lambda: __import__("no_nvrtc"))
     with pytest.warns(FallbackWarning, match="no_nvrtc"):
         assert not cuda.is_hopper.__wrapped__(torch.device("cuda", 0))

@@ -1,4 +1,4 @@
-"""The products with packed weights under compute-sanitizer, each in a process of its own."""
+"""The kernels for packed weights under compute-sanitizer, each in a process of its own."""
 
 import os
 import shutil
@@ -10,36 +10,28 @@ import pytest
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the sanitizer"),
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
 ]
 
-PRODUCTS = [
-    "three-layer sparse",
-    "three-layer expand",
-    "rlc-csc sparse",
-    "rlc-csc expand",
-    "columns sparse",
-]
+PROGRAM = Path(__file__).with_name("run_packed_kernel.py")
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("product", PRODUCTS)
-def test_it_finds_nothing(product, tool):
-    """Without torch's cache of memory, every tensor ends where its allocation does."""
-    options = [
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        "--report-api-errors",
-        "no",
-        "--kernel-name",
-        "kns=_hopper",
-    ]
-    program = [sys.executable, Path(__file__).with_name("packed_products.py"), *product.split()]
+@pytest.mark.parametrize(
+    ("weight_format", "path"),
+    [
+        ("three-layer", "sparse"),
+        ("three-layer", "expand"),
+        ("rlc-csc", "sparse"),
+        ("rlc-csc", "expand"),
+        ("columns", "sparse"),
+    ],
+)
+def test_the_sanitizer_finds_no_errors(weight_format, path, tool):
+    options = f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=_hopper"
+    command = ["compute-sanitizer", *options.split(), sys.executable, PROGRAM, weight_format, path]
+    # Without torch's caching allocator, every tensor ends where its allocation does.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(
-        ["compute-sanitizer", *options, *program], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr[:2000]
-    assert "0 errors" in done.stdout
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr[:2000]
+    assert "0 errors" in result.stdout

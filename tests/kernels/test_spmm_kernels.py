@@ -1,4 +1,4 @@
-"""spmm's kernels: on a GPU, or without one compiled for the CPU."""
+"""The kernels for three-layer weights, on a GPU or else on the CPU through the emulator."""
 
 import pytest
 import torch
@@ -12,96 +12,105 @@ pytest.importorskip("triton")
 from sparsetrain.kernels import cuda
 from sparsetrain.kernels.decode import spmm as kernels
 
-HOPPER, SMALLEST = 227 * 1024, 99 * 1024  # of shared memory
+# The shared memory that a block may use on Hopper, and on the smallest GPUs from Ampere on.
+HOPPER_SHARED_BYTES = 227 * 1024
+SMALLEST_SHARED_BYTES = 99 * 1024
 
 
 @pytest.fixture
 def device(csrc_device, monkeypatch):
-    """Only the kernels can run."""
-    monkeypatch.setattr(ThreeLayer, "to_dense", lambda _: pytest.fail("fell back to plain torch"))
+    """A device on which `spmm` can only run the kernels. The emulated one has three SMs."""
+    monkeypatch.setattr(ThreeLayer, "to_dense", lambda _: pytest.fail("fell back to the reference"))
     if csrc_device == "cpu":
         monkeypatch.setattr("sparsetrain.ops.packed.kernel_unsupported_reason", lambda *_: None)
-        monkeypatch.setattr(cuda, "shared_limit", lambda _: HOPPER)
+        monkeypatch.setattr(cuda, "shared_limit", lambda _: HOPPER_SHARED_BYTES)
         monkeypatch.setattr(kernels, "sm_count", lambda _: 3)
     return csrc_device
 
 
-def check(weight, tokens, biased=False):
-    x, bias = (
-        torch.randn(tokens, weight.shape[1]).to(weight),
-        torch.randn(len(weight)).to(weight) if biased else None,
-    )
+def check_kernels(weight, tokens, with_bias=False):
+    """Pack a weight, and check both its matmul with random inputs and its expansion."""
+    x = torch.randn(tokens, weight.shape[1]).to(weight)
+    bias = torch.randn(len(weight)).to(weight) if with_bias else None
     packed = ThreeLayer.from_dense(weight)
-    assert_product(found := spmm(x, packed, bias, path="sparse"), x, weight, bias)
-    assert found.is_contiguous()
+    y = spmm(x, packed, bias, path="sparse")
+    assert_product(y, x, weight, bias)
+    assert y.is_contiguous()
     assert torch.equal(kernels.expand(packed), weight)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_any_pattern(device, pattern):
-    check(pruned(192, 320, pattern, device=device), 8)
+    check_kernels(pruned(192, 320, pattern, device=device), tokens=8)
 
 
 @pytest.mark.parametrize(
     ("rows", "columns"), [(1, 1), (7, 100), (65, 63), (3, 1500), (700, 8), (130, 1030)]
 )
 def test_any_shape(device, rows, columns):
-    check(pruned(rows, columns, device=device), 3, biased=True)
+    check_kernels(pruned(rows, columns, device=device), tokens=3, with_bias=True)
 
 
-@pytest.mark.parametrize("room", [HOPPER, SMALLEST])
+@pytest.mark.parametrize("shared_bytes", [HOPPER_SHARED_BYTES, SMALLEST_SHARED_BYTES])
 @pytest.mark.parametrize("tokens", [1, 13, 32, 33, 70])
-def test_any_number_of_tokens_in_any_gpus_memory(device, tokens, room, monkeypatch):
-    room = min(room, cuda.shared_limit(device))
-    monkeypatch.setattr(cuda, "shared_limit", lambda _: room)
-    check(pruned(270, 200, device=device), tokens, biased=True)
+def test_any_number_of_tokens_with_any_shared_memory(device, tokens, shared_bytes, monkeypatch):
+    shared_bytes = min(shared_bytes, cuda.shared_limit(device))
+    monkeypatch.setattr(cuda, "shared_limit", lambda _: shared_bytes)
+    check_kernels(pruned(270, 200, device=device), tokens, with_bias=True)
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 9])
-def test_however_the_steps_are_shared(device, blocks, monkeypatch):
-    """One block takes more steps than it looks ahead, and nine split a strip further than is added at once."""
+def test_any_number_of_thread_blocks(device, blocks, monkeypatch):
+    """The weight takes 35 steps, which is more than the 32 whose starts a warp reads at once.
+
+    Nine blocks leave more partial sums than `add_slots` loads at once.
+    """
     monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
-    check(pruned(40, 64 * 8 * 35, device=device), 2)
+    check_kernels(pruned(40, 64 * 8 * 35, device=device), tokens=2)
 
 
-def test_x_may_lie_anywhere(device):
-    weight, wide = pruned(64, 64, device=device), torch.randn(65, 128, device=device).bfloat16()
+def test_x_may_have_any_strides_and_alignment(device):
+    weight = pruned(64, 64, device=device)
     packed = ThreeLayer.from_dense(weight)
-    for x in (
-        wide[:4, ::2],
-        wide[:64, :4].T,
-        wide.flatten()[1:257].view(4, 64),
-        wide[0, :64].expand(2, 3, 64),
-    ):
-        assert_product(spmm(x, packed, wide[1, ::2], path="sparse"), x, weight, wide[1, ::2])
+    storage = torch.randn(65, 128, device=device).bfloat16()
+    bias = storage[1, ::2]
+
+    strided = storage[:4, ::2]
+    transposed = storage[:64, :4].T
+    misaligned = storage.flatten()[1:257].view(4, 64)
+    broadcast = storage[0, :64].expand(2, 3, 64)
+    for x in (strided, transposed, misaligned, broadcast):
+        assert_product(spmm(x, packed, bias, path="sparse"), x, weight, bias)
 
 
-def test_what_is_not_finite_stays_in_its_row_and_token(device):
-    weight, x = pruned(64, 100, device=device), torch.randn(4, 100, device=device).bfloat16()
-    weight[5, :4], x[2] = torch.tensor([1, 1, 1, torch.nan]), torch.nan
-    spoilt = ~spmm(x, ThreeLayer.from_dense(weight), path="sparse").isfinite()
-    assert torch.equal(spoilt, (x @ weight.T).isnan())
+def test_a_nan_stays_in_its_row_or_token(device):
+    weight = pruned(64, 100, device=device)
+    weight[5, :4] = torch.tensor([1, 1, 1, torch.nan])
+    x = torch.randn(4, 100, device=device).bfloat16()
+    x[2] = torch.nan
+    y = spmm(x, ThreeLayer.from_dense(weight), path="sparse")
+    assert torch.equal(~y.isfinite(), (x @ weight.T).isnan())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tokens", [1, 16, 32, 64])
-def test_a_large_layer_repeats_bit_for_bit_in_a_graph(device, dtype, tokens):
-    weight = (
-        torch.randn(5120, 7168, device=device) * (torch.rand(5120, 7168, device=device) < 0.5)
-    ).to(dtype)
-    packed, x, graph = (
-        ThreeLayer.from_dense(weight),
-        weight.new_ones(tokens, 7168),
-        torch.cuda.CUDAGraph(),
-    )
-    for path in ("sparse", "expand"):
+def test_a_large_layer_is_deterministic_in_a_cuda_graph(device, dtype, tokens):
+    weight = torch.randn(5120, 7168, device=device)
+    weight = (weight * (torch.rand_like(weight) < 0.5)).to(dtype)
+    packed = ThreeLayer.from_dense(weight)
+    x = weight.new_ones(tokens, 7168)
+
+    for path in ("sparse", "expand"):  # The kernels must be loaded before the capture.
         spmm(x, packed, path=path)
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        found, expanded = (spmm(x, packed, path=path) for path in ("sparse", "expand"))
+        sparse_y = spmm(x, packed, path="sparse")
+        expanded_y = spmm(x, packed, path="expand")
+
     for _ in range(3):
         x.normal_()
         graph.replay()
-        assert_product(found, x, weight)
-        assert torch.equal(found, spmm(x, packed, path="sparse"))
-        assert torch.equal(expanded, x @ weight.T)
+        assert_product(sparse_y, x, weight)
+        assert torch.equal(sparse_y, spmm(x, packed, path="sparse"))
+        assert torch.equal(expanded_y, x @ weight.T)

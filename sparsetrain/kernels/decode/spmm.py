@@ -1,4 +1,8 @@
-"""Launch spmm.cu and three_layer_expand.cu, on any NVIDIA GPU from Ampere on."""
+"""Launch the CUDA kernels for weights in the three-layer format, on any GPU from Ampere on.
+
+csrc/spmm.cu multiplies such a weight with a few tokens, and csrc/three_layer_expand.cu unpacks it.
+Their headers describe the kernels.
+"""
 
 import functools
 from typing import NamedTuple
@@ -7,69 +11,100 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsetrain.common.arithmetic import ceil_div, round_up
 from sparsetrain.formats.three_layer import ThreeLayer
 from sparsetrain.formats.two_of_four import SIDE, tile_count
 from sparsetrain.kernels import cuda
 from sparsetrain.kernels.tiling import sm_count
 
-MOST_TOKENS = 64
-"""In one pass over the weights."""
-_TILE_BYTES, _SURPLUS_BYTES, _EXPANDING_WARPS = 5632, 4096, 4  # as in the sources
-_ADDED_BY_A_BLOCK = 256 * 4
+MAX_TOKENS = 64
+"""The most tokens that one pass over the weight multiplies."""
+
+# These must agree with the CUDA sources.
+_TILE_BYTES = 5632  # TILE_BYTES of three_layer.cuh
+_SURPLUS_BYTES = 4096  # MATRIX_BYTES of three_layer.cuh
+_EXPAND_WARPS = 4  # WARPS of three_layer_expand.cu
+_OUTPUTS_PER_ADD_BLOCK = 256 * 4  # ADD_THREADS of spmm.cu, with four outputs each
+
+# The (warps_m, warps_k, stages) to try, with the fastest on an H100 first. Fewer warps along M
+# leave fewer partial sums to add up, but share each tile of x less, and so need more shared memory.
+_CANDIDATE_SHAPES = ((1, 8, 3), (2, 4, 3), (4, 2, 3), (4, 2, 2), (4, 1, 3), (4, 1, 2))
 
 
-class Shape(NamedTuple):
-    """Of a block of spmm.cu."""
+class SpmmBlockShape(NamedTuple):
+    """The shape of a thread block of spmm.cu, which is fixed when the kernel is compiled."""
 
-    BANDS: int
-    DEPTHS: int
-    STAGES: int
-    OCTETS: int
+    warps_m: int
+    """The warps along the weight's rows."""
+    warps_k: int
+    """The warps along the weight's columns."""
+    stages: int
+    """The pipeline stages in shared memory."""
+    token_octets: int
+    """The tokens / 8, rounded up to a power of two."""
 
     @property
-    def shared(self) -> int:
-        warps = self.BANDS * self.DEPTHS
-        return (
-            self.STAGES * (warps * _TILE_BYTES + self.DEPTHS * self.OCTETS * 16 * SIDE)
-            + warps * _SURPLUS_BYTES
-        )
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory that a block needs."""
+        warps = self.warps_m * self.warps_k
+        x_tile_bytes = 8 * self.token_octets * SIDE * 2
+        stage_bytes = warps * _TILE_BYTES + self.warps_k * x_tile_bytes
+        return self.stages * stage_bytes + warps * _SURPLUS_BYTES
+
+    def defines(self) -> dict[str, int]:
+        """Return the macros with which spmm.cu is compiled for this shape."""
+        return {
+            "WARPS_M": self.warps_m,
+            "WARPS_K": self.warps_k,
+            "STAGES": self.stages,
+            "TOKEN_OCTETS": self.token_octets,
+        }
 
 
 @functools.cache
-def block_shape(tokens: int, room: int) -> Shape:
-    """The fastest on an H100 that fits in `room` bytes. Fewer bands leave fewer sums to add, but share x less."""
-    octets = 1 << ((tokens - 1) // 8).bit_length()
-    choices = (1, 8, 3), (2, 4, 3), (4, 2, 3), (4, 2, 2), (4, 1, 3), (4, 1, 2)
-    return next(shape for choice in choices if (shape := Shape(*choice, octets)).shared <= room)
+def choose_block_shape(tokens: int, shared_limit: int) -> SpmmBlockShape:
+    """Return the fastest shape for so many tokens that fits in `shared_limit` bytes."""
+    token_octets = 1 << (ceil_div(tokens, 8) - 1).bit_length()
+    shapes = (SpmmBlockShape(*candidate, token_octets) for candidate in _CANDIDATE_SHAPES)
+    return next(shape for shape in shapes if shape.shared_bytes <= shared_limit)
 
 
 def _weight_arguments(weight: ThreeLayer) -> dict[str, Tensor]:
-    return dict(
-        zip(
-            ("values", "positions", "distances", "residual", "starts"),
-            weight._tensors(),
-            strict=True,
-        )
-    )
+    """Return the weight's tensors, by the names of the kernels' parameters."""
+    values, positions, distances, residual, starts = weight._tensors()
+    return {
+        "values": values,
+        "positions": positions,
+        "distances": distances,
+        "residual": residual,
+        "starts": starts,
+    }
 
 
-def _one_pass(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) -> None:
-    (tokens, columns), rows = x.shape, weight.shape[0]
-    shape = block_shape(tokens, cuda.shared_limit(x.device))
-    strips = -(-tile_count(rows) // shape.BANDS)
-    blocks = min(sm_count(x.device), strips * -(-tile_count(columns) // shape.DEPTHS))
-    slots = x.new_empty(blocks + strips - 1, tokens, shape.BANDS * SIDE, dtype=torch.float32)
+def _launch_spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) -> None:
+    """Write the result for at most `MAX_TOKENS` tokens into y, in one pass over the weight."""
+    tokens, columns = x.shape
+    rows = weight.shape[0]
+    shape = choose_block_shape(tokens, cuda.shared_limit(x.device))
+    defines = shape.defines()
+    strips = ceil_div(tile_count(rows), shape.warps_m)
+    steps = strips * ceil_div(tile_count(columns), shape.warps_k)
+    blocks = min(sm_count(x.device), steps)
+
+    # A block writes its partial sums for a strip into the slot block + strip.
+    slots = blocks + strips - 1
+    partial_sums = x.new_empty(slots, tokens, shape.warps_m * SIDE, dtype=torch.float32)
     cuda.launch(
         "spmm",
         x,
         grid=blocks,
-        shared_bytes=shape.shared,
-        defines=shape._asdict(),
+        shared_bytes=shape.shared_bytes,
+        defines=defines,
         pdl=True,
         arguments={
             "x": x,
             **_weight_arguments(weight),
-            "slots": slots,
+            "partial_sums": partial_sums,
             "tokens": tokens,
             "rows": rows,
             "columns": columns,
@@ -78,11 +113,11 @@ def _one_pass(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) -> 
     cuda.launch(
         "spmm.add_slots",
         x,
-        grid=-(-y.numel() // _ADDED_BY_A_BLOCK),
-        defines=shape._asdict(),
+        grid=ceil_div(y.numel(), _OUTPUTS_PER_ADD_BLOCK),
+        defines=defines,
         pdl=True,
         arguments={
-            "slots": slots,
+            "partial_sums": partial_sums,
             "bias": bias,
             "y": y,
             "tokens": tokens,
@@ -94,38 +129,44 @@ def _one_pass(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) -> 
 
 
 def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None) -> Tensor:
-    """x [tokens, inputs] may have any strides. All three are of one 16-bit type, and none is empty."""
+    """Return x weightᵀ + bias as [tokens, rows]. All are bf16 or all fp16, and none is empty.
+
+    Args:
+        x: [tokens, columns], with any strides.
+        weight: [rows, columns].
+        bias: [rows], or None.
+    """
     rows, columns = weight.shape
+    # The kernel copies x 16 bytes at a time. Padding always makes a new, aligned tensor, even if it
+    # adds no column.
     if columns % 8 or not x.is_contiguous() or x.data_ptr() % 16:
-        x = F.pad(x, (0, -columns % 8)).contiguous()  # always a new tensor
-    y = x.new_empty(len(x), rows + -rows % 4)
-    for first in range(0, len(x), MOST_TOKENS):
-        part = slice(first, first + MOST_TOKENS)
-        _one_pass(x[part], weight, None if bias is None else bias.contiguous(), y[part])
+        x = F.pad(x, (0, -columns % 8)).contiguous()
+    if bias is not None:
+        bias = bias.contiguous()
+    y = x.new_empty(len(x), round_up(rows, 4))  # The kernel writes four outputs at a time.
+    for start in range(0, len(x), MAX_TOKENS):
+        batch = slice(start, start + MAX_TOKENS)
+        _launch_spmm(x[batch], weight, bias, y[batch])
     return y[:, :rows].contiguous()
 
 
 def expand(weight: ThreeLayer) -> Tensor:
-    """`weight.to_dense()`, as a slice of a matrix of whole tiles."""
-    (rows, columns), tensors = weight.shape, weight._tensors()
-    dense, tiles = (
-        tensors[0].new_empty(tile_count(rows) * SIDE, tile_count(columns) * SIDE),
-        len(tensors[0]),
-    )
-    blocks, shared = (
-        -(-tiles // _EXPANDING_WARPS),
-        _EXPANDING_WARPS * (_TILE_BYTES + _SURPLUS_BYTES),
-    )
+    """Return `weight.to_dense()`, as a slice of a matrix that is padded to whole tiles."""
+    rows, columns = weight.shape
+    weight_arguments = _weight_arguments(weight)
+    values = weight_arguments["values"]
+    tiles = len(values)
+    dense = values.new_empty(round_up(rows, SIDE), round_up(columns, SIDE))
     cuda.launch(
         "three_layer_expand",
         dense,
-        grid=blocks,
-        shared_bytes=shared,
+        grid=ceil_div(tiles, _EXPAND_WARPS),
+        shared_bytes=_EXPAND_WARPS * (_TILE_BYTES + _SURPLUS_BYTES),
         arguments={
-            **_weight_arguments(weight),
+            **weight_arguments,
             "dense": dense,
             "tiles": tiles,
-            "depths": tile_count(columns),
+            "k_tiles": tile_count(columns),
         },
     )
     return dense[:rows, :columns]

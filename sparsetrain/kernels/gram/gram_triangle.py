@@ -1,4 +1,11 @@
-"""XᵀX from one triangle of tiles, each stored on both sides of the diagonal. Hopper runs csrc/gram_triangle.cu."""
+"""The Gram matrix XᵀX (a SYRK), computed as one triangle of tiles that is mirrored as it is stored.
+
+    x [matrices, tokens, features]   -->   out [matrices, features, features], in fp32
+
+K runs along the tokens. jobs.py lists the tiles, and splits K for those of the last wave. Hopper
+computes the tiles with csrc/gram_triangle.cu, and other GPUs with `gram_triangle_kernel`. On both,
+`gram_pieces_kernel` then adds up the partial sums of the split tiles.
+"""
 
 import torch
 import triton
@@ -7,281 +14,367 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsetrain.kernels import cuda, tiling
-from sparsetrain.kernels.gram.jobs import WHOLE, Jobs, launches, triangle_jobs
+from sparsetrain.kernels.gram.jobs import K_SHARES, TriangleSchedule, launch_slices, triangle_jobs
 
-_WHOLE = tl.constexpr(WHOLE)
-_CARRY_EVERY = 4096  # tokens of bf16
-_SHORTEST_PIECE = 512
-_PART = 32  # the side of the squares in which a split tile's pieces are summed
+_K_SHARES = tl.constexpr(K_SHARES)
+_CARRY_EVERY = 4096  # The bf16 tokens between two calls of `_carry_high_bits`.
+_SHORTEST_PIECE = 512  # The fewest tokens that are worth a split-K job.
+_REDUCE_BLOCK = 32  # The side of the square that one program of `gram_pieces_kernel` adds up.
+
+# These must agree with gram_triangle.cu.
 _HOPPER_TILE = 256
-_HOPPER_SLOWER_DRIFT = (
-    4  # its clusters keep in step for this many times as long as the programs here
-)
+_HOPPER_TILE_K = 64
+_HOPPER_BOX = 64
+# Hopper's clusters stay in step along K for this many times as long as Triton's programs do.
+_HOPPER_SLOWER_DRIFT = 4
 
 
 @triton.jit
-def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The left and right half. Registers stay where they are."""
+def split_halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the left and the right half of a 2-D tile, without moving any register."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
 def _join_halves(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.reshape(
-        tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1])
-    )
+    """Undo `split_halves`."""
+    stacked = tl.permute(tl.join(left, right), (0, 2, 1))
+    return tl.reshape(stacked, (left.shape[0], 2 * left.shape[1]))
 
 
 @triton.jit
-def _unpack(carried: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return (carried << 16).to(tl.float32, bitcast=True), (carried & -65536).to(
-        tl.float32, bitcast=True
-    )
+def _unpack_carried(carried: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the two floats whose upper 16 bits are the halves of each int32 in `carried`."""
+    left = (carried << 16).to(tl.float32, bitcast=True)
+    right = (carried & -65536).to(tl.float32, bitcast=True)
+    return left, right
 
 
 @triton.jit
-def _carry(total: tl.tensor, carried: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Move the upper 16 bits of each sum out of the accumulator, two to a register.
+def _carry_high_bits(acc: tl.tensor, carried: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Move the upper 16 bits of each sum from `acc` [M, N] into `carried` [M, N / 2].
 
-    Tensor cores cut off where they should round, so their error grows with what the accumulator holds.
+    Tensor cores truncate where they should round, so their error grows with the magnitude of the
+    accumulator. Each int32 of `carried` serves one sum of the left half and one of the right half.
     """
-    left, right = halves(total)
-    old_left, old_right = _unpack(carried)
-    left, right = left + old_left, right + old_right
-    # Infinity stays in the accumulator: taking it out would leave NaN.
-    high_left = tl.where(tl.abs(left) < float("inf"), left, 0.0).to(tl.int32, bitcast=True)
-    high_right = tl.where(tl.abs(right) < float("inf"), right, 0.0).to(tl.int32, bitcast=True)
-    carried = (high_left >> 16) & 65535 | high_right & -65536
-    new_left, new_right = _unpack(carried)
+    left, right = split_halves(acc)
+    old_left, old_right = _unpack_carried(carried)
+    left += old_left
+    right += old_right
+    # Infinities stay in the accumulator, because subtracting one would leave NaN.
+    left_bits = tl.where(tl.abs(left) < float("inf"), left, 0.0).to(tl.int32, bitcast=True)
+    right_bits = tl.where(tl.abs(right) < float("inf"), right, 0.0).to(tl.int32, bitcast=True)
+    carried = ((left_bits >> 16) & 65535) | (right_bits & -65536)
+    new_left, new_right = _unpack_carried(carried)
     return _join_halves(left - new_left, right - new_right), carried
 
 
 @triton.jit
-def put(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
-    if ADD:
-        values += tl.load(pointers, mask, 0)
-    tl.store(pointers, values, mask)
+def store_or_add(
+    pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr
+) -> None:
+    """Store `values`, or with ACCUMULATE add them to what is there. The addition is not atomic."""
+    if ACCUMULATE:
+        values += tl.load(pointers, mask=mask, other=0)
+    tl.store(pointers, values, mask=mask)
 
 
 @triton.jit
 def _store_mirrored(
     tile: tl.tensor,
-    lower: tl.tensor,
-    out: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    size: tl.tensor,
-    ADD: tl.constexpr,
+    lower_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    features: tl.tensor,
+    ACCUMULATE: tl.constexpr,
 ) -> None:
-    """What lies above the diagonal is left out, so both sides get the very same numbers."""
+    """Store a tile below the diagonal, and its transpose above it.
+
+    Elements of the tile that lie above the diagonal are dropped, so both sides get exactly the same
+    numbers. The packed triangle at `lower_ptr`, unless that is None, is added first.
+    """
     if tile.shape[1] > 64:
-        left, right = halves(tile)
-        _store_mirrored(left, lower, out, row, column, size, ADD)
-        _store_mirrored(right, lower, out, row, column + tile.shape[1] // 2, size, ADD)
+        # Store at most 64 columns at a time.
+        left, right = split_halves(tile)
+        _store_mirrored(left, lower_ptr, out_ptr, first_row, first_column, features, ACCUMULATE)
+        middle = first_column + tile.shape[1] // 2
+        _store_mirrored(right, lower_ptr, out_ptr, first_row, middle, features, ACCUMULATE)
     else:
-        r, c = (
-            (row + tl.arange(0, tile.shape[0]))[:, None],
-            (column + tl.arange(0, tile.shape[1]))[None, :],
-        )
-        if lower is not None:
-            tile += tl.load(lower + r.to(tl.int64) * (r + 1) // 2 + c, (r < size) & (c <= r), 0)
-        below, above = out + r.to(tl.int64) * size + c, out + c.to(tl.int64) * size + r
-        if column + tile.shape[1] <= row:  # masks that are plain along rows let the stores be wide
-            put(below, tile, r < size, ADD)
-            put(above, tile, r < size, ADD)
+        row = (first_row + tl.arange(0, tile.shape[0]))[:, None]
+        column = (first_column + tl.arange(0, tile.shape[1]))[None, :]
+        if lower_ptr is not None:
+            packed = lower_ptr + row.to(tl.int64) * (row + 1) // 2 + column
+            tile += tl.load(packed, mask=(row < features) & (column <= row), other=0)
+        below = out_ptr + row.to(tl.int64) * features + column
+        above = out_ptr + column.to(tl.int64) * features + row
+        if first_column + tile.shape[1] <= first_row:
+            # Away from the diagonal the mask is constant along a row, so the stores vectorize.
+            store_or_add(below, tile, row < features, ACCUMULATE)
+            store_or_add(above, tile, row < features, ACCUMULATE)
         else:
-            put(below, tile, (r < size) & (c <= r), ADD)
-            put(above, tile, (r < size) & (c < r), ADD)
+            store_or_add(below, tile, (row < features) & (column <= row), ACCUMULATE)
+            store_or_add(above, tile, (row < features) & (column < row), ACCUMULATE)
 
 
 @triton.jit
-def _load(
-    x: tl.tensor_descriptor, matrix: tl.tensor, k: tl.tensor, first: tl.tensor, BY_ROW: tl.constexpr
+def _load_block(
+    x: tl.tensor_descriptor,
+    matrix: tl.tensor,
+    k: tl.tensor,
+    first_feature: tl.tensor,
+    ROW_MAJOR: tl.constexpr,
 ) -> tl.tensor:
-    """Return [depth, features]."""
-    if BY_ROW:
-        return x.load([matrix, k, first]).reshape(x.block_shape[1], x.block_shape[2])
+    """Return a block of x as [BLOCK_K tokens, features], whichever way x lies in memory."""
+    if ROW_MAJOR:
+        return x.load([matrix, k, first_feature]).reshape(x.block_shape[1], x.block_shape[2])
     else:
-        return x.load([matrix, first, k]).reshape(x.block_shape[1], x.block_shape[2]).T
+        return x.load([matrix, first_feature, k]).reshape(x.block_shape[1], x.block_shape[2]).T
 
 
-@triton.jit(do_not_specialize=["depth", "jobs"])
+@triton.jit(do_not_specialize=["tokens", "job_table_ptr"])
 def gram_triangle_kernel(
-    x_rows: tl.tensor_descriptor,
-    x_columns: tl.tensor_descriptor,
-    jobs: tl.tensor,
-    out: tl.tensor,
-    pieces: tl.tensor,
-    rows: tl.tensor,
-    lower: tl.tensor,
-    size: tl.tensor,
-    depth: tl.tensor,
-    BY_ROW: tl.constexpr,
-    ADD: tl.constexpr,
-    CARRY: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
+    x_for_rows: tl.tensor_descriptor,  # x, in blocks of BLOCK_K tokens and BLOCK_M features
+    x_for_columns: tl.tensor_descriptor,  # x, in blocks of BLOCK_K tokens and BLOCK_N features
+    job_table_ptr: tl.tensor,  # [programs, 6]: rows of `TriangleSchedule.table`
+    out_ptr: tl.tensor,  # [matrices, features, features], fp32
+    partial_sums_ptr: tl.tensor,  # [slots, BLOCK_M, BLOCK_N], fp32
+    tokens_ptr: tl.tensor,  # [1], which replaces `tokens`, or None
+    lower_ptr: tl.tensor,  # a packed lower triangle to add, or None
+    features: tl.tensor,
+    tokens: tl.tensor,
+    ROW_MAJOR: tl.constexpr,  # whether x's features, and not its tokens, are contiguous
+    ACCUMULATE: tl.constexpr,
+    CARRY_STEPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    if rows is not None:
-        depth = tl.load(rows)
-    job, steps = jobs + tl.program_id(0) * 6, tl.cdiv(depth, BK).to(tl.int64)
-    matrix, row, column = (
-        tl.load(job),
-        tl.multiple_of(tl.load(job + 1), BM),
-        tl.multiple_of(tl.load(job + 2), BN),
-    )
-    first, end = (
-        (steps * tl.load(job + 3) // _WHOLE).to(tl.int32),
-        (steps * tl.load(job + 4) // _WHOLE).to(tl.int32),
-    )
-    total, carried = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN // 2), tl.int32)
-    for step in range(first, end):
-        k = step * BK
-        total = tl.dot(
-            _load(x_rows, matrix, k, row, BY_ROW).T,
-            _load(x_columns, matrix, k, column, BY_ROW),
-            total,
-        )
-        if (step - first) % CARRY == CARRY - 1:
-            total, carried = _carry(total, carried)
-    high_left, high_right = _unpack(carried)
-    total += _join_halves(high_left, high_right)
+    """Compute tiles of xᵀx. A program takes one job: BLOCK_M × BLOCK_N, over all or part of K."""
+    # 1. Read the job, and turn its shares of K into steps.
+    if tokens_ptr is not None:
+        tokens = tl.load(tokens_ptr)
+    job = job_table_ptr + tl.program_id(0) * 6
+    all_steps = tl.cdiv(tokens, BLOCK_K).to(tl.int64)
+    matrix = tl.load(job)
+    first_row = tl.multiple_of(tl.load(job + 1), BLOCK_M)
+    first_column = tl.multiple_of(tl.load(job + 2), BLOCK_N)
+    first_step = (all_steps * tl.load(job + 3) // _K_SHARES).to(tl.int32)
+    end_step = (all_steps * tl.load(job + 4) // _K_SHARES).to(tl.int32)
+
+    # 2. Multiply, and keep the accumulators small by carrying every CARRY_STEPS steps.
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    carried = tl.zeros((BLOCK_M, BLOCK_N // 2), tl.int32)
+    for step in range(first_step, end_step):
+        k = step * BLOCK_K
+        a = _load_block(x_for_rows, matrix, k, first_row, ROW_MAJOR).T
+        b = _load_block(x_for_columns, matrix, k, first_column, ROW_MAJOR)
+        acc = tl.dot(a, b, acc)
+        if (step - first_step) % CARRY_STEPS == CARRY_STEPS - 1:
+            acc, carried = _carry_high_bits(acc, carried)
+    carried_left, carried_right = _unpack_carried(carried)
+    acc += _join_halves(carried_left, carried_right)
+
+    # 3. Store the tile, or leave its partial sums for `gram_pieces_kernel`.
     slot = tl.load(job + 5)
     if slot < 0:
-        _store_mirrored(
-            total, lower, out + matrix.to(tl.int64) * size * size, row, column, size, ADD
-        )
+        matrix_ptr = out_ptr + matrix.to(tl.int64) * features * features
+        _store_mirrored(acc, lower_ptr, matrix_ptr, first_row, first_column, features, ACCUMULATE)
     else:
-        tl.store(
-            pieces + slot * (BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :],
-            total,
-        )
+        slot_ptr = partial_sums_ptr + slot * (BLOCK_M * BLOCK_N)
+        row_ptrs = slot_ptr + tl.arange(0, BLOCK_M)[:, None] * BLOCK_N
+        tl.store(row_ptrs + tl.arange(0, BLOCK_N)[None, :], acc)
 
 
 @triton.jit
 def gram_pieces_kernel(
-    split: tl.tensor,
-    pieces: tl.tensor,
-    out: tl.tensor,
-    size: tl.tensor,
-    ADD: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    PART: tl.constexpr,
+    split_tiles_ptr: tl.tensor,  # [split tiles, 5]: `TriangleSchedule.split_tiles`
+    partial_sums_ptr: tl.tensor,  # [slots, BLOCK_M, BLOCK_N], fp32
+    out_ptr: tl.tensor,  # [matrices, features, features], fp32
+    features: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SQUARE: tl.constexpr,
 ) -> None:
-    """Sum a split tile's pieces in a fixed order, so that results repeat."""
-    tile = split + tl.program_id(0) * 5
-    down, across = tl.program_id(1) // (BN // PART) * PART, tl.program_id(1) % (BN // PART) * PART
-    row, column = (
-        tl.multiple_of(tl.load(tile + 1), BM) + down,
-        tl.multiple_of(tl.load(tile + 2), BN) + across,
-    )
-    if column <= row:
-        place = (
-            pieces
-            + (down + tl.arange(0, PART))[:, None] * BN
-            + (across + tl.arange(0, PART))[None, :]
-        )
-        total = tl.zeros((PART, PART), tl.float32)
+    """Add up the split-K partial sums in a fixed order, so that the result is deterministic.
+
+    Program (i, j) takes the j-th SQUARE × SQUARE part of split tile i, and stores it mirrored.
+    """
+    tile = split_tiles_ptr + tl.program_id(0) * 5
+    row_in_tile = tl.program_id(1) // (BLOCK_N // SQUARE) * SQUARE
+    column_in_tile = tl.program_id(1) % (BLOCK_N // SQUARE) * SQUARE
+    first_row = tl.multiple_of(tl.load(tile + 1), BLOCK_M) + row_in_tile
+    first_column = tl.multiple_of(tl.load(tile + 2), BLOCK_N) + column_in_tile
+    if first_column <= first_row:  # A square above the diagonal has nothing to store.
+        row_ptrs = partial_sums_ptr + (row_in_tile + tl.arange(0, SQUARE))[:, None] * BLOCK_N
+        square_ptrs = row_ptrs + (column_in_tile + tl.arange(0, SQUARE))[None, :]
+        total = tl.zeros((SQUARE, SQUARE), tl.float32)
         for slot in range(tl.load(tile + 3), tl.load(tile + 4)):
-            total += tl.load(place + slot * (BM * BN))
-        _store_mirrored(
-            total, None, out + tl.load(tile).to(tl.int64) * size * size, row, column, size, ADD
-        )
+            total += tl.load(square_ptrs + slot * (BLOCK_M * BLOCK_N))
+        matrix_ptr = out_ptr + tl.load(tile).to(tl.int64) * features * features
+        _store_mirrored(total, None, matrix_ptr, first_row, first_column, features, ACCUMULATE)
 
 
-def readable(x: Tensor) -> bool:
-    """Whether the copy engine can read x [matrices, depth, size] where it lies: in lines that start on 16 bytes."""
-    unit, line = sorted(x.stride()[1:])
-    between = (line, x.stride(0)) if len(x) > 1 else (line,)
+def is_tma_readable(x: Tensor) -> bool:
+    """Return whether TMA can read the bf16 or fp16 x [matrices, tokens, features] in place.
+
+    Either its rows or its columns must be contiguous, and start at multiples of 16 bytes.
+    """
+    inner_stride, outer_stride = sorted(x.stride()[1:])
+    strides = (outer_stride, x.stride(0)) if len(x) > 1 else (outer_stride,)
     return (
-        unit == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in between)
+        inner_stride == 1
+        and x.data_ptr() % 16 == 0
+        and all(stride > 0 and stride % 8 == 0 for stride in strides)
     )
 
 
-def _carry_steps(x: Tensor, step: int) -> int:
-    """Products of fp16 have more digits to lose."""
-    return _CARRY_EVERY // step // (2 if x.dtype == torch.float16 else 1)
+def _carry_steps(dtype: torch.dtype, block_k: int) -> int:
+    """Return the steps along K between two carries."""
+    steps = _CARRY_EVERY // block_k
+    # The products of fp16 numbers have more digits to lose.
+    return steps // 2 if dtype == torch.float16 else steps
 
 
-def _jobs(x: Tensor, height: int, width: int, workers: int, split: bool) -> Jobs:
-    matrices, depth, size = x.shape
-    shortest = triton.next_power_of_2(max(WHOLE * _SHORTEST_PIECE // depth, 16)) if split else WHOLE
-    return triangle_jobs(matrices, size, height, width, workers, shortest, x.device)
+def _schedule(x: Tensor, height: int, width: int, workers: int, split_k: bool) -> TriangleSchedule:
+    """Return the jobs for xᵀx, in tiles of height × width."""
+    matrices, tokens, features = x.shape
+    min_shares = K_SHARES
+    if split_k:
+        # Rounding to a power of two lets many lengths of K share one cached schedule.
+        min_shares = triton.next_power_of_2(max(K_SHARES * _SHORTEST_PIECE // tokens, 16))
+    return triangle_jobs(matrices, features, height, width, workers, min_shares, x.device)
 
 
-def _sum_pieces(jobs: Jobs, pieces: Tensor, out: Tensor, add: bool) -> None:
-    if jobs.slots:
-        grid = len(jobs.split), pieces[0].numel() // _PART**2
-        gram_pieces_kernel[grid](
-            jobs.split, pieces, out, out.shape[1], add, *pieces.shape[1:], _PART
-        )
-
-
-def _on_hopper(x: Tensor, out: Tensor, add: bool) -> None:
-    (_, depth, size), by_row, clusters = x.shape, x.stride(2) == 1, tiling.sm_count(x.device) // 2
-    jobs, boxes = (
-        _jobs(x, _HOPPER_TILE, _HOPPER_TILE, clusters, True),
-        cuda.tensor_map(x if by_row else x.mT, 64),
+def _reduce_split_tiles(
+    schedule: TriangleSchedule, partial_sums: Tensor, out: Tensor, accumulate: bool
+) -> None:
+    if not schedule.slots:
+        return
+    _, height, width = partial_sums.shape
+    grid = (len(schedule.split_tiles), height * width // _REDUCE_BLOCK**2)
+    gram_pieces_kernel[grid](
+        schedule.split_tiles,
+        partial_sums,
+        out,
+        features=out.shape[1],
+        ACCUMULATE=accumulate,
+        BLOCK_M=height,
+        BLOCK_N=width,
+        SQUARE=_REDUCE_BLOCK,
     )
-    pieces = out.new_empty(max(jobs.slots, 1), _HOPPER_TILE, _HOPPER_TILE)
-    for part in launches(len(jobs.table) - jobs.slots, depth // _HOPPER_SLOWER_DRIFT, clusters):
-        table = jobs.table[part]
-        uneven = (
-            part.stop is None and jobs.slots > clusters
-        )  # the GPU then hands the jobs out, as clusters fall free
-        blocks = 2 * (len(table) if uneven else min(len(table), clusters))
+
+
+def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool) -> None:
+    _, tokens, features = x.shape
+    row_major = x.stride(2) == 1
+    clusters = tiling.sm_count(x.device) // 2
+    schedule = _schedule(x, _HOPPER_TILE, _HOPPER_TILE, clusters, split_k=True)
+    x_map = cuda.tensor_map(x if row_major else x.mT, _HOPPER_BOX)
+    partial_sums = out.new_empty(max(schedule.slots, 1), _HOPPER_TILE, _HOPPER_TILE)
+
+    whole_tiles = len(schedule.table) - schedule.slots
+    for job_slice in launch_slices(whole_tiles, tokens // _HOPPER_SLOWER_DRIFT, clusters):
+        job_table = schedule.table[job_slice]
+        # The last launch has the split-K jobs, which differ in length. If they outnumber the
+        # clusters, each job gets a cluster of its own, and the GPU starts them as SMs fall free.
+        uneven = job_slice.stop is None and schedule.slots > clusters
+        launched_clusters = len(job_table) if uneven else min(len(job_table), clusters)
         cuda.launch(
             "gram_triangle",
             x,
-            grid=blocks,
+            grid=2 * launched_clusters,
             shared_bytes=cuda.GEMM_SHARED_BYTES,
-            defines={"BY_ROW": int(by_row), "ADD": int(add), "CARRY": _carry_steps(x, 64)},
+            defines={
+                "ROW_MAJOR": int(row_major),
+                "ACCUMULATE": int(accumulate),
+                "CARRY_STEPS": _carry_steps(x.dtype, _HOPPER_TILE_K),
+            },
             arguments={
-                "x": boxes,
-                "table": table,
+                "x": x_map,
+                "job_table": job_table,
                 "out": out,
-                "pieces": pieces,
-                "jobs": len(table),
-                "size": size,
-                "depth": depth,
+                "partial_sums": partial_sums,
+                "jobs": len(job_table),
+                "features": features,
+                "tokens": tokens,
             },
         )
-    _sum_pieces(jobs, pieces, out, add)
+    _reduce_split_tiles(schedule, partial_sums, out, accumulate)
+
+
+def _descriptor(x: Tensor, row_major: bool, block_k: int, block_features: int) -> TensorDescriptor:
+    """Return a descriptor that loads blocks of x, with x's contiguous dimension last."""
+    if row_major:
+        block_shape = [1, block_k, block_features]
+    else:
+        x = x.mT
+        block_shape = [1, block_features, block_k]
+    # A lone matrix may have any stride in torch, but TMA needs a multiple of 16 bytes.
+    matrix_stride = x.stride(0) if len(x) > 1 else x.stride(1) * x.shape[1]
+    return TensorDescriptor(x, list(x.shape), [matrix_stride, x.stride(1), 1], block_shape)
+
+
+def _launch_triton(
+    x: Tensor, out: Tensor, accumulate: bool, rows: Tensor | None, lower: Tensor | None
+) -> None:
+    _, tokens, features = x.shape
+    row_major = x.stride(2) == 1
+    block_m = tiling.TILE.value
+    block_n, block_k, num_warps, num_stages = tiling.tuning(x.device).gram
+    x_for_rows = _descriptor(x, row_major, block_k, block_m)
+    x_for_columns = _descriptor(x, row_major, block_k, block_n)
+
+    # If only the device knows the length of K, then K is not split, and is taken to be short.
+    workers = tiling.sm_count(x.device)
+    schedule = _schedule(x, block_m, block_n, workers, split_k=rows is None)
+    partial_sums = out.new_empty(max(schedule.slots, 1), block_m, block_n)
+    whole_tiles = len(schedule.table) - schedule.slots
+    for job_slice in launch_slices(whole_tiles, tokens if rows is None else 0, workers):
+        job_table = schedule.table[job_slice]
+        gram_triangle_kernel[(len(job_table),)](
+            x_for_rows,
+            x_for_columns,
+            job_table,
+            out,
+            partial_sums,
+            tokens_ptr=rows,
+            lower_ptr=lower,
+            features=features,
+            tokens=tokens,
+            ROW_MAJOR=row_major,
+            ACCUMULATE=accumulate,
+            CARRY_STEPS=_carry_steps(x.dtype, block_k),
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            num_warps=num_warps,
+            num_stages=num_stages,
+        )
+    _reduce_split_tiles(schedule, partial_sums, out, accumulate)
 
 
 def gram_triangle(
     x: Tensor, out: Tensor, add: bool, rows: Tensor | None = None, lower: Tensor | None = None
 ) -> None:
-    """Write or add xᵀx to the contiguous fp32 `out` [matrices, size, size], for a `readable` 16-bit x.
+    """Write xᵀx to `out`, or add it.
 
-    `rows`, on the device, says how many of x's rows count. `lower`, a packed triangle, is added too.
+    Args:
+        x: [matrices, tokens, features], in bf16 or fp16. It must pass `is_tma_readable`.
+        out: [matrices, features, features], contiguous and fp32.
+        add: Whether to add to what `out` holds.
+        rows: [1], on the device: how many of x's tokens count. They are read in whole steps along
+            K, so zeros must follow the last one. Only the Triton kernel supports this.
+        lower: [features (features + 1) / 2], fp32: a lower triangle, packed row by row, which is
+            added to the result. It may be given only together with `rows`.
     """
     if rows is None and cuda.is_hopper(x.device):
-        return _on_hopper(x, out, add)
-    (matrices, depth, size), by_row = x.shape, x.stride(2) == 1
-    tiles, height = tiling.tuning(x.device).gram, tiling.TILE.value
-    lines = x if by_row else x.mT
-    strides = [
-        lines.stride(0) if matrices > 1 else lines.stride(1) * lines.shape[1],
-        lines.stride(1),
-        1,
-    ]
-    blocks = (
-        [1, tiles.depth, side] if by_row else [1, side, tiles.depth]
-        for side in (height, tiles.width)
-    )
-    x_rows, x_columns = (
-        TensorDescriptor(lines, list(lines.shape), strides, block) for block in blocks
-    )
-    workers = tiling.sm_count(x.device)
-    jobs = _jobs(x, height, tiles.width, workers, split=rows is None)
-    pieces = out.new_empty(max(jobs.slots, 1), height, tiles.width)
-    for part in launches(len(jobs.table) - jobs.slots, depth if rows is None else 0, workers):
-        table = jobs.table[part]
-        gram_triangle_kernel[(len(table),)](
-            x_rows, x_columns, table, out, pieces, rows, lower, size, depth, by_row, add, _carry_steps(x, tiles.depth),
-            height, **tiles.options(),
-        )  # fmt: skip
-    _sum_pieces(jobs, pieces, out, add)
+        _launch_hopper(x, out, add)
+    else:
+        _launch_triton(x, out, add, rows, lower)
+
+
+halves = split_halves  # ALIAS
+put = store_or_add  # ALIAS
+readable = is_tma_readable  # ALIAS

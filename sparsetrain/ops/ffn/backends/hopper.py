@@ -1,4 +1,10 @@
-"""The sparse block in Hopper's own kernels. No size is read back, so the host never waits."""
+"""The sparse FFN's backend for Hopper GPUs, which runs the CUDA kernels of csrc/.
+
+Only the gate GEMM is dense. Every other GEMM runs over unions, which list the neurons that a tile
+of tokens fired, or the tokens on which a group of neurons fired. No size is read back, so there is
+no host sync. Each large scratch tensor is deleted after its last use, to lower the peak memory.
+docs/internals/sparse-ffn.md explains the method, and csrc/layouts.cuh defines its terms.
+"""
 
 from functools import partial
 
@@ -6,101 +12,127 @@ import torch
 from torch import Tensor
 
 from sparsetrain.kernels.ffn import hopper_indices as indices
-from sparsetrain.kernels.ffn.hopper_indices import Kept, Unions, Work
-from sparsetrain.kernels.ffn.hopper_products import (
-    twell_gate,
-    union_columns,
-    union_rows,
-    union_sample,
-)
+from sparsetrain.kernels.ffn.hopper_gemms import twell_gate, union_columns, union_rows, union_sample
+from sparsetrain.kernels.ffn.hopper_indices import HopperSaved, HopperUnions, HopperWorkspace
 from sparsetrain.ops.ffn.block import Block, kept_capacity
 from sparsetrain.ops.ffn.weights import block_gradients, down_by_neuron, inward_weights
 
 
 def unsupported_reason(hidden: int, neurons: int) -> str | None:
-    """Say why these kernels do not take such a block, or return None if they do."""
+    """Return the reason why these kernels cannot run an FFN of this size, or None if they can."""
     if hidden % 8:
-        return "the hidden size is no multiple of 8"
-    return (
-        f"the block has over {indices.MOST_NEURONS} neurons"
-        if neurons > indices.MOST_NEURONS
-        else None
-    )
+        return "the hidden size is not a multiple of 8"
+    if neurons > indices.MAX_NEURONS:
+        return f"the FFN has over {indices.MAX_NEURONS} neurons"
+    return None
 
 
-def empty_saved(x: Tensor, block: Block) -> list[Tensor]:
-    neurons = block.gate.shape[0]
-    tiles, work = indices.empty_tiles(x, neurons)
+def empty_saved(x: Tensor, params: Block) -> list[Tensor]:
+    """Allocate what forward saves for backward, as the flat list that `_unpack_saved` takes."""
+    neurons = params.gate.shape[0]
+    capacity = kept_capacity(x.shape[0], neurons)
     return [
-        *tiles,
-        *work,
-        *indices.empty_kept(x, neurons, kept_capacity(x.shape[0], neurons), block.up is not None),
+        *indices.empty_token_unions(x, neurons),
+        *indices.empty_workspace(x, neurons),
+        *indices.empty_saved(x, neurons, capacity, gated=params.up is not None),
     ]
 
 
-def _unpack(saved: list[Tensor]) -> tuple[Unions, Work, Kept]:
-    return Unions(*saved[:4]), Work(*saved[4:6]), Kept(*saved[6:])
+def _unpack_saved(tensors: list[Tensor]) -> tuple[HopperUnions, HopperWorkspace, HopperSaved]:
+    return HopperUnions(*tensors[:4]), HopperWorkspace(*tensors[4:6]), HopperSaved(*tensors[6:])
 
 
-def _aligned(matrix: Tensor) -> Tensor:
+def _align(matrix: Tensor) -> Tensor:
+    """Return the matrix at an address that is a multiple of 16, as TMA and cp.async require."""
     return matrix.clone() if matrix.data_ptr() % 16 else matrix
 
 
 def forward(
-    x: Tensor, block: Block, counted: Tensor | None, saved: list[Tensor]
+    x: Tensor, params: Block, token_mask: Tensor | None, saved_tensors: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, inward = _aligned(x), [*map(_aligned, inward_weights(block, x.dtype))]
-    firing, peaks = x.new_zeros(2, len(block.gate), dtype=torch.int32)
-    gated = twell_gate(x, inward[0], block.gate_bias, firing, counted)
-    tiles, work, kept = (
-        _unpack(saved) if saved else (*indices.empty_tiles(x, len(block.gate)), None)
+    """Return y, Σ|h| and the firing counts, and fill `saved_tensors` unless the list is empty."""
+    neurons = len(params.gate)
+    x = _align(x)
+    gate_and_up = [_align(weight) for weight in inward_weights(params, x.dtype)]
+
+    # 1. Compute g = relu(x gateᵀ) as TwELL. One launch zeroes `firing` and the sort's scratch.
+    firing, peaks = x.new_zeros(2, neurons, dtype=torch.int32)
+    twell = twell_gate(x, gate_and_up[0], params.gate_bias, firing, token_mask)
+
+    # 2. Sort the tokens into tiles, and move g into the buckets of their unions.
+    if saved_tensors:
+        unions, workspace, saved = _unpack_saved(saved_tensors)
+    else:
+        unions = indices.empty_token_unions(x, neurons)
+        workspace = indices.empty_workspace(x, neurons)
+        saved = None
+    sorted_neurons = indices.sort_tokens_and_neurons(
+        x, twell, firing, peaks, unions, workspace, saved
     )
-    entries = indices.token_unions(x, gated, firing, peaks, tiles, work, kept)
-    del gated
-    up = (
-        None
-        if block.up is None
-        else union_sample(x, inward[1], block.up_bias, tiles, work, spilled=False)
+    entries = indices.build_token_unions(
+        x, twell, neurons, sorted_neurons, unions, workspace, saved
     )
-    l1 = indices.entries_forward(x, entries, up, counted, tiles, work, kept)
+    del twell, sorted_neurons
+
+    # 3. Compute u = x upᵀ over the unions, and replace g by h = g ⊙ u.
+    up = None
+    if params.up is not None:
+        up = union_sample(x, gate_and_up[1], params.up_bias, unions, workspace)
+    l1 = indices.entries_forward(x, entries, up, token_mask, unions, workspace, saved)
     del up
-    return (
-        union_rows(entries, tiles, [_aligned(down_by_neuron(block, x.dtype))], block.down_bias),
-        l1,
-        firing,
-    )
+
+    # 4. Compute y = h downᵀ.
+    down = _align(down_by_neuron(params, x.dtype))
+    return union_rows(entries, unions, [down], params.down_bias), l1, firing
 
 
 def backward(
     x: Tensor,
-    block: Block,
-    counted: Tensor | None,
-    saved: list[Tensor],
+    params: Block,
+    token_mask: Tensor | None,
+    saved_tensors: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
     for_input: bool,
-    for_block: bool,
+    for_params: bool,
 ) -> tuple[Tensor | None, Block | None]:
-    x, dy, inward = _aligned(x), _aligned(dy), [*map(_aligned, inward_weights(block, x.dtype))]
-    tiles, work, kept = _unpack(saved)
-    samples = [
-        # These two launches do nothing unless the forward pass ran out of room.
-        union_sample(x, inward[0], block.gate_bias, tiles, work, spilled=True),
-        None
-        if block.up is None
-        else union_sample(x, inward[1], block.up_bias, tiles, work, spilled=True),
-        union_sample(
-            dy, _aligned(down_by_neuron(block, x.dtype)), None, tiles, work, spilled=False
-        ),
-    ]
-    groups, cursors = indices.neuron_unions(x, tiles, kept) if for_block else (None, None)
-    of_tiles, of_groups = indices.entries_backward(
-        x, samples, d_l1, counted, tiles, work, kept, for_input, cursors
-    )
-    del samples
+    """Return dx if `for_input`, and the parameters' gradients if `for_params`."""
+    x = _align(x)
+    dy = _align(dy)
+    gate_and_up = [_align(weight) for weight in inward_weights(params, x.dtype)]
+    unions, workspace, saved = _unpack_saved(saved_tensors)
 
-    dx = None if of_tiles is None else union_rows(of_tiles, tiles, inward, None)
-    del of_tiles, inward
-    if groups is None or of_groups is None:
+    # 1. Recompute g and u for the tiles that forward had no room to save. The host cannot know
+    #    whether there are any, and if there are none these launches do nothing.
+    recompute = partial(union_sample, x, unions=unions, workspace=workspace, only_recomputed=True)
+    gate = recompute(gate_and_up[0], params.gate_bias)
+    up = None if params.up is None else recompute(gate_and_up[1], params.up_bias)
+
+    # 2. Compute dh = dy down over the unions.
+    d_hidden = union_sample(dy, _align(down_by_neuron(params, x.dtype)), None, unions, workspace)
+
+    # 3. Compute dg and du, in buckets by token tile for dx, and by neuron group for the weights.
+    group_unions = cursors = None
+    if for_params:
+        group_unions, cursors = indices.build_neuron_unions(x, unions, saved)
+    tile_entries, group_entries = indices.entries_backward(
+        x,
+        gate=gate,
+        up=up,
+        d_hidden=d_hidden,
+        d_l1=d_l1,
+        token_mask=token_mask,
+        unions=unions,
+        workspace=workspace,
+        saved=saved,
+        for_input=for_input,
+        cursors=cursors,
+    )
+    del gate, up, d_hidden
+
+    # 4. Compute dx = dg gate + du up, and then the parameters' gradients.
+    dx = None if tile_entries is None else union_rows(tile_entries, unions, gate_and_up, None)
+    del tile_entries, gate_and_up
+    if group_unions is None or group_entries is None:
         return dx, None
-    return dx, block_gradients(x, block, dy, partial(union_columns, of_groups, groups))
+    return dx, block_gradients(x, params, dy, partial(union_columns, group_entries, group_unions))

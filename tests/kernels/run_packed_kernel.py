@@ -1,0 +1,57 @@
+"""Run one kernel for packed weights on ragged shapes, as the program that test_sanitizer.py checks.
+
+    python run_packed_kernel.py {three-layer,rlc-csc,columns} {sparse,expand}
+
+Each layer is printed before it runs, so the output shows where a crash happened.
+"""
+
+import sys
+
+import torch
+
+from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.ops import spmm
+from sparsetrain.ops.packed import expanded, kernel_unsupported_reason
+from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
+
+# Each is (rows, columns, sparsity).
+LAYERS = [(1100, 700, 0.5), (2056, 333, 0.7), (7, 100, 0.0), (1024, 2100, 0.9), (200, 520, 0.6)]
+PACKERS = {
+    "three-layer": ThreeLayer.from_dense,
+    "rlc-csc": RlcCsc.from_dense,
+    "columns": lambda weight: weight.T.contiguous().T,
+}
+
+
+def check_layer(weight, weight_format, path):
+    packed = PACKERS[weight_format](weight)
+    if path == "expand":
+        # The GEMM that would follow is left out, since cuBLAS can crash under the race check.
+        assert torch.equal(expanded(packed), weight)
+        return
+
+    bias = weight[:, 0].clone()
+    input_counts = torch.zeros(2, dtype=torch.long, device=weight.device)
+    for tokens in (2, 20) if weight_format == "three-layer" else (2,):
+        x = torch.randn(tokens, weight.shape[1]).to(weight)
+        masked = x * (x.abs() > 0.5)
+        if weight_format == "three-layer":
+            y = spmm(masked, packed, bias, path=path)
+        else:
+            y = tallied_spmspv(x, packed, host_threshold(0.5), bias, input_counts, path)
+        expected = masked.float() @ weight.float().T + bias
+        assert (y - expected).norm() < 0.01 * expected.norm()
+
+
+def main(weight_format, path):
+    device = torch.device("cuda")
+    assert not kernel_unsupported_reason(device, torch.bfloat16)
+    torch.manual_seed(0)
+    for rows, columns, sparsity in LAYERS:
+        print(rows, columns, sparsity, flush=True)
+        weight = torch.randn(rows, columns) * (torch.rand(rows, columns) >= sparsity)
+        check_layer(weight.to(device, torch.bfloat16), weight_format, path)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
