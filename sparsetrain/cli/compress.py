@@ -1,4 +1,8 @@
-"""`sparsetrain hessians`, `quantize`, `prune` and `thresholds`."""
+"""The commands `hessians`, `quantize`, `prune` and `thresholds`.
+
+Each opens its inputs, calls the function of `sparsetrain.compress` that does the work, and prints
+the result. Whatever needs torch is imported only when a command runs, so `--help` stays fast.
+"""
 
 import contextlib
 import dataclasses
@@ -6,13 +10,13 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sparsetrain.cli.compress_jobs import open_source, print_quantized, print_sparse, rewrite
+from sparsetrain import compress
 from sparsetrain.cli.options import (
     DATA_HELP,
     AsJson,
@@ -24,42 +28,64 @@ from sparsetrain.cli.options import (
     TextField,
     not_empty,
 )
-from sparsetrain.common.console import announce_loading
+from sparsetrain.common.console import announce_loading, print_table, silence_console
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import user_path
+from sparsetrain.common.run_files import is_trained_model
 
-Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
-BatchSize = Annotated[
-    int | None, typer.Option(min=1, help="[default: 16384 tokens' worth on a GPU, 2048 on a CPU]")
-]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+    from sparsetrain.compress.reports import PruningReport, QuantizationReport, ThresholdReport
+    from sparsetrain.data.stream import Text
+    from sparsetrain.models.streamed import Source
+
+_DAMPING_HELP = "The fraction of a Hessian's mean diagonal to add to it. It rises where it must."
+_GROUP_SIZE_HELP = (
+    "How many inputs share a scale, or 0 for whole rows. "
+    "[default: 128, or the next smaller size that fits every layer]"
+)
+_BATCH_SIZE_HELP = (
+    "How many sequences pass through a block at once. "
+    "[default: 16384 tokens' worth on a GPU, 2048 on a CPU]"
+)
+_SKIP_HELP = "Leave out the layers whose names end in this pattern, which may hold *. Repeatable."
+_EVAL_DATA_HELP = "The text to measure perplexity on. [default: the rest of --data]"
+_PRUNE_DATA_HELP = f"{DATA_HELP} Magnitude pruning only measures perplexity on it."
+
 NewFolder = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")]
-Hessians = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Use these, and do not calibrate.")
+HessiansFolder = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Use these stored Hessians in place of calibration."),
 ]
-Skip = Annotated[
-    list[str] | None, typer.Option(help="Leave layers whose names end so. Takes *; repeatable.")
-]
+Skip = Annotated[list[str] | None, typer.Option(help=_SKIP_HELP)]
+Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help=_BATCH_SIZE_HELP)]
 EvalData = Annotated[
-    str | None,
-    typer.Option(metavar="PATH", help="[default: the rest of --data]", callback=not_empty),
+    str | None, typer.Option(metavar="PATH", help=_EVAL_DATA_HELP, callback=not_empty)
 ]
 EvalSamples = Annotated[int, typer.Option(min=0, help="How many held-out sequences to score.")]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Log the report to W&B.")]
-WandbProject = Annotated[str, typer.Option(help="With --wandb.")]
+WandbProject = Annotated[str, typer.Option(help="The project that --wandb logs to.")]
 
-_DAMPING_HELP = "Of a Hessian's mean diagonal. It rises where it must."
-_GROUP_HELP = "Inputs that share a scale, or 0 for whole rows. [default: 128, or the next that fits every layer]"
-
-
-def _blocks(text: str | None) -> Iterable[int] | None:
-    if text is None:
-        return None
-    parts = [
-        re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part, re.ASCII) for part in text.split(",")
-    ]
-    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
-    if len(ranges) < len(parts) or not all(ranges):
-        raise UserError(f"--layers takes block numbers from 0, as in 0-3,7, not {text!r}.")
-    return itertools.chain(*ranges)
+# For each field of a layer's report, its heading and its format in the table.
+_QUANTIZATION_COLUMNS = {
+    "name": ("layer", "{}"),
+    "error": ("output error", "{:.2%}"),
+    "rounding_error": ("by rounding", "{:.2%}"),
+    "damping": ("damping", "{}"),
+    "silent_inputs": ("silent inputs", "{}"),
+}
+_SPARSITY_COLUMNS = {
+    "name": ("layer", "{}"),
+    "method": ("method", "{}"),
+    "zeros": ("zeros", "{:,}"),
+    "sparsity": ("sparsity", "{:.2%}"),
+    "error": ("output error", "{:.2%}"),
+    "damping": ("damping", "{:g}"),
+    "threshold": ("threshold", "{:.4g}"),
+    "input_sparsity": ("zero inputs", "{:.2%}"),
+}
 
 
 def hessians(
@@ -71,7 +97,8 @@ def hessians(
     samples: Samples = 128,
     seq_len: SeqLen = None,
     layers: Annotated[
-        str | None, typer.Option(help="Only these blocks, counted from 0, as in 0-3,7.")
+        str | None,
+        typer.Option(help="Compute only these transformer blocks, counted from 0, as in 0-3,7."),
     ] = None,
     batch_size: BatchSize = None,
     text_field: TextField = "text",
@@ -81,26 +108,30 @@ def hessians(
         bool, typer.Option("--json", help="Print JSON in place of a sentence.")
     ] = False,
 ) -> None:
-    """Store XᵀX of the input of every layer, one block at a time."""
-    blocks = _blocks(layers)
-    announce_loading()
-    with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
-        from sparsetrain.compress import compute_hessians
-        from sparsetrain.data.stream import Text
-
-        text = Text(data, text_field)
-        model, first = open_source(source)
-        stored = compute_hessians(
-            **model, data=text, out=out, samples=samples, seq_len=seq_len, layers=blocks, batch_size=batch_size,
-            device=device, dtype=dtype,
-        )  # fmt: skip
-    if first and stored is not None:
-        facts = {
-            "folder": str(stored.folder),
-            **dataclasses.asdict(stored.origin),
-            "layers": list(stored),
-        }
-        print(json.dumps(facts, indent=2) if as_json else stored)
+    """Store the Hessian XᵀX of every layer's input, for quantize or prune to use."""
+    blocks = _parse_block_numbers(layers)
+    with _open_inputs(source, data, None, text_field) as inputs:
+        assert inputs.data is not None
+        stored = compress.compute_hessians(
+            inputs.model,
+            inputs.data,
+            out,
+            samples=samples,
+            seq_len=seq_len,
+            layers=blocks,
+            batch_size=batch_size,
+            tokenizer=inputs.tokenizer,
+            device=device,
+            dtype=dtype,
+        )
+    if not inputs.is_rank_zero or stored is None:
+        return
+    if as_json:
+        origin = dataclasses.asdict(stored.origin)
+        summary = {"folder": str(stored.folder), **origin, "layers": list(stored)}
+        print(json.dumps(summary, indent=2))
+    else:
+        print(stored)
 
 
 def quantize(
@@ -110,18 +141,18 @@ def quantize(
     data: Annotated[
         str | None, typer.Option(metavar="PATH", help=DATA_HELP, callback=not_empty)
     ] = None,
-    hessians: Hessians = None,
-    bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
-    group_size: Annotated[int | None, typer.Option(help=_GROUP_HELP)] = None,
+    hessians: HessiansFolder = None,
+    bits: Annotated[int, typer.Option(help="Bits for each weight: 4 or 8.")] = 4,
+    group_size: Annotated[int | None, typer.Option(help=_GROUP_SIZE_HELP)] = None,
     symmetric: Annotated[
-        bool, typer.Option("--symmetric/--asymmetric", help="Without or with zero points.")
+        bool, typer.Option("--symmetric/--asymmetric", help="Quantize without or with zero points.")
     ] = True,
     act_order: Annotated[
         bool, typer.Option(help="Round the inputs with the largest activations first.")
     ] = True,
     damping: Annotated[float, typer.Option(help=_DAMPING_HELP)] = 0.01,
     allow_rounding: Annotated[
-        bool, typer.Option("--allow-rounding", help="Round plainly where GPTQ cannot.")
+        bool, typer.Option("--allow-rounding", help="Round to nearest where GPTQ cannot work.")
     ] = False,
     skip: Skip = None,
     samples: Samples = 128,
@@ -137,7 +168,31 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's weights with GPTQ, into a compressed-tensors checkpoint."""
-    rewrite("quantize", dict(context.params), print_quantized)
+    with _open_inputs(source, data, eval_data, text_field) as inputs:
+        wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
+        report = compress.quantize(
+            inputs.model,
+            inputs.data,
+            out,
+            hessians=hessians,
+            bits=bits,
+            group_size=group_size,
+            symmetric=symmetric,
+            act_order=act_order,
+            damping=damping,
+            allow_rounding=allow_rounding,
+            skip=skip or (),
+            samples=samples,
+            seq_len=seq_len,
+            eval_data=inputs.eval_data,
+            eval_samples=eval_samples,
+            batch_size=batch_size,
+            tokenizer=inputs.tokenizer,
+            device=device,
+            dtype=dtype,
+        )
+    if inputs.is_rank_zero:
+        _show_report(report, _print_quantization_table, out, as_json, wandb_run)
 
 
 def prune(
@@ -145,14 +200,9 @@ def prune(
     source: Model,
     out: NewFolder,
     data: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH",
-            help=f"{DATA_HELP} Magnitude only measures perplexity on it.",
-            callback=not_empty,
-        ),
+        str | None, typer.Option(metavar="PATH", help=_PRUNE_DATA_HELP, callback=not_empty)
     ] = None,
-    hessians: Hessians = None,
+    hessians: HessiansFolder = None,
     method: Annotated[str, typer.Option(help="magnitude, wanda, ria or sparsegpt.")] = "sparsegpt",
     sparsity: Annotated[
         str, typer.Option(help="The fraction of each layer's weights to zero, or 2:4.")
@@ -181,8 +231,31 @@ def prune(
     wandb_project: WandbProject = "sparsetrain",
     as_json: AsJson = False,
 ) -> None:
-    """Set a share of a model's weights to zero, in an ordinary Hugging Face folder."""
-    rewrite("prune", dict(context.params), print_sparse)
+    """Set a fraction of a model's weights to zero, in an ordinary Hugging Face folder."""
+    with _open_inputs(source, data, eval_data, text_field) as inputs:
+        wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
+        report = compress.prune(
+            inputs.model,
+            inputs.data,
+            out,
+            method=method,
+            sparsity=sparsity,
+            activation_sparsity=activation_sparsity,
+            hessians=hessians,
+            damping=damping,
+            allow_magnitude=allow_magnitude,
+            skip=skip or (),
+            samples=samples,
+            seq_len=seq_len,
+            eval_data=inputs.eval_data,
+            eval_samples=eval_samples,
+            batch_size=batch_size,
+            tokenizer=inputs.tokenizer,
+            device=device,
+            dtype=dtype,
+        )
+    if inputs.is_rank_zero:
+        _show_report(report, _print_sparsity_table, out, as_json, wandb_run)
 
 
 def thresholds(
@@ -206,5 +279,144 @@ def thresholds(
     wandb_project: WandbProject = "sparsetrain",
     as_json: AsJson = False,
 ) -> None:
-    """Calibrate thresholds under which a layer's inputs count as zero, and store them with the model."""
-    rewrite("calibrate_thresholds", dict(context.params), print_sparse)
+    """Give a model thresholds under which its layers' inputs count as zero."""
+    with _open_inputs(source, data, eval_data, text_field) as inputs:
+        assert inputs.data is not None
+        wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
+        report = compress.calibrate_thresholds(
+            inputs.model,
+            inputs.data,
+            out,
+            activation_sparsity=activation_sparsity,
+            skip=skip or (),
+            samples=samples,
+            seq_len=seq_len,
+            eval_data=inputs.eval_data,
+            eval_samples=eval_samples,
+            batch_size=batch_size,
+            tokenizer=inputs.tokenizer,
+            device=device,
+            dtype=dtype,
+        )
+    if inputs.is_rank_zero:
+        _show_report(report, _print_sparsity_table, out, as_json, wandb_run)
+
+
+def _parse_block_numbers(text: str | None) -> Iterable[int] | None:
+    """Parse `--layers`. The numbers come lazily, so that a huge range is refused at no cost."""
+    if text is None:
+        return None
+    ranges = []
+    for item in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", item, re.ASCII)
+        numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+        if not numbers:
+            raise UserError(f"--layers takes block numbers from 0, as in 0-3,7, not {text!r}.")
+        ranges.append(numbers)
+    return itertools.chain(*ranges)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CompressionInputs:
+    """The model and the texts that a command names, in the form that `compress` takes."""
+
+    model: "Source"
+    tokenizer: "PreTrainedTokenizerFast | None"
+    data: "Text | None"
+    eval_data: "Text | None"
+    is_rank_zero: bool
+    """Under torchrun, only rank 0 prints and logs."""
+
+
+@contextlib.contextmanager
+def _open_inputs(
+    source: str, data: str | None, eval_data: str | None, text_field: str
+) -> Iterator[_CompressionInputs]:
+    """Open a command's inputs, and send whatever is printed inside the context to stderr.
+
+    Some libraries print as they load, and stdout must hold only the command's result.
+    """
+    announce_loading()
+    with contextlib.redirect_stdout(sys.stderr):
+        from sparsetrain.common.ranks import launched_ranks
+        from sparsetrain.data.stream import Text
+
+        text = None if data is None else Text(data, text_field)
+        eval_text = None if eval_data is None else Text(eval_data, text_field)
+        is_rank_zero = launched_ranks().is_rank_zero
+        if not is_rank_zero:
+            silence_console()
+        model, tokenizer = _open_source(source)
+        yield _CompressionInputs(model, tokenizer, text, eval_text, is_rank_zero)
+
+
+def _open_source(source: str) -> "tuple[Source, PreTrainedTokenizerFast | None]":
+    """Load one of our runs with its tokenizer. `compress` streams any other model by its name."""
+    if not is_trained_model(user_path(source)):
+        return source, None
+    from sparsetrain.runs.opening import open_model, open_tokenizer
+
+    model = open_model(source)
+    model.name_or_path = source  # Messages and stored Hessians name the model by this.
+    return model, open_tokenizer(source)
+
+
+def _start_wandb(
+    context: typer.Context, inputs: _CompressionInputs, project: str, out: Path
+) -> Any:
+    """Return a W&B run that records the command's options, or None on any rank but 0.
+
+    It starts before the work does, so that a failure to log in costs no time.
+    """
+    if not inputs.is_rank_zero:
+        return None
+    from sparsetrain.callbacks import wandb_logger
+    from sparsetrain.models.failures import explaining
+
+    folder = user_path(out).resolve()
+    with explaining("Cannot start W&B"):
+        logger = wandb_logger(
+            folder.parent, project=project, name=folder.name, config=dict(context.params)
+        )
+        return logger.experiment
+
+
+def _print_quantization_table(layers: list[dict[str, Any]]) -> None:
+    rows = []
+    for layer in layers:
+        damping = "rounded" if layer["damping"] is None else f"{layer['damping']:g}"
+        rows.append(layer | {"damping": damping})
+    print_table(_QUANTIZATION_COLUMNS, rows)
+
+
+def _print_sparsity_table(layers: list[dict[str, Any]]) -> None:
+    """Print pruned or thresholded layers, without the columns that no layer has a value for."""
+    columns = {
+        key: column
+        for key, column in _SPARSITY_COLUMNS.items()
+        if any(layer.get(key) is not None for layer in layers)
+    }
+    print_table(columns, layers)
+
+
+def _show_report(
+    report: "QuantizationReport | PruningReport | ThresholdReport",
+    print_layers: Callable[[list[dict[str, Any]]], None],
+    out: Path,
+    as_json: bool,
+    wandb_run: Any,
+) -> None:
+    """Print `report` as JSON or as a table, and log it to `wandb_run` unless that is None."""
+    fields = dataclasses.asdict(report)
+    if as_json:
+        print(json.dumps(fields, indent=2))
+    else:
+        print_layers(fields["layers"])
+        print(f"{report}\nWrote {out}.")
+
+    if wandb_run is not None:
+        with contextlib.redirect_stdout(sys.stderr):
+            for layer in fields["layers"]:
+                wandb_run.log({f"layer/{key}": value for key, value in layer.items()})
+            wandb_run.log({key: value for key, value in fields.items() if key != "layers"})
+            wandb_run.finish()

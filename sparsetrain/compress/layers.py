@@ -1,104 +1,154 @@
-"""The weight matrices of a block, and the inputs that they meet as it runs.
+"""Find the linear layers of a model's transformer blocks, and choose those to compress."""
 
-Products are caught as they are called, not by hooks on modules: a mixture's experts are slices of one tensor.
-"""
-
+import fnmatch
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from sparsetrain.common.errors import UserError
 from sparsetrain.models.streamed import StreamedModel
 
-# Where a product has its input and its weight.
-_PRODUCTS = {F.linear: (0, 1), torch.addmm: (1, 2)} | dict.fromkeys(
-    (torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__), (0, 1)
-)
-_NOTICED_SHARE = 0.1  # routers and small convolutions stay below it
+_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+
+# Weights outside every known layer get a warning above this fraction of the blocks' weights.
+# Routers and small convolutions stay below it.
+_UNKNOWN_WEIGHTS_LIMIT = 0.1
 
 log = logging.getLogger(__name__)
 
 
-class Layer(NamedTuple):
+class LinearLayer(NamedTuple):
+    """One weight matrix of a transformer block: an `nn.Linear`, a `Conv1D`, or one expert's."""
+
     name: str
-    """A module's, or such as `model.layers.0.mlp.experts.3.down_proj` for a slice."""
+    """The module's name. An expert's is such as `model.layers.0.mlp.experts.3.down_proj`."""
     parameter: str
+    """The name of the parameter that holds the matrix."""
     expert: int | None
+    """The index of the matrix, if the parameter is a stack of experts."""
     transposed: bool
-    """Whether it is held as [inputs, outputs]."""
-    outputs: int
-    inputs: int
+    """Whether the matrix is stored as [in_features, out_features]."""
+    out_features: int
+    in_features: int
 
     def weight(self, parameter: Tensor) -> Tensor:
-        """A view, [outputs, inputs]."""
+        """Return this layer's matrix in `parameter`, as a view [out_features, in_features]."""
         matrix = parameter if self.expert is None else parameter[self.expert]
         return matrix.T if self.transposed else matrix
 
 
-def find_layers(model: StreamedModel, block: int) -> list[Layer]:
-    """The layout follows from a module's type, never from its shape."""
+def _describe_layer(
+    name: str, parameter: str, shape: Sequence[int], *, transposed: bool, expert: int | None = None
+) -> LinearLayer:
+    """Return the `LinearLayer` for a matrix that is stored with this `shape`."""
+    out_features, in_features = shape[::-1] if transposed else shape
+    return LinearLayer(name, parameter, expert, transposed, out_features, in_features)
+
+
+def _find_expert_layers(name: str, experts: nn.Module) -> list[LinearLayer]:
+    """Return a layer for each expert in each stacked parameter [experts, rows, columns]."""
+    return [
+        _describe_layer(
+            f"{name}.{expert}.{projection}",
+            f"{name}.{projection}",
+            stack.shape[1:],
+            transposed=bool(experts.is_transposed),
+            expert=expert,
+        )
+        for projection, stack in experts.named_parameters(recurse=False)
+        if stack.dim() == 3
+        for expert in range(len(stack))
+    ]
+
+
+def find_layers(model: StreamedModel, block: int) -> list[LinearLayer]:
+    """Return the linear layers of one transformer block.
+
+    A matrix's layout follows from its module's class and never from its shape, which may be square.
+    """
     layers = []
     for name, module in model.blocks[block].named_modules(prefix=f"{model.prefix}.{block}"):
-        if isinstance(module, nn.Linear):
-            layers.append(Layer(name, f"{name}.weight", None, False, *module.weight.shape))
-        elif isinstance(module, Conv1D):
-            layers.append(Layer(name, f"{name}.weight", None, True, *module.weight.shape[::-1]))
-        elif hasattr(
-            module, "is_transposed"
-        ):  # set on the experts that transformers can run one by one
-            for leaf, stack in module.named_parameters(recurse=False):
-                if stack.dim() == 3:
-                    shape = stack.shape[:0:-1] if module.is_transposed else stack.shape[1:]
-                    facts = bool(module.is_transposed), *shape
-                    layers += [
-                        Layer(f"{name}.{e}.{leaf}", f"{name}.{leaf}", e, *facts)
-                        for e in range(len(stack))
-                    ]
+        if isinstance(module, nn.Linear | Conv1D):
+            transposed = not isinstance(module, nn.Linear)
+            shape = module.weight.shape
+            layers.append(_describe_layer(name, f"{name}.weight", shape, transposed=transposed))
+        elif hasattr(module, "is_transposed"):
+            # transformers sets this attribute on the experts that it can run one by one.
+            layers += _find_expert_layers(name, module)
     return layers
 
 
-def warn_of_other_matrices(model: StreamedModel) -> None:
-    known = {
-        layer.parameter for block in range(len(model.blocks)) for layer in find_layers(model, block)
-    }
+def find_all_layers(model: StreamedModel) -> list[LinearLayer]:
+    """Return the linear layers of all transformer blocks, in order."""
+    return [layer for block in range(len(model.blocks)) for layer in find_layers(model, block)]
+
+
+def warn_of_unknown_weights(model: StreamedModel) -> None:
+    """Warn if many of the blocks' weights lie in matrices that `find_layers` does not recognize."""
+    known = {layer.parameter for layer in find_all_layers(model)}
     sizes = {
-        name: p.numel() for name, p in model.blocks.named_parameters(model.prefix) if p.dim() > 1
+        name: parameter.numel()
+        for name, parameter in model.blocks.named_parameters(model.prefix)
+        if parameter.dim() > 1
     }
-    others = {name: size for name, size in sizes.items() if name not in known}
-    if (share := sum(others.values()) / max(sum(sizes.values()), 1)) > _NOTICED_SHARE:
+    unknown = {name: size for name, size in sizes.items() if name not in known}
+    fraction = sum(unknown.values()) / max(sum(sizes.values()), 1)
+    if fraction > _UNKNOWN_WEIGHTS_LIMIT:
         log.warning(
-            "Warning: %.0f%% of the blocks' weights, such as %s, are in no layer that we know, and are left out.",
-            100 * share,
-            max(others, key=others.__getitem__),
+            "Warning: %.0f%% of the blocks' weights, such as %s, are in no known kind of layer, "
+            "and are left out.",
+            100 * fraction,
+            max(unknown, key=lambda name: unknown[name]),
         )
 
 
-class Watcher(TorchFunctionMode):
-    """While it is entered, calls `meet(layer, x)` before each product of one of `layers`, which must be loaded."""
+def _exclusion_reason(model: StreamedModel, layer: LinearLayer) -> str | None:
+    """Return why layers like this one are never compressed, or None if it may be."""
+    if len(model.aliases[layer.parameter]) > 1:
+        return "their weights are tied to others"
+    if layer.expert is None and _ROUTER_NAMES.intersection(layer.name.split(".")):
+        return "they are routers, which choose experts"
+    return None
 
-    def __init__(
-        self, model: StreamedModel, layers: Sequence[Layer], meet: Callable[[Layer, Tensor], None]
-    ) -> None:
-        super().__init__()
-        weights = [layer.weight(model.module.get_parameter(layer.parameter)) for layer in layers]
-        self._layers = {
-            weight.data_ptr(): layer for weight, layer in zip(weights, layers, strict=True)
+
+def _match_skipped(layers: Sequence[LinearLayer], skip: Sequence[str], verb: str) -> set[str]:
+    """Return the parameters of the layers whose names end in one of the `skip` patterns."""
+    skipped: set[str] = set()
+    for pattern in skip:
+        matched = {
+            layer.parameter
+            for layer in layers
+            if fnmatch.fnmatchcase(f".{layer.name}", f"*.{pattern}")
         }
-        self._meet = meet
+        if not matched:
+            examples = ", ".join(layer.name for layer in layers[-2:])
+            raise UserError(f"--skip {pattern} matches no layer to {verb}, such as {examples}.")
+        skipped |= matched
+    return skipped
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (places := _PRODUCTS.get(func)) and len(args) > places[1]:
-            x, weight = (args[place] for place in places)
-            layer = self._layers.get(weight.data_ptr())
-            if (
-                layer
-                and x.shape[-1] == layer.inputs
-                and weight.numel() == layer.inputs * layer.outputs
-            ):
-                self._meet(layer, x)
-        return func(*args, **kwargs or {})
+
+def choose_layers(model: StreamedModel, skip: Sequence[str], verb: str) -> list[list[LinearLayer]]:
+    """Return the layers to compress, in a list for each transformer block.
+
+    Routers, tied weights and the layers that match `skip` are left out. Experts that load as one
+    tensor are taken or left out together. `verb` names the job in messages, as in "quantize".
+    """
+    blocks = [find_layers(model, block) for block in range(len(model.blocks))]
+    all_layers = [layer for layers in blocks for layer in layers]
+    skipped = _match_skipped(all_layers, skip, verb)
+
+    reasons = {layer: _exclusion_reason(model, layer) for layer in all_layers}
+    for reason in sorted(set(filter(None, reasons.values()))):
+        names = [layer.name for layer in all_layers if reasons[layer] == reason]
+        log.info("%d layer(s) such as %s stay as they are: %s.", len(names), names[0], reason)
+
+    chosen = [
+        [layer for layer in layers if layer.parameter not in skipped and reasons[layer] is None]
+        for layers in blocks
+    ]
+    if not any(chosen):
+        raise UserError(f"{model.name} has no layer left to {verb}.")
+    return chosen

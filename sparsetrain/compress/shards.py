@@ -1,4 +1,8 @@
-"""A model folder that is written a block at a time, under a temporary name that an interrupted job finds again."""
+"""Write a model folder one transformer block at a time, so that an interrupted job can continue.
+
+Until the model is whole, its folder lies beside the destination NAME as `.NAME.unfinished`. There,
+`purpose.json` holds the settings that the shards were made with.
+"""
 
 import contextlib
 import json
@@ -18,106 +22,122 @@ from sparsetrain.common.tensor_files import save_tensors
 from sparsetrain.common.versions import read_stamped, stamp
 from sparsetrain.models.failures import explaining
 from sparsetrain.models.save import save_tokenizer
-from sparsetrain.models.streamed import StreamedModel
 
-_FORMAT, _VERSION, _PURPOSE = "unfinished-model", 1, "purpose.json"
+_FORMAT = "unfinished-model"
+_VERSION = 1
+_SETTINGS_FILE = "purpose.json"
 
 log = logging.getLogger(__name__)
 
 
-class Shards:
-    """A file for each block, and a last one for the other tensors. Each carries a note from its writer."""
+class ShardWriter:
+    """Writes a safetensors shard for each transformer block, and a last one for all other tensors.
 
-    def __init__(self, out: Path, blocks: int) -> None:
-        self._out, self._blocks = out, blocks
-        self.folder = out.with_name(f".{out.name}.unfinished")
+    Where a method takes a `block`, None stands for that last shard.
+    """
 
-    def _path(self, block: int | None) -> Path:
-        return (
-            self.folder
-            / f"model-{(self._blocks if block is None else block) + 1:05}-of-{self._blocks + 1:05}.safetensors"
-        )
-
-    def _check_purpose(self, purpose: dict[str, Any]) -> None:
-        advice = f"Repeat its command, or delete {self.folder} to start anew."
-        try:
-            earlier = read_stamped(self.folder / _PURPOSE, _FORMAT, _VERSION)
-        except (UserError, OSError) as error:
-            raise UserError(
-                f"An unfinished job cannot be continued: {error} Delete {self.folder}."
-            ) from error
-        for key, value in purpose.items():
-            if earlier.get(key) != value:
-                raise UserError(
-                    f"An unfinished job for {self._out} has {key} {earlier.get(key)}, not {value}. {advice}"
-                )
+    def __init__(self, out: Path, block_count: int) -> None:
+        self._out = out
+        self._block_count = block_count
+        self._folder = out.with_name(f".{out.name}.unfinished")
 
     @contextlib.contextmanager
-    def claim(self, purpose: dict[str, Any]) -> Iterator[None]:
-        """Blocks that an earlier job finished must have had the same `purpose`, which is plain JSON."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder.with_suffix(".lock"), timeout=0)
+    def claim(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Lock the unfinished folder for this job, and remove it on exit if it holds no shard.
+
+        Shards that an earlier job left must have been made with the same `settings` (plain JSON).
+        """
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._folder.with_suffix(".lock"), timeout=0)
         try:
             lock.acquire()
         except Timeout:
             raise UserError(f"Another process is writing {self._out}.") from None
         try:
             if self.written_bytes():
-                self._check_purpose(purpose)
-            write_json(self.folder / _PURPOSE, stamp(_FORMAT, _VERSION) | purpose)
-            remove_partial(self.folder)
+                self._check_same_settings(settings)
+            write_json(self._folder / _SETTINGS_FILE, stamp(_FORMAT, _VERSION) | settings)
+            remove_partial(self._folder)
             yield
         except KeyboardInterrupt:
-            if done := sum(map(self.has, range(self._blocks))):
+            if done := self.count_written_blocks():
                 log.info(
-                    "Kept %d of %d blocks in %s. Repeat the command to go on.",
+                    "Kept %d of %d blocks in %s. Repeat the command to continue.",
                     done,
-                    self._blocks,
-                    self.folder,
+                    self._block_count,
+                    self._folder,
                 )
             raise
         finally:
-            if self.folder.exists() and not self.written_bytes():
-                remove(self.folder)
+            if self._folder.exists() and not self.written_bytes():
+                remove(self._folder)
             Path(lock.lock_file).unlink(missing_ok=True)
             lock.release()
 
-    def has(self, block: int) -> bool:
-        return self._path(block).exists()
+    def has_block(self, block: int) -> bool:
+        return self._shard_path(block).exists()
+
+    def count_written_blocks(self) -> int:
+        return sum(map(self.has_block, range(self._block_count)))
 
     def written_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        return sum(path.stat().st_size for path in self._folder.glob("*.safetensors"))
 
-    def write(self, block: int | None, tensors: Mapping[str, Tensor], note: Any = None) -> None:
-        save_tensors(self._path(block), tensors, note)
+    def write(self, block: int | None, tensors: Mapping[str, Tensor], metadata: Any = None) -> None:
+        """Write a shard whole or not at all. `metadata` goes into its header as JSON."""
+        save_tensors(self._shard_path(block), tensors, metadata)
 
     def read(self, block: int) -> tuple[dict[str, Tensor], Any]:
-        path = self._path(block)
+        """Return the tensors, on the CPU, and the metadata that `write` was given."""
+        path = self._shard_path(block)
         with (
-            explaining(f"{path} is damaged. Delete it, and it is made anew"),
+            explaining(f"{path} is damaged. Delete it, and it is computed again"),
             safe_open(path, "pt") as file,
         ):
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads(
-                file.metadata()["sparsetrain"]
-            )
+            tensors = {name: file.get_tensor(name) for name in names}
+            return tensors, json.loads(file.metadata()["sparsetrain"])
 
     def finish(
         self,
-        model: StreamedModel,
-        tokenizer: PreTrainedTokenizerFast | None,
         config: PreTrainedConfig,
+        generation_config: bytes | None,
+        tokenizer: PreTrainedTokenizerFast | None,
     ) -> None:
-        places: dict[str, str] = {}
-        for path in map(self._path, (*range(self._blocks), None)):
+        """Add the shards' index and the model's other files, and give the folder its final name."""
+        weight_map: dict[str, str] = {}
+        for block in (*range(self._block_count), None):
+            path = self._shard_path(block)
             with safe_open(path, "pt") as file:
-                places |= dict.fromkeys(file.keys(), path.name)
-        index = {"metadata": {"total_size": self.written_bytes()}, "weight_map": places}
-        write_json(self.folder / "model.safetensors.index.json", index)
-        config.save_pretrained(self.folder)
-        if model.generation_config is not None:
-            (self.folder / "generation_config.json").write_bytes(model.generation_config)
+                weight_map |= dict.fromkeys(file.keys(), path.name)
+        index = {"metadata": {"total_size": self.written_bytes()}, "weight_map": weight_map}
+        write_json(self._folder / "model.safetensors.index.json", index)
+
+        config.save_pretrained(self._folder)
+        if generation_config is not None:
+            (self._folder / "generation_config.json").write_bytes(generation_config)
         if tokenizer is not None:
-            save_tokenizer(tokenizer, self.folder, self._out)
-        self.folder.replace(self._out)
-        (self._out / _PURPOSE).unlink()
+            save_tokenizer(tokenizer, self._folder, self._out)
+
+        # The settings go only after the rename, so that a job that dies here can still continue.
+        self._folder.replace(self._out)
+        (self._out / _SETTINGS_FILE).unlink()
+
+    def _shard_path(self, block: int | None) -> Path:
+        shard_count = self._block_count + 1
+        number = shard_count if block is None else block + 1
+        return self._folder / f"model-{number:05}-of-{shard_count:05}.safetensors"
+
+    def _check_same_settings(self, settings: dict[str, Any]) -> None:
+        try:
+            earlier = read_stamped(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
+        except (UserError, OSError) as error:
+            raise UserError(
+                f"An unfinished job cannot be continued: {error} Delete {self._folder}."
+            ) from error
+        for key, value in settings.items():
+            if earlier.get(key) != value:
+                raise UserError(
+                    f"An unfinished job for {self._out} has {key} {earlier.get(key)}, not {value}. "
+                    f"Repeat its command, or delete {self._folder} to start again."
+                )

@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from sparsetrain import UserError, ops
 from sparsetrain.compress.adapters import patch_gptqmodel, patch_llm_compressor
 
-LLM_COMPRESSOR, GPTQMODEL = "llmcompressor.modifiers.gptq.base", "gptqmodel.quantization.gptq"
+LLM_COMPRESSOR = "llmcompressor.modifiers.gptq.base"
+GPTQMODEL = "gptqmodel.quantization.gptq"
 PATCHES = {LLM_COMPRESSOR: patch_llm_compressor, GPTQMODEL: patch_gptqmodel}
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -22,49 +23,60 @@ def xtx(x):
     return (rows.T @ rows).float()
 
 
-def assert_same(ours, theirs):
+def assert_close(ours, theirs):
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     assert (ours - theirs).norm() <= 2e-6 * theirs.norm()
 
 
 @pytest.fixture
-def grams(monkeypatch):
-    """The type of each input that `ops.gram` has had."""
-    seen, gram = [], ops.gram
-    monkeypatch.setattr(ops, "gram", lambda x, *out: seen.append(x.dtype) or gram(x, *out))
-    return seen
+def gram_dtypes(monkeypatch):
+    """A list that gets the dtype of each input of `ops.gram`."""
+    dtypes = []
+    gram = ops.gram
+
+    def record_dtype(x, *out):
+        dtypes.append(x.dtype)
+        return gram(x, *out)
+
+    monkeypatch.setattr(ops, "gram", record_dtype)
+    return dtypes
 
 
-def stand_in(monkeypatch, module, **names):
+def install_stand_in(monkeypatch, module, **names):
+    """Make `module` importable as a fake that has these `names`, and return the fake."""
     monkeypatch.setitem(sys.modules, module, SimpleNamespace(**names))
     return sys.modules[module]
 
 
-def real(monkeypatch, module):
-    """The installed module, whose patch is undone after the test."""
+def import_real(monkeypatch, module):
+    """Return the installed `module`, or skip the test. Our patch is undone after the test."""
     pytest.importorskip(module.partition(".")[0])
-    found = pytest.importorskip(module)
-    owner, name = (
-        (found.GPTQ, "compute_hessian_xtx")
-        if module == GPTQMODEL
-        else (found, "accumulate_hessian")
-    )
-    monkeypatch.setattr(owner, name, getattr(owner, name))
-    return found
+    installed = pytest.importorskip(module)
+    if module == GPTQMODEL:
+        gptq = installed.GPTQ
+        monkeypatch.setattr(gptq, "compute_hessian_xtx", gptq.compute_hessian_xtx)
+    else:
+        monkeypatch.setattr(installed, "accumulate_hessian", installed.accumulate_hessian)
+    return installed
 
 
 @pytest.fixture(params=["stand-in", "real"])
 def compressor(request, monkeypatch):
+    """The module of llm-compressor that we patch: once a stand-in, and once the real one."""
+
     def accumulate(inp, module, hessian, num_samples):
-        return hessian.add_(xtx(inp), alpha=2), num_samples.add_(1 if inp.dim() == 2 else len(inp))
+        sequences = 1 if inp.dim() == 2 else len(inp)
+        return hessian.add_(xtx(inp), alpha=2), num_samples.add_(sequences)
 
     if request.param == "real":
-        return real(monkeypatch, LLM_COMPRESSOR)
-    return stand_in(monkeypatch, LLM_COMPRESSOR, accumulate_hessian=accumulate)
+        return import_real(monkeypatch, LLM_COMPRESSOR)
+    return install_stand_in(monkeypatch, LLM_COMPRESSOR, accumulate_hessian=accumulate)
 
 
 @pytest.fixture
 def gptq(monkeypatch):
+    """A stand-in for the class of GPTQModel that we patch."""
+
     class GPTQ:
         staging = torch.float32
 
@@ -74,45 +86,52 @@ def gptq(monkeypatch):
         def compute_hessian_xtx(self, matrix):
             return xtx(matrix.to(self.staging))
 
-    return stand_in(monkeypatch, GPTQMODEL, GPTQ=GPTQ).GPTQ
+    return install_stand_in(monkeypatch, GPTQMODEL, GPTQ=GPTQ).GPTQ
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(7, 24), (3, 7, 24), (2, 3, 7, 24), (0, 24)])
 @pytest.mark.parametrize("layer", [nn.Linear, Conv1D])
-def test_llm_compressor_scales_and_counts_as_before(compressor, grams, layer, shape, dtype):
-    x, start = torch.randn(shape).to(dtype), xtx(torch.randn(5, 24))
-    expected = compressor.accumulate_hessian(x, layer(24, 24), start.clone(), torch.tensor(5.0))
+def test_llm_compressor_scales_and_counts_as_before(compressor, gram_dtypes, layer, shape, dtype):
+    x = torch.randn(shape).to(dtype)
+    start = xtx(torch.randn(5, 24))
+    expected, expected_count = compressor.accumulate_hessian(
+        x, layer(24, 24), start.clone(), torch.tensor(5.0)
+    )
     patch_llm_compressor()
     hessian, count = compressor.accumulate_hessian(x, layer(24, 24), start, torch.tensor(5.0))
-    assert hessian is start and count == expected[1] and grams == [dtype]
-    assert_same(hessian, expected[0])
+    assert hessian is start
+    assert count == expected_count
+    assert gram_dtypes == [dtype]
+    assert_close(hessian, expected)
 
 
-@pytest.mark.parametrize(
-    "compressor", ["stand-in"], indirect=True
-)  # 0.15.0 itself fails on a Conv2d
+# Only the stand-in can be used, because llm-compressor 0.15.0 itself fails on a Conv2d.
+@pytest.mark.parametrize("compressor", ["stand-in"], indirect=True)
 @pytest.mark.parametrize(
     ("layer", "dtype"), [(nn.Conv2d(4, 4, 1), torch.float32), (nn.Linear(4, 4), torch.float64)]
 )
-def test_llm_compressor_keeps_what_is_not_covered(compressor, grams, layer, dtype):
+def test_llm_compressor_handles_unsupported_layers_itself(compressor, gram_dtypes, layer, dtype):
     x = torch.randn(4, 4, 4, 4, dtype=dtype)
     expected = compressor.accumulate_hessian(x, layer, torch.zeros(4, 4), torch.zeros(()))
     patch_llm_compressor()
-    found = compressor.accumulate_hessian(x, layer, torch.zeros(4, 4), torch.zeros(()))
-    assert all(map(torch.equal, found, expected)) and not grams
+    actual = compressor.accumulate_hessian(x, layer, torch.zeros(4, 4), torch.zeros(()))
+    assert all(map(torch.equal, actual, expected))
+    assert not gram_dtypes
 
 
-def test_a_failed_product_leaves_the_sums_as_they_were(compressor, monkeypatch):
-    def run_out(*_):
+def test_a_failed_matmul_leaves_the_hessian_as_it_was(compressor, monkeypatch):
+    def run_out_of_memory(*_):
         raise torch.OutOfMemoryError
 
     patch_llm_compressor()
-    monkeypatch.setattr(ops, "gram", run_out)
-    hessian, count = torch.eye(4), torch.ones(())
+    monkeypatch.setattr(ops, "gram", run_out_of_memory)
+    hessian = torch.eye(4)
+    count = torch.ones(())
     with pytest.raises(torch.OutOfMemoryError):
         compressor.accumulate_hessian(torch.ones(2, 4), nn.Linear(4, 4), hessian, count)
-    assert torch.equal(hessian, torch.eye(4)) and count == 1
+    assert torch.equal(hessian, torch.eye(4))
+    assert count == 1
 
 
 def test_a_running_mean_is_refused(monkeypatch):
@@ -120,49 +139,52 @@ def test_a_running_mean_is_refused(monkeypatch):
         total = num_samples + len(inp)
         return (H * num_samples + 2 * xtx(inp)) / total, total
 
-    module = stand_in(monkeypatch, LLM_COMPRESSOR, accumulate_hessian=accumulate)
-    with pytest.raises(UserError, match="scales or counts in another way"):
+    module = install_stand_in(monkeypatch, LLM_COMPRESSOR, accumulate_hessian=accumulate)
+    with pytest.raises(UserError, match="accumulate_hessian scales or counts"):
         patch_llm_compressor()
     assert module.accumulate_hessian is accumulate
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gptqmodel_gets_the_plain_product(gptq, grams, dtype):
+def test_gptqmodel_gets_the_unscaled_xtx(gptq, gram_dtypes, dtype):
     x = torch.randn(7, 24).to(dtype)
     patch_gptqmodel()
-    assert_same(gptq().compute_hessian_xtx(x), xtx(x))
-    assert grams == [dtype]
+    assert_close(gptq().compute_hessian_xtx(x), xtx(x))
+    assert gram_dtypes == [dtype]
 
 
 @pytest.mark.parametrize(
     ("dtype", "staging"), [(torch.float16, torch.bfloat16), (torch.float64, torch.float32)]
 )
-def test_gptqmodel_keeps_what_it_would_round(gptq, grams, dtype, staging):
-    x, gptq.staging = torch.randn(7, 24, dtype=dtype), staging
+def test_gptqmodel_handles_inputs_that_it_would_round_itself(gptq, gram_dtypes, dtype, staging):
+    x = torch.randn(7, 24, dtype=dtype)
+    gptq.staging = staging
     patch_gptqmodel()
-    assert torch.equal(gptq().compute_hessian_xtx(x), xtx(x.to(staging))) and not grams
+    assert torch.equal(gptq().compute_hessian_xtx(x), xtx(x.to(staging)))
+    assert not gram_dtypes
 
 
-def test_16_bit_inputs_reach_the_kernel(compressor, gptq, kernel_device, monkeypatch):
-    monkeypatch.setattr(
-        sys.modules["sparsetrain.ops.gram"], "_by_panels", lambda *_, **__: pytest.fail("fell back")
-    )
+def test_fp16_inputs_reach_the_kernel(compressor, gptq, kernel_device, monkeypatch):
+    gram_module = sys.modules["sparsetrain.ops.gram"]
+    monkeypatch.setattr(gram_module, "_by_panels", lambda *_, **__: pytest.fail("fell back"))
     patch_llm_compressor()
     patch_gptqmodel()
     x = torch.randn(2, 16, 24, dtype=torch.float16, device=kernel_device)
     start = torch.eye(24, device=kernel_device)
     hessian, _ = compressor.accumulate_hessian(x, nn.Linear(24, 8), start.clone(), torch.zeros(()))
-    assert_same(hessian, start + 2 * xtx(x))
-    assert_same(gptq().compute_hessian_xtx(x[0]), xtx(x[0]))
+    assert_close(hessian, start + 2 * xtx(x))
+    assert_close(gptq().compute_hessian_xtx(x[0]), xtx(x[0]))
 
 
 def test_patching_draws_no_random_numbers_and_happens_once(compressor, gptq):
-    state, patched = torch.get_rng_state(), set()
+    rng_state = torch.get_rng_state()
+    patched = set()
     for _ in range(2):
         patch_llm_compressor()
         patch_gptqmodel()
         patched.add((compressor.accumulate_hessian, gptq.compute_hessian_xtx))
-    assert len(patched) == 1 and torch.equal(torch.get_rng_state(), state)
+    assert len(patched) == 1
+    assert torch.equal(torch.get_rng_state(), rng_state)
 
 
 @pytest.mark.parametrize("module", PATCHES)
@@ -192,16 +214,16 @@ def test_a_missing_package_or_module_is_named(module, source, message, monkeypat
         ),
     ],
 )
-def test_a_changed_plug_in_point_is_refused(module, names, message, monkeypatch):
-    stand_in(monkeypatch, module, **names)
+def test_a_missing_or_changed_function_is_refused(module, names, message, monkeypatch):
+    install_stand_in(monkeypatch, module, **names)
     with pytest.raises(UserError, match=message):
         PATCHES[module]()
 
 
-def small_llama(folder, dtype):
+def save_small_llama(folder, dtype):
     model = tiny_model("llama", "silu", hidden_size=64, intermediate_size=288, head_dim=32)
-    for part in (model.to(dtype), tiny_tokenizer()):
-        part.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -210,35 +232,39 @@ def samples():
     return [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in ids]
 
 
-def compare_runs(run, patch, grams, dtype, first):
-    """`run` quantizes and returns its Hessians by layer. A weight that rounds the other way changes later ones."""
+def compare_runs(run, patch, gram_dtypes, dtype, first_layers):
+    """Check that `run`, which quantizes and returns its Hessians by layer, survives `patch`.
+
+    A weight that rounds the other way changes the Hessians after it. So only those whose names
+    start with `first_layers`, and are summed before any weight is rounded, must agree closely.
+    """
     theirs = run()
-    assert not grams
+    assert not gram_dtypes
     patch()
     ours = run()
-    assert set(grams) == {dtype} and ours.keys() == theirs.keys() and len(ours) == 14
-    assert any(name.startswith(first) for name in ours)
+    assert set(gram_dtypes) == {dtype}
+    assert ours.keys() == theirs.keys()
+    assert len(ours) == 14
+    assert any(name.startswith(first_layers) for name in ours)
     for name, hessian in ours.items():
-        if name.startswith(first):  # calibrated before any weight is rounded
-            assert_same(hessian, theirs[name])
+        if name.startswith(first_layers):
+            assert_close(hessian, theirs[name])
         assert (hessian - theirs[name]).norm() <= 1e-2 * theirs[name].norm(), name
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_llm_compressor_end_to_end(monkeypatch, tmp_path, grams, dtype):
-    modifier = real(monkeypatch, LLM_COMPRESSOR).GPTQModifier
+def test_llm_compressor_end_to_end(monkeypatch, tmp_path, gram_dtypes, dtype):
+    modifier = import_real(monkeypatch, LLM_COMPRESSOR).GPTQModifier
     from llmcompressor import oneshot
 
-    folder, compress, hessians = small_llama(tmp_path, dtype), modifier.compress_modules, {}
+    folder = save_small_llama(tmp_path, dtype)
+    compress_modules = modifier.compress_modules
+    hessians = {}
 
     def record(self):
-        hessians.update(
-            {
-                self._module_names[layer]: h / self._num_samples[layer]
-                for layer, h in self._hessians.items()
-            }
-        )
-        compress(self)
+        for layer, hessian in self._hessians.items():
+            hessians[self._module_names[layer]] = hessian / self._num_samples[layer]
+        compress_modules(self)
 
     def run():
         hessians.clear()
@@ -254,7 +280,7 @@ def test_llm_compressor_end_to_end(monkeypatch, tmp_path, grams, dtype):
         return dict(hessians)
 
     monkeypatch.setattr(modifier, "compress_modules", record)
-    compare_runs(run, patch_llm_compressor, grams, dtype, "model.layers.0.")
+    compare_runs(run, patch_llm_compressor, gram_dtypes, dtype, "model.layers.0.")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -267,8 +293,9 @@ def test_llm_compressor_end_to_end(monkeypatch, tmp_path, grams, dtype):
         (nn.Conv2d(8, 8, 2), (3, 8, 5, 5)),
     ],
 )
-def test_gptqmodel_scales_and_counts_as_before(monkeypatch, grams, layer, shape, dtype):
-    module, batches = real(monkeypatch, GPTQMODEL), torch.randn(2, *shape).to(dtype)
+def test_gptqmodel_scales_and_counts_as_before(monkeypatch, gram_dtypes, layer, shape, dtype):
+    module = import_real(monkeypatch, GPTQMODEL)
+    batches = torch.randn(2, *shape).to(dtype)
 
     def run():
         task = module.GPTQ(layer)
@@ -276,23 +303,25 @@ def test_gptqmodel_scales_and_counts_as_before(monkeypatch, grams, layer, shape,
             task.add_batch(batch, None)
         return task.finalize_hessian(), task.nsamples
 
-    expected = run()
+    expected, expected_count = run()
     patch_gptqmodel()
     hessian, count = run()
-    assert count == expected[1] and grams == [dtype] * 2
-    assert_same(hessian, expected[0])
+    assert count == expected_count
+    assert gram_dtypes == [dtype] * 2
+    assert_close(hessian, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_gptqmodel_end_to_end(monkeypatch, tmp_path, grams, dtype):
-    monkeypatch.setenv(
-        "GPTQMODEL_CPU_WORKERS", "2"
-    )  # its default is too few for itself on two cores
-    task = real(monkeypatch, GPTQMODEL).GPTQ
+def test_gptqmodel_end_to_end(monkeypatch, tmp_path, gram_dtypes, dtype):
+    # On two cores, its default is fewer workers than it needs.
+    monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")
+    task = import_real(monkeypatch, GPTQMODEL).GPTQ
     from gptqmodel import GPTQModel, QuantizeConfig
 
-    monkeypatch.chdir(tmp_path)  # it writes logs
-    folder, quantize, hessians = small_llama(tmp_path / "model", dtype), task.quantize, {}
+    monkeypatch.chdir(tmp_path)  # It writes logs into the working folder.
+    folder = save_small_llama(tmp_path / "model", dtype)
+    quantize = task.quantize
+    hessians = {}
 
     def record(self, *args, **kwargs):
         hessians[self._named_module.full_name] = self.finalize_hessian().clone()
@@ -305,4 +334,4 @@ def test_gptqmodel_end_to_end(monkeypatch, tmp_path, grams, dtype):
         return dict(hessians)
 
     monkeypatch.setattr(task, "quantize", record)
-    compare_runs(run, patch_gptqmodel, grams, dtype, "model.layers.0.self_attn.q_proj")
+    compare_runs(run, patch_gptqmodel, gram_dtypes, dtype, "model.layers.0.self_attn.q_proj")

@@ -1,0 +1,1 @@
+"""Weight quantization with GPTQ. Start reading at `method.py`."""
