@@ -76,7 +76,10 @@ def test_a_model_is_pruned_as_on_a_cpu(tmp_path, method, sparsity, monkeypatch):
     # Only the seven layers of the first block have the same inputs on both devices.
     gpu_errors = [layer.error for layer in on_gpu.layers[:7]]
     cpu_errors = [layer.error for layer in on_cpu.layers[:7]]
-    assert gpu_errors == pytest.approx(cpu_errors, rel=0.1)
+    if method == "magnitude":
+        assert gpu_errors == cpu_errors == [None] * 7  # It has no Hessians to measure errors with.
+    else:
+        assert gpu_errors == pytest.approx(cpu_errors, rel=0.1)
 
 
 def test_sparse_activations_reach_the_twell_kernels(tmp_path, monkeypatch):
