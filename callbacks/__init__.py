@@ -1,7 +1,8 @@
-"""Lightning callbacks, for any Trainer.
+"""Lightning callbacks that work in any Trainer.
 
-The loggers write one row a logged step to `metrics.jsonl` in the Trainer's `default_root_dir`, and
-to each of its loggers. `log_every_n_steps` sets the interval, in optimizer steps.
+For each logged step, the logging callbacks together write one row to `metrics.jsonl` in the
+Trainer's `default_root_dir`, and to each of the Trainer's loggers. The Trainer's
+`log_every_n_steps` sets the interval, in optimizer steps.
 """
 
 from sparsetrain.callbacks.control import SparsityControl

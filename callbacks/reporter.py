@@ -1,4 +1,4 @@
-"""What the logging callbacks share: one row a logged step, with a part from each."""
+"""The base class of the logging callbacks, which together write one row for each logged step."""
 
 import json
 import logging
@@ -16,105 +16,128 @@ log = logging.getLogger(__name__)
 
 
 class Histogram(NamedTuple):
+    """A histogram with one more edge than counts. The field names are keys in metrics.jsonl."""
+
     counts: list[int]
     edges: list[float]
 
 
-Row = dict[str, float | Histogram]
-
-
-def _reporters(trainer: Trainer) -> list["Reporter"]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, Reporter)]  # type: ignore[attr-defined]
-
-
-def is_logged(trainer: Trainer, step: int) -> bool:
-    """Whether optimizer step `step`, counted from 1, gets a row."""
-    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    last = step == trainer.max_steps or (
-        trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-    )
-    regular = step == 1 or last or (every > 0 and step % every == 0)
-    return regular or any(reporter._wants_row(step) for reporter in _reporters(trainer))
+MetricsRow = dict[str, float | Histogram]
+"""The metrics of one logged step, by name."""
 
 
 class Reporter(Callback):
-    """Reads from the device only when a row is due. The last reporter of a Trainer writes for all."""
+    """A callback that contributes metrics to the row of each logged step.
 
-    _seen_step = 0
+    The Trainer's last reporter collects the metrics of all reporters and writes the row. Subclasses
+    override the four hooks below, which are for the package's own use. They should read from the
+    device only in `_metrics` and `_after_row`, so that other steps need no host sync.
+    """
+
+    _last_seen_step = 0
 
     def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
-        """Take note of a micro-batch."""
+        """Record what is needed from a micro-batch that has just been trained on."""
 
     def _wants_row(self, step: int) -> bool:
+        """Return whether optimizer step `step` must be logged even if it is not otherwise due."""
         return False
 
-    def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
-        """This reporter's part of the row. Called on every rank."""
+    def _metrics(self, trainer: Trainer, module: LightningModule) -> MetricsRow:
+        """Return this reporter's metrics for the row. It is called on every rank."""
         return {}
 
-    def _after_row(self, trainer: Trainer, row: Row) -> None:
-        """See the whole row, once it is written. Reporters are called last to first."""
+    def _after_row(self, trainer: Trainer, row: MetricsRow) -> None:
+        """React to the complete row once it is written. Reporters are called in reverse order."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen_step = trainer.global_step
+        self._last_seen_step = trainer.global_step
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._observe(trainer, outputs, batch)
-        step, reporters = trainer.global_step, _reporters(trainer)
-        if self is not reporters[-1] or step == self._seen_step:
+        step = trainer.global_step
+        reporters = _find_reporters(trainer)
+        # The step stays the same while gradients accumulate.
+        if self is not reporters[-1] or step == self._last_seen_step:
             return
-        self._seen_step = step
-        if is_logged(trainer, step):
-            row: Row = {"step": step}
+        self._last_seen_step = step
+        if is_logged_step(trainer, step):
+            row: MetricsRow = {"step": step}
             for reporter in reporters:
                 row |= reporter._metrics(trainer, pl_module)
-            _publish(trainer, row, step)
+            _write_row(trainer, row, step)
             for reporter in reversed(reporters):
                 reporter._after_row(trainer, row)
 
 
-def _publish(trainer: Trainer, row: Row, step: int) -> None:
-    """Every rank's callbacks see the row; rank 0 alone writes it."""
+def is_logged_step(trainer: Trainer, step: int) -> bool:
+    """Return whether optimizer step `step`, counted from 1, gets a row."""
+    interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    is_last = step == trainer.max_steps or ends_last_epoch
+    if step == 1 or is_last or (interval > 0 and step % interval == 0):
+        return True
+    return any(reporter._wants_row(step) for reporter in _find_reporters(trainer))
+
+
+def _find_reporters(trainer: Trainer) -> list[Reporter]:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return [callback for callback in callbacks if isinstance(callback, Reporter)]
+
+
+def _write_row(trainer: Trainer, row: MetricsRow, step: int) -> None:
+    """Show a row to the callbacks of every rank, and write it to file and loggers on rank 0."""
     histograms = {name: value for name, value in row.items() if isinstance(value, Histogram)}
-    numbers = {name: value for name, value in row.items() if not isinstance(value, Histogram)}
-    trainer.callback_metrics.update(
-        {name: torch.tensor(float(value)) for name, value in numbers.items()}
-    )
+    scalars = {name: value for name, value in row.items() if not isinstance(value, Histogram)}
+    for name, value in scalars.items():
+        trainer.callback_metrics[name] = torch.tensor(float(value))
     if not trainer.is_global_zero:
         return
-    line = {
-        name: value if math.isfinite(value) else None for name, value in numbers.items()
-    }  # JSON has no NaN
-    folder = Path(trainer.default_root_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / run_files.METRICS).open("a", encoding="utf-8") as file:
-        file.write(
-            json.dumps(line | {name: value._asdict() for name, value in histograms.items()}) + "\n"
-        )
+    _append_to_metrics_file(Path(trainer.default_root_dir), scalars, histograms)
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            _log_to_wandb(logger, numbers, histograms, step)
+            _log_to_wandb(logger, scalars, histograms, step)
         else:
-            logger.log_metrics(numbers, step)
+            logger.log_metrics(scalars, step)
+
+
+def _append_to_metrics_file(
+    folder: Path, scalars: dict[str, float], histograms: dict[str, Histogram]
+) -> None:
+    """Append a line to metrics.jsonl. JSON has no NaN or infinity, so those become null."""
+    record: dict[str, Any] = {
+        name: value if math.isfinite(value) else None for name, value in scalars.items()
+    }
+    record |= {name: histogram._asdict() for name, histogram in histograms.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / run_files.METRICS).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(record) + "\n")
 
 
 def _log_to_wandb(
-    logger: WandbLogger, numbers: dict[str, float], histograms: dict[str, Histogram], step: int
+    logger: WandbLogger, scalars: dict[str, float], histograms: dict[str, Histogram], step: int
 ) -> None:
-    """A scheduler's SIGTERM ends W&B's service too, just before the run has to save."""
+    """Log a row to W&B. If that fails, warn once and let training go on.
+
+    A job scheduler's SIGTERM also ends W&B's service, just before the run has to save a checkpoint.
+    """
     import wandb
 
-    pictures: dict[str, Any] = {
-        name: wandb.Histogram(np_histogram=value)  # type: ignore[arg-type]
-        for name, value in histograms.items()
+    plots: dict[str, Any] = {
+        name: wandb.Histogram(np_histogram=histogram)  # type: ignore[arg-type]
+        for name, histogram in histograms.items()
     }
     try:
-        logger.log_metrics(numbers | pictures, step)
-    except Exception as error:  # of its socket, its mailbox or its own
+        logger.log_metrics(scalars | plots, step)
+    except Exception as error:  # W&B raises socket errors, mailbox errors and errors of its own.
         if not vars(logger).get("_sparsetrain_warned"):
             vars(logger)["_sparsetrain_warned"] = True
             log.warning(
                 "W&B takes no more metrics (%s). They still go to %s.", error, run_files.METRICS
             )
+
+
+Row = MetricsRow  # ALIAS
+is_logged = is_logged_step  # ALIAS

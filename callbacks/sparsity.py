@@ -1,47 +1,57 @@
-"""Log how sparse each layer is, and which path it runs on."""
+"""The Lightning callback that logs how sparse each FFN is, and which path it runs on."""
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
-from sparsetrain.callbacks.control import SparsityControl, step_statistics
-from sparsetrain.callbacks.reporter import Histogram, Reporter, Row
+from sparsetrain.callbacks.control import find_sparsity_control, step_statistics
+from sparsetrain.callbacks.reporter import Histogram, MetricsRow, Reporter
 from sparsetrain.common.errors import UserError
 
-_EDGES = [
-    half / 2 for half in range(-14, 1)
-]  # log10 of the share of tokens on which a neuron fired
+# The histogram's bin edges, in log10 of a neuron's firing rate: -7, -6.5, ..., 0.
+_BIN_EDGES = [half_decades / 2 for half_decades in range(-14, 1)]
 
 
 class SparsityLogger(Reporter):
-    """Log non-zeros, dead neurons and the path of each layer, the L1 coefficient, and a firing histogram.
+    """Logs the sparsity of the module's FFNs.
 
-    Needs a `SparsityControl` in the same Trainer. To watch without a penalty, give that one `coefficient=0`.
+    For the whole model, it logs under `sparsity/` the non-zeros per token, the share of dead
+    neurons, the L1 coefficient, the number of FFNs on the sparse path and a histogram of firing
+    rates. For each FFN, it logs `nonzeros/layer_NN`, `dead/layer_NN` and `sparse_path/layer_NN`.
+
+    It takes no arguments, and needs a `SparsityControl` in the same Trainer. To watch a model
+    without penalizing it, set `coefficient=0` in the settings of that callback.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not any(isinstance(callback, SparsityControl) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        if find_sparsity_control(trainer) is None:
             raise UserError("SparsityLogger needs a SparsityControl among the Trainer's callbacks.")
 
-    def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
+    def _metrics(self, trainer: Trainer, module: LightningModule) -> MetricsRow:
         statistics = step_statistics(trainer)
         if statistics is None:
             return {}
-        nonzeros, dead = statistics.nonzeros.tolist(), statistics.dead.tolist()
-        sparse = [int(path == "sparse") for path in statistics.paths]
-        logs = (
-            torch.cat(statistics.rates).cpu().log10().clamp(_EDGES[0], _EDGES[-1])
-        )  # silent ones come first
-        row: Row = {
+        nonzeros = statistics.nonzeros.tolist()
+        dead = statistics.dead.tolist()
+        on_sparse_path = [int(path == "sparse") for path in statistics.paths]
+        row: MetricsRow = {
             "sparsity/nonzeros": sum(nonzeros) / len(nonzeros),
             "sparsity/dead": sum(dead) / len(dead),
             "sparsity/coefficient": statistics.coefficient.item(),
-            "sparsity/sparse_layers": sum(sparse),
-            "sparsity/log10_firing_rate": Histogram(
-                logs.histogram(torch.tensor(_EDGES)).hist.int().tolist(), _EDGES
-            ),
+            "sparsity/sparse_layers": sum(on_sparse_path),
+            "sparsity/log10_firing_rate": _firing_histogram(statistics.rates),
         }
         if statistics.silu_share:
             row["sparsity/silu_share"] = statistics.silu_share
-        for name, values in {"nonzeros": nonzeros, "dead": dead, "sparse_path": sparse}.items():
-            row |= {f"{name}/layer_{layer:02d}": value for layer, value in enumerate(values)}
+        per_layer = {"nonzeros": nonzeros, "dead": dead, "sparse_path": on_sparse_path}
+        for name, values in per_layer.items():
+            for layer, value in enumerate(values):
+                row[f"{name}/layer_{layer:02d}"] = value
         return row
+
+
+def _firing_histogram(rates: list[Tensor]) -> Histogram:
+    """Bin all FFNs' neurons by log10 of their firing rate. Silent ones go into the first bin."""
+    log_rates = torch.cat(rates).cpu().log10().clamp(_BIN_EDGES[0], _BIN_EDGES[-1])
+    counts = log_rates.histogram(torch.tensor(_BIN_EDGES)).hist
+    return Histogram(counts.int().tolist(), _BIN_EDGES)

@@ -1,4 +1,7 @@
-"""Somebody else's LightningModule and Trainer, with our callbacks. As a script it trains on two ranks."""
+"""A user's own LightningModule and Trainer, with our callbacks.
+
+Run as a script, it trains on two ranks.
+"""
 
 import sys
 
@@ -9,14 +12,18 @@ from torch.utils.data import DataLoader
 from sparsetrain.callbacks import LossLogger, SparsityControl, SparsityLogger, ThroughputLogger
 from sparsetrain.nn import SparseFFN, SparsitySettings
 
-COEFFICIENT, LR = 0.05, 0.1
+COEFFICIENT = 0.05
+LR = 0.1
 
 
 class Regressor(LightningModule):
+    """One `SparseFFN` that learns the identity on 32 sequences of 5 tokens."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.ffn, self.data = SparseFFN(8, 32), torch.randn(32, 5, 8)
+        self.ffn = SparseFFN(8, 32)
+        self.data = torch.randn(32, 5, 8)
 
     def training_step(self, batch, batch_idx):
         return {"loss": (self.ffn(batch) - batch).square().mean(), "other": 1}
@@ -26,11 +33,12 @@ class Regressor(LightningModule):
 
 
 def fit(folder, batch_size=8, **options):
-    """One pass over the data. The control comes last, since its place must not matter."""
+    """Train a `Regressor` for one epoch and return it. `options` go to the Trainer."""
     module = Regressor()
     control = SparsityControl(SparsitySettings(coefficient=COEFFICIENT, path="sparse"))
+    # The control comes last, to show that the order of the callbacks does not matter.
     callbacks = [LossLogger(), SparsityLogger(), ThroughputLogger(peak_flops=1e9), control]
-    usual = {
+    defaults = {
         "logger": False,
         "log_every_n_steps": 1,
         "enable_progress_bar": False,
@@ -41,7 +49,7 @@ def fit(folder, batch_size=8, **options):
         max_epochs=1,
         default_root_dir=folder,
         callbacks=callbacks,
-        **usual | options,
+        **defaults | options,
     )
     sampler = range(trainer.global_rank, len(module.data), trainer.world_size)
     trainer.fit(module, DataLoader(module.data, batch_size, sampler=sampler))

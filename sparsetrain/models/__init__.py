@@ -1,6 +1,6 @@
-"""Hugging Face models with our blocks in them.
+"""Build, load, patch, save and stream Hugging Face models.
 
-Names load on first use, so that reading a config does not import `transformers`.
+The public names are imported on first use, so that reading a config does not import `transformers`.
 """
 
 from typing import TYPE_CHECKING

@@ -1,50 +1,70 @@
-"""Sparse blocks that take over the layers of a loaded model, and leave its padding uncounted."""
+"""The subclasses of `SparseFFN` that `patch` puts in place of a Hugging Face model's FFNs.
 
-from typing import Any
+Pickles of patched models refer to these classes and their instance attributes by name, so they
+must keep their names and stay in this module.
+"""
 
 from torch import Tensor, nn
 
 from sparsetrain.models.padding import Padding
-from sparsetrain.nn import SparseFFN
-
-Layers = tuple[nn.Linear | None, nn.Linear, nn.Linear]
+from sparsetrain.nn.sparse_ffn import Projections, SparseFFN
 
 
 class PatchedFFN(SparseFFN):
-    """Stands in for a Llama-style MLP. It starts dense: only a controller knows when skipping zeros pays."""
+    """Replaces a Llama-style MLP, and leaves padding tokens out of the L1 term and the statistics.
 
-    def __init__(self, layers: Layers, padding: Padding) -> None:
-        up = layers[1]
+    It starts on the dense path, because only a controller knows when skipping zeros is faster.
+
+    Args:
+        projections: The MLP's own Linear layers, which the FFN takes over.
+        padding: The source of the padding mask.
+    """
+
+    def __init__(self, projections: Projections, padding: Padding) -> None:
+        _, up, _ = projections
+        # The meta device avoids allocating projections that are replaced at once.
         super().__init__(up.in_features, up.out_features, path="dense", device="meta")
-        self.gate_proj, self.up_proj, self.down_proj = layers
+        self.gate_proj, self.up_proj, self.down_proj = projections
         self._padding = padding
-        self._place_state()
+        self._allocate_state()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return super().forward(x, self._padding.mask_for(x) if mask is None else mask)
+        if mask is None:
+            mask = self._padding.mask_for(x)
+        return super().forward(x, mask)
 
 
 class BypassedLinear(nn.Linear):
-    """Holds weights that an `InlineFFN` applies. Calling it runs no hook, so ZeRO-3 gathers them only once."""
+    """A Linear layer that returns its input, because an `InlineFFN` applies its weights.
+
+    It overrides `__call__` and not `forward`, so that no hook runs and ZeRO-3 gathers the weights
+    only once.
+    """
 
     def __call__(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return x
 
 
 class InlineFFN(PatchedFFN):
-    """Stands in for the activation in OPT's fc2(activation(fc1(x))), and does the work of all three.
+    """Replaces the activation in OPT's fc2(activation(fc1(x))), and does the work of all three.
 
-    The two layers stay children of the decoder layer alone, which keeps their names.
+    OPT has no MLP module to replace. fc1 and fc2 become `BypassedLinear`s and remain children of
+    the decoder layer only, so that their parameters keep their names.
     """
 
-    _outside: Any = None
+    # The projections, in a tuple so that they are not registered as children. It is None while
+    # the base class's constructor runs.
+    _outside: Projections | None = None
 
-    def __init__(self, layers: Layers, padding: Padding) -> None:
-        super().__init__(layers, padding)
-        self._outside = layers
+    def __init__(self, projections: Projections, padding: Padding) -> None:
+        super().__init__(projections, padding)
+        self._outside = projections
         del self.gate_proj, self.up_proj, self.down_proj
-        for layer in layers[1:]:
-            layer.__class__ = BypassedLinear
+        _, fc1, fc2 = projections
+        fc1.__class__ = BypassedLinear
+        fc2.__class__ = BypassedLinear
 
-    def _layers(self) -> Layers:
-        return self._outside or super()._layers()
+    def _projections(self) -> Projections:
+        return self._outside or super()._projections()
+
+    _layers = _projections  # ALIAS

@@ -1,45 +1,210 @@
-"""Build a `transformers` model for training, and swap our blocks into it."""
+"""Build the model that a run trains: first its Hugging Face config, and then the model itself.
+
+The config always names the activation that the trained model really computes, so that stock
+`transformers` can run the result.
+"""
 
 import copy
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from sparsetrain.common.arithmetic import round_up
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import user_path
+from sparsetrain.common.json_files import read_json
+from sparsetrain.models.settings import ModelSettings
+from sparsetrain.models.thresholds import drop_thresholds
 from sparsetrain.nn import SparseFFN
 
-# SDPA under a name that has no mask builder. The stock builder makes the host wait for the GPU on
-# every forward pass, only to find that packed, unpadded sequences need no mask.
+_TRAINABLE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "arcee")
+# Arcee is the stock model that equals a Llama without a gate projection.
+_NON_GATED_FAMILY = "arcee"
+# The vocabulary is padded to a multiple of this, so that the LM head's GEMM has aligned tiles.
+_VOCABULARY_MULTIPLE = 64
+_MAX_CONFIG_CHARACTERS = 2**20
+# These keys of a config file describe a stored model's code and weights, not its architecture.
+_IGNORED_CONFIG_KEYS = ("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config")
+
+# This registers SDPA under a name for which `transformers` has no mask builder. The stock builder
+# causes a host sync in every forward pass, only to find that packed, unpadded sequences need no
+# mask.
 _CAUSAL_SDPA = "sparsetrain_causal"
 AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
 
 
-def sparse_block(mlp: Any) -> SparseFFN:
-    """Return a block that shares the Linear layers of a Llama-style `mlp`."""
-    gate: nn.Linear | None = getattr(mlp, "gate_proj", None)
-    block = SparseFFN(
-        mlp.up_proj.in_features, mlp.up_proj.out_features, gated=gate is not None, device="meta"
-    )
-    block.gate_proj, block.up_proj, block.down_proj = gate, mlp.up_proj, mlp.down_proj
-    return block.to(mlp.up_proj.weight.device)
+def config_from_settings(
+    settings: ModelSettings, vocab_size: int, eos_token_id: int, seq_len: int
+) -> PreTrainedConfig:
+    """Return the config of a model that is trained from scratch.
+
+    Args:
+        settings: The `model` section of the run's config.
+        vocab_size: The number of tokens in the tokenizer.
+        eos_token_id: The id of the tokenizer's EOS token, which also serves as BOS.
+        seq_len: The length of the training sequences.
+    """
+    if settings.config is None:
+        config_dict: dict[str, Any] = {
+            "model_type": "llama",
+            "hidden_size": settings.hidden_size,
+            "intermediate_size": settings.intermediate_size,
+            "num_hidden_layers": settings.layers,
+            "num_attention_heads": settings.heads,
+            "num_key_value_heads": settings.kv_heads or settings.heads,
+            "tie_word_embeddings": settings.tie_embeddings,
+            "rope_theta": settings.rope_theta,
+            "rms_norm_eps": 1e-5,
+        }
+    else:
+        config_dict = _read_config_file(settings.config, settings.gated)
+    config_dict |= {
+        "hidden_act": _activation_name(settings),
+        "vocab_size": round_up(vocab_size, _VOCABULARY_MULTIPLE),
+        "bos_token_id": eos_token_id,
+        "eos_token_id": eos_token_id,
+        "pad_token_id": None,
+    }
+    if not settings.gated:
+        config_dict["model_type"] = _NON_GATED_FAMILY
+
+    try:
+        positions = config_dict.get("max_position_embeddings", 0)
+        config_dict["max_position_embeddings"] = max(seq_len, positions)
+        config = AutoConfig.for_model(**config_dict)
+    except Exception as error:  # The config classes raise validation errors of their own.
+        raise UserError(f"These model settings do not make a model: {error}") from error
+
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads
+    if kv_heads <= 0 or heads % kv_heads:
+        raise UserError(
+            f"model.config: num_key_value_heads is {kv_heads}, "
+            f"which does not divide the {heads} heads."
+        )
+    return config
+
+
+def config_from_pretrained(
+    settings: ModelSettings, pretrained: PreTrainedConfig, to_relu: bool, seq_len: int
+) -> PreTrainedConfig:
+    """Return the config that a pretrained model will have at the end of its run.
+
+    Args:
+        settings: The `model` section of the run's config.
+        pretrained: The config of the model that `settings.pretrained` names. It is not changed.
+        to_relu: Whether the user has asked for a change from SiLU to ReLU.
+        seq_len: The length of the training sequences.
+    """
+    name = settings.pretrained
+    _check_family(pretrained.model_type, f"model.pretrained: {name}")
+    if getattr(pretrained, "quantization_config", None):
+        raise UserError(
+            f"model.pretrained: {name} is quantized. Name the model that it was made from."
+        )
+
+    old_activation = "silu" if pretrained.hidden_act == "swish" else pretrained.hidden_act
+    new_activation = _activation_name(settings)
+    if old_activation not in ("silu", "relu"):
+        raise UserError(
+            f"model.pretrained: {name} computes {old_activation}, "
+            "but training can continue only from SiLU and ReLU models."
+        )
+    if old_activation == "relu" and (to_relu or new_activation == "silu"):
+        raise UserError(
+            f"{name} computes ReLU already. "
+            "Set model.ffn=sparse or relu, and sparsity.relu_steps=null."
+        )
+    if old_activation != new_activation and not to_relu:
+        raise UserError(
+            f"{name} computes SiLU, and ReLU in its place harms the model until it has been "
+            "trained further. To change it gradually, set model.ffn=sparse and "
+            "sparsity.relu_steps to a number of steps (0 swaps at once). "
+            "To keep SiLU, set model.ffn=silu."
+        )
+
+    config = copy.deepcopy(pretrained)
+    config.hidden_act = new_activation
+    config.dtype = None
+    drop_thresholds(config)  # They were calibrated for the old weights.
+    config.max_position_embeddings = max(seq_len, config.max_position_embeddings)
+    return config
+
+
+def _activation_name(settings: ModelSettings) -> str:
+    return "silu" if settings.ffn == "silu" else "relu"
+
+
+def _check_family(family: object, subject: str) -> None:
+    """Raise `UserError`, with a message that starts with `subject`, for an untrainable family."""
+    if family not in _TRAINABLE_FAMILIES:
+        raise UserError(
+            f"{subject} has model_type {family!r}. We train {', '.join(_TRAINABLE_FAMILIES)}."
+        )
+
+
+def _read_config_file(file_or_folder: str, gated: bool) -> dict[str, Any]:
+    """Return the architecture's keys from the config.json that `model.config` names."""
+    path = user_path(file_or_folder)
+    if path.is_dir():
+        path = path / "config.json"
+    try:
+        config_dict = read_json(path, _MAX_CONFIG_CHARACTERS)
+    except UserError as error:
+        raise UserError(f"model.config: {error}") from error
+
+    family = config_dict.get("model_type") if isinstance(config_dict, dict) else None
+    _check_family(family, f"model.config: {path}")
+    if not gated and family not in ("llama", _NON_GATED_FAMILY):
+        raise UserError(
+            f"model.gated=false needs a llama or {_NON_GATED_FAMILY} config, "
+            f"but {path} is {family}."
+        )
+    if gated and family == _NON_GATED_FAMILY:
+        raise UserError(f"{path} describes FFNs without a gate. Set model.gated=false.")
+    return {key: value for key, value in config_dict.items() if key not in _IGNORED_CONFIG_KEYS}
 
 
 def build_model(config: PreTrainedConfig, sparse: bool, device: torch.device) -> PreTrainedModel:
-    """Return a fresh fp32 model for unpadded batches. A seed gives the same weights whatever the FFN."""
+    """Return a randomly initialized fp32 model for batches without padding.
+
+    Args:
+        config: The architecture. It is not changed.
+        sparse: Whether the FFNs are `SparseFFN`s. A seed gives the same weights either way.
+        device: The device on which the weights are created.
+    """
+    # A sliding window needs the mask that only the stock SDPA backend builds.
     attention = "sdpa" if getattr(config, "sliding_window", None) else _CAUSAL_SDPA
     with device:
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32
         )
-    for layer in model.model.layers if sparse else ():
-        layer.mlp = sparse_block(layer.mlp)
+    if sparse:
+        for layer in model.model.layers:
+            layer.mlp = _to_sparse_ffn(layer.mlp)
     return model
 
 
+def _to_sparse_ffn(mlp: Any) -> SparseFFN:
+    """Return a `SparseFFN` that takes over the Linear layers of a Llama-style MLP."""
+    gate = getattr(mlp, "gate_proj", None)
+    up = mlp.up_proj
+    ffn = SparseFFN(up.in_features, up.out_features, gated=gate is not None, device="meta")
+    ffn.gate_proj = gate
+    ffn.up_proj = up
+    ffn.down_proj = mlp.down_proj
+    return ffn.to(up.weight.device)  # This moves the FFN's statistics off the meta device.
+
+
 def count_parameters(config: PreTrainedConfig) -> int:
-    return sum(
-        parameter.numel()
-        for parameter in build_model(config, False, torch.device("meta")).parameters()
-    )
+    """Return the number of parameters in the model of this config, without allocating them."""
+    model = build_model(config, sparse=False, device=torch.device("meta"))
+    return sum(parameter.numel() for parameter in model.parameters())

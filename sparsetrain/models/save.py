@@ -1,4 +1,4 @@
-"""Write a folder that stock `transformers` loads without us."""
+"""Save a model and its tokenizer as a folder that stock `transformers` can load."""
 
 import json
 import logging
@@ -11,17 +11,18 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, require_writable, user_path
-from sparsetrain.models.activation import refuse_changing
-from sparsetrain.models.failures import explaining
-from sparsetrain.models.tokenizer import GENERIC_TOKENIZERS
+from sparsetrain.models.activation import check_activation_not_blended
+from sparsetrain.models.files import as_user_error
+from sparsetrain.models.load import GENERIC_TOKENIZERS
 
-_PROBE = " It'S 12345.678,\r\n\n\tdon't  f(x)=[cafe\u0301]; ﬁ 日本語 🙂\n"
+# Tokenizers that normalize or split text differently give different results on this text.
+_SAMPLE_TEXT = " It'S 12345.678,\r\n\n\tdon't  f(x)=[cafe\u0301]; ﬁ 日本語 🙂\n"
 
-# Beside some configs, such as Qwen2's, AutoTokenizer imposes that family's way of splitting text unless the
-# tokenizer has an `auto_map`. It then takes the class that the tokenizer names. Only a caller who passes
-# trust_remote_code=True gets the mapped one, which therefore has to exist.
-_ALIAS_MAP = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
-_ALIAS_SOURCE = '''from transformers import PreTrainedTokenizerFast
+# Beside some configs, such as Qwen2's, AutoTokenizer imposes that family's way of splitting text
+# unless the tokenizer has an `auto_map`. With one, it uses the class that `tokenizer_class` names.
+# Only a caller who passes trust_remote_code=True gets the mapped class, which therefore must exist.
+_PLAIN_TOKENIZER_MAP = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
+_PLAIN_TOKENIZER_SOURCE = '''from transformers import PreTrainedTokenizerFast
 
 
 class PlainTokenizer(PreTrainedTokenizerFast):
@@ -32,66 +33,82 @@ log = logging.getLogger(__name__)
 
 
 def check_destination(out: Path) -> None:
-    """Refuse what `save_model` could not become. Call it before the long work."""
+    """Raise `UserError` if a model cannot be saved as the folder `out`.
+
+    Call it before any long computation whose result goes there.
+    """
     path = user_path(out).resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{out} already exists, and is not an empty folder. Name a new one.")
+    # The model is written to a temporary folder, which is then renamed to `out`.
     if os.path.ismount(path) or path == Path.cwd():
         raise UserError(
-            f"{out} is a mount point or the working folder, and cannot be replaced. Name one inside it."
+            f"{out} is a mount point or the working folder, and cannot be replaced. "
+            "Name a folder inside it."
         )
     require_writable(path.parent, out)
 
 
-def _behaviour(tokenizer: Any) -> object:
-    """Ids alone could agree by chance: a small vocabulary has few merges across the places where splits differ."""
-    backend = tokenizer.backend_tokenizer
-    text = backend.normalizer.normalize_str(_PROBE) if backend.normalizer else _PROBE
-    words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else text
-    return words, tokenizer(_PROBE)["input_ids"], len(tokenizer)
-
-
-def _save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path) -> bool:
-    """Make the least change after which stock `AutoTokenizer` gives the same ids. Returns whether it does."""
-    tokenizer.save_pretrained(folder)
-    file = folder / "tokenizer_config.json"
-    saved = {
-        key: value for key, value in json.loads(file.read_bytes()).items() if key != "auto_map"
-    }
-    generic = saved | {"tokenizer_class": GENERIC_TOKENIZERS[0]}
-    plain = (
-        generic
-        if saved.get("tokenizer_class") in (*GENERIC_TOKENIZERS, "PlainTokenizer")
-        else saved
-    )
-    for values in (plain, generic, generic | {"auto_map": _ALIAS_MAP}):
-        file.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
-        if _behaviour(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) == _behaviour(
-            tokenizer
-        ):
-            if "auto_map" in values:
-                (folder / "tokenization_plain.py").write_text(_ALIAS_SOURCE, encoding="utf-8")
-            return True
-    file.write_text(json.dumps(generic, indent=2) + "\n", encoding="utf-8")
-    return False
+def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, out: Path) -> None:
+    """Write the weights, config, generation config and tokenizer to `out`, atomically."""
+    check_destination(out)
+    check_activation_not_blended(model.config.to_dict(), "The model")
+    with as_user_error(f"Cannot write {out}"), atomic(user_path(out).resolve()) as folder:
+        model.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder, out)
+        # safetensors makes its files readable by their owner only.
+        for file in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", file)
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, out: Path) -> None:
-    """Into a `folder` that holds the model's config, and is to become `out`."""
-    if not _save_tokenizer(tokenizer, folder):
-        log.warning(
-            "Warning: beside this model, AutoTokenizer splits text otherwise than the model was trained on. "
-            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained(%r).",
-            str(out),
-        )
+    """Save a tokenizer so that stock `AutoTokenizer` gives the same ids, or warn that it will not.
+
+    Args:
+        tokenizer: The tokenizer that the model was trained with.
+        folder: The folder to write to. It must already hold the model's config, which affects the
+            class that `AutoTokenizer` chooses.
+        out: The name that the folder will have in the end, for the warning.
+    """
+    tokenizer.save_pretrained(folder)
+    config_path = folder / "tokenizer_config.json"
+    saved_config = json.loads(config_path.read_bytes())
+    # The tokenizer may come from a folder that needed the `auto_map`, while this one may not.
+    saved_config.pop("auto_map", None)
+    generic_config = saved_config | {"tokenizer_class": GENERIC_TOKENIZERS[0]}
+    if saved_config.get("tokenizer_class") in (*GENERIC_TOKENIZERS, "PlainTokenizer"):
+        saved_config = generic_config
+    mapped_config = generic_config | {"auto_map": _PLAIN_TOKENIZER_MAP}
+
+    # Try the smallest change first.
+    for config in (saved_config, generic_config, mapped_config):
+        _write_tokenizer_config(config_path, config)
+        reloaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if _tokenize_sample(reloaded) == _tokenize_sample(tokenizer):
+            if config is mapped_config:
+                source_path = folder / "tokenization_plain.py"
+                source_path.write_text(_PLAIN_TOKENIZER_SOURCE, encoding="utf-8")
+            return
+
+    _write_tokenizer_config(config_path, generic_config)
+    log.warning(
+        "Warning: for this model, AutoTokenizer splits text differently from the tokenizer that it "
+        "was trained with. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained(%r).",
+        str(out),
+    )
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, out: Path) -> None:
-    """Write weights, config, generation config and tokenizer: all of them, or nothing."""
-    check_destination(out)
-    refuse_changing(model.config.to_dict(), "The model")
-    with explaining(f"Cannot write {out}"), atomic(user_path(out).resolve()) as folder:
-        model.save_pretrained(folder)
-        save_tokenizer(tokenizer, folder, out)
-        for file in folder.glob("*.safetensors"):  # written for their owner alone
-            shutil.copymode(folder / "config.json", file)
+def _write_tokenizer_config(path: Path, config: dict[str, Any]) -> None:
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _tokenize_sample(tokenizer: Any) -> object:
+    """Return the sample text's words and ids, and the vocabulary size, to compare tokenizers by.
+
+    The ids alone could agree by chance, because a small vocabulary has few merges across the places
+    where two tokenizers split words differently.
+    """
+    backend = tokenizer.backend_tokenizer
+    text = backend.normalizer.normalize_str(_SAMPLE_TEXT) if backend.normalizer else _SAMPLE_TEXT
+    words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else text
+    return words, tokenizer(_SAMPLE_TEXT)["input_ids"], len(tokenizer)

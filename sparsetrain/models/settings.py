@@ -1,4 +1,7 @@
-"""The `model` section of a config."""
+"""The `model` section of a config.
+
+Reading a config imports this module, so it must not import torch or `transformers`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,12 +10,28 @@ from sparsetrain.common.errors import one_of, require
 
 @dataclass(kw_only=True)
 class ModelSettings:
+    """The model that a run trains. By default it is a Llama of the sizes given here.
+
+    Attributes:
+        ffn: `sparse`, or a dense baseline without an L1 term: `relu` or `silu`.
+        gated: Whether the FFNs have a gate projection.
+        config: A Hugging Face config file, or its folder. It replaces the fields from
+            `hidden_size` on.
+        pretrained: A Hugging Face folder or Hub name, a run or a checkpoint to start from. It
+            replaces all fields but `ffn`.
+        hidden_size: The width of the residual stream.
+        intermediate_size: The number of neurons in each FFN.
+        layers: The number of decoder layers.
+        heads: The number of attention heads.
+        kv_heads: The number of key and value heads. None means as many as `heads`.
+        tie_embeddings: Whether the LM head shares its weight with the token embeddings.
+        rope_theta: The base of the rotary position embeddings.
+    """
+
     ffn: str = "sparse"
     gated: bool = True
     config: str | None = None
-    """A Hugging Face config file, or its folder. It replaces the sizes below."""
     pretrained: str | None = None
-    """A Hugging Face folder or Hub name, a run or a checkpoint, to start from. It replaces all keys but `ffn`."""
     hidden_size: int = 768
     intermediate_size: int = 2048
     layers: int = 12
@@ -22,23 +41,25 @@ class ModelSettings:
     rope_theta: float = 100_000.0
 
     def check(self) -> None:
-        even_heads = self.heads > 0 and self.hidden_size % (2 * self.heads) == 0
-        shared = self.kv_heads is None or (self.kv_heads > 0 and self.heads % self.kv_heads == 0)
+        """Raise `UserError` if a value is out of range or contradicts another."""
+        at_most_one_source = self.config is None or self.pretrained is None
+        # RoPE rotates pairs of features, so each head needs an even number of them.
+        even_head_dim = self.heads > 0 and self.hidden_size % (2 * self.heads) == 0
+        valid_kv_heads = self.kv_heads is None or (
+            self.kv_heads > 0 and self.heads % self.kv_heads == 0
+        )
         require(
             self,
             "model",
             ffn=one_of(self.ffn, ("sparse", "relu", "silu")),
-            config=(
-                self.config is None or self.pretrained is None,
-                "null if model.pretrained is set",
-            ),
+            config=(at_most_one_source, "null if model.pretrained is set"),
             hidden_size=(self.hidden_size > 0, "positive"),
             intermediate_size=(self.intermediate_size > 0, "positive"),
             layers=(self.layers > 0, "positive"),
             heads=(
-                even_heads,
+                even_head_dim,
                 f"such that each gets an even share of model.hidden_size={self.hidden_size}",
             ),
-            kv_heads=(shared, f"a divisor of model.heads={self.heads}"),
+            kv_heads=(valid_kv_heads, f"a divisor of model.heads={self.heads}"),
             rope_theta=(self.rope_theta > 0, "positive"),
         )

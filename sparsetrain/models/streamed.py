@@ -1,248 +1,394 @@
-"""A causal language model of which only one block at a time has weights."""
+"""A causal language model whose weights are loaded one transformer block at a time.
+
+Compression uses it to work on models that are larger than the device's memory. Here a *key* is a
+tensor's name in the checkpoint, and a *name* is its name in the model. The two can differ, because
+`transformers` renames some tensors as it loads them, and fuses others, such as a layer's experts.
+"""
 
 import copy
+import hashlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers import core_model_loading as loading
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import transformers_internals
-from sparsetrain.models.activation import refuse_changing
-from sparsetrain.models.failures import explaining
-from sparsetrain.models.load import load_architecture, warn_of_unused
-from sparsetrain.models.stored import Stored, generation_settings, open_stored
-
-Source = str | Path | PreTrainedModel
-
-
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-    return (
-        parameter
-        if parameter is None or parameter.is_meta
-        else nn.Parameter(parameter.data.to("meta"), False)
-    )
+from sparsetrain.models.activation import check_activation_not_blended
+from sparsetrain.models.files import as_user_error
+from sparsetrain.models.load import (
+    ModelSource,
+    StoredTensors,
+    check_no_missing_tensors,
+    generation_config_json,
+    load_architecture,
+    open_stored_tensors,
+    shape_mismatch_error,
+    warn_of_unused_tensors,
+)
 
 
-def skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
-    """Buffers are real: no checkpoint holds the rotary tables."""
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
-        return transformers.AutoModelForCausalLM.from_config(
+def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    """Return a causal language model in eval mode, with its parameters on the meta device.
+
+    Its buffers are real tensors, because no checkpoint holds the rotary tables.
+    """
+    with register_module_parameter_registration_hook(_move_to_meta):  # type: ignore[arg-type]
+        model = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             dtype=dtype,
             experts_implementation="eager",
             trust_remote_code=False,
-        ).eval()
+        )
+    return model.eval()
 
 
-def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
-    """The list of modules that holds the most weights, and is as long as the config says if any is."""
-    lists = [
-        (name, module)
+def _move_to_meta(
+    module: nn.Module, name: str, parameter: nn.Parameter | None
+) -> nn.Parameter | None:
+    if parameter is None or parameter.is_meta:
+        return parameter
+    return nn.Parameter(parameter.data.to("meta"), requires_grad=False)
+
+
+def find_transformer_blocks(model: Any) -> tuple[str, nn.ModuleList]:
+    """Return the name of the model's list of transformer blocks, and the list.
+
+    Among the outermost `ModuleList`s, it prefers one with `num_hidden_layers` modules, and then the
+    one with the most parameters.
+    """
+    module_lists = {
+        name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and module
-    ]
-    if not lists:
-        raise UserError(f"{type(model).__name__} has no list of blocks.")
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    outermost = [
-        pair for pair in lists if not any(pair[0].startswith(f"{name}.") for name, _ in lists)
-    ]
-    return max(
-        outermost,
-        key=lambda pair: (len(pair[1]) == depth, sum(p.numel() for p in pair[1].parameters())),
-    )
+        if isinstance(module, nn.ModuleList) and len(module) > 0
+    }
+    if not module_lists:
+        raise UserError(f"{type(model).__name__} has no list of transformer blocks.")
+    layer_count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+
+    def is_outermost(name: str) -> bool:
+        return not any(name.startswith(f"{other}.") for other in module_lists)
+
+    def preference(name: str) -> tuple[bool, int]:
+        modules = module_lists[name]
+        return len(modules) == layer_count, sum(p.numel() for p in modules.parameters())
+
+    best = max(filter(is_outermost, module_lists), key=preference)
+    return best, module_lists[best]
+
+
+class _TensorSource(NamedTuple):
+    """A stored tensor from which one of the model's tensors is made.
+
+    Attributes:
+        key: The stored tensor's key.
+        pattern: The pattern by which a weight converter of `transformers` takes the tensor, or None
+            if the tensor is used as it is.
+    """
+
+    key: str
+    pattern: str | None
 
 
 class StreamedModel:
-    """Tensors go by their names in `module`. Those that are tied go by the first of their names."""
+    """A model without weights, and the means to load and release them one block at a time.
 
-    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
-        if not isinstance(source, str | Path | PreTrainedModel):
-            raise UserError(
-                f"The model must be a folder, a Hub name or a transformers model, not a {type(source).__name__}."
-            )
-        self.config = (
-            source.config if isinstance(source, PreTrainedModel) else load_architecture(source)
-        )
-        self.device, self.dtype = device, dtype
-        refuse_changing(self.config.to_dict(), "The model")
-        if getattr(self.config, "quantization_config", None):
-            raise UserError("The model is quantized already. Name the model that it was made from.")
-        self._stored = open_stored(source)
-        self.name, self.generation_config = self._stored.name, generation_settings(source)
-        with explaining(f"Cannot build {self.name}"):
-            self.module = skeleton(self.config, dtype)
-        self.prefix, self.blocks = find_blocks(self.module)
-        self._empty: dict[str, Tensor] = self.module.state_dict(keep_vars=True)
-        by_tensor = defaultdict(list)
-        for name, tensor in self._empty.items():
-            by_tensor[id(tensor)].append(name)
-        self.aliases = {name: names for names in by_tensor.values() for name in names}
-        self._transforms = transformers_internals.weight_conversions(self.module)
-        self._routes, self._split = self._route(self._stored), dict[str, bool]()
-        self._check()
-        self._names = defaultdict[int | None, list[str]](list)
-        for name in self._routes:
-            self._names[self._home(name)].append(name)
-        for owner in self.module.modules():
-            for name, buffer in owner.named_buffers(recurse=False):
-                setattr(owner, name, buffer.to(device))
+    A `block` argument is the index of a transformer block. None stands for the tensors that belong
+    to no single block: those outside the blocks, and those that are tied between blocks. Tied
+    tensors go by the first of their names.
 
-    def _route(self, keys: Iterable[str]) -> dict[str, list[tuple[str, str | None]]]:
-        """Our name → the stored tensors behind it, each with the pattern of the converter that takes it."""
-        kinds = loading.WeightRenaming, loading.WeightConverter
-        renamings, converters = (
-            [t for t in self._transforms if isinstance(t, kind)] for kind in kinds
-        )
-        routes, context = defaultdict(list), (self.module.base_model_prefix, self._empty)
-        for key in sorted(keys, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, converters, *context)  # type: ignore[arg-type]
-            if key in self._empty and name not in self._empty:
-                name, pattern = key, None
-            if name in self._empty:
-                routes[self.aliases[name][0]].append((key, pattern))
-        return dict(routes)
+    Args:
+        source: A model's folder, its Hub name, or a loaded model, which is not changed.
+        device: The device that weights are loaded onto.
+        dtype: The dtype that the model computes in.
 
-    def _converter(self, pattern: str) -> Any:
-        return next(
-            t
-            for t in self._transforms
-            if isinstance(t, loading.WeightConverter) and pattern in t.source_patterns
-        )
+    Attributes:
+        name: The model's name, for messages.
+        config: The model's config.
+        generation_config: The contents of its generation_config.json, or None if it has none.
+        module: The `transformers` model. Parameters that are not loaded are on the meta device.
+        blocks: The transformer blocks of `module`.
+        prefix: The name of `blocks` in `module`, such as "model.layers".
+        aliases: For each tensor's name, all the names of that tensor. A tied one has several.
+    """
 
-    def _check(self) -> None:
-        covered = set(self._routes)
-        for name, ((key, pattern), *others) in self._routes.items():
-            if pattern:
-                targets = self._converter(pattern).target_patterns
-                covered |= {name.replace(targets[0], target) for target in targets}
-            else:
-                self._check_shape(name, self._stored[key])
-                if odd := [
-                    other
-                    for other, _ in others
-                    if not torch.equal(self._stored[other], self._stored[key])
-                ]:
-                    raise UserError(
-                        f"The config of {self.name} ties {odd[0]} to {key}, but they differ. "
-                        "Set tie_word_embeddings to false in its config.json."
-                    )
-        used = {key for parts in self._routes.values() for key, _ in parts}
-        warn_of_unused(self.name, [key for key in self._stored if key not in used])
-        needed = {name for name, _ in self.module.named_parameters()}
-        if missing := sorted(name for name in needed if self.aliases[name][0] not in covered):
-            raise UserError(
-                f"{self.name} lacks {len(missing)} tensor(s) that its config calls for, such as {missing[0]}."
-            )
+    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
+        self.config = _streamable_config(source)
+        self.device = device
+        self.dtype = dtype
+        self._stored = open_stored_tensors(source)
+        self.name = self._stored.name
+        self.generation_config = generation_config_json(source)
 
-    def _check_shape(self, name: str, tensor: Tensor) -> None:
-        if tensor.shape != (wanted := self._empty[name].shape):
-            found = tuple(tensor.shape)
-            raise UserError(
-                f"{self.name} does not fit its config: {name} has shape {found}, not {tuple(wanted)}."
-            )
+        with as_user_error(f"Cannot build {self.name}"):
+            self.module = build_skeleton(self.config, dtype)
+        self.prefix, self.blocks = find_transformer_blocks(self.module)
+        # The skeleton's own tensors, which give the shapes and dtypes, and which `release` puts
+        # back.
+        self._placeholders: dict[str, Tensor] = self.module.state_dict(keep_vars=True)
+        self.aliases = _find_aliases(self._placeholders)
 
-    def _home(self, name: str) -> int | None:
-        found = {
-            re.match(rf"{re.escape(self.prefix)}\.(\d+)\.|", alias)[1]  # type: ignore[index]
-            for alias in self.aliases[name]
-        }
-        return int(index) if len(found) == 1 and (index := found.pop()) else None
+        conversions = transformers_internals.weight_conversions(self.module)
+        self._renamings = [
+            each for each in conversions if isinstance(each, core_model_loading.WeightRenaming)
+        ]
+        self._converters = [
+            each for each in conversions if isinstance(each, core_model_loading.WeightConverter)
+        ]
+        self._sources = self._find_sources(self._stored)
+        self._check_checkpoint()
 
-    def names(self, block: int | None) -> list[str]:
-        """A block's tensors, or with None those that are outside every block or tied to another's."""
-        return list(self._names[block])
+        self._names_by_block: dict[int | None, list[str]] = defaultdict(list)
+        for name in self._sources:
+            self._names_by_block[self._block_of(name)].append(name)
+        self._separate_experts_cache: dict[str, bool] = {}
 
-    def stored_bytes(self, without: Container[str] = ()) -> int:
-        routes = (parts for name, parts in self._routes.items() if name not in without)
-        return sum(
-            self._stored[key].nbytes
-            for parts in routes
-            for key, _ in (parts if parts[0][1] else parts[:1])
-        )
-
-    def is_split(self, name: str) -> bool:
-        """Whether a checkpoint holds this stack of experts as a matrix for each."""
-        if name not in self._split:
-            self._split[name] = all(
-                part.dim() == 2 for part in self.to_checkpoint({name: self._empty[name]}).values()
-            )
-        return self._split[name]
-
-    def _gather(
-        self, stored: Stored | Mapping[str, Tensor], routes: Mapping[str, Any]
-    ) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for name, parts in routes.items():
-            if parts[0][1] is None:
-                found[name] = stored[parts[0][0]].to(self.device)
-                continue
-            converter = copy.deepcopy(self._converter(parts[0][1]))
-            for key, pattern in parts:
-                converter.add_tensor(name, key, pattern, stored[key].to(self.device))
-            with explaining(f"Cannot assemble {name} of {self.name}"):
-                made = converter.convert(name, model=self.module, config=self.module.config)
-            found |= {
-                target: value[0] if isinstance(value, list) else value
-                for target, value in made.items()
-            }
-        for name, tensor in found.items():
-            self._check_shape(name, tensor)
-        return found
-
-    def read(self, block: int | None) -> dict[str, Tensor]:
-        """Return the tensors that `names` lists, on the device and in their stored types."""
-        return self._gather(self._stored, {name: self._routes[name] for name in self.names(block)})
-
-    def from_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Rename and fuse, as `transformers` does when it loads."""
-        return self._gather(tensors, self._route(tensors))
-
-    def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Rename and split, as `transformers` does when it saves."""
-        return loading.revert_weight_conversion(self.module, dict(tensors))
-
-    def _assign(self, name: str, tensor: Tensor) -> None:
-        for alias in self.aliases[name]:
-            owner, _, leaf = alias.rpartition(".")
-            setattr(self.module.get_submodule(owner), leaf, tensor)
-
-    def place(self, tensors: Mapping[str, Tensor]) -> None:
-        """Give the module these weights, in the type that it computes in."""
-        wide = transformers_internals.fp32_parameter_patterns(self.module)
-        for name, tensor in tensors.items():
-            empty = self._empty[name]
-            cast = tensor.to(
-                torch.float32 if any(re.search(part, name) for part in wide) else empty.dtype
-            ).contiguous()
-            self._assign(
-                name, nn.Parameter(cast, False) if isinstance(empty, nn.Parameter) else cast
-            )
+        for submodule in self.module.modules():
+            for name, buffer in submodule.named_buffers(recurse=False):
+                setattr(submodule, name, buffer.to(device))
 
     def load(self, block: int | None) -> list[str]:
-        """Read and place. Returns the names, for `release`."""
-        self.place(tensors := self.read(block))
+        """Read a block's tensors and put them into the model. Return their names, for `release`."""
+        tensors = self.read(block)
+        self.set_tensors(tensors)
         return list(tensors)
 
+    def read(self, block: int | None) -> dict[str, Tensor]:
+        """Return a block's tensors by name, on the device and in their stored dtypes."""
+        sources = {name: self._sources[name] for name in self._names_by_block[block]}
+        return self._assemble(self._stored, sources)
+
+    def set_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """Put these tensors into the model, cast to the dtypes that it computes in."""
+        fp32_patterns = transformers_internals.fp32_parameter_patterns(self.module)
+        for name, tensor in tensors.items():
+            placeholder = self._placeholders[name]
+            stays_fp32 = any(re.search(pattern, name) for pattern in fp32_patterns)
+            cast = tensor.to(torch.float32 if stays_fp32 else placeholder.dtype).contiguous()
+            if isinstance(placeholder, nn.Parameter):
+                cast = nn.Parameter(cast, requires_grad=False)
+            self._assign(name, cast)
+
+    place = set_tensors  # ALIAS
+
     def release(self, names: Iterable[str]) -> None:
+        """Take the named tensors out of the model, so that their memory can be freed."""
         for name in names:
-            self._assign(name, self._empty[name])
+            self._assign(name, self._placeholders[name])
+
+    def from_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Rename and fuse a checkpoint's tensors, as `transformers` does when it loads them."""
+        return self._assemble(tensors, self._find_sources(tensors))
+
+    def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Rename and split the model's tensors, as `transformers` does when it saves them."""
+        return core_model_loading.revert_weight_conversion(self.module, dict(tensors))
+
+    def stores_experts_separately(self, name: str) -> bool:
+        """Return whether a checkpoint holds the stacked experts `name` as a matrix for each."""
+        if name not in self._separate_experts_cache:
+            stored = self.to_checkpoint({name: self._placeholders[name]})
+            self._separate_experts_cache[name] = all(t.dim() == 2 for t in stored.values())
+        return self._separate_experts_cache[name]
+
+    is_split = stores_experts_separately  # ALIAS
+
+    def stored_bytes(self, without: Container[str] = ()) -> int:
+        """Return the stored size of the model's tensors, except for those named in `without`."""
+        total = 0
+        for name, sources in self._sources.items():
+            if name in without:
+                continue
+            # Several sources without a converter are copies of one tied tensor, which counts once.
+            distinct_sources = sources if sources[0].pattern else sources[:1]
+            total += sum(self._stored[source.key].nbytes for source in distinct_sources)
+        return total
 
     def stored_tensors(self, block: int | None) -> Iterator[Tensor]:
-        """Where they lie, and with experts apart if a checkpoint would hold them so."""
-        for name in self.names(block):
-            (key, pattern), *_ = parts = self._routes[name]
-            if pattern:
-                yield from (self._stored[key] for key, _ in parts)
-            elif (tensor := self._stored[key]).dim() == 3:
+        """Yield a block's tensors as a checkpoint holds them, without moving them to the device.
+
+        Stacked experts are split if saving would split them, so that a loaded model and its folder
+        yield the same tensors.
+        """
+        for name in self._names_by_block[block]:
+            sources = self._sources[name]
+            if sources[0].pattern:
+                yield from (self._stored[source.key] for source in sources)
+                continue
+            tensor = self._stored[sources[0].key]
+            if tensor.dim() == 3:
                 yield from self.to_checkpoint({name: tensor}).values()
             else:
                 yield tensor
+
+    def _find_sources(self, keys: Iterable[str]) -> dict[str, list[_TensorSource]]:
+        """Return, for each of the model's tensors that `keys` provide, what it is made from."""
+        sources = defaultdict(list)
+        # The natural order puts expert 2 before expert 10, which is the order they are stacked in.
+        for key in sorted(keys, key=core_model_loading.dot_natural_key):
+            name, pattern = core_model_loading.rename_source_key(
+                key,
+                self._renamings,
+                self._converters,
+                self.module.base_model_prefix,
+                self._placeholders,
+            )
+            if key in self._placeholders and name not in self._placeholders:
+                # The key already was the model's name, and a renaming has spoiled it.
+                name = key
+                pattern = None
+            if name in self._placeholders:
+                sources[self.aliases[name][0]].append(_TensorSource(key, pattern))
+        return dict(sources)
+
+    def _converter_for(self, pattern: str) -> Any:
+        return next(each for each in self._converters if pattern in each.source_patterns)
+
+    def _assemble(
+        self,
+        stored: StoredTensors | Mapping[str, Tensor],
+        sources_by_name: Mapping[str, list[_TensorSource]],
+    ) -> dict[str, Tensor]:
+        """Make the model's tensors on the device from their sources in `stored`."""
+        tensors: dict[str, Tensor] = {}
+        for name, sources in sources_by_name.items():
+            first = sources[0]
+            if first.pattern is None:
+                tensors[name] = stored[first.key].to(self.device)
+                continue
+            # A converter collects its inputs in itself, so each tensor needs a fresh copy of it.
+            converter = copy.deepcopy(self._converter_for(first.pattern))
+            for key, pattern in sources:
+                converter.add_tensor(name, key, pattern, stored[key].to(self.device))
+            with as_user_error(f"Cannot assemble {name} of {self.name}"):
+                converted = converter.convert(name, model=self.module, config=self.module.config)
+            for target, value in converted.items():
+                tensors[target] = value[0] if isinstance(value, list) else value
+        for name, tensor in tensors.items():
+            self._check_shape(name, tensor)
+        return tensors
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        """Make `tensor` the model's tensor `name`, under all its aliases."""
+        for alias in self.aliases[name]:
+            module_name, _, attribute = alias.rpartition(".")
+            setattr(self.module.get_submodule(module_name), attribute, tensor)
+
+    def _block_of(self, name: str) -> int | None:
+        """Return the index of the block that holds a tensor under all its aliases, or None."""
+        indices = set()
+        for alias in self.aliases[name]:
+            match = re.match(rf"{re.escape(self.prefix)}\.(\d+)\.", alias)
+            indices.add(int(match[1]) if match else None)
+        return indices.pop() if len(indices) == 1 else None
+
+    def _check_checkpoint(self) -> None:
+        """Raise `UserError` if the stored tensors do not fit the config, and warn of unused ones.
+
+        The shapes of converted tensors are checked later, when they are assembled.
+        """
+        provided_names = set(self._sources)
+        for name, (first, *others) in self._sources.items():
+            if first.pattern:
+                # A converter may make several tensors, of which only the first has sources listed.
+                targets = self._converter_for(first.pattern).target_patterns
+                provided_names |= {name.replace(targets[0], target) for target in targets}
+                continue
+            self._check_shape(name, self._stored[first.key])
+            for other in others:
+                if not torch.equal(self._stored[other.key], self._stored[first.key]):
+                    raise UserError(
+                        f"The config of {self.name} ties {other.key} to {first.key}, but they "
+                        "differ. Set tie_word_embeddings to false in its config.json."
+                    )
+
+        used_keys = {source.key for sources in self._sources.values() for source in sources}
+        warn_of_unused_tensors(self.name, [key for key in self._stored if key not in used_keys])
+        parameter_names = [name for name, _ in self.module.named_parameters()]
+        missing = [name for name in parameter_names if self.aliases[name][0] not in provided_names]
+        check_no_missing_tensors(self.name, missing)
+
+    def _check_shape(self, name: str, tensor: Tensor) -> None:
+        expected_shape = self._placeholders[name].shape
+        if tensor.shape != expected_shape:
+            raise shape_mismatch_error(self.name, name, tensor.shape, expected_shape)
+
+
+def _streamable_config(source: ModelSource) -> PreTrainedConfig:
+    """Return the model's config, or raise `UserError` if the model cannot be streamed."""
+    if not isinstance(source, ModelSource):
+        raise UserError(
+            "The model must be a folder, a Hub name or a transformers model, "
+            f"not a {type(source).__name__}."
+        )
+    config = source.config if isinstance(source, PreTrainedModel) else load_architecture(source)
+    check_activation_not_blended(config.to_dict(), "The model")
+    if getattr(config, "quantization_config", None):
+        raise UserError("The model is quantized already. Name the model that it was made from.")
+    return config
+
+
+def _find_aliases(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """Return, for each name, all the names under which `tensors` holds the same tensor object."""
+    names_by_id = defaultdict(list)
+    for name, tensor in tensors.items():
+        names_by_id[id(tensor)].append(name)
+    return {name: names for names in names_by_id.values() for name in names}
+
+
+# The config values in a fingerprint. Stored digests depend on these lists and on their order.
+_FINGERPRINT_CONFIG_KEYS = (
+    "hidden_act",
+    "activation_function",
+    "rms_norm_eps",
+    "layer_norm_epsilon",
+    "layer_norm_eps",
+    "num_attention_heads",
+    "sliding_window",
+    "num_experts_per_tok",
+)
+_FINGERPRINT_ROPE_KEYS = ("rope_theta", "factor")
+
+
+def model_fingerprint(model: StreamedModel) -> str:
+    """Return a digest that tells models apart without reading all their weights.
+
+    Stored Hessians hold it, so its value for a model must never change. That is why it leaves out
+    the tensors' names and all but a few values of the config: `transformers` renames and adds to
+    them from release to release.
+    """
+    config = model.config.get_text_config().to_dict()
+    rope = config.get("rope_parameters") or {}
+    values = [config.get(key) for key in _FINGERPRINT_CONFIG_KEYS]
+    values += [rope.get(key) for key in _FINGERPRINT_ROPE_KEYS]
+    # 10000 and 10000.0 must give the same digest.
+    values = [float(value) if isinstance(value, int) else value for value in values]
+
+    digests_by_block = []
+    for block in (None, *range(len(model.blocks))):
+        tensors = model.stored_tensors(block)
+        digests_by_block.append(sorted(_sample_digest(t) for t in tensors if t.numel()))
+    return hashlib.sha256(json.dumps([values, digests_by_block]).encode()).hexdigest()
+
+
+def _sample_digest(tensor: Tensor) -> str:
+    """Return a tensor's shape and a digest of its first, middle and last row.
+
+    The rows are rounded to bf16, so that casting a model to bf16 does not change the digest.
+    """
+    rows = torch.atleast_2d(tensor).flatten(0, -2)
+    sample = rows[[0, len(rows) // 2, -1]].bfloat16().cpu().contiguous()
+    sample_bytes = sample.view(torch.int16).numpy().tobytes()  # NumPy has no bf16.
+    return f"{tuple(tensor.shape)} {hashlib.sha256(sample_bytes).hexdigest()}"
+
+
+Source = ModelSource  # ALIAS
+skeleton = build_skeleton  # ALIAS
+find_blocks = find_transformer_blocks  # ALIAS

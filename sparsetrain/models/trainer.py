@@ -1,4 +1,4 @@
-"""A `SparsityController`, driven by `transformers.Trainer`."""
+"""The callback that runs a `SparsityController` inside `transformers.Trainer`."""
 
 import base64
 import io
@@ -22,50 +22,27 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class SparsityState(TrainerCallback, ExportableState):
-    """Puts a controller's state into trainer_state.json, under this class's name.
-
-    It is a callback of its own, because the Trainer may build such callbacks anew when it resumes.
-    """
-
-    controller: SparsityController | None = None
-
-    def state(self) -> dict[str, Any]:
-        if self.controller is None:
-            return {}
-        stream = io.BytesIO()
-        torch.save(self.controller.state_dict(), stream)
-        return {"controller": base64.b64encode(zlib.compress(stream.getvalue())).decode()}
-
-
-def _restore(controller: SparsityController, stored: dict[str, Any]) -> None:
-    if "controller" not in stored:
-        log.warning("The checkpoint has no sparsity state, so the controller starts anew.")
-        return
-    try:
-        stream = io.BytesIO(zlib.decompress(base64.b64decode(stored["controller"])))
-        state = torch.load(stream, "cpu", weights_only=True)
-    except Exception as error:  # each decoder has errors of its own
-        raise UserError(
-            "The sparsity state in the checkpoint's trainer_state.json is damaged."
-        ) from error
-    controller.load_state_dict(state)
-
-
-def _count_tokens(batch: Any) -> Tensor:
-    """Those that the blocks will count. Batches of an unknown form weigh the same."""
-    values = batch if isinstance(batch, Mapping) else {}
-    mask, ids = values.get("attention_mask"), values.get("input_ids")
-    if isinstance(mask, Tensor) and mask.dim() == 2:
-        return mask.count_nonzero()
-    return torch.as_tensor(ids.numel() if isinstance(ids, Tensor) else 1)
-
-
 class SparsityCallback(TrainerCallback):
-    """Make every `SparseFFN` in a Trainer's model sparse. It adds itself to `trainer`, in place of an earlier one.
+    """Makes every `SparseFFN` in the model of a `transformers.Trainer` sparse.
 
-    The L1 term joins the loss as it goes into backward, so it does not matter how the loss was
-    computed or divided. The term is a mean over the tokens of the whole step, on all ranks.
+    The callback adds itself to the Trainer, in place of any earlier `SparsityCallback`:
+
+        trainer = Trainer(model, ...)
+        SparsityCallback(trainer, SparsitySettings(target=30))
+        trainer.train()
+
+    The L1 term is attached to the loss just before the backward pass, so it does not matter how the
+    loss was computed or divided. The term is a mean over the unpadded tokens of the whole step, on
+    all ranks. The Trainer's logs gain `sparsity/` metrics, and the controller's state is saved in
+    each checkpoint's trainer_state.json.
+
+    Training raises `UserError` wherever the term would be lost: under `DataParallel`, with Liger's
+    SwiGLU, or in a subclass of the Trainer that bypasses `accelerator.backward`.
+
+    Args:
+        trainer: The Trainer. Its model must contain `SparseFFN`s, such as those from `patch`.
+        settings: The target and the schedule. The default is `SparsitySettings()`.
+        seed: The seed of the noise that revives dead neurons. It must be the same on every rank.
     """
 
     def __init__(
@@ -76,43 +53,55 @@ class SparsityCallback(TrainerCallback):
                 "Build the Trainer first, and then call SparsityCallback(trainer, settings)."
             )
         self._trainer: Any = trainer
-        self._settings, self._seed = settings, seed
-        self._controller: SparsityController | None = None
+        self._settings = settings
+        self._seed = seed
+        self._controller: SparsityController | None = None  # It exists only during training.
         self._statistics: StepStatistics | None = None
-        self._shares: list[Tensor] = []  # of the step's micro-batches that are still to come
+        # For each micro-batch that is still to come in this step, its share of the step's tokens.
+        self._token_shares: list[Tensor] = []
+
+        # This callback goes first, so that the reporting callbacks see what it adds to the logs.
         handler = trainer.callback_handler
-        others = [
-            other
-            for other in handler.callbacks
-            if not isinstance(other, (SparsityCallback, SparsityState))
+        other_callbacks = [
+            callback
+            for callback in handler.callbacks
+            if not isinstance(callback, (SparsityCallback, SparsityState))
         ]
-        handler.callbacks = [
-            self,
-            SparsityState(),
-            *others,
-        ]  # first, so that reporters see what it logs
-        # No event shows a callback the batches or the loss.
-        trainer.get_batch_samples = partial(self._get_batches, trainer.get_batch_samples)  # type: ignore[method-assign]
+        handler.callbacks = [self, SparsityState(), *other_callbacks]
+
+        # No event shows a callback the batches or the loss, so two methods are wrapped.
+        get_batch_samples = partial(self._get_batch_samples, trainer.get_batch_samples)
+        trainer.get_batch_samples = get_batch_samples  # type: ignore[method-assign]
         trainer.accelerator.backward = partial(self._backward, trainer.accelerator.backward)
 
-    def _running(self) -> SparsityController | None:
+    def _active_controller(self) -> SparsityController | None:
+        """Return the controller, or None outside training or once this callback was replaced.
+
+        The wrappers of a replaced callback stay on the Trainer, and must then do nothing.
+        """
         return self._controller if self in self._trainer.callback_handler.callbacks else None
 
-    def _get_batches(self, get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = get(*args, **kwargs)
-        if self._running() and result[0]:
+    def _get_batch_samples(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Fetch a step's micro-batches, and compute the share of the L1 term that each gets."""
+        result = original(*args, **kwargs)
+        if self._active_controller() is None:
+            return result
+        batches = result[0]
+        if batches:
             accelerator = self._trainer.accelerator
-            tokens = torch.stack(
-                [_count_tokens(batch).to(accelerator.device) for batch in result[0]]
-            ).float()
-            total = accelerator.reduce(tokens.sum(), "mean")  # as the gradients are
-            self._shares = list(tokens / total.clamp(min=1e-6))
+            counts = [_count_tokens(batch).to(accelerator.device) for batch in batches]
+            tokens = torch.stack(counts).float()
+            # The gradients are averaged over the ranks, so the divisor is averaged too.
+            tokens_per_rank = accelerator.reduce(tokens.sum(), "mean")
+            self._token_shares = list(tokens / tokens_per_rank.clamp(min=1e-6))
         return result
 
-    def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        if (controller := self._running()) and self._shares:
-            loss = controller.attach(loss, self._shares[0])
-        backward(loss, **kwargs)
+    def _backward(self, original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        """Attach the L1 term to a micro-batch's loss, and run the backward pass."""
+        controller = self._active_controller()
+        if controller is not None and self._token_shares:
+            loss = controller.attach(loss, self._token_shares[0])
+        original(loss, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         callbacks = self._trainer.callback_handler.callbacks
@@ -120,44 +109,45 @@ class SparsityCallback(TrainerCallback):
             raise UserError("SparsityCallback adds itself to its Trainer. Do not add it again.")
         if args.n_gpu > 1:
             raise UserError(
-                "DataParallel would lose the L1 term. Launch with torchrun, or show the Trainer one GPU."
+                "DataParallel would lose the L1 term. "
+                "Launch with torchrun, or make only one GPU visible to the Trainer."
             )
-        self._controller = controller = SparsityController(
-            self._trainer.model, self._settings, seed=self._seed
-        )
-        if any(
-            getattr(block.forward, "__func__", None) is not type(block).forward
-            for block in controller.blocks
-        ):
-            raise UserError(
-                "Something replaced the sparse blocks' forward. With Liger, pass swiglu=False."
-            )
-        stored = state.stateful_callbacks.setdefault(SparsityState.__name__, {})
-        if state.global_step:
-            _restore(controller, stored)
+        controller = SparsityController(self._trainer.model, self._settings, seed=self._seed)
+        self._controller = controller
+        for ffn in controller.blocks:
+            # Liger patches a module by binding another function as its `forward`.
+            if getattr(ffn.forward, "__func__", None) is not type(ffn).forward:
+                raise UserError(
+                    "Something replaced the forward method of a SparseFFN. "
+                    "With Liger, pass swiglu=False."
+                )
+
+        saved_state = state.stateful_callbacks.setdefault(SparsityState.__name__, {})
+        if state.global_step > 0:
+            _restore_controller(controller, saved_state)
         for callback in callbacks:
             if isinstance(callback, SparsityState):
                 callback.controller = controller
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._shares = self._shares[1:]
+        self._token_shares = self._token_shares[1:]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._shares = []
-        if self._controller is None or self._controller._sums is None:
+        self._token_shares = []
+        if self._controller is None or not self._controller._has_attached_loss:
             raise UserError(
                 f"{type(self._trainer).__name__} took a step without the L1 term: "
                 "it must use get_batch_samples and accelerator.backward."
             )
-        optimizer = self._trainer.optimizer
-        self._statistics = self._controller.step(
-            getattr(optimizer, "optimizer", optimizer)
-        )  # inside accelerate's
+        # accelerate wraps the optimizer, and the controller needs the one inside.
+        optimizer = getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
+        self._statistics = self._controller.step(optimizer)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if (statistics := self._statistics) is None or "loss" not in logs:
+        statistics = self._statistics
+        if statistics is None or "loss" not in logs:  # Only a training step's logs have "loss".
             return
-        row = {
+        metrics = {
             "sparsity/nonzeros": statistics.nonzeros.mean().item(),
             "sparsity/dead": statistics.dead.mean().item(),
             "sparsity/l1": statistics.l1.item(),
@@ -165,19 +155,65 @@ class SparsityCallback(TrainerCallback):
             "sparsity/sparse_layers": statistics.paths.count("sparse"),
         }
         if self._settings and self._settings.relu_steps is not None:
-            row["sparsity/silu_share"] = statistics.silu_share
-        logs.update(row)
-        state.log_history[-1].update(row)
+            metrics["sparsity/silu_share"] = statistics.silu_share
+        logs.update(metrics)
+        state.log_history[-1].update(metrics)  # The Trainer has already copied the logs there.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         relu_steps = self._settings.relu_steps if self._settings else None
-        if (
-            args.load_best_model_at_end
-            and relu_steps
-            and (state.best_global_step or relu_steps) < relu_steps
-        ):
-            log.warning(
-                "The best checkpoint, now loaded, is from step %d: its weights were not yet trained for ReLU.",
-                state.best_global_step,
-            )
+        if args.load_best_model_at_end and relu_steps:
+            best_step = state.best_global_step
+            if best_step and best_step < relu_steps:
+                log.warning(
+                    "The best checkpoint, now loaded, is from step %d: "
+                    "its weights were not yet trained for ReLU.",
+                    best_step,
+                )
         self._controller = None
+
+
+# trainer_state.json stores the state under this class's name, so the name must not change.
+class SparsityState(TrainerCallback, ExportableState):
+    """Saves a controller's state in trainer_state.json.
+
+    It is separate from `SparsityCallback`, because a Trainer that resumes may construct its
+    `ExportableState` callbacks again.
+    """
+
+    controller: SparsityController | None = None
+
+    def state(self) -> dict[str, Any]:
+        """Return the controller's state dict, serialized as a string that JSON can hold."""
+        if self.controller is None:
+            return {}
+        stream = io.BytesIO()
+        torch.save(self.controller.state_dict(), stream)
+        return {"controller": base64.b64encode(zlib.compress(stream.getvalue())).decode()}
+
+
+def _restore_controller(controller: SparsityController, saved_state: dict[str, Any]) -> None:
+    """Load the result of `SparsityState.state` into a controller."""
+    if "controller" not in saved_state:
+        log.warning("The checkpoint has no sparsity state, so the controller starts from scratch.")
+        return
+    try:
+        stream = io.BytesIO(zlib.decompress(base64.b64decode(saved_state["controller"])))
+        state = torch.load(stream, map_location="cpu", weights_only=True)
+    except Exception as error:  # Each of the three decoders raises errors of its own.
+        raise UserError(
+            "The sparsity state in the checkpoint's trainer_state.json is damaged."
+        ) from error
+    controller.load_state_dict(state)
+
+
+def _count_tokens(batch: Any) -> Tensor:
+    """Return the number of tokens that the FFNs will count in a micro-batch.
+
+    A batch of an unknown form counts as one token, so that all such batches get equal shares.
+    """
+    fields = batch if isinstance(batch, Mapping) else {}
+    mask = fields.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        return mask.count_nonzero()
+    input_ids = fields.get("input_ids")
+    return torch.as_tensor(input_ids.numel() if isinstance(input_ids, Tensor) else 1)

@@ -1,6 +1,7 @@
-"""Modules over `sparsetrain.ops`, and their controller. Free of any trainer.
+"""PyTorch modules built on `sparsetrain.ops`, and the controller that makes them sparse.
 
-Names load on first use, so that reading a config does not import torch.
+Nothing here depends on a trainer. The public names are imported on first use, so that reading a
+config does not import torch.
 """
 
 from typing import TYPE_CHECKING

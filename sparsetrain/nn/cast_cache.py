@@ -1,20 +1,30 @@
-"""Linear layers that are cast once for all the micro-batches of a step. See ops/held.py."""
+"""Linear layers that cast their weights once for all the micro-batches of an optimizer step.
+
+The cache itself is in `sparsetrain.ops.cast_cache`.
+"""
 
 from torch import Tensor, nn
 
-from sparsetrain.nn.sparse_ffn import SparseFFN
+from sparsetrain.nn.sparse_ffn import sparse_ffn_projections
 from sparsetrain.ops import cast_cache
 
 
-class HeldLinear(nn.Linear):
+class CastCacheLinear(nn.Linear):
+    """An `nn.Linear` that reuses the low-precision cast of its weight while the cache is active."""
+
     def forward(self, input: Tensor) -> Tensor:
         return cast_cache.linear(input, self.weight, self.bias)
 
 
 def enable_cast_cache(model: nn.Module) -> list[Tensor]:
-    """Return the weights of the model's Linear layers, all of which then gain from being held."""
-    blocks = [module for module in model.modules() if isinstance(module, SparseFFN)]
-    layers = [module for module in model.modules() if type(module) is nn.Linear]
-    for layer in set(layers).difference(*(block._layers() for block in blocks)):
-        layer.__class__ = HeldLinear
-    return [layer.weight for layer in layers]
+    """Make every plain `nn.Linear` of `model` use the cast cache, and return their weights.
+
+    The projections of a `SparseFFN` keep their class, because the FFN never calls them and its ops
+    already use the cache. Their weights are returned too.
+    """
+    linears = [module for module in model.modules() if type(module) is nn.Linear]
+    ffn_projections = sparse_ffn_projections(model)
+    for linear in linears:
+        if linear not in ffn_projections:
+            linear.__class__ = CastCacheLinear
+    return [linear.weight for linear in linears]

@@ -1,6 +1,14 @@
-"""One object that makes a model's blocks sparse and keeps them on their faster path."""
+"""The controller that makes a model's FFNs sparse and keeps each of them on its faster path.
+
+`SparsityController.attach` runs after each forward pass, and `SparsityController.step` after each
+optimizer step. The L1 penalty itself is in penalty.py.
+
+In tensor shapes, `ffns` is the number of FFNs and `width` is the most neurons that any of them has.
+The rows of narrower FFNs are padded with zeros.
+"""
 
 import logging
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -10,215 +18,387 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sparsetrain.atlas.ffn import cost_model, launch_cost, sparse_cost
 from sparsetrain.atlas.zones import ffn_correction
-from sparsetrain.common.errors import UserError
+from sparsetrain.common.devices import kernel_unsupported_reason
+from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.common.versions import check_format, stamp
-from sparsetrain.nn.coefficient import Coefficient
-from sparsetrain.nn.paths import PathChooser
-from sparsetrain.nn.penalty import ArmPenalty
+from sparsetrain.nn.penalty import L1Coefficient, SetPenaltyWeights
 from sparsetrain.nn.revival import revive
 from sparsetrain.nn.settings import SparsitySettings
-from sparsetrain.nn.sparse_ffn import SparseFFN
+from sparsetrain.nn.sparse_ffn import SparseFFN, find_sparse_ffns
 from sparsetrain.ops.ffn.function import uses_hopper_backend
 
-_FORMAT, _VERSION = "sparsity-controller", 1
+_FORMAT = "sparsity-controller"
+_VERSION = 1
+
+# An FFN's cost is its time on the sparse path divided by its time on the dense path. So that no
+# FFN flips between paths from batch to batch, costs are smoothed and a path must win by a margin.
+_COST_SMOOTHING = 0.1
+_SWITCH_MARGIN = 0.04
+# Costs are clipped, so that the moving average soon forgets how badly the sparse path once lost.
+_MAX_COST = 1.5
 
 log = logging.getLogger(__name__)
 
 
 class StepStatistics(NamedTuple):
-    """One optimizer step, over all its micro-batches and ranks. Tensors stay on the device."""
+    """The statistics of one optimizer step, over all its micro-batches and ranks.
+
+    The tensors stay on the device.
+
+    Attributes:
+        nonzeros: [ffns]. The mean number of neurons that fired per token.
+        dead: [ffns]. The share of neurons that are dead.
+        rates: For each FFN, [intermediate_size]. The share of tokens on which each neuron fired.
+        l1: The mean over FFNs and tokens of Σ|hidden|.
+        coefficient: The weight that `l1` had in the step.
+        paths: The path that each FFN ran on.
+        silu_share: SiLU's share of the activation.
+    """
 
     nonzeros: Tensor
-    """[blocks]: per token."""
     dead: Tensor
-    """[blocks]: the share of neurons that are dead."""
     rates: list[Tensor]
-    """For each block, the share of tokens on which each neuron fired."""
     l1: Tensor
-    """The mean over blocks and tokens of Σ|hidden|."""
     coefficient: Tensor
-    """What `l1` was weighted by."""
     paths: list[str]
-    """The path that each block ran on."""
     silu_share: float = 0.0
-    """How much of the activation was SiLU."""
 
 
 class SparsityController:
-    """Add the L1 term to a loss, steer its coefficient, track dead neurons and choose each block's path.
+    """Makes every `SparseFFN` of a model sparse during training.
 
-    Create it once the model is on its device. It never makes the GPU wait for the host.
+    It adds the L1 term to the loss, steers the term's coefficient, tracks and revives dead neurons,
+    and chooses each FFN's path. It never makes the GPU wait for the host.
 
         controller = SparsityController(model, SparsitySettings(target=30))
         controller.attach(loss).backward()  # after every forward pass
         optimizer.step()
         controller.step(optimizer)  # after every optimizer step
+
+    Each FFN should run once in a forward pass, since only its last call is counted. FFNs with a
+    frozen gate do not count toward the target, and are never revived.
+
+    Args:
+        model: A module that is or contains a `SparseFFN`. It must already be on its device.
+        settings: The target and the schedule. The default is `SparsitySettings()`.
+        seed: The seed of the noise that revives dead neurons. It must be the same on every rank.
+
+    Attributes:
+        settings: The settings in use.
+        blocks: The model's FFNs, in the order in which the statistics list them.
     """
 
     def __init__(
         self, model: nn.Module, settings: SparsitySettings | None = None, *, seed: int = 0
     ) -> None:
-        self.settings = settings = settings or SparsitySettings()
-        self.blocks = blocks = [
-            module for module in model.modules() if isinstance(module, SparseFFN)
-        ]
-        if not blocks:
-            raise UserError(f"{type(model).__name__} has no SparseFFN block to control.")
-        settings.check()
-        settings.check_width(sum(block.intermediate_size for block in blocks) / len(blocks))
-        if settings.coefficient is None and settings.warmup_steps:
-            log.warning(
-                "sparsity.warmup_steps is for a fixed coefficient. A steered one starts small by itself."
-            )
-        self._changing = [block for block in blocks if block.silu_share]
-        if self._changing and settings.relu_steps is None:
-            raise UserError(
-                "These blocks start from SiLU. Set relu_steps to the length of their change to ReLU."
-            )
-        if settings.relu_steps and not self._changing:
-            log.warning(
-                "No block starts from SiLU, so sparsity.relu_steps only delays the penalty."
-            )
-        device = blocks[0]._relu_proj.weight.device
-        if any(block._relu_proj.weight.device != device for block in blocks):
-            raise UserError(
-                "The model's blocks are on several devices. To spread a model, use ranks and ZeRO-3."
-            )
-        self._neurons = torch.tensor([block.intermediate_size for block in blocks], device=device)
-        self._hidden = torch.tensor([block.hidden_size for block in blocks], device=device)
-        self._gated = torch.tensor(
-            [block._layers()[0] is not None for block in blocks], device=device
-        )
-        shapes = [(block.hidden_size, block.intermediate_size) for block in blocks]
+        ffns = find_sparse_ffns(model)
+        if not ffns:
+            raise UserError(f"{type(model).__name__} has no SparseFFN to control.")
+        settings = settings or SparsitySettings()
+        _check_settings(settings, ffns)
+        device = _common_device(ffns)
+
+        self.settings = settings
+        self.blocks = ffns
+        self._seed = seed
+        self._steps = 0
+        self._coefficient = L1Coefficient(settings, device)
+        # The FFNs that start from SiLU and change to ReLU.
+        self._changing = [ffn for ffn in ffns if ffn.silu_share]
+        # [ffns, width + 3]: the sums over the current step's forward passes. See `attach`.
+        self._sums: Tensor | None = None
+
+        # [ffns]: the shape of each FFN.
+        self._neurons = torch.tensor([ffn.intermediate_size for ffn in ffns], device=device)
+        self._hidden = torch.tensor([ffn.hidden_size for ffn in ffns], device=device)
+        gates = [ffn._projections()[0] for ffn in ffns]
+        self._gated = torch.tensor([gate is not None for gate in gates], device=device)
+
+        # [ffns, width]: which entries are neurons and not padding, and for how many tokens each
+        # neuron has not fired.
+        width = max(ffn.intermediate_size for ffn in ffns)
+        self._exists = torch.arange(width, device=device) < self._neurons[:, None]
+        self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
+
+        # The cost model of the sparse path, and [ffns] factors that fit it to the atlas's probes.
+        shapes = [(ffn.hidden_size, ffn.intermediate_size) for ffn in ffns]
         hopper = settings.path == "auto" and all(
             uses_hopper_backend(device, *shape) for shape in shapes
         )
         self._costs = cost_model(device, hopper)
         corrections = [ffn_correction(device, self._costs.path, *shape) for shape in shapes]
         self._correction = torch.tensor(corrections, device=device)
-        self._exists = (
-            torch.arange(int(self._neurons.max()), device=device) < self._neurons[:, None]
-        )
-        self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
-        self._coefficient, self._chooser = Coefficient(settings, device), PathChooser(blocks)
-        self._seed, self._steps = seed, 0
-        self._sums: Tensor | None = None  # [blocks, width + 3]: firing counts, tokens, Σ l1, calls
-        self._follow_change()
-        for block in blocks:
-            block.path = "sparse" if settings.path == "sparse" and not block.silu_share else "dense"
+        self._chooser = _PathChooser(ffns)
 
-    def _follow_change(self) -> bool:
-        """Bring the activation to where it belongs after the steps so far. Returns whether SiLU is still in it."""
-        share = self.settings._silu_share(self._steps)
-        for block in self._changing:
-            block._set_silu_share(share)
-            if not share and self.settings.path == "sparse":
-                block.path = "sparse"
-        return bool(share and self._changing)
+        self._update_silu_share()
+        for ffn in ffns:
+            ffn.path = "sparse" if settings.path == "sparse" and not ffn.silu_share else "dense"
 
     def attach(self, loss: Tensor, share: float | Tensor = 1.0) -> Tensor:
-        """Return `loss` with its value unchanged, and with the L1 term's gradient joined to its own.
+        """Add the L1 term's gradient to a loss, and count the forward pass in the statistics.
 
-        The term is the coefficient times the mean over blocks of `l1`. Scale the result, not the
-        argument, for accumulation or fp16; if `loss` is divided already, `share` does the same for the
-        term. This also counts the forward pass in the step's statistics.
+        Call it after every forward pass. The L1 term is the coefficient times the mean over the
+        FFNs of their `l1`. For gradient accumulation or fp16 loss scaling, scale the result and not
+        the argument, so that the term is scaled too.
+
+        Args:
+            loss: The task's loss, a single number.
+            share: A factor for the L1 term alone. If `loss` is already divided for accumulation,
+                pass this micro-batch's share of the step's tokens.
+
+        Returns:
+            A tensor with the value of `loss`, whose backward pass includes the L1 term's gradient.
         """
         if loss.numel() != 1:
             raise UserError(
                 f"The loss must be a single number, but it has shape {tuple(loss.shape)}."
             )
-        blocks = self.blocks
-        firing = pad_sequence([block.firing for block in blocks], batch_first=True).double()
-        tokens = torch.stack([block.tokens for block in blocks]).double()
-        l1 = torch.stack([block.l1 for block in blocks]) * tokens
-        sums = torch.column_stack([firing, tokens, l1, torch.ones_like(tokens)])
+        ffns = self.blocks
+
+        # All sums go into one tensor, so that `step` needs a single all-reduce. An FFN's row holds
+        # its neurons' firing counts, its tokens, its Σ|hidden| and its number of calls.
+        firing = pad_sequence([ffn.firing for ffn in ffns], batch_first=True).double()
+        tokens = torch.stack([ffn.tokens for ffn in ffns]).double()
+        l1_sums = torch.stack([ffn.l1 for ffn in ffns]) * tokens
+        calls = torch.ones_like(tokens)
+        sums = torch.column_stack([firing, tokens, l1_sums, calls])
         self._sums = sums if self._sums is None else self._sums + sums
-        weight = self._coefficient.value(self._steps) * (share / len(blocks))
-        return ArmPenalty.apply(loss, weight, [block._penalty_weight for block in blocks])
+
+        coefficient = self._coefficient.value(self._steps) * (share / len(ffns))
+        return SetPenaltyWeights.apply(loss, coefficient, [ffn._penalty_weight for ffn in ffns])
 
     def step(self, optimizer: torch.optim.Optimizer | None = None) -> StepStatistics:
-        """Close an optimizer step. Every rank must call it. Revived rows lose their state in `optimizer`."""
-        sums, self._sums = self._sums, None
+        """Finish an optimizer step: steer the coefficient, revive neurons and choose the paths.
+
+        Call it after every optimizer step, on every rank.
+
+        Args:
+            optimizer: The optimizer, whose state is cleared for the rows of revived neurons.
+
+        Returns:
+            The statistics of the step that has just run.
+        """
+        firing, tokens, l1_sums, calls = self._take_step_sums()
+        is_dead = self._update_dead_neurons(firing, tokens)
+
+        tokens = tokens.clamp(min=1)  # A mask may have left no token to count.
+        rates = (firing / tokens[:, None]).float()  # [ffns, width]
+        statistics = StepStatistics(
+            nonzeros=rates.sum(1),
+            dead=is_dead.sum(1) / self._neurons,
+            rates=[rates[index, : ffn.intermediate_size] for index, ffn in enumerate(self.blocks)],
+            l1=(l1_sums / tokens).mean().float(),
+            coefficient=self._coefficient.value(self._steps),
+            paths=[ffn.path for ffn in self.blocks],
+            silu_share=max(ffn.silu_share for ffn in self.blocks),
+        )
+
+        self._steer_coefficient(statistics.nonzeros)
+        self._steps += 1
+        self._update_silu_share()
+        if any(ffn.silu_share for ffn in self._changing):
+            # While SiLU has a share, every neuron gets a gradient and there are no zeros to skip.
+            return statistics
+        if self.settings.revive and self._steps % self.settings.revive_every == 0:
+            self._revive_neurons(is_dead, optimizer)
+        if self.settings.path == "auto":
+            self._chooser.update(self._predict_costs(rates, tokens / calls), self._steps)
+        return statistics
+
+    @property
+    def _has_attached_loss(self) -> bool:
+        """Whether `attach` was called since the last `step`. For the package's own use."""
+        return self._sums is not None
+
+    def _take_step_sums(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return what `attach` has summed in this step, added over the ranks, and reset it.
+
+        The results are the firing counts [ffns, width], and the tokens, the Σ|hidden| and the
+        number of calls, each [ffns].
+        """
+        sums = self._sums
         if sums is None:
             raise UserError(
                 "SparsityController.step() found no forward pass: call attach(loss) after each one."
             )
+        self._sums = None
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(sums)
-        firing, (tokens, l1, calls) = sums[:, :-3], sums[:, -3:].unbind(1)
-        self._silent_tokens = torch.where(
-            firing > 0, 0, self._silent_tokens + tokens.long()[:, None]
-        )
-        dead = (self._silent_tokens >= self.settings.dead_after_tokens) & self._exists
-        tokens = tokens.clamp(min=1)
-        rates = (firing / tokens[:, None]).float()
-        statistics = StepStatistics(
-            nonzeros=rates.sum(1),
-            dead=dead.sum(1) / self._neurons,
-            rates=[
-                row[: block.intermediate_size]
-                for row, block in zip(rates, self.blocks, strict=True)
-            ],
-            l1=(l1 / tokens).mean().float(),
-            coefficient=self._coefficient.value(self._steps),
-            paths=[block.path for block in self.blocks],
-            silu_share=max(block.silu_share for block in self.blocks),
-        )
-        # A frozen gate can neither thin out nor be changed.
-        trainable = [
-            index
-            for index, block in enumerate(self.blocks)
-            if block._relu_proj.weight.requires_grad
-        ]
+        tokens, l1_sums, calls = sums[:, -3:].unbind(1)
+        return sums[:, :-3], tokens, l1_sums, calls
+
+    def _update_dead_neurons(self, firing: Tensor, tokens: Tensor) -> Tensor:
+        """Count the step's tokens for neurons that did not fire. Return is_dead [ffns, width]."""
+        silent_tokens = self._silent_tokens + tokens.long()[:, None]
+        self._silent_tokens = torch.where(firing > 0, 0, silent_tokens)
+        return (self._silent_tokens >= self.settings.dead_after_tokens) & self._exists
+
+    def _trainable_indices(self) -> list[int]:
+        """Return the indices of the FFNs whose gate is not frozen.
+
+        The others cannot become sparser, and must not be changed by revival.
+        """
+        return [i for i, ffn in enumerate(self.blocks) if ffn._relu_proj.weight.requires_grad]
+
+    def _steer_coefficient(self, nonzeros: Tensor) -> None:
+        """Steer the coefficient by the mean of `nonzeros` [ffns] over the trainable FFNs."""
+        # Indexing with the whole list would copy it to the device, which is a host sync.
+        trainable = [nonzeros[index] for index in self._trainable_indices()]
         if trainable:
-            self._coefficient.steer(
-                torch.stack([statistics.nonzeros[i] for i in trainable]).mean(), self._steps
-            )
-        self._steps += 1
-        if self._follow_change():
-            return statistics
-        if self.settings.revive and self._steps % self.settings.revive_every == 0:
-            for index in trainable:
-                block, seed = self.blocks[index], hash((self._seed, self._steps, index)) % 2**63
-                revive(
-                    block,
-                    dead[index, : block.intermediate_size],
-                    self.settings.revive_strength,
-                    seed,
-                    optimizer,
-                )
-        if self.settings.path == "auto":
-            sizes = self._neurons, self._hidden, tokens / calls, self._gated, self._costs
-            costs = (sparse_cost(rates, *sizes) * self._correction).maximum(launch_cost(*sizes))
-            self._chooser.update(costs, self._steps)
-        return statistics
+            self._coefficient.steer(torch.stack(trainable).mean(), self._steps)
+
+    def _update_silu_share(self) -> None:
+        """Give the FFNs that started from SiLU the activation that is due at the current step."""
+        share = self.settings._silu_share_after(self._steps)
+        for ffn in self._changing:
+            ffn._set_silu_share(share)
+            if share == 0 and self.settings.path == "sparse":
+                ffn.path = "sparse"
+
+    def _revive_neurons(self, is_dead: Tensor, optimizer: torch.optim.Optimizer | None) -> None:
+        """Revive the neurons that `is_dead` [ffns, width] marks in the trainable FFNs."""
+        for index in self._trainable_indices():
+            ffn = self.blocks[index]
+            # A tuple of integers has the same hash in every process, so all ranks draw equal noise.
+            seed = hash((self._seed, self._steps, index)) % 2**63
+            dead_neurons = is_dead[index, : ffn.intermediate_size]
+            revive(ffn, dead_neurons, self.settings.revive_strength, seed, optimizer)
+
+    def _predict_costs(self, rates: Tensor, tokens_per_call: Tensor) -> Tensor:
+        """Return [ffns]: each FFN's predicted time on the sparse path over its dense time."""
+        problem = (self._neurons, self._hidden, tokens_per_call, self._gated)
+        device_cost = sparse_cost(rates, *problem, self._costs) * self._correction
+        # However fast its kernels are, the sparse path takes as long as their launches on the host.
+        host_cost = launch_cost(*problem, self._costs)
+        return device_cost.maximum(host_cost)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values only. Take it between steps."""
+        """Return the controller's state, as tensors and plain values. Call it between steps."""
         return stamp(_FORMAT, _VERSION) | {
             "steps": self._steps,
             "coefficient": self._coefficient.steered,
-            "level": self._coefficient.level,
+            "level": self._coefficient.smoothed_error,
             "silent_tokens": self._silent_tokens,
-            "paths": [block.path for block in self.blocks],
-            "path_news": self._chooser.news(),
+            "paths": [ffn.path for ffn in self.blocks],
+            "path_news": self._chooser.last_costs(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the controller, each FFN's activation and, with `path="auto"`, each FFN's path.
+
+        Args:
+            state: The result of `state_dict`, from a model whose FFNs have the same sizes.
+        """
         check_format(state, _FORMAT, _VERSION, "The controller's state")
         if state["silent_tokens"].shape != self._silent_tokens.shape:
-            raise UserError("The controller's state was saved for a model with other blocks.")
+            raise UserError("The controller's state was saved for a model with other FFNs.")
         device = self._silent_tokens.device
-        self._steps, self._silent_tokens = state["steps"], state["silent_tokens"].to(device)
-        self._coefficient.steered, self._coefficient.level = (
-            state["coefficient"].to(device),
-            state["level"].to(device),
-        )
-        self._follow_change()
+        self._steps = state["steps"]
+        self._silent_tokens = state["silent_tokens"].to(device)
+        self._coefficient.steered = state["coefficient"].to(device)
+        self._coefficient.smoothed_error = state["level"].to(device)
+        self._update_silu_share()
         if self.settings.path == "auto":
             if state["path_news"]:
-                self._chooser.post(
-                    torch.tensor(state["path_news"], dtype=torch.float32, device=device)
+                costs = torch.tensor(state["path_news"], dtype=torch.float32, device=device)
+                self._chooser.record_costs(costs)
+            for ffn, path in zip(self.blocks, state["paths"], strict=True):
+                ffn.path = path
+
+
+def _check_settings(settings: SparsitySettings, ffns: list[SparseFFN]) -> None:
+    """Raise if the settings are invalid or do not fit the FFNs, and warn of pointless ones."""
+    settings.check()
+    settings.check_width(sum(ffn.intermediate_size for ffn in ffns) / len(ffns))
+    if settings.coefficient is None and settings.warmup_steps:
+        log.warning(
+            "sparsity.warmup_steps applies only to a fixed coefficient. "
+            "A steered one starts small by itself."
+        )
+    starts_from_silu = any(ffn.silu_share for ffn in ffns)
+    if starts_from_silu and settings.relu_steps is None:
+        raise UserError(
+            "These FFNs start from SiLU. Set relu_steps to the length of their change to ReLU."
+        )
+    if settings.relu_steps and not starts_from_silu:
+        log.warning("No FFN starts from SiLU, so sparsity.relu_steps only delays the penalty.")
+
+
+def _common_device(ffns: list[SparseFFN]) -> torch.device:
+    """Return the device that all the FFNs are on."""
+    devices = {ffn._relu_proj.weight.device for ffn in ffns}
+    if len(devices) > 1:
+        raise UserError(
+            "The model's FFNs are on several devices. "
+            "To spread a model over devices, use several ranks and ZeRO-3."
+        )
+    return devices.pop()
+
+
+class _PathChooser:
+    """Moves each FFN to the path on which it is predicted to be faster.
+
+    The costs are computed on the device, but the host has to choose the path. So the choice uses
+    the previous step's costs, which were copied asynchronously, and the GPU never runs out of work.
+    """
+
+    def __init__(self, ffns: list[SparseFFN]) -> None:
+        self._ffns = ffns
+        self._smoothed_costs: Tensor | None = None  # [ffns], on the device
+        self._host_copy: Tensor | None = None  # [ffns, 2], as in `record_costs`
+        self._copy_done: torch.cuda.Event | None = None
+
+    def update(self, costs: Tensor, step: int) -> None:
+        """Choose the paths by the previous step's costs, and record this step's `costs` [ffns]."""
+        for index, (cost, itemsize) in enumerate(self.last_costs()):
+            ffn = self._ffns[index]
+            path = _faster_path(cost, current=ffn.path)
+            if path == ffn.path:
+                continue
+            if path == "sparse" and (reason := _sparse_unsupported_reason(costs.device, itemsize)):
+                warnings.warn(
+                    f"Sparse FFNs stay on the dense path: {reason}.", FallbackWarning, stacklevel=1
                 )
-            for block, path in zip(self.blocks, state["paths"], strict=True):
-                block.path = path
+                continue
+            ffn.path = path
+            log.info("Step %d: layer %d moves to the %s path.", step, index, path)
+
+        costs = costs.float().clamp(max=_MAX_COST)
+        if self._smoothed_costs is not None:
+            costs = self._smoothed_costs.lerp(costs, _COST_SMOOTHING)
+        itemsizes = torch.stack([ffn._itemsize for ffn in self._ffns])
+        self.record_costs(torch.stack([costs, itemsizes], dim=1))
+
+    def record_costs(self, table: Tensor) -> None:
+        """Start copying `table` to the host, for the next `update`.
+
+        `table` [ffns, 2] holds each FFN's smoothed cost and the bytes per element of its output.
+        """
+        self._smoothed_costs = table[:, 0]
+        self._host_copy = table.to("cpu", non_blocking=True)
+        self._copy_done = None
+        if table.is_cuda:
+            self._copy_done = torch.cuda.current_stream(table.device).record_event()
+
+    def last_costs(self) -> list[list[float]]:
+        """Return the table last given to `record_costs`, or an empty list if there was none."""
+        if self._copy_done is not None:
+            self._copy_done.synchronize()
+        return [] if self._host_copy is None else self._host_copy.tolist()
+
+
+def _faster_path(cost: float, current: str) -> str:
+    """Return the path that wins at this cost, or `current` if neither wins by the margin."""
+    if cost < 1 - _SWITCH_MARGIN:
+        return "sparse"
+    if cost > 1 + _SWITCH_MARGIN:
+        return "dense"
+    return current
+
+
+def _sparse_unsupported_reason(device: torch.device, itemsize: float) -> str | None:
+    """Return why the sparse path has no kernels for elements of `itemsize` bytes, or None."""
+    if device.type == "cpu":
+        return None  # A CPU's cost model describes the PyTorch reference, which needs no kernels.
+    # The kernels support fp16 wherever they support bf16.
+    return kernel_unsupported_reason(device, torch.bfloat16 if itemsize == 2 else torch.float32)

@@ -1,37 +1,120 @@
-"""Carry the L1 term's gradient into a block that returns only its output.
+"""The L1 penalty on the FFNs' hidden activations: its coefficient, and how its gradient is added.
 
-A term left on the module would lose its gradient under reentrant checkpointing. So the block's own
-backward pass adds it, with a weight that it reads from the device. An identity on the loss, whose
-backward runs first, sets that weight from its incoming gradient, which carries accumulation and
-loss scaling.
+An FFN returns only its output, and an L1 term that it left on the module for the loss to pick up
+would lose its gradient under reentrant activation checkpointing. So two autograd functions, both
+identities in the forward pass, add the gradient without changing the value of the loss:
+
+1. `SetPenaltyWeights` wraps the loss, so its backward runs first. It writes the coefficient times
+   its incoming gradient into each FFN's penalty weight, a scalar on the device. The incoming
+   gradient carries the scaling for gradient accumulation and for fp16.
+2. `AddPenaltyGradient` wraps each FFN's output. Its backward reads the FFN's penalty weight and
+   returns it as the gradient of the FFN's L1 term.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsetrain.compat import torch_internals
+from sparsetrain.nn.settings import SparsitySettings
+
+# The constants of the feedback loop in `L1Coefficient.steer`.
+_INITIAL_COEFFICIENT = 2e-5
+_MIN_COEFFICIENT = 1e-8
+_MAX_COEFFICIENT = 1.0
+_GAIN = 0.012
+_LOOK_AHEAD_STEPS = 100
+_SMOOTHING = 0.1
+_MAX_ERROR = 4.0
 
 
-@torch.library.custom_op("sparsetrain::read_in_backward", mutates_args=())
-def _read_in_backward(weight: Tensor, gradient: Tensor) -> Tensor:
-    """Copy `weight`. Depending on `gradient` keeps a compiler from moving the read into forward."""
-    return weight.clone()
+class L1Coefficient:
+    """The weight of the L1 term: fixed after a warm-up, or steered toward a number of non-zeros.
+
+    Its state lives on the device, so steering needs no host sync.
+
+    Attributes:
+        steered: The current value of a steered coefficient.
+        smoothed_error: The moving average of log(non-zeros / target). It is NaN until the first
+            steered step.
+    """
+
+    def __init__(self, settings: SparsitySettings, device: torch.device) -> None:
+        self._settings = settings
+        self.steered = torch.full((), _INITIAL_COEFFICIENT, dtype=torch.float32, device=device)
+        self.smoothed_error = torch.full_like(self.steered, math.nan)
+
+    def value(self, steps_done: int) -> Tensor:
+        """Return the coefficient for the step that follows `steps_done` finished steps."""
+        settings = self._settings
+        steps_since_start = steps_done - settings._penalty_start_step
+        if steps_since_start < 0:
+            return torch.zeros_like(self.steered)
+        if settings.coefficient is None:
+            return self.steered
+        warmup = min(1.0, (steps_since_start + 1) / max(settings.warmup_steps, 1))
+        return torch.full_like(self.steered, settings.coefficient * warmup)
+
+    def steer(self, nonzeros: Tensor, steps_done: int) -> None:
+        """Update a steered coefficient from the step that followed `steps_done` finished steps.
+
+        The coefficient is multiplied by (non-zeros / target) ** _GAIN, where `nonzeros` is that
+        step's mean per token.
+        """
+        settings = self._settings
+        if settings.coefficient is not None or steps_done < settings._penalty_start_step:
+            return
+        error = (nonzeros / settings.target).clamp(min=1e-3).log()
+
+        # The trend is the moving average's change in this step, and zero in the first step.
+        trend = (_SMOOTHING * (error - self.smoothed_error)).nan_to_num(0.0)
+        is_first_step = self.smoothed_error.isnan()
+        self.smoothed_error = torch.where(is_first_step, error, self.smoothed_error + trend)
+
+        # Sparsity lags behind the coefficient, so steer by where the error is heading. Otherwise
+        # the coefficient overshoots, and neurons die needlessly.
+        projected_error = (error + _LOOK_AHEAD_STEPS * trend).clamp(-_MAX_ERROR, _MAX_ERROR)
+        factor = (_GAIN * projected_error).exp()
+        self.steered = (self.steered * factor).clamp(_MIN_COEFFICIENT, _MAX_COEFFICIENT)
 
 
-@_read_in_backward.register_fake
-def _(weight: Tensor, gradient: Tensor) -> Tensor:
-    return torch.empty_like(weight)
+class SetPenaltyWeights(torch.autograd.Function):
+    """An identity on the loss, whose backward sets the FFNs' penalty weights.
+
+    Each of `weights` holds `coefficient` times the loss's gradient until that backward pass ends,
+    and zero afterwards, so the penalty does not leak into a later backward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, coefficient: Tensor, weights: list[Tensor]) -> Tensor:
+        ctx.coefficient = coefficient
+        # Writing through .data keeps compiled FFNs from seeing that a saved tensor has changed.
+        ctx.weights = [weight.data for weight in weights]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weights = ctx.weights
+        scaled_coefficient = gradient.float().reshape(()) * ctx.coefficient
+        torch._foreach_copy_(weights, [scaled_coefficient] * len(weights))
+        torch_internals.call_after_backward(lambda: torch._foreach_zero_(weights))
+        return gradient, None, None
 
 
-class CarryPenalty(torch.autograd.Function):
-    """Return y. In backward, give l1 the gradient that `weight` holds by then."""
+class AddPenaltyGradient(torch.autograd.Function):
+    """An identity on an FFN's output `y`, whose backward gives `l1` a gradient.
+
+    That gradient is the value that `weight` holds at the time of the backward pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, l1: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight  # not save_for_backward: an offloading hook would copy it too early
-        # Not y itself, which callers could no longer change in place. The compiler drops its copy.
+        # With save_for_backward, an offloading hook would copy the weight before it is set.
+        ctx.weight = weight
+        # Returning y itself would forbid callers to change the output in place. The compiler
+        # optimizes the clone away.
         return y.clone() if torch.compiler.is_compiling() else y.detach()
 
     @staticmethod
@@ -39,20 +122,15 @@ class CarryPenalty(torch.autograd.Function):
         return dy, _read_in_backward(ctx.weight, dy), None
 
 
-class ArmPenalty(torch.autograd.Function):
-    """Return the loss. For the length of its backward pass, `weights` hold `coefficient` × its gradient."""
+@torch.library.custom_op("sparsetrain::read_in_backward", mutates_args=())
+def _read_in_backward(weight: Tensor, gradient: Tensor) -> Tensor:
+    """Return a copy of `weight`.
 
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, coefficient: Tensor, weights: list[Tensor]) -> Tensor:
-        # Through .data, so that compiled blocks do not see a saved tensor change.
-        ctx.coefficient, ctx.weights = coefficient, [weight.data for weight in weights]
-        return loss.clone()
+    The unused argument `gradient` keeps a compiler from moving the read into the forward pass.
+    """
+    return weight.clone()
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weights = ctx.weights
-        torch._foreach_copy_(
-            weights, [gradient.float().reshape(()) * ctx.coefficient] * len(weights)
-        )
-        torch_internals.call_after_backward(lambda: torch._foreach_zero_(weights))
-        return gradient, None, None
+
+@_read_in_backward.register_fake
+def _(weight: Tensor, gradient: Tensor) -> Tensor:
+    return torch.empty_like(weight)

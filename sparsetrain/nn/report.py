@@ -1,4 +1,4 @@
-"""What a patch swapped, and what it left alone."""
+"""The report of which modules a patch swapped and which it skipped."""
 
 import logging
 from collections import defaultdict
@@ -8,32 +8,49 @@ from typing import Self
 log = logging.getLogger(__name__)
 
 
-def _listed(names: list[str], before: str = "") -> str:
-    shown = names if len(names) <= 3 else [*names[:2], f"and {len(names) - 2} more"]
-    return before + ", ".join(shown) if names else ""
-
-
-def explain(skipped: dict[str, str]) -> list[str]:
-    names = defaultdict(list)
-    for name, reason in skipped.items():
-        names[reason].append(name)
-    return [f"Skipped {_listed(group)}: {reason}." for reason, group in names.items()]
-
-
 @dataclass(frozen=True)
 class PatchReport:
+    """The result of `patch`, `patch_linears` or `pack`. Print it for a summary.
+
+    Attributes:
+        swapped: The names of the modules that were replaced.
+        skipped: For each module that was left as it was, by name, the reason.
+    """
+
     swapped: list[str]
-    """The modules' names."""
     skipped: dict[str, str]
-    """The reason for each module that was left alone."""
-    _what: str
-    _note: str
+    _what: str  # The summary's plural noun for the modules, such as "Linear layers".
+    _note: str  # An extra line for the summary. It may be empty.
 
     def __str__(self) -> str:
         total = len(self.swapped) + len(self.skipped)
-        first = f"Swapped {len(self.swapped)} of {total} {self._what}{_listed(self.swapped, ': ')}."
-        return "\n".join(filter(None, [first, self._note, *explain(self.skipped)]))
+        names = f": {_abbreviate(self.swapped)}" if self.swapped else ""
+        lines = [f"Swapped {len(self.swapped)} of {total} {self._what}{names}."]
+        if self._note:
+            lines.append(self._note)
+        return "\n".join(lines + describe_skipped(self.skipped))
 
-    def logged(self) -> Self:
+    def log(self) -> Self:
+        """Log the summary, as a warning if any module was skipped, and return the report."""
         log.log(logging.WARNING if self.skipped else logging.INFO, "%s", self)
         return self
+
+    logged = log  # ALIAS
+
+
+def describe_skipped(skipped: dict[str, str]) -> list[str]:
+    """Return a sentence for each distinct reason, naming the modules that were skipped for it."""
+    names_by_reason = defaultdict(list)
+    for name, reason in skipped.items():
+        names_by_reason[reason].append(name)
+    return [f"Skipped {_abbreviate(names)}: {reason}." for reason, names in names_by_reason.items()]
+
+
+def _abbreviate(names: list[str]) -> str:
+    """Join the names with commas. Of more than three, show the first two and count the others."""
+    if len(names) > 3:
+        names = [*names[:2], f"and {len(names) - 2} more"]
+    return ", ".join(names)
+
+
+explain = describe_skipped  # ALIAS

@@ -1,4 +1,7 @@
-"""How a run is made sparse. The same fields are the `sparsity` section of a config."""
+"""The settings of sparse training, which are also the `sparsity` section of a config.
+
+Reading a config imports this module, so it must not import torch.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,19 +11,23 @@ from sparsetrain.common.errors import UserError, one_of, require
 
 @dataclass(kw_only=True)
 class SparsitySettings:
-    """Every interval is in optimizer steps.
+    """How a `SparsityController` makes a model sparse. All steps are optimizer steps.
 
     Attributes:
-        target: Non-zeros per token, averaged over the blocks, for which the L1 coefficient is steered.
-        coefficient: A fixed L1 coefficient. If given, `target` is not used.
-        start_step: Steps without any penalty.
-        warmup_steps: Steps over which a fixed coefficient then rises from zero.
-        relu_steps: Steps over which blocks that start from SiLU change to ReLU. The penalty waits for their end.
-        path: `auto` moves each block to whichever path is faster; `dense` and `sparse` force one.
-        dead_after_tokens: A neuron is dead once it has been silent for this many tokens.
-        revive: Whether dead neurons' gate rows are drawn anew. None is no, unless `sparsetrain train` decides.
-        revive_strength: How much of a row is replaced at a time. 1 replaces it whole.
-        revive_every: Steps between revivals.
+        target: The non-zeros per token, averaged over the FFNs, that the L1 coefficient is steered
+            to reach.
+        coefficient: A fixed L1 coefficient. If it is given, `target` is not used.
+        start_step: The number of steps before the L1 penalty starts.
+        warmup_steps: The number of steps over which a fixed coefficient then rises from zero.
+        relu_steps: The number of steps over which FFNs that start from SiLU change to ReLU. With 0
+            they change at once. The penalty does not start until the change is over.
+        path: `"auto"` moves each FFN to whichever path is faster. `"dense"` and `"sparse"` force
+            that path.
+        dead_after_tokens: A neuron is dead once it has not fired for this many tokens.
+        revive: Whether the gate rows of dead neurons are reinitialized. None leaves the decision
+            to `sparsetrain train`, and means False anywhere else.
+        revive_strength: How far each revival moves a row toward fresh noise. 1 replaces the row.
+        revive_every: The number of steps between revivals.
     """
 
     target: float = 30.0
@@ -34,24 +41,14 @@ class SparsitySettings:
     revive_strength: float = 0.1
     revive_every: int = 1
 
-    @property
-    def _first_step(self) -> int:
-        """How many steps have no penalty."""
-        return max(self.start_step, self.relu_steps or 0)
-
-    def _silu_share(self, steps_done: int) -> float:
-        return max(1 - steps_done / self.relu_steps, 0.0) if self.relu_steps else 0.0
-
     def check(self) -> None:
-        """Raise `UserError` for a value out of range."""
+        """Raise `UserError` if a value is out of range."""
+        valid_coefficient = self.coefficient is None or 0 <= self.coefficient < math.inf
         require(
             self,
             "sparsity",
             target=(0 < self.target < math.inf, "positive"),
-            coefficient=(
-                self.coefficient is None or 0 <= self.coefficient < math.inf,
-                "zero or more",
-            ),
+            coefficient=(valid_coefficient, "zero or more"),
             start_step=(self.start_step >= 0, "zero or more"),
             warmup_steps=(self.warmup_steps >= 0, "zero or more"),
             relu_steps=(self.relu_steps is None or self.relu_steps >= 0, "zero (at once) or more"),
@@ -62,8 +59,19 @@ class SparsitySettings:
         )
 
     def check_width(self, neurons: float) -> None:
-        """Raise `UserError` if blocks of this many neurons are at the target whatever they do."""
+        """Raise `UserError` if FFNs with this many neurons meet the target even when all fire."""
         if self.coefficient is None and self.target >= neurons:
             raise UserError(
-                f"sparsity.target is {self.target:g}, but a block has only {neurons:g} neurons."
+                f"sparsity.target is {self.target:g}, but an FFN has only {neurons:g} neurons."
             )
+
+    @property
+    def _penalty_start_step(self) -> int:
+        """The number of steps without an L1 penalty. For the package's own use."""
+        return max(self.start_step, self.relu_steps or 0)
+
+    def _silu_share_after(self, steps_done: int) -> float:
+        """Return SiLU's share of the activation after so many steps. For the package's own use."""
+        if not self.relu_steps:
+            return 0.0
+        return max(1 - steps_done / self.relu_steps, 0.0)

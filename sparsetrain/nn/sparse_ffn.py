@@ -1,13 +1,18 @@
-"""A ReLU feed-forward block with a sparse and a dense path."""
+"""A ReLU feed-forward network (FFN) that can run on a sparse or a dense path.
+
+Pickles of whole models refer to `SparseFFN`, its instance attributes and `_save_by_output` by
+name, so those names must not change.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.nn.penalty import CarryPenalty
+from sparsetrain.nn.penalty import AddPenaltyGradient
 from sparsetrain.nn.shards import saving_by_reference
 from sparsetrain.ops.ffn.block import FfnOutput
 from sparsetrain.ops.ffn.decoding import (
@@ -20,49 +25,42 @@ from sparsetrain.ops.ffn.decoding import (
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import sparse_ffn
 
-
-class _Together(torch.autograd.Function):
-    """An identity that makes the dense path release its gradients at once and in the sparse path's order.
-
-    ZeRO fills its buckets in the order in which gradients arrive, so ranks must agree on it whatever their paths.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: Tensor | None) -> tuple[Tensor | None, ...]:
-        outputs = tuple(None if tensor is None else tensor.view_as(tensor) for tensor in parameters)
-        pairs = zip(outputs, parameters, strict=True)
-        ctx.mark_non_differentiable(
-            *[out for out, tensor in pairs if tensor is not None and not tensor.requires_grad]
-        )
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return gradients
-
-
-def _save_by_output(
-    down: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object
-) -> None:
-    """safetensors takes only contiguous tensors."""
-    if not isinstance(weight := state[f"{prefix}weight"], nn.Parameter):
-        state[f"{prefix}weight"] = weight.contiguous()
+Projections = tuple[nn.Linear | None, nn.Linear, nn.Linear]
+"""An FFN's gate, up and down projections. The gate is None if the FFN is not gated."""
 
 
 class SparseFFN(nn.Module):
-    """y = down(relu(gate(x)) ⊙ up(x)), or down(relu(up(x))) if not gated, under Llama's parameter names.
+    """A ReLU FFN that can skip the neurons that do not fire.
 
-    A `SparsityController` adds the L1 term and moves `path` as the block thins out. Both paths
-    compute the same function.
+    It computes down(relu(gate(x)) ⊙ up(x)), or down(relu(up(x))) if it is not gated, and its
+    projections have Llama's names: `gate_proj`, `up_proj` and `down_proj`. The sparse and the dense
+    path compute the same function. A `SparsityController` adds the L1 term that makes the
+    activations sparse, and moves `path` to whichever is faster.
+
+    The FFN reads its projections' weights and never calls them. So their forward hooks do not run,
+    and a projection with a `forward` of its own, such as an adapter, is refused.
+
+    Args:
+        hidden_size: The number of input and output features.
+        intermediate_size: The number of neurons.
+        gated: Whether there is a gate projection.
+        bias: Whether the projections have biases.
+        path: The initial path, `"sparse"` or `"dense"`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
 
     Attributes:
-        l1: The last call's mean over tokens of Σ|hidden|, without a gradient.
-        firing: [intermediate_size]: on how many of the last call's tokens each neuron fired.
-        tokens: How many tokens the last call counted.
+        l1: The last call's mean over tokens of Σ|hidden|, as a scalar without a gradient.
+        firing: [intermediate_size]. On how many of the last call's tokens each neuron fired.
+        tokens: The number of tokens that the last call counted, as a scalar tensor.
     """
 
-    _silu_share, _blended = 0.0, False  # compiled code reads only the second, which changes once
+    _silu_share = 0.0
+    # Whether `_silu_share` is above zero. Compiled code reads this flag and not the share, so it is
+    # recompiled once when the change to ReLU ends, and not at every step.
+    _blended = False
     _on_change: Callable[[float], None] | None = None
+    # Whether `prepare_for_decoding` has been called.
     _decoding = False
 
     def __init__(
@@ -77,134 +75,228 @@ class SparseFFN(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.hidden_size, self.intermediate_size, self.path = hidden_size, intermediate_size, path
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
+        self.path = path
         self.gate_proj = (
             nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
         )
         self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
-        self._place_state()
+        self._allocate_state()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Apply the FFN, and record `l1`, `firing` and `tokens`.
+
+        Args:
+            x: [..., hidden_size]. The input.
+            mask: [...]. Tokens where the mask is zero still get their output, but count in neither
+                the L1 term nor the statistics.
+
+        Returns:
+            The output, of the same shape as `x`.
+        """
+        # Loaders assign weights on another device without calling `to` on the module.
+        self._move_state_to_weights()
+        parameters = self._weights_and_biases()
+        if self._decoding and not self._blended and not torch.is_grad_enabled():
+            return decoding_ffn(x, parameters, self._path == "sparse")
+
+        with saving_by_reference(parameters):
+            y, l1, firing = self._run_path(x, parameters, mask)
+
+        # The statistics are overwritten, not accumulated, because activation checkpointing runs
+        # this method twice.
+        self.l1.copy_(l1.detach())
+        self.firing.copy_(firing)
+        self.tokens.fill_(x.numel() // x.shape[-1] if mask is None else mask.count_nonzero())
+        self._itemsize.fill_(y.element_size())
+        return AddPenaltyGradient.apply(y, l1, self._penalty_weight) if l1.requires_grad else y
+
+    def _weights_and_biases(self) -> list[Any]:
+        """Return the weights of gate, up and down, and then their biases. Absent ones are None."""
+        weights = []
+        biases = []
+        for linear in self._projections():
+            if linear is not None and type(linear).forward is not nn.Linear.forward:
+                raise UserError(
+                    "SparseFFN reads its projections' weights without calling them, so it would "
+                    f"skip {type(linear).__name__}.forward."
+                )
+            weights.append(None if linear is None else linear.weight)
+            biases.append(None if linear is None else linear.bias)
+        return weights + biases
+
+    def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
+        """Call the op of the current path with the result of `_weights_and_biases`."""
+        op: Callable[..., FfnOutput] = sparse_ffn
+        if self._path == "dense":
+            op = partial(dense_ffn, silu_share=self._silu_weight if self._blended else None)
+            parameters = _GroupGradients.apply(*parameters)
+        gate, up, down, gate_bias, up_bias, down_bias = parameters
+        return op(
+            x, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias, mask=mask
+        )
 
     @property
     def path(self) -> str:
-        """`"sparse"` or `"dense"`. Change it between steps only."""
+        """The path that the FFN runs on, `"sparse"` or `"dense"`. Change it only between steps."""
         return self._path
 
     @path.setter
     def path(self, path: str) -> None:
         if path not in ("sparse", "dense"):
             raise UserError(
-                f"A block's path is 'sparse' or 'dense', not {path!r}. A SparsityController does 'auto'."
+                f"An FFN's path must be 'sparse' or 'dense', not {path!r}. "
+                "For 'auto', use a SparsityController."
             )
         if path == "sparse" and self._blended:
             raise UserError(
-                "A block has no zeros to skip until its change from SiLU to ReLU is over."
+                "An FFN has no zeros to skip until its change from SiLU to ReLU is over."
             )
         self._path = path
 
     @property
     def silu_share(self) -> float:
-        """The activation is this much SiLU, and the rest ReLU."""
+        """SiLU's share s of the activation, which is s · silu + (1 − s) · relu."""
         return self._silu_share
 
     def start_from_silu(self, on_change: Callable[[float], None] | None = None) -> None:
-        """Compute the SiLU block, until a controller moves it to ReLU. `on_change` is told each new share."""
+        """Use SiLU, on the dense path, until a controller with `relu_steps` changes it to ReLU.
+
+        Args:
+            on_change: A function that is called with each new value of `silu_share`.
+        """
         self._on_change = on_change
         self._set_silu_share(1.0)
 
     def _set_silu_share(self, share: float) -> None:
+        """Change `silu_share`, which also selects the dense path. For the package's own use."""
         if share == self._silu_share:
             return
-        self._silu_share, self._blended, self._path = share, share > 0, "dense"
+        self._silu_share = share
+        self._blended = share > 0
+        self._path = "dense"
         self._silu_weight.fill_(share)
         if self._on_change is not None:
             self._on_change(share)
 
     def prepare_for_decoding(self) -> None:
-        """Store down by neuron, and from now on compute only y where gradients are off, leaving the statistics alone.
+        """Switch to the inference kernels for all later calls that have gradients turned off.
 
-        Up to 16 tokens then read only the fired rows of up and down. More take dense products, or the union kernels
-        if they are many thousands and `path` is `"sparse"`. Parameters keep their names, shapes and values.
+        Such calls compute only the output, and leave the statistics as they are. With up to 16
+        tokens they read only the fired neurons' weights of the up and down projections. With more
+        they use dense GEMMs, or the union kernels if there are many thousands of tokens and `path`
+        is `"sparse"`.
+
+        The down projection's weight is stored transposed, so that each neuron's weights are
+        contiguous. All parameters keep their names, shapes and values.
         """
-        down = self._layers()[2]
+        _, _, down = self._projections()
         lay_out_by_neuron(down.weight)
         if not self._decoding:
             down.register_state_dict_post_hook(_save_by_output)
         self._decoding = True
 
     def describe(self, tokens: int) -> str:
-        """Name the kernel that a call on so many tokens takes, with gradients off."""
+        """Return the name of the kernel that a call on `tokens` tokens runs with gradients off."""
         if self._decoding and not self._blended:
-            return describe_decoding(tokens, self._layers()[2].weight, self._path == "sparse")
+            _, _, down = self._projections()
+            return describe_decoding(tokens, down.weight, self._path == "sparse")
         return UNIONS if self._path == "sparse" else DENSE
 
-    def _layers(self) -> tuple[nn.Linear | None, nn.Linear, nn.Linear]:
-        """Gate, up and down. A subclass may keep them under other names."""
+    def extra_repr(self) -> str:
+        return f"path={self._path!r}"
+
+    def _projections(self) -> Projections:
+        """Return the gate, up and down projections. For the package's own use.
+
+        Use this in place of the attributes, since a subclass may keep the projections elsewhere.
+        """
         return self.gate_proj, self.up_proj, self.down_proj
+
+    _layers = _projections  # ALIAS
 
     @property
     def _relu_proj(self) -> nn.Linear:
-        """The layer that decides what fires."""
-        gate, up, _ = self._layers()
+        """The projection that feeds the ReLU, and so decides firing. For the package's own use."""
+        gate, up, _ = self._projections()
         return up if gate is None else gate
 
     @torch.inference_mode(False)
-    def _place_state(self) -> None:
-        """Not buffers: those would be cast with the model, and broadcast by DDP."""
+    def _allocate_state(self) -> None:
+        """Allocate the statistics and the scalars of the forward pass on the weights' device.
+
+        They are plain attributes, because buffers would be cast with the model and broadcast by
+        DDP.
+        """
         device = self._relu_proj.weight.device
         self.l1 = torch.zeros((), dtype=torch.float32, device=device)
         self.firing = torch.zeros(self.intermediate_size, dtype=torch.int32, device=device)
         self.tokens = torch.zeros((), dtype=torch.int32, device=device)
+        # The gradient of `l1`, which is set during the backward pass. See penalty.py.
         self._penalty_weight = torch.zeros_like(self.l1)
+        # `silu_share` as a tensor, so that a new value does not cause a recompilation.
         self._silu_weight = torch.full_like(self.l1, self._silu_share)
-        self._itemsize = torch.zeros_like(
-            self.l1
-        )  # a tensor: compiled checkpointing forbids setting attributes
+        # The bytes per element of the last output, from which the controller learns the compute
+        # dtype. It is a tensor because compiled activation checkpointing forbids setting
+        # attributes.
+        self._itemsize = torch.zeros_like(self.l1)
+
+    def _move_state_to_weights(self) -> None:
+        """Allocate the state again if the weights have moved to another device."""
+        if self.l1.device != self._relu_proj.weight.device:
+            self._allocate_state()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `to`, `cuda` and their like all end up here, and move only parameters and buffers.
         super()._apply(fn, recurse)
-        self._follow_weights()
+        self._move_state_to_weights()
         return self
 
-    def _follow_weights(self) -> None:
-        if self.l1.device != self._relu_proj.weight.device:
-            self._place_state()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Tokens where `mask` is zero count in neither the L1 term nor the statistics."""
-        self._follow_weights()  # loaders assign weights without moving the module
-        layers = self._layers()
-        for layer in layers:
-            if layer is not None and type(layer).forward is not nn.Linear.forward:
-                raise UserError(
-                    f"SparseFFN reads its layers' weights, and would skip {type(layer).__name__}.forward."
-                )
-        parameters = [getattr(layer, name, None) for name in ("weight", "bias") for layer in layers]
-        if self._decoding and not self._blended and not torch.is_grad_enabled():
-            return decoding_ffn(x, parameters, self._path == "sparse")
-        with saving_by_reference(parameters):
-            y, l1, firing = self._compute(x, parameters, mask)
-        # Overwritten, never added to: activation checkpointing runs this twice.
-        self.l1.copy_(l1.detach())
-        self.firing.copy_(firing)
-        self.tokens.fill_(x.numel() // x.shape[-1] if mask is None else mask.count_nonzero())
-        self._itemsize.fill_(y.element_size())
-        return CarryPenalty.apply(y, l1, self._penalty_weight) if l1.requires_grad else y
+def find_sparse_ffns(model: nn.Module) -> list[SparseFFN]:
+    """Return every `SparseFFN` in `model`, in the order of `model.modules()`."""
+    return [module for module in model.modules() if isinstance(module, SparseFFN)]
 
-    def _compute(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
-        sparse = self._path == "sparse"
-        gate, up, down, gate_bias, up_bias, down_bias = (
-            parameters if sparse else _Together.apply(*parameters)
-        )
-        keywords = {
-            "gate_bias": gate_bias,
-            "up_bias": up_bias,
-            "down_bias": down_bias,
-            "mask": mask,
-        }
-        if self._blended:
-            keywords["silu_share"] = self._silu_weight
-        return (sparse_ffn if sparse else dense_ffn)(x, gate, up, down, **keywords)
 
-    def extra_repr(self) -> str:
-        return f"path={self._path!r}"
+def sparse_ffn_projections(model: nn.Module) -> set[nn.Linear]:
+    """Return the Linear layers of `model` whose weights a `SparseFFN` reads."""
+    ffns = find_sparse_ffns(model)
+    return {linear for ffn in ffns for linear in ffn._projections() if linear is not None}
+
+
+class _GroupGradients(torch.autograd.Function):
+    """An identity that makes the dense path emit its gradients as the sparse path does.
+
+    The gradients then arrive all at once and in the same order. ZeRO fills its buckets in the order
+    of arrival, so the ranks must agree on that order even when they are on different paths.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor | None) -> tuple[Tensor | None, ...]:
+        views = tuple(None if tensor is None else tensor.view_as(tensor) for tensor in parameters)
+        frozen_views = [
+            view
+            for view, tensor in zip(views, parameters, strict=True)
+            if tensor is not None and not tensor.requires_grad
+        ]
+        ctx.mark_non_differentiable(*frozen_views)
+        return views
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradients
+
+
+def _save_by_output(
+    down: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object
+) -> None:
+    """Put a row-major copy of the down projection's transposed weight into a state dict.
+
+    safetensors saves only contiguous tensors. With `keep_vars=True` the state dict holds the
+    parameter itself, which is left in place.
+    """
+    weight = state[f"{prefix}weight"]
+    if not isinstance(weight, nn.Parameter):
+        state[f"{prefix}weight"] = weight.contiguous()

@@ -1,4 +1,4 @@
-"""The callbacks in a Trainer that is not ours."""
+"""Tests of the callbacks in a user's own Lightning Trainer."""
 
 import os
 import subprocess
@@ -16,9 +16,10 @@ from sparsetrain import UserError
 from sparsetrain.callbacks import SparsityLogger, ThroughputLogger, throughput
 
 
-def by_the_book():
-    """Plain SGD on task + coefficient × l1. Returns the module and the rows that should be logged."""
-    module, table = Regressor(), []
+def train_reference():
+    """Run plain SGD on loss + coefficient × l1. Return the module and the rows to be logged."""
+    module = Regressor()
+    table = []
     for batch in module.data.split(8):
         y, l1, firing = textbook(batch, *module.parameters())
         loss = (y - batch).square().mean()
@@ -37,38 +38,41 @@ def by_the_book():
     return module, table
 
 
-def assert_logged_by_the_book(folder):
+def assert_metrics_match_reference(folder):
     table = rows(folder)
-    assert (column(table, "step"), column(table, "tokens")) == ([1, 2, 3, 4], [40, 80, 120, 160])
-    for row, expected in zip(table, by_the_book()[1], strict=True):
+    assert column(table, "step") == [1, 2, 3, 4]
+    assert column(table, "tokens") == [40, 80, 120, 160]
+    _, expected_table = train_reference()
+    for row, expected in zip(table, expected_table, strict=True):
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("parts", [1, 4])
-def test_unclipped_sgd_follows_the_book_however_a_batch_is_split(tmp_path, parts):
-    module = fit(tmp_path, 8 // parts, accumulate_grad_batches=parts)
-    torch.testing.assert_close(module.state_dict(), by_the_book()[0].state_dict())
-    assert_logged_by_the_book(tmp_path)
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_unclipped_sgd_matches_the_reference_however_a_batch_is_split(tmp_path, micro_batches):
+    module = fit(tmp_path, 8 // micro_batches, accumulate_grad_batches=micro_batches)
+    expected_module, _ = train_reference()
+    torch.testing.assert_close(module.state_dict(), expected_module.state_dict())
+    assert_metrics_match_reference(tmp_path)
 
 
 def test_two_ranks_reduce_and_one_writes(tmp_path):
     loopback = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, own_module.__file__, tmp_path],
         env=loopback,
         capture_output=True,
         timeout=300,
     )
-    assert done.returncode == 0, done.stderr.decode()
-    assert_logged_by_the_book(tmp_path)
+    assert process.returncode == 0, process.stderr.decode()
+    assert_metrics_match_reference(tmp_path)
 
 
 def test_throughput_and_histogram(tmp_path):
     fit(tmp_path)
     row = rows(tmp_path)[-1]
-    assert row["throughput/mfu"] == pytest.approx(
-        row["throughput/tokens_per_s"] * 6 * 3 * 8 * 32 / 1e9
-    )
+    flops_per_token = 6 * 3 * 8 * 32  # Six for each weight of three 8 × 32 matrices.
+    expected_mfu = row["throughput/tokens_per_s"] * flops_per_token / 1e9
+    assert row["throughput/mfu"] == pytest.approx(expected_mfu)
     assert row["throughput/peak_memory_gib"] > 0
     assert sum(row["sparsity/log10_firing_rate"]["counts"]) == 32
 
@@ -88,14 +92,14 @@ def test_waiting_for_data_counts_against_throughput(tmp_path, monkeypatch):
             clock[0] += 2.0
             return self.tensors[0][index]
 
-    options = {
-        "logger": False,
-        "log_every_n_steps": 1,
-        "max_steps": 3,
-        "enable_checkpointing": False,
-    }
     trainer = Trainer(
-        accelerator="cpu", default_root_dir=tmp_path, callbacks=[ThroughputLogger()], **options
+        accelerator="cpu",
+        default_root_dir=tmp_path,
+        callbacks=[ThroughputLogger()],
+        logger=False,
+        log_every_n_steps=1,
+        max_steps=3,
+        enable_checkpointing=False,
     )
     trainer.fit(Regressor(), torch.utils.data.DataLoader(SlowData(torch.randn(9, 10, 8))))
     assert column(rows(tmp_path), "throughput/tokens_per_s") == [5, 5, 5]
@@ -105,5 +109,5 @@ def test_the_sparsity_logger_needs_a_control(tmp_path):
     trainer = Trainer(
         accelerator="cpu", default_root_dir=tmp_path, callbacks=[SparsityLogger()], max_steps=1
     )
-    with pytest.raises(UserError, match="needs a SparsityControl"):
+    with pytest.raises(UserError, match="SparsityControl"):
         trainer.fit(Regressor(), [torch.zeros(1, 8)])

@@ -1,3 +1,5 @@
+"""Tests of logging to W&B. None of them connects to the W&B service."""
+
 import socket
 
 import pytest
@@ -8,23 +10,21 @@ from sparsetrain.callbacks.wandb_run import resolve_mode, wandb_logger
 
 
 def test_the_offline_run_holds_what_was_logged(tmp_path, caplog):
-    names = [
+    overrides = [
         "wandb.project=sparse",
         "wandb.entity=team",
         "wandb.name=first try",
         "wandb.tags=[a,b]",
     ]
-    table = smoke(tmp_path, "wandb.mode=offline", *names)
+    table = smoke(tmp_path, "wandb.mode=offline", *overrides)
     assert f"wandb sync {tmp_path}/wandb/offline-run-*" in caplog.text
     (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
     run = next(record.run for record in records if record.HasField("run"))
-    assert (run.project, run.entity, run.display_name, list(run.tags)) == (
-        "sparse",
-        "team",
-        "first try",
-        ["a", "b"],
-    )
+    assert run.project == "sparse"
+    assert run.entity == "team"
+    assert run.display_name == "first try"
+    assert list(run.tags) == ["a", "b"]
     assert wandb_values(run.config.update)["optim"]["lr"] == 0.003
     history = [
         wandb_values(record.history.item) for record in records if record.HasField("history")
@@ -50,13 +50,13 @@ def test_offline_parts_of_one_run_share_a_group_but_no_id(tmp_path):
 
 @pytest.mark.parametrize(("key", "mode"), [(None, "offline"), ("0" * 40, "online")])
 def test_auto_follows_the_login(tmp_path, monkeypatch, key, mode):
-    with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as stand_in:
+    with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as local_server:
         for name in ("WANDB_MODE", "WANDB_API_KEY"):
             patch.delenv(name, raising=False)
         for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_DIR"):
             patch.setenv(name, str(tmp_path))
-        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{stand_in.getsockname()[1]}")
-        patch.setenv("WANDB_SILENT", "true")  # or it asks the server whom to greet
+        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{local_server.getsockname()[1]}")
+        patch.setenv("WANDB_SILENT", "true")  # Or W&B asks the server for the user's name.
         if key:
             patch.setenv("WANDB_API_KEY", key)
         wandb.teardown()
@@ -67,7 +67,8 @@ def test_auto_follows_the_login(tmp_path, monkeypatch, key, mode):
 
 
 def test_online_the_same_id_continues_the_same_run(tmp_path):
-    start = wandb_logger(
-        tmp_path, mode="online", run_id="abc"
-    )._wandb_init  # nothing connects before its first use
-    assert (start["id"], start["resume"], start["mode"]) == ("abc", "allow", "online")
+    # The logger does not connect until it is first used.
+    init_arguments = wandb_logger(tmp_path, mode="online", run_id="abc")._wandb_init
+    assert init_arguments["id"] == "abc"
+    assert init_arguments["resume"] == "allow"
+    assert init_arguments["mode"] == "online"

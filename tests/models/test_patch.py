@@ -1,20 +1,22 @@
-"""`patch` against the same model, unpatched."""
+"""Tests that compare a model after `patch` with the same model unpatched."""
 
 import copy
+import io
 import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
-from models.tiny import checkpoint_layers, padded, run_stock, tiny_model
+from models.tiny import enable_checkpointing, padded_batch, run_stock, tiny_model
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from sparsetrain import UserError
 from sparsetrain.models import load_model, patch
-from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings, patch_linears
+from sparsetrain.nn import SparsityController, SparsitySettings, patch_linears
+from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 
 COEFFICIENT = 0.3
 CASES = {
@@ -27,50 +29,48 @@ CASES = {
     "opt": ("opt", {}),
     "opt-post-ln": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 8}),
 }
-both_shapes = pytest.mark.parametrize("family", ["llama", "opt"])
+# Llama's FFN is a module of its own, and OPT's is inline in the decoder layer.
+llama_and_opt = pytest.mark.parametrize("family", ["llama", "opt"])
 
 
-def pair(family, activation="relu", **changes):
-    stock, model = (
-        tiny_model(family, activation, **changes),
-        tiny_model(family, activation, **changes),
-    )
+def stock_and_patched(family, activation="relu", **changes):
+    """Return a stock model, and a patched one with the same weights."""
+    stock = tiny_model(family, activation, **changes)
+    model = tiny_model(family, activation, **changes)
     patch(model, to_relu=activation == "silu")
     return stock, model
 
 
-def blocks(model):
-    return [module for module in model.modules() if isinstance(module, SparseFFN)]
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def check_step(stock, model, batch, path="sparse", between=None):
+def assert_step_matches_stock(stock, model, batch, path="sparse", before_backward=None):
+    """Check one step's loss, statistics and gradients against the stock model with an L1 term."""
     output, l1, nonzeros = run_stock(stock, batch)
     (output.loss + COEFFICIENT * l1).backward()
     controller = SparsityController(model, SparsitySettings(coefficient=COEFFICIENT, path=path))
     loss = controller.attach(model(**batch).loss)
-    if between:
-        between()
+    if before_backward:
+        before_backward()
     loss.backward()
     statistics = controller.step()
     assert_close((loss, statistics.l1, statistics.nonzeros), (output.loss, l1, nonzeros))
-    gradients = [
-        {name: value.grad for name, value in each.named_parameters()} for each in (model, stock)
-    ]
-    assert_close(*gradients, rtol=1e-4, atol=1e-5)
+    assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("path", ["dense", "sparse"])
 def test_gradients_and_statistics_leave_out_padding(case, path):
     family, changes = CASES[case]
-    check_step(*pair(family, **changes), padded(), path)
+    assert_step_matches_stock(*stock_and_patched(family, **changes), padded_batch(), path)
 
 
 @pytest.mark.gpu
-@both_shapes
+@llama_and_opt
 def test_a_patched_model_runs_the_kernels(family, kernel_device):
-    stock, model = (each.cuda() for each in pair(family, hidden_size=64))
-    batch = {name: tensor.cuda() for name, tensor in padded().items()}
+    stock, model = (each.cuda() for each in stock_and_patched(family, hidden_size=64))
+    batch = {name: tensor.cuda() for name, tensor in padded_batch().items()}
     controller = SparsityController(model, SparsitySettings(coefficient=COEFFICIENT, path="sparse"))
     with torch.autocast("cuda", torch.float16):
         output, l1, nonzeros = run_stock(stock, batch)
@@ -84,109 +84,140 @@ def test_a_patched_model_runs_the_kernels(family, kernel_device):
         rtol=0.01,
         atol=0,
     )
-    ours, theirs = (
-        torch.cat([value.grad.flatten() for value in each.parameters()]) for each in (model, stock)
-    )
-    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    actual = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    expected = torch.cat([parameter.grad.flatten() for parameter in stock.parameters()])
+    assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_parameters_keep_their_identity_names_and_order(case, tmp_path):
     family, changes = CASES[case]
-    model, ids = tiny_model(family, **changes).eval(), padded()["input_ids"]
-    before, keys, logits = (
-        [(n, id(p)) for n, p in model.named_parameters()],
-        [*model.state_dict()],
-        model(ids).logits,
-    )
+    model = tiny_model(family, **changes).eval()
+    ids = padded_batch()["input_ids"]
+    identities = [(name, id(parameter)) for name, parameter in model.named_parameters()]
+    keys = [*model.state_dict()]
+    logits = model(ids).logits
     report = patch(model)
     assert (len(report.swapped), report.skipped) == (2, {})
-    assert "Swapped 2 of 2" in str(report)
-    assert [(n, id(p)) for n, p in model.named_parameters()] == before
+    assert "2 of 2" in str(report)
+    assert [(name, id(parameter)) for name, parameter in model.named_parameters()] == identities
     assert [*model.state_dict()] == keys
-    assert [(block.path, block.training) for block in blocks(model)] == [("dense", False)] * 2
+    assert [(ffn.path, ffn.training) for ffn in find_sparse_ffns(model)] == [("dense", False)] * 2
     model.save_pretrained(tmp_path)
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, logits)
 
 
-@both_shapes
+@llama_and_opt
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("left", [False, True])
 def test_recomputation_finds_its_own_mask_after_another_pass(family, reentrant, left):
-    stock, model = pair(family)
-    checkpoint_layers(model, reentrant)
-    check_step(stock, model, padded(left=left), between=lambda: model(**padded((9, 9, 1, 9))))
+    stock, model = stock_and_patched(family)
+    enable_checkpointing(model, reentrant)
+    assert_step_matches_stock(
+        stock,
+        model,
+        padded_batch(left=left),
+        before_backward=lambda: model(**padded_batch((9, 9, 1, 9))),
+    )
 
 
-@both_shapes
+@llama_and_opt
 def test_the_mask_is_found_however_it_is_passed(family):
-    model, batch = pair(family)[1], padded()
-    ids, mask = batch["input_ids"], batch["attention_mask"]
+    _, model = stock_and_patched(family)
+    batch = padded_batch()
+    ids = batch["input_ids"]
+    mask = batch["attention_mask"]
     embedded = torch.randn(*ids.shape, 16)
     for call, tokens in [
         (lambda: model(ids, mask), 20),
         (lambda: model(ids), 36),
         (lambda: model.get_decoder()(ids, mask.bool()), 20),
-        (lambda: blocks(model)[1](torch.randn(5, 16)), 5),
+        (lambda: find_sparse_ffns(model)[1](torch.randn(5, 16)), 5),
         (lambda: model(inputs_embeds=embedded, attention_mask=mask), 20),
     ]:
         call()
-        assert blocks(model)[1].tokens == tokens
+        assert find_sparse_ffns(model)[1].tokens == tokens
 
 
-@both_shapes
+@llama_and_opt
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate(family, cache):
-    stock, model = pair(family)
-    batch = {name: value for name, value in padded(left=True).items() if name != "labels"}
+def test_generate_gives_the_stock_models_tokens(family, cache):
+    stock, model = stock_and_patched(family)
+    batch = {name: value for name, value in padded_batch(left=True).items() if name != "labels"}
     options = {
         "max_new_tokens": 5,
         "do_sample": False,
         "cache_implementation": cache,
         "pad_token_id": 0,
     }
-    blocks(model)[0].path = "sparse"
+    find_sparse_ffns(model)[0].path = "sparse"
     assert torch.equal(
         model.eval().generate(**batch, **options), stock.eval().generate(**batch, **options)
     )
 
 
-@both_shapes
+@llama_and_opt
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
 )
 def test_a_copy_shares_nothing(family, duplicate):
-    stock, original = pair(family)
-    check_step(stock, duplicate(original.double()).float(), padded())
+    stock, original = stock_and_patched(family)
+    assert_step_matches_stock(stock, duplicate(original.double()).float(), padded_batch())
     assert all(parameter.grad is None for parameter in original.parameters())
-    assert blocks(original)[0].tokens == 0
+    assert find_sparse_ffns(original)[0].tokens == 0
 
 
-@both_shapes
+@pytest.mark.parametrize(
+    ("family", "classes"), [("llama", ["PatchedFFN"]), ("opt", ["InlineFFN", "BypassedLinear"])]
+)
+def test_a_pickle_names_only_what_earlier_releases_named(family, classes):
+    """Users' pickles of whole models load only as long as these names stay where they are."""
+    names = set()
+
+    class RecordingUnpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("sparsetrain"):
+                names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    _, model = stock_and_patched(family, "silu")
+    find_sparse_ffns(model)[0].prepare_for_decoding()
+    RecordingUnpickler(io.BytesIO(pickle.dumps(model))).load()
+    assert names == {
+        "sparsetrain.models.activation.name_activation",
+        "sparsetrain.models.padding.Padding",
+        "sparsetrain.nn.sparse_ffn._save_by_output",
+        *(f"sparsetrain.models.blocks.{name}" for name in classes),
+    }
+
+
+@llama_and_opt
 @pytest.mark.parametrize("whole", [False, True])
-def test_compiled_with_checkpointing(family, whole):
+def test_a_compiled_step_with_checkpointing_matches_stock(family, whole):
     torch.compiler.reset()
-    stock, model = pair(family, use_cache=False)
-    checkpoint_layers(model, reentrant=False)
-    for part in [model] if whole else model.get_decoder().layers:
-        part.compile(
-            backend="aot_eager", fullgraph=family == "opt" and not whole
-        )  # stock code breaks the others
-    check_step(stock, model, padded())
+    stock, model = stock_and_patched(family, use_cache=False)
+    enable_checkpointing(model, reentrant=False)
+    modules = [model] if whole else model.get_decoder().layers
+    # In the other cases, the stock code has graph breaks of its own.
+    fullgraph = family == "opt" and not whole
+    for module in modules:
+        module.compile(backend="aot_eager", fullgraph=fullgraph)
+    assert_step_matches_stock(stock, model, padded_batch())
 
 
-@both_shapes
+@llama_and_opt
 def test_patching_twice_changes_nothing(family):
-    stock, model = pair(family)
+    stock, model = stock_and_patched(family)
     report = patch(model)
     assert not report.swapped
     assert "already" in str(report)
-    check_step(stock, model, padded())
+    assert_step_matches_stock(stock, model, padded_batch())
 
 
-def test_the_config_tells_the_truth_all_through_the_change_to_relu(tmp_path):
-    stock, original = pair("llama", "silu")
-    model, batch = copy.deepcopy(original), padded()
+def test_the_config_names_the_true_activation_throughout_the_change_to_relu(tmp_path):
+    stock, original = stock_and_patched("llama", "silu")
+    model = copy.deepcopy(original)
+    batch = padded_batch()
     controller = SparsityController(model, SparsitySettings(target=4, relu_steps=2))
     assert model.config.hidden_act == "silu"
     assert_close(model(**batch).logits, stock(**batch).logits)
@@ -197,7 +228,7 @@ def test_the_config_tells_the_truth_all_through_the_change_to_relu(tmp_path):
         model.save_pretrained(tmp_path)
 
     step()
-    with pytest.raises(UserError, match="between SiLU and ReLU"):
+    with pytest.raises(UserError, match=r"SiLU.*ReLU.*relu_steps"):
         load_model(tmp_path)
     with pytest.raises(KeyError, match="between_silu_and_relu"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -208,7 +239,7 @@ def test_the_config_tells_the_truth_all_through_the_change_to_relu(tmp_path):
     )
 
 
-def test_the_module_decides_and_not_the_config():
+def test_the_activation_module_overrules_the_config():
     model = tiny_model("llama", "silu")
     for layer in model.model.layers:
         layer.mlp.act_fn = nn.ReLU()
@@ -224,8 +255,8 @@ def test_the_module_decides_and_not_the_config():
         ("opt", "gelu", {}, "GELU"),
         ("arcee", "relu2", {}, "ReLUSquared"),
         ("mixtral", "relu", {"num_local_experts": 2}, "mixture of experts"),
-        ("granite", "relu", {}, "GraniteMLP is not a block of"),
-        ("gpt2", "relu", {}, "GPT2MLP is not a block of"),
+        ("granite", "relu", {}, "GraniteMLP.*Llama, Mistral"),
+        ("gpt2", "relu", {}, "GPT2MLP.*Llama, Mistral"),
     ],
 )
 def test_nothing_to_swap_is_an_error(family, activation, changes, reason):
@@ -239,7 +270,8 @@ class Adapter(nn.Linear):
 
 
 def test_an_adapter_is_skipped_and_can_be_patched_once_merged(caplog):
-    model, batch = tiny_model(), padded()
+    model = tiny_model()
+    batch = padded_batch()
     model.model.layers[0].mlp.up_proj.__class__ = Adapter
     logits = model(**batch).logits
     report = patch(model)
@@ -249,27 +281,29 @@ def test_an_adapter_is_skipped_and_can_be_patched_once_merged(caplog):
     assert_close(model(**batch).logits, logits)
     model.model.layers[0].mlp.up_proj.__class__ = nn.Linear
     assert patch(model).swapped == ["model.layers.0.mlp"]
-    check_step(tiny_model(), model, batch)
+    assert_step_matches_stock(tiny_model(), model, batch)
 
 
-def test_half_a_model_never_changes_its_activation():
+def test_to_relu_refuses_to_change_only_some_ffns():
     model = tiny_model("llama", "silu")
     model.model.layers[1].mlp.up_proj.__class__ = Adapter
-    with pytest.raises(UserError, match=r"every block.*Adapter"):
+    with pytest.raises(UserError, match=r"to_relu.*every.*Adapter"):
         patch(model, to_relu=True)
-    assert not blocks(model)
+    assert not find_sparse_ffns(model)
 
 
 def test_settings_import_without_transformers():
-    code = "import sys, sparsetrain; sparsetrain.models; import sparsetrain.models.settings; print(*sys.modules)"
-    assert not {"torch", "transformers"} & set(
-        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    code = (
+        "import sys, sparsetrain; sparsetrain.models; import sparsetrain.models.settings; "
+        "print(*sys.modules)"
     )
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "transformers"} & set(imported)
 
 
-@both_shapes
-def test_it_takes_over_from_patched_linears(family):
+@llama_and_opt
+def test_patch_works_after_patch_linears(family):
     model = tiny_model(family)
     patch_linears(model)
     assert len(patch(model).swapped) == 2
-    check_step(tiny_model(family), model, padded())
+    assert_step_matches_stock(tiny_model(family), model, padded_batch())

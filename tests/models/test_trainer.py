@@ -1,11 +1,11 @@
-"""`SparsityCallback` in `transformers.Trainer`, against a step written by hand."""
+"""Tests of `SparsityCallback` in `transformers.Trainer`, against explicitly computed steps."""
 
 import json
 
 import pytest
 import torch
 import torch.nn.functional as F
-from models.tiny import checkpoint_layers, padded, run_stock, tiny_model
+from models.tiny import enable_checkpointing, padded_batch, run_stock, tiny_model
 from torch.testing import assert_close
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -15,45 +15,49 @@ from sparsetrain.nn import SparsitySettings
 
 pytest.importorskip("accelerate")
 
-COEFFICIENT, LR = 0.3, 0.1
-FIXED = SparsitySettings(coefficient=COEFFICIENT, path="sparse")
+COEFFICIENT = 0.3
+LR = 0.1
+FIXED_COEFFICIENT = SparsitySettings(coefficient=COEFFICIENT, path="sparse")
 
 
-def make_trainer(model, batch, folder, parts=1, kind=Trainer, extra=None, **changes):
-    rows = [
+def make_trainer(
+    model, batch, folder, micro_batches=1, trainer_class=Trainer, compute_loss_func=None, **changes
+):
+    """Return a Trainer that takes one SGD step on `batch`. `changes` are `TrainingArguments`."""
+    dataset = [
         {name: values[index] for name, values in batch.items()}
         for index in range(len(batch["input_ids"]))
     ]
-    values = {
+    defaults = {
         "max_steps": 1,
         "optim": "sgd",
         "learning_rate": LR,
         "lr_scheduler_type": "constant",
         "max_grad_norm": 0,
-    }
-    values |= {
-        "per_device_train_batch_size": len(rows) // parts,
-        "gradient_accumulation_steps": parts,
-    }
-    values |= {
+        "per_device_train_batch_size": len(dataset) // micro_batches,
+        "gradient_accumulation_steps": micro_batches,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": [],
         "use_cpu": True,
         "disable_tqdm": True,
     }
-    return kind(
-        model, TrainingArguments(folder, **values | changes), None, rows, rows, **extra or {}
+    return trainer_class(
+        model,
+        TrainingArguments(folder, **defaults | changes),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        compute_loss_func=compute_loss_func,
     )
 
 
-def patched(family="llama", activation="relu"):
+def patched_model(family="llama", activation="relu"):
     model = tiny_model(family, activation)
     patch(model, to_relu=True)
     return model
 
 
-def summed(outputs, labels, num_items_in_batch):
+def summed_loss(outputs, labels, num_items_in_batch):
     logits = outputs.logits[:, :-1].flatten(0, 1)
     return F.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
 
@@ -61,35 +65,38 @@ def summed(outputs, labels, num_items_in_batch):
 class OwnLoss(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs.pop("labels")
-        return summed(model(**inputs), labels, num_items_in_batch)
+        return summed_loss(model(**inputs), labels, num_items_in_batch)
 
 
-WAYS = {
+LOSS_VARIANTS = {
     "stock": {},
     "tokens by device": {"average_tokens_across_devices": False},
     "label smoothing": {"label_smoothing_factor": 0.1},
-    "loss function": {"extra": {"compute_loss_func": summed}},
-    "subclass": {"kind": OwnLoss},
+    "loss function": {"compute_loss_func": summed_loss},
+    "subclass": {"trainer_class": OwnLoss},
 }
 
 
 def penalty_update(family, batch):
+    """Return the L1 term's contribution to one SGD step, for each parameter."""
     stock = tiny_model(family)
-    _, l1, nonzeros = run_stock(stock, batch)
+    _, l1, _ = run_stock(stock, batch)
     gradients = torch.autograd.grad(COEFFICIENT * l1, [*stock.parameters()], materialize_grads=True)
-    return [-LR * gradient for gradient in gradients], l1.item(), nonzeros.mean().item()
+    return [-LR * gradient for gradient in gradients]
 
 
 @pytest.mark.parametrize("family", ["llama", "opt"])
-@pytest.mark.parametrize("parts", [1, 2, 4])
-def test_a_whole_step_does_not_depend_on_accumulation(family, parts, tmp_path):
-    stock, model, batch = tiny_model(family), patched(family), padded()
+@pytest.mark.parametrize("micro_batches", [1, 2, 4])
+def test_a_whole_step_does_not_depend_on_accumulation(family, micro_batches, tmp_path):
+    stock = tiny_model(family)
+    model = patched_model(family)
+    batch = padded_batch()
     output, l1, nonzeros = run_stock(stock, batch)
     (output.loss + COEFFICIENT * l1).backward()
     torch.optim.SGD(stock.parameters(), LR).step()
-    checkpoint_layers(model, reentrant=parts == 2)
-    trainer = make_trainer(model, batch, tmp_path, parts)
-    SparsityCallback(trainer, FIXED)
+    enable_checkpointing(model, reentrant=micro_batches == 2)
+    trainer = make_trainer(model, batch, tmp_path, micro_batches)
+    SparsityCallback(trainer, FIXED_COEFFICIENT)
     trainer.train()
     assert_close(model.state_dict(), stock.state_dict())
     logged = [
@@ -100,23 +107,24 @@ def test_a_whole_step_does_not_depend_on_accumulation(family, parts, tmp_path):
     )
 
 
-@pytest.mark.parametrize("way", [*WAYS, "mean of means"])
-def test_the_term_is_the_same_however_the_loss_is_made(way, tmp_path):
-    batch, weights = padded(), []
-    for penalised in (False, True):
-        trainer = make_trainer(patched(), batch, tmp_path, parts=4, **WAYS.get(way, {}))
-        trainer.model_accepts_loss_kwargs = way != "mean of means"
-        if penalised:
-            SparsityCallback(trainer, FIXED)
+@pytest.mark.parametrize("variant", [*LOSS_VARIANTS, "mean of means"])
+def test_the_l1_term_is_the_same_however_the_loss_is_computed(variant, tmp_path):
+    batch = padded_batch()
+    weights = []
+    for with_penalty in (False, True):
+        trainer = make_trainer(
+            patched_model(), batch, tmp_path, micro_batches=4, **LOSS_VARIANTS.get(variant, {})
+        )
+        trainer.model_accepts_loss_kwargs = variant != "mean of means"
+        if with_penalty:
+            SparsityCallback(trainer, FIXED_COEFFICIENT)
         trainer.train()
         weights.append([*trainer.model.parameters()])
-    assert_close(
-        [after - before for before, after in zip(*weights, strict=True)],
-        penalty_update("llama", batch)[0],
-    )
+    differences = [penalized - plain for plain, penalized in zip(*weights, strict=True)]
+    assert_close(differences, penalty_update("llama", batch))
 
 
-class Listener(TrainerCallback):
+class LogRecorder(TrainerCallback):
     def __init__(self):
         self.rows = []
 
@@ -124,63 +132,78 @@ class Listener(TrainerCallback):
         self.rows.append(dict(logs))
 
 
-@pytest.mark.parametrize("rebuild", [False, True])
-@pytest.mark.parametrize("stop", [1, 4])
-def test_resuming_and_evaluating_change_nothing(stop, rebuild, tmp_path):
-    batch, listener = padded(), Listener()
+def saved_sparsity_state(checkpoint):
+    trainer_state = json.loads((checkpoint / "trainer_state.json").read_text())
+    return trainer_state["stateful_callbacks"]["SparsityState"]
+
+
+def training_logs(trainer):
+    return [row for row in trainer.state.log_history if "loss" in row]
+
+
+@pytest.mark.parametrize("rebuild_callbacks", [False, True])
+@pytest.mark.parametrize("resume_step", [1, 4])
+def test_resuming_and_evaluating_change_nothing(resume_step, rebuild_callbacks, tmp_path):
+    batch = padded_batch()
+    recorder = LogRecorder()
     settings = SparsitySettings(target=2, relu_steps=2, dead_after_tokens=40, revive=True)
-    shared = {"parts": 2, "max_steps": 6, "optim": "adamw_torch", "learning_rate": 1e-2}
-    whole = make_trainer(
-        patched("llama", "silu"), batch, tmp_path, save_strategy="steps", save_steps=stop, **shared
+    options = {"micro_batches": 2, "max_steps": 6, "optim": "adamw_torch", "learning_rate": 1e-2}
+    uninterrupted = make_trainer(
+        patched_model("llama", "silu"),
+        batch,
+        tmp_path,
+        save_strategy="steps",
+        save_steps=resume_step,
+        **options,
     )
-    whole.add_callback(listener)
-    SparsityCallback(whole, settings)
-    whole.train()
-    assert [row["sparsity/silu_share"] for row in listener.rows[:3]] == [1.0, 0.5, 0.0]
-    shared |= {
+    uninterrupted.add_callback(recorder)
+    SparsityCallback(uninterrupted, settings)
+    uninterrupted.train()
+    assert [row["sparsity/silu_share"] for row in recorder.rows[:3]] == [1.0, 0.5, 0.0]
+    options |= {
         "eval_strategy": "steps",
         "eval_steps": 1,
-        "restore_callback_states_from_checkpoint": rebuild,
+        "restore_callback_states_from_checkpoint": rebuild_callbacks,
     }
     resumed = make_trainer(
-        patched("llama", "silu"), batch, tmp_path, save_strategy="steps", save_steps=6, **shared
+        patched_model("llama", "silu"),
+        batch,
+        tmp_path,
+        save_strategy="steps",
+        save_steps=6,
+        **options,
     )
     SparsityCallback(resumed, settings)
-    saved = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())[
-        "stateful_callbacks"
-    ]
-    resumed.train(str(tmp_path / f"checkpoint-{stop}"))
-    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    first_state = saved_sparsity_state(tmp_path / "checkpoint-6")
+    resumed.train(str(tmp_path / f"checkpoint-{resume_step}"))
+    assert_close(resumed.model.state_dict(), uninterrupted.model.state_dict(), rtol=0, atol=0)
     assert resumed.model.config.hidden_act == "relu"
-    rows = [[row for row in each.state.log_history if "loss" in row] for each in (resumed, whole)]
-    assert rows[0] == rows[1]
-    again = json.loads((tmp_path / "checkpoint-6/trainer_state.json").read_text())[
-        "stateful_callbacks"
-    ]
-    assert again["SparsityState"].keys() == saved["SparsityState"].keys() == {"controller"}
+    assert training_logs(resumed) == training_logs(uninterrupted)
+    resumed_state = saved_sparsity_state(tmp_path / "checkpoint-6")
+    assert resumed_state.keys() == first_state.keys() == {"controller"}
 
 
-def test_checkpoints_without_a_whole_state(tmp_path, caplog):
-    batch = padded()
-    make_trainer(patched(), batch, tmp_path, save_strategy="steps", save_steps=1).train()
+def test_a_missing_sparsity_state_warns_and_a_damaged_one_is_refused(tmp_path, caplog):
+    batch = padded_batch()
+    make_trainer(patched_model(), batch, tmp_path, save_strategy="steps", save_steps=1).train()
     trainer = make_trainer(
-        patched(), batch, tmp_path, max_steps=2, save_strategy="steps", save_steps=1
+        patched_model(), batch, tmp_path, max_steps=2, save_strategy="steps", save_steps=1
     )
-    SparsityCallback(trainer, FIXED)
+    SparsityCallback(trainer, FIXED_COEFFICIENT)
     trainer.train(True)
-    assert "starts anew" in caplog.text
+    assert "no sparsity state" in caplog.text
     file = tmp_path / "checkpoint-2/trainer_state.json"
     file.write_text(file.read_text().replace('"controller": "', '"controller": "AAAA'))
-    with pytest.raises(UserError, match="damaged"):
+    with pytest.raises(UserError, match=r"trainer_state\.json.*damaged"):
         trainer.train(True)
 
 
 def test_a_second_callback_replaces_the_first(tmp_path):
-    batch = padded()
-    trainers = [make_trainer(patched(), batch, tmp_path) for _ in range(2)]
+    batch = padded_batch()
+    trainers = [make_trainer(patched_model(), batch, tmp_path) for _ in range(2)]
     SparsityCallback(trainers[0], SparsitySettings(coefficient=5.0))
     for trainer in trainers:
-        SparsityCallback(trainer, FIXED)
+        SparsityCallback(trainer, FIXED_COEFFICIENT)
         trainer.train()
     assert_close(*[trainer.model.state_dict() for trainer in trainers])
 
@@ -192,26 +215,27 @@ class OwnBackward(Trainer):
         return loss.detach()
 
 
-def test_it_never_trains_silently_without_the_term(tmp_path):
-    def train(model, kind=Trainer, then=lambda trainer, callback: None):
-        trainer = make_trainer(model, padded(), tmp_path, kind=kind)
-        then(trainer, SparsityCallback(trainer, FIXED))
+def test_training_that_would_lose_the_l1_term_is_refused(tmp_path):
+    def train(model, trainer_class=Trainer, before_training=lambda trainer, callback: None):
+        trainer = make_trainer(model, padded_batch(), tmp_path, trainer_class=trainer_class)
+        before_training(trainer, SparsityCallback(trainer, FIXED_COEFFICIENT))
         trainer.train()
+
+    def replace_forward(trainer, callback):
+        trainer.model.model.layers[0].mlp.forward = torch.relu
+
+    def claim_two_gpus(trainer, callback):
+        trainer.args._n_gpu = 2
 
     with pytest.raises(UserError, match="no SparseFFN"):
         train(tiny_model())
-    with pytest.raises(UserError, match="without the L1 term"):
-        train(patched(), OwnBackward)
-    with pytest.raises(UserError, match="adds itself"):
-        train(patched(), then=Trainer.add_callback)
-    with pytest.raises(UserError, match="replaced the sparse blocks' forward"):
-        train(
-            patched(),
-            then=lambda trainer, _: setattr(
-                trainer.model.model.layers[0].mlp, "forward", torch.relu
-            ),
-        )
+    with pytest.raises(UserError, match=r"OwnBackward.*accelerator\.backward"):
+        train(patched_model(), OwnBackward)
+    with pytest.raises(UserError, match=r"SparsityCallback.*again"):
+        train(patched_model(), before_training=Trainer.add_callback)
+    with pytest.raises(UserError, match=r"forward.*swiglu=False"):
+        train(patched_model(), before_training=replace_forward)
     with pytest.raises(UserError, match="DataParallel"):
-        train(patched(), then=lambda trainer, _: setattr(trainer.args, "_n_gpu", 2))
-    with pytest.raises(UserError, match="Build the Trainer first"):
-        SparsityCallback(FIXED)
+        train(patched_model(), before_training=claim_two_gpus)
+    with pytest.raises(UserError, match=r"SparsityCallback\(trainer, settings\)"):
+        SparsityCallback(FIXED_COEFFICIENT)

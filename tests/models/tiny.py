@@ -1,24 +1,24 @@
-"""Tiny Hugging Face models, padded batches, a tokenizer, and the L1 term by the book."""
+"""Tiny Hugging Face models, a tokenizer, padded batches, and a reference for the L1 term."""
 
 import tokenizers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-VOCABULARY, END = 320, "<|endoftext|>"
-TEXT = (
-    "In 2024 it's 1234 cafés, 123456 and 2024; don't stop.\n\nThe quick brown fox jumps over the lazy dog. "
-    * 3
+VOCAB_SIZE = 320
+EOS_TOKEN = "<|endoftext|>"
+TEXT = 3 * (
+    "In 2024 it's 1234 cafés, 123456 and 2024; don't stop.\n\n"
+    "The quick brown fox jumps over the lazy dog. "
 )
 
 
 def tiny_config(family="llama", activation="relu", **changes):
+    """Return the config of a model with 2 layers, a hidden size of 16 and 40 neurons."""
     values = {
-        "vocab_size": VOCABULARY,
+        "vocab_size": VOCAB_SIZE,
         "hidden_size": 16,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
-    }
-    values |= {
         "max_position_embeddings": 32,
         "bos_token_id": 0,
         "eos_token_id": 0,
@@ -37,7 +37,7 @@ def tiny_config(family="llama", activation="relu", **changes):
 
 
 def tiny_model(family="llama", activation="relu", **changes):
-    """With weights and biases large enough for every block to matter."""
+    """Return a seeded model whose weights and biases are large enough for every layer to matter."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, activation, **changes))
     for name, parameter in model.named_parameters():
@@ -47,39 +47,57 @@ def tiny_model(family="llama", activation="relu", **changes):
 
 
 def tiny_tokenizer():
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([TEXT], VOCABULARY, special_tokens=[END], show_progress=False)
-    backend = tokenizers.Tokenizer.from_str(tokenizer.to_str())
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END, eos_token=END)
+    """Return a byte-level BPE tokenizer trained on `TEXT`."""
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator([TEXT], VOCAB_SIZE, special_tokens=[EOS_TOKEN], show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(bpe.to_str())
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=EOS_TOKEN, eos_token=EOS_TOKEN
+    )
 
 
-def padded(lengths=(9, 3, 6, 2), left=False):
-    ids = torch.randint(1, VOCABULARY, (len(lengths), max(lengths)))
+def padded_batch(lengths=(9, 3, 6, 2), left=False):
+    """Return a batch of random sequences of these lengths, padded on the right or on the left."""
+    ids = torch.randint(1, VOCAB_SIZE, (len(lengths), max(lengths)))
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-    mask = mask.flip(1) if left else mask
+    if left:
+        mask = mask.flip(1)
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
 def run_stock(model, batch):
-    """Return an unpatched model's output, and its mean l1 and non-zeros by block over the tokens that are real."""
-    real, hidden = batch["attention_mask"].flatten().bool(), []
-    downs = [
-        module for name, module in model.named_modules() if name.endswith(("down_proj", "fc2"))
-    ]
+    """Run an unpatched model, and measure its FFNs' hidden activations on the unpadded tokens.
+
+    Returns the model's output, the L1 term, and each FFN's mean non-zeros per token.
+    """
+    is_unpadded = batch["attention_mask"].flatten().bool()
+    activations = []  # [tokens, neurons] for each FFN
+
+    def record(down, args):
+        activations.append(args[0].flatten(0, -2)[is_unpadded])
+
     hooks = [
-        down.register_forward_pre_hook(lambda _, x: hidden.append(x[0].flatten(0, -2)[real]))
-        for down in downs
+        module.register_forward_pre_hook(record)
+        for name, module in model.named_modules()
+        if name.endswith(("down_proj", "fc2"))
     ]
     output = model(**batch)
     for hook in hooks:
         hook.remove()
-    l1 = torch.stack([values.abs().sum(1).mean() for values in hidden]).mean()
-    return output, l1, torch.stack([(values != 0).sum(1).float().mean() for values in hidden])
+    l1 = torch.stack([hidden.abs().sum(1).mean() for hidden in activations]).mean()
+    nonzeros = torch.stack([(hidden != 0).sum(1).float().mean() for hidden in activations])
+    return output, l1, nonzeros
 
 
-def checkpoint_layers(model, reentrant):
+def enable_checkpointing(model, reentrant):
+    """Turn on activation checkpointing, whose method has two names in `transformers`' versions."""
     enable = (
         getattr(model, "activation_checkpointing_enable", None)
         or model.gradient_checkpointing_enable
     )
     enable({"use_reentrant": reentrant})
+
+
+VOCABULARY = VOCAB_SIZE  # ALIAS
+END = EOS_TOKEN  # ALIAS
+padded = padded_batch  # ALIAS

@@ -1,5 +1,8 @@
+"""Tests of `SparsityController`, and of the state that `SparseFFN` keeps for it."""
+
 import io
 import logging
+import re
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings
 
 
 def run_step(model, controller, x, optimizer=None):
+    """Run one step on a small regression task, and return the controller's statistics."""
     controller.attach((model(x).float() - x.flip(-1).sin()).square().mean()).backward()
     if optimizer:
         optimizer.step()
@@ -17,27 +21,30 @@ def run_step(model, controller, x, optimizer=None):
     return controller.step(optimizer)
 
 
-def silence(block, neurons):
-    block.gate_proj.bias.data[neurons] = -100.0
+def silence(ffn, neurons):
+    """Keep these neurons from ever firing."""
+    ffn.gate_proj.bias.data[neurons] = -100.0
 
 
 def test_module_keeps_llama_names_and_fp32_statistics():
-    block = SparseFFN(8, 16).to(torch.bfloat16)
-    assert list(block.state_dict()) == ["gate_proj.weight", "up_proj.weight", "down_proj.weight"]
+    ffn = SparseFFN(8, 16).to(torch.bfloat16)
+    assert list(ffn.state_dict()) == ["gate_proj.weight", "up_proj.weight", "down_proj.weight"]
     assert list(SparseFFN(8, 16, gated=False).state_dict()) == [
         "up_proj.weight",
         "down_proj.weight",
     ]
-    block(torch.randn(2, 3, 8, dtype=torch.bfloat16), mask=torch.tensor([[1, 1, 0], [1, 0, 0]]))
-    assert (block.l1.dtype, block.tokens) == (torch.float32, 3)
-    assert 0 < block.firing.max() <= 3
+    ffn(torch.randn(2, 3, 8, dtype=torch.bfloat16), mask=torch.tensor([[1, 1, 0], [1, 0, 0]]))
+    assert (ffn.l1.dtype, ffn.tokens) == (torch.float32, 3)
+    assert 0 < ffn.firing.max() <= 3
 
 
 def test_weights_assigned_to_a_meta_module():
-    source, block, x = SparseFFN(8, 16), SparseFFN(8, 16, device="meta"), torch.randn(3, 8)
-    block.load_state_dict(source.state_dict(), assign=True)
-    assert torch.equal(block(x), source(x))
-    assert torch.equal(block.firing, source.firing)
+    source = SparseFFN(8, 16)
+    ffn = SparseFFN(8, 16, device="meta")
+    x = torch.randn(3, 8)
+    ffn.load_state_dict(source.state_dict(), assign=True)
+    assert torch.equal(ffn(x), source(x))
+    assert torch.equal(ffn.firing, source.firing)
 
 
 @pytest.mark.parametrize("target", [8, 20])
@@ -56,23 +63,26 @@ def test_fixed_coefficient_starts_late_and_warms_up():
     controller = SparsityController(
         model, SparsitySettings(coefficient=1.0, start_step=2, warmup_steps=4)
     )
-    seen = [run_step(model, controller, torch.randn(4, 8)).coefficient.item() for _ in range(7)]
-    assert seen == [0, 0, 0.25, 0.5, 0.75, 1, 1]
+    coefficients = [
+        run_step(model, controller, torch.randn(4, 8)).coefficient.item() for _ in range(7)
+    ]
+    assert coefficients == [0, 0, 0.25, 0.5, 0.75, 1, 1]
 
 
-def test_each_layer_moves_by_itself_a_step_late(caplog):
+def test_each_ffn_switches_its_own_path_one_step_late(caplog):
     model = nn.Sequential(SparseFFN(256, 1024, bias=True), SparseFFN(256, 512, bias=True))
-    controller, x = SparsityController(model), torch.randn(1024, 256)
+    controller = SparsityController(model)
+    x = torch.randn(1024, 256)
     silence(model[0], slice(4, None))
     with caplog.at_level(logging.INFO, "sparsetrain"):
         paths = [run_step(model, controller, x).paths for _ in range(3)]
     assert paths == [["dense", "dense"], ["dense", "dense"], ["sparse", "dense"]]
-    assert "layer 0 moves to the sparse path" in caplog.text
+    assert re.search("layer 0 .*sparse path", caplog.text)
     model[0].gate_proj.bias.data.zero_()
     paths = [run_step(model, controller, x).paths[0] for _ in range(15)]
-    assert (paths[:3], paths[-1]) == (["sparse"] * 3, "dense"), (
-        "it moves back, though not for one odd batch"
-    )
+    # The FFN moves back, but not because of a single unusual batch.
+    assert paths[:3] == ["sparse"] * 3
+    assert paths[-1] == "dense"
 
 
 def test_dead_neurons_are_counted_in_tokens():
@@ -89,10 +99,8 @@ def test_revival_touches_only_dead_gate_rows():
     settings = SparsitySettings(
         coefficient=0.0, dead_after_tokens=1, revive=True, revive_strength=1.0
     )
-    controller, optimizer = (
-        SparsityController(model, settings),
-        torch.optim.Adam(model.parameters(), lr=0.0),
-    )
+    controller = SparsityController(model, settings)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
     run_step(model, controller, torch.randn(200, 8), optimizer)
     silence(model, [3])
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -105,13 +113,12 @@ def test_revival_touches_only_dead_gate_rows():
         "gate_proj.weight": [3],
         "gate_proj.bias": [3],
     }
-    assert (optimizer.state[model.gate_proj.weight]["exp_avg"] == 0).all(1).nonzero().tolist() == [
-        [3]
-    ]
+    is_cleared = (optimizer.state[model.gate_proj.weight]["exp_avg"] == 0).all(1)
+    assert is_cleared.nonzero().tolist() == [[3]]
     assert run_step(model, controller, torch.randn(200, 8), optimizer).dead == 0
 
 
-def test_a_frozen_block_is_neither_revived_nor_steered_for():
+def test_a_frozen_ffn_is_not_revived_and_does_not_count_toward_the_target():
     model = nn.Sequential(
         SparseFFN(8, 64, bias=True).requires_grad_(False), SparseFFN(8, 64, bias=True)
     )
@@ -132,14 +139,16 @@ def test_an_adapter_is_refused_and_not_skipped():
         def forward(self, x):
             return super().forward(x) + 1
 
-    block = SparseFFN(8, 16)
-    block.up_proj = Adapted(8, 16)
+    ffn = SparseFFN(8, 16)
+    ffn.up_proj = Adapted(8, 16)
     with pytest.raises(UserError, match="Adapted"):
-        block(torch.zeros(1, 8))
+        ffn(torch.zeros(1, 8))
 
 
 def test_state_survives_a_weights_only_load():
-    model, x, file = SparseFFN(8, 64), torch.randn(16, 8), io.BytesIO()
+    model = SparseFFN(8, 64)
+    x = torch.randn(16, 8)
+    file = io.BytesIO()
     first = SparsityController(model, SparsitySettings(target=2))
     run_step(model, first, x)
     torch.save(first.state_dict(), file)
@@ -147,14 +156,14 @@ def test_state_survives_a_weights_only_load():
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for _ in range(2):
         assert run_step(model, first, x).coefficient == run_step(model, second, x).coefficient
-    with pytest.raises(UserError, match="Upgrade"):
+    with pytest.raises(UserError, match="99"):
         second.load_state_dict(first.state_dict() | {"version": 99})
 
 
-def test_refusals():
+def test_misuse_is_refused():
     with pytest.raises(UserError, match="no SparseFFN"):
         SparsityController(nn.Linear(2, 2))
-    with pytest.raises(UserError, match="only 16 neurons"):
+    with pytest.raises(UserError, match=r"sparsity\.target.*16 neurons"):
         SparsityController(SparseFFN(8, 16))
     with pytest.raises(UserError, match="attach"):
         SparsityController(SparseFFN(8, 64)).step()
@@ -162,19 +171,17 @@ def test_refusals():
         SparseFFN(8, 16, path="auto")
 
 
-def thinned_out_on_gpu():
+def sparse_ffn_on_gpu():
+    """Return a large FFN in which only 60 neurons can fire, its controller, and an input."""
     model = SparseFFN(2048, 5632, bias=True, device="cuda")
     silence(model, slice(60, None))
-    return (
-        model,
-        SparsityController(model, SparsitySettings(revive=True)),
-        torch.randn(8192, 2048, device="cuda"),
-    )
+    controller = SparsityController(model, SparsitySettings(revive=True))
+    return model, controller, torch.randn(8192, 2048, device="cuda")
 
 
 @pytest.mark.gpu
-def test_steps_and_the_switch_never_synchronise(kernel_device):
-    model, controller, x = thinned_out_on_gpu()
+def test_steps_and_path_switches_cause_no_host_sync(kernel_device):
+    model, controller, x = sparse_ffn_on_gpu()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -187,6 +194,6 @@ def test_steps_and_the_switch_never_synchronise(kernel_device):
 
 @pytest.mark.gpu
 def test_fp32_stays_dense_and_says_why():
-    model, controller, x = thinned_out_on_gpu()
-    with pytest.warns(FallbackWarning, match="stay on the dense path"):
+    model, controller, x = sparse_ffn_on_gpu()
+    with pytest.warns(FallbackWarning, match="dense path.*float32"):
         assert [run_step(model, controller, x).paths[0] for _ in range(3)] == ["dense"] * 3

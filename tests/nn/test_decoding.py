@@ -1,4 +1,4 @@
-"""A block that is prepared for decoding, on a CPU."""
+"""Tests of a `SparseFFN` after `prepare_for_decoding`, on a CPU."""
 
 import copy
 
@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from sparsetrain import UserError
 from sparsetrain.models import patch
-from sparsetrain.nn import SparseFFN
+from sparsetrain.nn.sparse_ffn import SparseFFN, find_sparse_ffns
 from sparsetrain.ops.ffn import decoding, function
 
 
@@ -28,58 +28,56 @@ def test_only_fired_rows_are_read():
 
 
 @torch.no_grad()
-def test_nan_no_tokens_and_wrong_tokens():
+def test_nan_inputs_empty_inputs_and_a_wrong_hidden_size():
     case = make_case(3, 72, 200, "sparse", torch.float32)
-    block, case["x"][1, 3] = prepared(case), torch.nan
-    assert block(case["x"]).isnan().any(1).tolist() == [False, True, False]
-    assert block(torch.empty(2, 0, 72)).shape == (2, 0, 72)
-    with pytest.raises(UserError, match="takes 72 features"):
-        block(torch.empty(1, 8))
+    ffn = prepared(case)
+    case["x"][1, 3] = torch.nan
+    assert ffn(case["x"]).isnan().any(1).tolist() == [False, True, False]
+    assert ffn(torch.empty(2, 0, 72)).shape == (2, 0, 72)
+    with pytest.raises(UserError, match="72"):
+        ffn(torch.empty(1, 8))
 
 
-def test_it_names_its_kernel():
-    block = SparseFFN(2048, 5632, device="meta")
-    assert block.describe(1) == "unions"
-    block = prepared(make_case(1, 8, 8, "half", torch.float32))
-    assert [block.describe(tokens) for tokens in (1, 128, 10**10)] == [
-        "fired rows (torch)",
-        "dense",
-        "dense",
-    ]
+def test_describe_names_the_kernel():
+    ffn = SparseFFN(2048, 5632, device="meta")
+    assert ffn.describe(1) == "unions"
+    ffn = prepared(make_case(1, 8, 8, "half", torch.float32))
+    assert ffn.describe(1) == "fired rows (torch)"
+    assert ffn.describe(128) == "dense"
+    assert ffn.describe(10**10) == "dense"
 
 
 @pytest.mark.parametrize(("path", "kernel"), [("sparse", "unions"), ("dense", "dense")])
-def test_only_long_prompts_of_sparse_blocks_take_unions(monkeypatch, path, kernel):
-    case, calls, sparse_ffn = (
-        make_case(40, 72, 200, "sparse", torch.float32, bias=True),
-        [],
-        function.sparse_ffn,
-    )
+def test_only_long_prompts_on_the_sparse_path_take_the_union_kernels(monkeypatch, path, kernel):
+    case = make_case(40, 72, 200, "sparse", torch.float32, bias=True)
+    calls = []
+    sparse_ffn = function.sparse_ffn
+
+    def recording_sparse_ffn(*args, **kwargs):
+        calls.append(args)
+        return sparse_ffn(*args, **kwargs)
+
     monkeypatch.setattr(decoding, "_has_kernels", lambda *_: True)
     monkeypatch.setattr(decoding, "LEAST_UNION_WORK", 40 * 72 * 200)
-    monkeypatch.setattr(
-        function, "sparse_ffn", lambda *a, **k: calls.append(1) or sparse_ffn(*a, **k)
-    )
-    block = prepared(case, path)
+    monkeypatch.setattr(function, "sparse_ffn", recording_sparse_ffn)
+    ffn = prepared(case, path)
     with torch.no_grad():
-        assert_right(block(case["x"]), case)
-    assert (block.describe(39), block.describe(40), bool(calls)) == (
-        "dense",
-        kernel,
-        path == "sparse",
-    )
+        assert_right(ffn(case["x"]), case)
+    assert ffn.describe(39) == "dense"
+    assert ffn.describe(40) == kernel
+    assert bool(calls) == (path == "sparse")
 
 
 @pytest.mark.parametrize("path", ["sparse", "dense"])
-def test_it_still_trains(path):
+def test_a_prepared_ffn_still_trains(path):
     case = make_case(3, 72, 200, "half", torch.float32)
-    block = prepared(case, path)
+    ffn = prepared(case, path)
     with torch.inference_mode():
-        block.prepare_for_decoding()
+        ffn.prepare_for_decoding()
     y, _, firing = textbook(**case)
-    (block(case["x"]).sum() + y.sum()).backward()
-    torch.testing.assert_close(block.down_proj.weight.grad, case["down"].grad)
-    assert torch.equal(block.firing.long(), firing)
+    (ffn(case["x"]).sum() + y.sum()).backward()
+    torch.testing.assert_close(ffn.down_proj.weight.grad, case["down"].grad)
+    assert torch.equal(ffn.firing.long(), firing)
 
 
 @torch.inference_mode()
@@ -88,36 +86,39 @@ def test_weights_made_in_inference_mode():
 
 
 @torch.no_grad()
-def test_a_block_that_is_still_silu_stays_silu():
-    block, x = SparseFFN(8, 24), torch.randn(1, 8)
-    block.start_from_silu()
-    expected = block(x)
-    block.prepare_for_decoding()
-    torch.testing.assert_close(block(x), expected)
-    assert block.describe(1) == "dense"
+def test_an_ffn_that_is_still_silu_stays_silu():
+    ffn = SparseFFN(8, 24)
+    x = torch.randn(1, 8)
+    ffn.start_from_silu()
+    expected = ffn(x)
+    ffn.prepare_for_decoding()
+    torch.testing.assert_close(ffn(x), expected)
+    assert ffn.describe(1) == "dense"
 
 
 @torch.no_grad()
-def test_it_compiles_whole():
-    block = prepared(make_case(1, 72, 200, "sparse", torch.float32))
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+def test_decoding_compiles_without_graph_breaks():
+    ffn = prepared(make_case(1, 72, 200, "sparse", torch.float32))
+    compiled = torch.compile(ffn, fullgraph=True, backend="aot_eager")
     for tokens in (1, 5, 40):
         x = make_case(tokens, 72, 200, "sparse", torch.float32)["x"].detach()
-        assert torch.equal(compiled(x), block(x))
+        assert torch.equal(compiled(x), ffn(x))
 
 
 @pytest.mark.parametrize("family", ["llama", "opt"])
 def test_a_model_decodes_and_saves_as_stock(tmp_path, family):
-    stock, prompt = tiny_model(family).eval(), torch.randint(1, 300, (1, 20))
-    patch(model := copy.deepcopy(stock))
-    blocks = [module for module in model.modules() if isinstance(module, SparseFFN)]
+    stock = tiny_model(family).eval()
+    prompt = torch.randint(1, 300, (1, 20))
+    model = copy.deepcopy(stock)
+    patch(model)
+    ffns = find_sparse_ffns(model)
     with torch.inference_mode():
-        for block in blocks:
-            block.prepare_for_decoding()
-    assert [block._layers()[2].weight.T.is_contiguous() for block in blocks] == [True, True]
-    assert torch.equal(
-        *(each.generate(prompt, max_new_tokens=10, do_sample=False) for each in (model, stock))
-    )
+        for ffn in ffns:
+            ffn.prepare_for_decoding()
+    downs = [ffn._projections()[2] for ffn in ffns]
+    assert [down.weight.T.is_contiguous() for down in downs] == [True, True]
+    expected = stock.generate(prompt, max_new_tokens=10, do_sample=False)
+    assert torch.equal(model.generate(prompt, max_new_tokens=10, do_sample=False), expected)
     model.save_pretrained(tmp_path)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     torch.testing.assert_close(saved, stock.state_dict(), atol=0, rtol=0)
