@@ -1,47 +1,61 @@
-"""Blocks that are prepared for decoding, from the cases of `ffn_cases`, and the bound on their error."""
+"""`SparseFFN` modules prepared for decoding, built from `ffn_cases`, and checks of their output."""
 
 import torch
 import torch.nn.functional as F
-from ffn_cases import textbook
+from ffn_cases import largest_row_norm, reference_ffn
 
 from sparsetrain.nn import SparseFFN
 
 
-def prepared(case, path="sparse"):
-    (neurons, hidden), gated, bias = case["up"].shape, case["gate"] is not None, "down_bias" in case
-    block = SparseFFN(hidden, neurons, gated=gated, bias=bias, path=path, device="meta")
-    names = {f"{layer}_proj.weight": layer for layer in ("gate", "up", "down")}
-    names |= {f"{layer}_proj.bias": f"{layer}_bias" for layer in ("gate", "up", "down")}
-    block.load_state_dict(
-        {name: case[names[name]].detach().clone() for name in block.state_dict()}, assign=True
+def make_decoding_ffn(case, path="sparse"):
+    """Return a `SparseFFN` with copies of the case's weights, prepared for decoding."""
+    neurons, hidden = case["up"].shape
+    ffn = SparseFFN(
+        hidden,
+        neurons,
+        gated=case["gate"] is not None,
+        bias="down_bias" in case,
+        path=path,
+        device="meta",
     )
-    block.prepare_for_decoding()
-    return block
+    case_names = {}
+    for layer in ("gate", "up", "down"):
+        case_names[f"{layer}_proj.weight"] = layer
+        case_names[f"{layer}_proj.bias"] = f"{layer}_bias"
+    state = {name: case[case_names[name]].detach().clone() for name in ffn.state_dict()}
+    ffn.load_state_dict(state, assign=True)
+    ffn.prepare_for_decoding()
+    return ffn
 
 
 @torch.no_grad()
-def assert_right(y, case):
-    """The worst row is within twice torch's own error at the same precision, or one rounding step."""
-    exact = textbook(**{name: None if t is None else t.double() for name, t in case.items()})[0]
-    rounded = textbook(**case)[0]
-    assert (y.shape, y.dtype) == (rounded.shape, rounded.dtype)
-    error, torchs, size = (
-        rows.norm(dim=-1).max().item() for rows in (y - exact, rounded - exact, exact)
-    )
-    assert error <= max(
-        2 * torchs, torch.finfo(y.dtype).eps * size * (1 if y.element_size() == 2 else 8)
-    )
+def assert_output_matches(y, case):
+    """Assert that y's worst row is within twice PyTorch's error, or within a rounding step."""
+    fp64_case = {name: None if tensor is None else tensor.double() for name, tensor in case.items()}
+    exact = reference_ffn(**fp64_case)[0]
+    stock = reference_ffn(**case)[0]
+    assert (y.shape, y.dtype) == (stock.shape, stock.dtype)
+    rounding_steps = 1 if y.element_size() == 2 else 8
+    rounding = torch.finfo(y.dtype).eps * largest_row_norm(exact) * rounding_steps
+    assert largest_row_norm(y - exact) <= max(2 * largest_row_norm(stock - exact), rounding)
 
 
 @torch.no_grad()
 def assert_decodes(case):
-    assert_right(prepared(case)(case["x"]), case)
+    """Assert that an FFN prepared for decoding gives the right y for the case."""
+    assert_output_matches(make_decoding_ffn(case)(case["x"]), case)
 
 
 @torch.no_grad()
 def assert_reads_only_fired_rows(case):
-    block = prepared(case)
+    """Assert that y stays right when the weights of all neurons that did not fire are NaN."""
+    ffn = make_decoding_ffn(case)
     silent = (F.linear(case["x"], case["gate"], case.get("gate_bias")) <= 0).all(0)
     assert silent.any() and not silent.all()
-    block.up_proj.weight[silent] = block.down_proj.weight[:, silent] = torch.nan
-    assert_right(block(case["x"]), case)
+    ffn.up_proj.weight[silent] = torch.nan
+    ffn.down_proj.weight[:, silent] = torch.nan
+    assert_output_matches(ffn(case["x"]), case)
+
+
+prepared = make_decoding_ffn  # ALIAS
+assert_right = assert_output_matches  # ALIAS

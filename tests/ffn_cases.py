@@ -1,4 +1,7 @@
-"""Inputs with a chosen firing pattern, and an independent reference to judge any FFN by."""
+"""FFN inputs with a chosen firing pattern, and an independent reference to judge any FFN by.
+
+A *case* is a dict of keyword arguments for `sparse_ffn`.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,97 +12,119 @@ PATTERNS = ["none", "sparse", "half", "all", "one token", "one neuron", "late bu
 def make_case(
     tokens, hidden, neurons, pattern, dtype, device="cpu", gated=True, bias=False, masked=False
 ):
-    """Keyword arguments for `sparse_ffn`. Gate products are exact in any dtype, so all agree on what fires."""
+    """Return a case whose gate fires in the given one of `PATTERNS`.
+
+    The gate GEMM sums small integers, so it is exact in any dtype, and all implementations agree on
+    what fires. Feature 0 of x adds an offset to the token's pre-activations, and sets the pattern.
+    """
     x = torch.randint(-1, 2, (tokens, hidden), device=device).float()
-    first = torch.randint(-1, 2, (neurons, hidden), device=device).float()
-    spread = (hidden * 4 / 9) ** 0.5
-    far = 2 ** (int(7 * spread) + 1).bit_length()
+    gate = torch.randint(-1, 2, (neurons, hidden), device=device).float()
+    std = (hidden * 4 / 9) ** 0.5  # of a pre-activation
+    overwhelming = 2 ** (int(7 * std) + 1).bit_length()
     offsets = {
-        "none": -far,
+        "none": -overwhelming,
         "half": 0,
-        "all": far,
-        "sparse": -round(2.2 * spread),
-        "late burst": -round(2.5 * spread),
+        "all": overwhelming,
+        "sparse": -round(2.2 * std),
+        "late burst": -round(2.5 * std),
     }
-    x[:, 0], first[:, 0] = offsets.get(pattern, -far), 1
+    x[:, 0] = offsets.get(pattern, -overwhelming)
+    gate[:, 0] = 1
     if pattern == "one token":
-        x[tokens // 2, 0] = far
+        x[tokens // 2, 0] = overwhelming
     elif pattern == "one neuron":
-        first[neurons // 2, 0] = -1
-    elif (
-        pattern == "late burst"
-    ):  # the early token tiles fit what is kept for backward, the late ones do not
-        x[tokens // 2 :, 0] = far
-    scale = 2.0 ** -max(int(spread), 1).bit_length()
-    case = {"x": x, "gate": first * scale, "up": torch.randn_like(first) / hidden**0.5 / 4}
-    case["down"] = torch.randn(hidden, neurons, device=device) / neurons**0.5
+        gate[neurons // 2, 0] = -1
+    elif pattern == "late burst":
+        # The early token tiles fit in what is saved for backward, and the late ones do not.
+        x[tokens // 2 :, 0] = overwhelming
+
+    scale = 2.0 ** -max(int(std), 1).bit_length()
+    case = {
+        "x": x,
+        "gate": gate * scale,
+        "up": torch.randn_like(gate) / hidden**0.5 / 4,
+        "down": torch.randn(hidden, neurons, device=device) / neurons**0.5,
+    }
     if bias:
         case["gate_bias"] = torch.randint(-1, 2, (neurons,), device=device) * scale
-        case |= {
-            "up_bias": torch.randn(neurons, device=device),
-            "down_bias": torch.randn(hidden, device=device),
-        }
+        case["up_bias"] = torch.randn(neurons, device=device)
+        case["down_bias"] = torch.randn(hidden, device=device)
     if not gated:
+        # The ReLU then follows up.
         case |= {
             "gate": None,
             "up": case["gate"],
             "gate_bias": None,
             "up_bias": case.get("gate_bias"),
         }
-    case = {name: t if t is None else t.to(dtype).requires_grad_() for name, t in case.items()}
-    return case | {"mask": torch.rand(tokens, device=device) < 0.7 if masked else None}
+    for name, tensor in case.items():
+        if tensor is not None:
+            case[name] = tensor.to(dtype).requires_grad_()
+    case["mask"] = torch.rand(tokens, device=device) < 0.7 if masked else None
+    return case
 
 
-def textbook(x, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, mask=None):
-    active = F.relu(F.linear(x, up, up_bias) if gate is None else F.linear(x, gate, gate_bias))
-    hidden = active if gate is None else active * F.linear(x, up, up_bias)
-    counted = (
-        torch.ones(x.shape[:-1], dtype=torch.bool, device=x.device) if mask is None else mask.bool()
-    )
-    l1 = hidden[counted].double().abs().sum() / counted.sum().clamp(min=1)
-    return F.linear(hidden, down, down_bias), l1, (active[counted] > 0).sum(0)
+def reference_ffn(x, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, mask=None):
+    """Return the y, l1 and firing of `sparse_ffn`, without using any code of the package."""
+    if gate is None:
+        h = g = F.relu(F.linear(x, up, up_bias))
+    else:
+        g = F.relu(F.linear(x, gate, gate_bias))
+        h = g * F.linear(x, up, up_bias)
+    if mask is None:
+        mask = torch.ones(x.shape[:-1], device=x.device)
+    token_mask = mask.bool()
+    l1 = h[token_mask].double().abs().sum() / token_mask.sum().clamp(min=1)
+    return F.linear(h, down, down_bias), l1, (g[token_mask] > 0).sum(0)
 
 
-def results(ffn, case, dy):
-    """Outputs, and the gradients of a loss in which the L1 term weighs as much as y."""
+def outputs_and_gradients(ffn, case, dy):
+    """Return, by name, the outputs and the gradients of a loss in which l1 weighs as much as y."""
     y, l1, firing = ffn(**case)
-    leaves = {name: t for name, t in case.items() if t is not None and t.requires_grad}
-    pull = torch.full_like(l1, 0.125 * dy.numel() / dy.shape[-1])
-    gradients = torch.autograd.grad([y, l1], list(leaves.values()), [dy.to(y.dtype), pull])
+    leaves = {
+        name: tensor for name, tensor in case.items() if tensor is not None and tensor.requires_grad
+    }
+    d_l1 = torch.full_like(l1, 0.125 * dy.numel() / dy.shape[-1])
+    gradients = torch.autograd.grad([y, l1], list(leaves.values()), [dy.to(y.dtype), d_l1])
     return {"y": y, "l1": l1, "firing": firing} | dict(zip(leaves, gradients, strict=True))
 
 
-def assert_exact(ffn, case):
-    """The worst row of every result is within twice torch's own error at the same precision."""
-    dy = (torch.randn(case["x"].shape, device=case["x"].device) / 8).to(case["x"].dtype)
-    wide = {
-        name: t
-        if t is None or name == "mask"
-        else t.detach().double().requires_grad_(t.requires_grad)
-        for name, t in case.items()
-    }
-    exact, rounded, got = (
-        results(textbook, wide, dy),
-        results(textbook, case, dy),
-        results(ffn, case, dy),
-    )
-    assert torch.equal(got.pop("firing").long(), exact["firing"])
-    for name, value in got.items():
+def largest_row_norm(tensor):
+    return torch.atleast_2d(tensor.detach().double()).norm(dim=-1).max().item()
+
+
+def _in_fp64(case):
+    """Return a copy of the case with new fp64 leaves."""
+    copy = dict(case)
+    for name, tensor in case.items():
+        if tensor is not None and name != "mask":
+            copy[name] = tensor.detach().double().requires_grad_(tensor.requires_grad)
+    return copy
+
+
+def assert_matches_reference(ffn, case):
+    """Assert that every result's worst row is within twice PyTorch's error at that precision."""
+    x = case["x"]
+    dy = (torch.randn(x.shape, device=x.device) / 8).to(x.dtype)
+    exact = outputs_and_gradients(reference_ffn, _in_fp64(case), dy)
+    stock = outputs_and_gradients(reference_ffn, case, dy)
+    actual = outputs_and_gradients(ffn, case, dy)
+    eps = torch.finfo(stock["y"].dtype).eps
+
+    assert torch.equal(actual.pop("firing").long(), exact["firing"])
+    for name, value in actual.items():
         assert value.shape == exact[name].shape, name
-        assert name == "l1" or value.dtype == rounded[name].dtype, name
-
-        def worst(tensor):
-            return torch.atleast_2d(tensor.detach().double()).norm(dim=-1).max().item()
-
-        # The second term covers results so small that torch's rounding happens to be perfect.
-        slack = (
-            torch.finfo(rounded["y"].dtype).eps
-            * worst(exact[name])
-            * (1 if value.element_size() == 2 else 8)
-        )
-        limit = max(2 * worst(rounded[name] - exact[name]), slack)
+        assert name == "l1" or value.dtype == stock[name].dtype, name
+        magnitude = largest_row_norm(exact[name])
+        stock_error = largest_row_norm(stock[name] - exact[name])
+        # The second term covers results so small that PyTorch's rounding happens to be perfect.
+        rounding_steps = 1 if value.element_size() == 2 else 8
+        limit = max(2 * stock_error, eps * magnitude * rounding_steps)
         if name == "l1":
-            limit = max(
-                limit, max(torch.finfo(rounded["y"].dtype).eps, 1e-12) * 4 * worst(exact[name])
-            )
-        assert worst(value - exact[name]) <= limit, name
+            limit = max(limit, max(eps, 1e-12) * 4 * magnitude)
+        assert largest_row_norm(value - exact[name]) <= limit, name
+
+
+textbook = reference_ffn  # ALIAS
+results = outputs_and_gradients  # ALIAS
+assert_exact = assert_matches_reference  # ALIAS

@@ -1,4 +1,4 @@
-"""TwELL (tile-wise ELLPACK): each row's non-zeros, packed separately in every tile of columns."""
+"""TwELL (tile-wise ELLPACK), the sparse format of the FFN's activations, in PyTorch."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
 
 TILE = 128
+"""The number of columns in a tile, by default and in the kernels."""
 _MAX_TILE = 2**15 - 1  # columns and counts are int16
 
 
 @dataclass(frozen=True, eq=False)
 class TwELL:
-    """A matrix cut into tiles of columns, with a row's non-zeros at the front of each tile's slots.
+    """A sparse matrix whose rows are packed separately in every tile of columns.
+
+    A row's non-zeros are at the front of each tile's slots (drawn with tiles of 4):
 
         dense row    | 0 a 0 b | 0 0 0 0 | c 0 0 0 |
         values       | a b . . | . . . . | c . . . |
@@ -26,17 +30,22 @@ class TwELL:
     """
 
     values: Tensor
-    """[rows, tiles, tile]"""
+    """[rows, tiles, tile]: the non-zeros."""
     columns: Tensor
     """[rows, tiles, tile], int16: each value's column within its tile."""
     counts: Tensor
-    """[rows, tiles], int16."""
+    """[rows, tiles], int16: the number of slots in use."""
     width: int
-    """Columns of the dense matrix."""
+    """The number of columns of the dense matrix."""
 
     @classmethod
     def from_dense(cls, dense: Tensor, tile: int = TILE) -> "TwELL":
-        """Pack a matrix without loss. NaN counts as a non-zero."""
+        """Pack a matrix without loss. NaN counts as a non-zero.
+
+        Args:
+            dense: [rows, width].
+            tile: The number of columns in a tile.
+        """
         if dense.dim() != 2:
             raise UserError(
                 f"TwELL packs a matrix, but this tensor has shape {tuple(dense.shape)}."
@@ -44,25 +53,30 @@ class TwELL:
         if not 1 <= tile <= _MAX_TILE:
             raise UserError(f"A TwELL tile has 1 to {_MAX_TILE} columns, not {tile}.")
         width = dense.shape[1]
-        tiled = F.pad(dense, (0, -width % tile)).unflatten(1, (-(-width // tile), tile))
-        live = tiled != 0
-        counts = live.sum(-1)
-        row, part, column = live.nonzero(as_tuple=True)
-        first = counts.flatten().cumsum(0).view_as(counts) - counts
-        slot = torch.arange(len(row), device=dense.device) - first[row, part]
-        values, columns = torch.zeros_like(tiled), torch.zeros_like(tiled, dtype=torch.int16)
-        values[row, part, slot] = tiled[row, part, column]
-        columns[row, part, slot] = column.short()
+        tiled = F.pad(dense, (0, -width % tile)).unflatten(1, (ceil_div(width, tile), tile))
+        is_nonzero = tiled != 0
+        counts = is_nonzero.sum(-1)
+        row, tile_index, column = is_nonzero.nonzero(as_tuple=True)
+
+        # A non-zero's slot is its index among all non-zeros, less that of its tile's first one.
+        tile_starts = counts.flatten().cumsum(0).view_as(counts) - counts
+        slot = torch.arange(len(row), device=dense.device) - tile_starts[row, tile_index]
+
+        values = torch.zeros_like(tiled)
+        columns = torch.zeros_like(tiled, dtype=torch.int16)
+        values[row, tile_index, slot] = tiled[row, tile_index, column]
+        columns[row, tile_index, slot] = column.short()
         return cls(values, columns, counts.short(), width)
 
     def entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the row, column and value of every non-zero, ordered by row and then by tile."""
         tile = self.values.shape[-1]
-        used = torch.arange(tile, device=self.counts.device) < self.counts.unsqueeze(-1)
-        row, part, slot = used.nonzero(as_tuple=True)
-        return row, part * tile + self.columns[row, part, slot], self.values[row, part, slot]
+        is_used = torch.arange(tile, device=self.counts.device) < self.counts.unsqueeze(-1)
+        row, tile_index, slot = is_used.nonzero(as_tuple=True)
+        column = tile_index * tile + self.columns[row, tile_index, slot]
+        return row, column, self.values[row, tile_index, slot]
 
     def to_dense(self) -> Tensor:
-        """Unpack to [rows, width]."""
+        """Return the dense matrix, [rows, width]."""
         row, column, value = self.entries()
         return value.new_zeros(len(self.counts), self.width).index_put_((row, column), value)

@@ -1,4 +1,8 @@
-"""Tile sizes: those that the sparse FFN's layouts fix, and those tuned for each kind of GPU."""
+"""How the kernels' work is tiled: the fixed tile sizes, the tuned ones, and the GPU's properties.
+
+`TILE` and `GROUP` are part of the sparse FFN's data layouts, and are the same on every GPU. The
+block sizes of the Triton GEMMs are tuned, and `tuning` chooses a set of them for a device.
+"""
 
 import functools
 from typing import NamedTuple
@@ -6,92 +10,106 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.formats import twell
 
 TILE = tl.constexpr(twell.TILE)
-"""Tokens in a token tile, and neurons in a TwELL tile. Unions are padded to a multiple of it."""
+"""The number of tokens in a token tile, and of neurons in a TwELL tile.
+
+It is also the BLOCK_M of the Triton GEMMs, and unions are padded to a multiple of it.
+"""
 GROUP = tl.constexpr(64)
-"""Neurons that share a union of tokens in the weight gradients."""
+"""The number of neurons that share one union of tokens in the weight gradients."""
 
 
-class Tiles(NamedTuple):
-    """How one matrix product is cut up."""
-
-    width: int
-    depth: int
-    warps: int
-    stages: int
-
-    def options(self) -> dict[str, int]:
-        return {
-            "BN": self.width,
-            "BK": self.depth,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-        }
+def tile_count(size: int) -> int:
+    """Return how many tiles of `TILE` cover `size` tokens or neurons."""
+    return ceil_div(size, twell.TILE)
 
 
-class Tuning(NamedTuple):
-    gate: Tiles
+class GemmConfig(NamedTuple):
+    """The launch configuration of one Triton GEMM."""
+
+    block_n: int
+    """The width of the output tile that a program computes."""
+    block_k: int
+    """How much of the reduction dimension K one step of the main loop covers."""
+    num_warps: int
+    num_stages: int
+
+
+class GpuTuning(NamedTuple):
+    """The configurations of the Triton GEMMs for one kind of GPU."""
+
+    gate: GemmConfig
+    """For `twell_gate`."""
     gate_programs_per_sm: int
-    sample: Tiles
+    """How many persistent programs `twell_gate` launches for each SM."""
+    sample: GemmConfig
+    """For `union_sample`."""
     sample_programs_per_tile: int
-    rows: Tiles
-    paired_columns: Tiles
-    columns: Tiles
-    gram: Tiles
-    strassen: Tiles
-    strassen_int8: Tiles
+    """How many programs of `union_sample` share one token tile's union, at most."""
+    rows: GemmConfig
+    """For `union_rows`."""
+    paired_columns: GemmConfig
+    """For `union_columns`, where one launch computes the gradients of both gate and up."""
+    columns: GemmConfig
+    """For `union_columns`, where a launch computes one gradient."""
+    gram: GemmConfig
+    """For `gram_triangle`."""
+    strassen: GemmConfig
+    """For Strassen's fused kernel on floating-point inputs."""
+    strassen_int8: GemmConfig
+    """For Strassen's fused kernel on int8 inputs."""
 
 
-HOPPER = Tuning(
-    gate=Tiles(128, 64, 4, 3),
+HOPPER = GpuTuning(
+    gate=GemmConfig(block_n=128, block_k=64, num_warps=4, num_stages=3),
     gate_programs_per_sm=2,
-    sample=Tiles(128, 64, 8, 3),
+    sample=GemmConfig(block_n=128, block_k=64, num_warps=8, num_stages=3),
     sample_programs_per_tile=16,
-    rows=Tiles(256, 64, 8, 5),
-    paired_columns=Tiles(256, 64, 8, 5),
-    columns=Tiles(128, 64, 4, 7),
-    gram=Tiles(256, 64, 8, 4),
-    strassen=Tiles(256, 64, 8, 4),
-    strassen_int8=Tiles(128, 64, 8, 4),
+    rows=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=5),
+    paired_columns=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=5),
+    columns=GemmConfig(block_n=128, block_k=64, num_warps=4, num_stages=7),
+    gram=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=4),
+    strassen=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=4),
+    strassen_int8=GemmConfig(block_n=128, block_k=64, num_warps=8, num_stages=4),
 )
-# Fits the 99 KiB of shared memory that every GPU from Ampere on gives a block.
-PORTABLE = Tuning(
-    gate=Tiles(128, 32, 4, 4),
+# These fit in the 99 KiB of shared memory that every GPU from Ampere on gives a thread block.
+PORTABLE = GpuTuning(
+    gate=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=4),
     gate_programs_per_sm=2,
-    sample=Tiles(128, 32, 4, 4),
+    sample=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=4),
     sample_programs_per_tile=16,
-    rows=Tiles(128, 32, 4, 5),
-    paired_columns=Tiles(128, 32, 4, 5),
-    columns=Tiles(128, 32, 4, 5),
-    gram=Tiles(128, 32, 8, 4),
-    strassen=Tiles(128, 32, 8, 4),
-    strassen_int8=Tiles(128, 32, 8, 4),
+    rows=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
+    paired_columns=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
+    columns=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
+    gram=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
+    strassen=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
+    strassen_int8=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
 )
 
 
 @functools.cache
-def tuning(device: torch.device) -> Tuning:
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return HOPPER if hopper else PORTABLE
+def tuning(device: torch.device) -> GpuTuning:
+    """Return the GEMM configurations for `device`: Hopper's own, or the portable ones."""
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return HOPPER if is_hopper else PORTABLE
 
 
 @functools.cache
 def sm_count(device: torch.device) -> int:
-    """Triton's interpreter, which runs on CPU tensors, counts as one."""
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count
-        if device.type == "cuda"
-        else 1
-    )
+    """Return the GPU's number of SMs. Triton's interpreter, which runs on a CPU, counts as one."""
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @functools.cache
 def supports_pdl(device: torch.device) -> bool:
-    """From Hopper on, a kernel can start while the one before it still runs, and wait for it in `gdc_wait`."""
+    """Return whether the GPU has programmatic dependent launch (PDL), as all from Hopper on do.
+
+    With PDL a kernel can start while the one before it still runs. It must then call `gdc_wait`
+    before it reads anything that the earlier kernel writes.
+    """
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-
-
-def tile_count(size: int) -> int:
-    return (size + twell.TILE - 1) // twell.TILE

@@ -1,7 +1,7 @@
-"""Public functions. Each checks its arguments, chooses a path and carries its own gradient."""
+"""The public ops. Each checks its arguments, chooses a path, and defines any gradient it has."""
 
-from sparsetrain.ops.ffn.block import FfnOutput
 from sparsetrain.ops.ffn.function import sparse_ffn
+from sparsetrain.ops.ffn.interface import FfnOutput
 from sparsetrain.ops.gram import gram
 from sparsetrain.ops.matmul import matmul
 from sparsetrain.ops.spmm import spmm

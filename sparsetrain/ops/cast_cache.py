@@ -1,8 +1,15 @@
-"""fp32 weights that stay as they are for several micro-batches: cast once, with their gradients summed in place.
+"""A cache of the bf16 or fp16 casts of fp32 weights, across the micro-batches of one step.
 
-Only the owner of a training loop can promise that, since fused optimizers and `.data` change a weight unseen. It all
-happens inside opaque operators, which find a weight by its address. A backward operator takes the parameter's
-gradient away, adds to it, and returns it as its own. Autograd puts it back, and runs its hooks as ever.
+Under gradient accumulation, autocast casts every weight again for each micro-batch, and autograd
+adds each new gradient to the old one in a pass of its own. Between `start_caching` and
+`stop_caching`, a weight is cast only once, and the GEMMs add to its gradient in place.
+
+The training loop has to mark that interval. The cache cannot tell by itself when a weight changes,
+because fused optimizers and writes through `.data` leave no trace on the tensor.
+
+All lookups happen inside custom operators, out of sight of `torch.compile`, and find a weight by
+its address. A backward operator takes the parameter's gradient away, adds to it, and returns it as
+the new gradient. Autograd then puts it back, and runs its hooks as usual.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,47 +20,65 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sparsetrain.ops.dtypes import compute_dtype
-from sparsetrain.ops.operators import operator
+from sparsetrain.ops.dtypes import compute_dtype, mm_in_accumulator_dtype
+from sparsetrain.ops.operators import custom_operator
 
-_Make = Callable[[Tensor, torch.dtype], Tensor]
+_Convert = Callable[[Tensor, torch.dtype], Tensor]
 
 
-class _Held(NamedTuple):
+class _CachedWeight(NamedTuple):
+    """A parameter, and the casts that have been made of it."""
+
     parameter: Tensor
-    copies: dict[tuple[torch.dtype, _Make], Tensor]
+    casts: dict[tuple[torch.dtype, _Convert], Tensor]
 
 
-_held: dict[int, _Held] = {}
-_holding = False  # compiled code is guarded on this, and not on the table
+_cache: dict[int, _CachedWeight] = {}  # by the weight's address
+_is_caching = False  # compiled code is guarded on this flag, and not on the cache's contents
 
 
-def hold(parameters: Iterable[Tensor]) -> None:
-    """Until `release`, these contiguous matrices must not change, and each is used once in a forward pass."""
-    global _holding
-    if not _holding:
-        _held.update({parameter.data_ptr(): _Held(parameter, {}) for parameter in parameters})
-        _holding = True
+def start_caching(parameters: Iterable[Tensor]) -> None:
+    """Cache the casts of `parameters` until `stop_caching`. If caching is on, this does nothing.
+
+    The parameters must be contiguous matrices that do not change in the meantime, and a forward
+    pass must use each of them only once.
+    """
+    global _is_caching
+    if not _is_caching:
+        for parameter in parameters:
+            _cache[parameter.data_ptr()] = _CachedWeight(parameter, casts={})
+        _is_caching = True
 
 
-def release() -> None:
-    global _holding
-    _held.clear()
-    _holding = False
+def stop_caching() -> None:
+    """Free all cached casts. Call this before the weights change."""
+    global _is_caching
+    _cache.clear()
+    _is_caching = False
 
 
-def copy_of(weight: Tensor, dtype: torch.dtype, make: _Make = Tensor.to) -> Tensor:  # type: ignore[assignment]
-    """`make(weight, dtype)`, made only once if the weight is held."""
-    if (found := _held.get(weight.data_ptr())) is None:
-        return make(weight, dtype)
-    if (dtype, make) not in found.copies:
-        found.copies[dtype, make] = make(weight, dtype)
-    return found.copies[dtype, make]
+def cached_cast(
+    weight: Tensor,
+    dtype: torch.dtype,
+    convert: _Convert = Tensor.to,  # type: ignore[assignment]
+) -> Tensor:
+    """Return `convert(weight, dtype)`, which is computed only once while the weight is cached."""
+    cached = _cache.get(weight.data_ptr())
+    if cached is None:
+        return convert(weight, dtype)
+    if (dtype, convert) not in cached.casts:
+        cached.casts[dtype, convert] = convert(weight, dtype)
+    return cached.casts[dtype, convert]
 
 
 def take_gradients(weights: list[Tensor]) -> list[Tensor]:
-    """The gradients so far, which the caller must add to and hand to autograd. Empty unless all weights have one."""
-    parameters = [found.parameter for weight in weights if (found := _held.get(weight.data_ptr()))]
+    """Take the gradients accumulated so far away from the parameters of `weights`.
+
+    The caller must add to them and return them to autograd. Unless every weight is cached and has
+    a gradient, none is taken and the list is empty.
+    """
+    addresses = [weight.data_ptr() for weight in weights]
+    parameters = [_cache[address].parameter for address in addresses if address in _cache]
     gradients = [parameter.grad.detach() for parameter in parameters if parameter.grad is not None]
     if len(gradients) < len(weights):
         return []
@@ -62,49 +87,50 @@ def take_gradients(weights: list[Tensor]) -> list[Tensor]:
     return gradients
 
 
-def wide_product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """left right in fp32 or wider, added to `onto` if that is given."""
-    dtype = torch.promote_types(left.dtype, torch.float32)
-    if left.is_cuda and left.dtype != dtype:
-        if onto is None:
-            return torch.mm(left, right, out_dtype=dtype)
-        return torch.addmm(onto, left, right, out_dtype=dtype, out=onto)
-    return (
-        left.to(dtype) @ right.to(dtype)
-        if onto is None
-        else onto.addmm_(left.to(dtype), right.to(dtype))
-    )
+def _fake_linear_forward(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
 
 
-@operator("held_linear", lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
-def _forward(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ copy_of(weight, x.dtype).T
+@custom_operator("held_linear", _fake_linear_forward)
+def _linear_forward(x: Tensor, weight: Tensor) -> Tensor:
+    return x @ cached_cast(weight, x.dtype).T
 
 
-@operator(
-    "held_linear_backward", lambda x, weight, dy: (x.new_empty(x.shape), torch.empty_like(weight))
-)
-def _backward(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_linear_backward(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), torch.empty_like(weight)
+
+
+@custom_operator("held_linear_backward", _fake_linear_backward)
+def _linear_backward(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     with torch.autocast(x.device.type, enabled=False):
-        return dy @ copy_of(weight, x.dtype), wide_product(dy.T, x, *take_gradients([weight]))
+        dx = dy @ cached_cast(weight, x.dtype)
+        accumulated = take_gradients([weight])
+        d_weight = mm_in_accumulator_dtype(dy.T, x, add_to=accumulated[0] if accumulated else None)
+    return dx, d_weight
 
 
-class _Linear(torch.autograd.Function):
+class _CachedCastLinearFunction(torch.autograd.Function):
+    """y = x weightᵀ, with the weight's cached cast and with its gradient accumulated in place."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _forward(x, weight)
+        return _linear_forward(x, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        return _backward(x, weight, dy)
+        return _linear_backward(x, weight, dy)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, which makes use of it while weights are held."""
-    if not _holding or bias is not None:
+    """Compute `F.linear`, through the cache if caching is on and the layer has no bias."""
+    if not _is_caching or bias is not None:
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    return _Linear.apply(rows, weight).view(*x.shape[:-1], -1)
+    return _CachedCastLinearFunction.apply(rows, weight).view(*x.shape[:-1], -1)
+
+
+hold = start_caching  # ALIAS
+release = stop_caching  # ALIAS

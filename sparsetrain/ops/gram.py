@@ -1,200 +1,270 @@
-"""XᵀX for half the work of a product."""
+"""`gram`, which computes XᵀX in about half the work of a GEMM, since the result is symmetric.
+
+A dense X takes one of three paths: PyTorch's whole GEMM (stock), only the tiles on and below the
+diagonal (triangle), or Strassen's method over that triangle. Activations in TwELL have kernels of
+their own.
+
+The private functions take x as [matrices, tokens, features] and `out` as a contiguous
+[matrices, features, features]. They overwrite `out`, or add to it if `add` is set.
+"""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from sparsetrain.atlas.zones import choose, sparse_gram_wins
 from sparsetrain.common import devices
+from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.formats import TwELL
-from sparsetrain.ops.dtypes import accumulator_dtype, dtype_name, is_plain
+from sparsetrain.ops.dtypes import accumulator_dtype, dtype_name, is_plain_tensor
 from sparsetrain.ops.strassen.function import strassen
 
 PATHS = ("auto", "stock", "triangle", "strassen")
-_NARROW = (torch.bfloat16, torch.float16)
-_COPIED_AT_ONCE = 2**28  # numbers
-_PANELS, _NARROWEST_PANEL = 32, 256
-_STRASSEN_TOKENS = 2**16  # at a time: its error grows with what a tensor core's accumulator holds
+
+_LOW_PRECISION = (torch.bfloat16, torch.float16)
+# An input that has to be copied or unpacked is processed this many elements at a time.
+_ELEMENTS_PER_COPY = 2**28
+# Without a kernel, the triangle is cut into about this many panels of rows.
+_PANELS = 32
+_MIN_PANEL_ROWS = 256
+# Strassen takes this many tokens at a time, as its error grows with what an accumulator holds.
+_STRASSEN_TOKENS = 2**16
 
 
-def _slabs(x: Tensor) -> Iterator[Tensor]:
-    """Runs of tokens that are small enough to copy."""
-    return iter(x.split(max(_COPIED_AT_ONCE // x[:, 0].numel(), 1), 1))
+def _has_kernels(x: Tensor) -> bool:
+    """Return whether the kernels take x, and warn if only its GPU keeps them from it."""
+    if x.dtype not in _LOW_PRECISION:
+        return False
+    reason = devices.triton_unsupported_reason(x.device)
+    if reason and x.device.type != "cpu":
+        warnings.warn(
+            f"gram falls back to PyTorch's GEMMs: {reason}.", FallbackWarning, stacklevel=2
+        )
+    return not reason
+
+
+def _split_tokens(x: Tensor) -> tuple[Tensor, ...]:
+    """Split x along its tokens into chunks that are small enough to copy."""
+    elements_per_token = x[:, 0].numel()
+    return x.split(max(_ELEMENTS_PER_COPY // elements_per_token, 1), dim=1)
 
 
 def _by_panels(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
-    """With PyTorch's own products, each of a band of rows up to the diagonal."""
-    size = x.shape[2]
-    width = max(size // _PANELS // 128 * 128, _NARROWEST_PANEL) if triangle else size
-    widens = x.dtype in _NARROW and x.is_cuda  # cuBLAS can return fp32 by itself
+    """Compute xᵀx with PyTorch's GEMMs, each for one panel of rows as far as the diagonal.
+
+    Without `triangle`, a single panel covers the whole result.
+    """
+    features = x.shape[2]
+    panel_rows = features
+    if triangle:
+        panel_rows = max(features // _PANELS // 128 * 128, _MIN_PANEL_ROWS)
+
+    # cuBLAS returns fp32 from low-precision operands. Elsewhere they are upcast, chunk by chunk.
+    gemm_upcasts = x.dtype in _LOW_PRECISION and x.is_cuda
+    chunks: Iterable[Tensor] = [x]
+    if not gemm_upcasts and x.dtype != out.dtype:
+        chunks = (chunk.to(out.dtype) for chunk in _split_tokens(x))
+
     if not add:
         out.zero_()
-    for slab in (
-        [x] if widens or x.dtype == out.dtype else (slab.to(out.dtype) for slab in _slabs(x))
-    ):
-        for start in range(0, size, width):
-            end = start + width
-            operands = slab[:, :, start:end].mT, slab[:, :, :end]
-            panel = torch.bmm(*operands, out_dtype=out.dtype) if widens else torch.bmm(*operands)
-            corner = panel[:, :, start:].tril()
-            panel[:, :, start:] = corner + corner.tril(-1).mT
+    for chunk in chunks:
+        for start in range(0, features, panel_rows):
+            end = start + panel_rows
+            left = chunk[:, :, start:end].mT
+            right = chunk[:, :, :end]
+            if gemm_upcasts:
+                panel = torch.bmm(left, right, out_dtype=out.dtype)
+            else:
+                panel = torch.bmm(left, right)
+            # Mirror the square on the diagonal too, so that the result is exactly symmetric.
+            lower = panel[:, :, start:].tril()
+            panel[:, :, start:] = lower + lower.tril(-1).mT
             out[:, start:end, :end] += panel
             out[:, :start, start:end] += panel[:, :, :start].mT
 
 
-def _has_kernels(x: Tensor) -> bool:
-    obstacle = devices.triton_unsupported_reason(x.device)
-    if obstacle and x.dtype in _NARROW and x.device.type != "cpu":
-        warnings.warn(
-            f"gram runs on PyTorch's own products: {obstacle}.", FallbackWarning, stacklevel=2
-        )
-    return not obstacle and x.dtype in _NARROW
-
-
-def _triangle(x: Tensor, out: Tensor, add: bool) -> None:
+def _triangle_gram(x: Tensor, out: Tensor, add: bool) -> None:
+    """Compute xᵀx from its lower triangle, with the kernel if there is one."""
     if not _has_kernels(x):
-        return _by_panels(x, out, add, triangle=True)
-    from sparsetrain.kernels.gram.gram_triangle import gram_triangle, readable
+        _by_panels(x, out, add, triangle=True)
+        return
+    from sparsetrain.kernels.gram.gram_triangle import gram_triangle, is_tma_readable
 
-    if readable(x):
-        return gram_triangle(x, out, add)
-    for index, slab in enumerate(_slabs(x)):
-        aligned = slab.new_empty(*slab.shape[:2], x.shape[2] + -x.shape[2] % 8)[:, :, : x.shape[2]]
-        gram_triangle(aligned.copy_(slab), out, add or index > 0)
+    if is_tma_readable(x):
+        gram_triangle(x, out, add)
+        return
+    # TMA needs rows that start on 16 bytes, so copy x into such rows.
+    for index, chunk in enumerate(_split_tokens(x)):
+        matrices, tokens, features = chunk.shape
+        aligned = chunk.new_empty(matrices, tokens, round_up(features, 8))[:, :, :features]
+        gram_triangle(aligned.copy_(chunk), out, add or index > 0)
 
 
-def _dense(x: Tensor, out: Tensor, add: bool, path: str) -> None:
+def _strassen_gram(x: Tensor, out: Tensor, add: bool) -> None:
+    """Compute xᵀx with one level of Strassen, and with the triangle for what that leaves out."""
+    for matrix, result in zip(x, out, strict=True):
+        for index, chunk in enumerate(matrix.split(_STRASSEN_TOKENS)):
+            add_chunk = add or index > 0
+            scales = strassen(chunk.T, None, result, levels=1, add=add_chunk)
+            if scales is None:
+                _triangle_gram(chunk[None], result[None], add_chunk)
+                continue
+            excluded_tokens = chunk[scales.excluded_k]
+            if len(excluded_tokens):
+                _triangle_gram(excluded_tokens[None], result[None], add=True)
+
+
+def _dense_gram(x: Tensor, out: Tensor, add: bool, path: str) -> None:
+    """Compute xᵀx on the given path, or for "auto" on the one that the atlas chooses."""
     if path == "auto":
-        path = choose(
-            "gram",
-            x.device,
-            dtype_name(x),
-            "tn" if x.stride(2) == 1 else "nt",
-            (x.shape[2], x.shape[1]),
-        )
+        _, tokens, features = x.shape
+        layout = "tn" if x.stride(2) == 1 else "nt"
+        path = choose("gram", x.device, dtype_name(x), layout, (features, tokens))
     if path == "stock":
         _by_panels(x, out, add, triangle=False)
     elif path == "triangle":
-        _triangle(x, out, add)
+        _triangle_gram(x, out, add)
     else:
-        for matrix, result in zip(x, out, strict=True):
-            for index, slab in enumerate(matrix.split(_STRASSEN_TOKENS)):
-                scales = strassen(slab.T, None, result, 1, add or index > 0)
-                rest = slab if scales is None else slab[scales.left_out]
-                if len(rest):
-                    _triangle(rest[None], result[None], add or index > 0 or scales is not None)
+        _strassen_gram(x, out, add)
 
 
-def packed(x: Tensor) -> TwELL:
-    """`TwELL.from_dense`, by a kernel where there is one."""
+def pack_twell(x: Tensor) -> TwELL:
+    """Return `TwELL.from_dense(x)`, computed by a kernel if there is one."""
     if not x.numel() or not _has_kernels(x):
         return TwELL.from_dense(x)
-    from sparsetrain.kernels.ffn.twell_pack import twell_pack
+    from sparsetrain.kernels.gram.gram_twell import twell_pack
 
     with devices.device_guard(x.device):
         return twell_pack(x.contiguous())
 
 
 def _by_entries(h: TwELL, out: Tensor, add: bool) -> None:
-    """On a CPU: each non-zero adds a multiple of its token's row."""
+    """Compute hᵀh into the matrix `out` on a CPU, with a sparse-dense matmul."""
     dense = h.to_dense().to(out.dtype)
-    lower = torch.sparse.mm(dense.T.to_sparse(), dense).tril_()
-    lower += lower.tril(-1).T
-    out.add_(lower) if add else out.copy_(lower)
+    result = torch.sparse.mm(dense.T.to_sparse(), dense).tril_()
+    result += result.tril(-1).T
+    if add:
+        out.add_(result)
+    else:
+        out.copy_(result)
 
 
-def _sparse(h: TwELL, out: Tensor, add: bool, path: str) -> None:
-    kernels = (
+def _twell_gram(h: TwELL, out: Tensor, add: bool, path: str) -> None:
+    """Compute hᵀh from TwELL, by a sparse method where one applies and otherwise by unpacking."""
+    # The kernels add atomically, so their last bits vary from call to call.
+    use_kernels = (
         path == "auto"
         and not torch.are_deterministic_algorithms_enabled()
         and _has_kernels(h.values)
     )
-    tokens = max(_COPIED_AT_ONCE // h.width, 1)
-    for start in range(0, len(h.counts), tokens):
-        values, columns, counts = (
-            t[start : start + tokens].contiguous() for t in (h.values, h.columns, h.counts)
+    chunk_tokens = max(_ELEMENTS_PER_COPY // h.width, 1)
+    for start in range(0, len(h.counts), chunk_tokens):
+        rows = slice(start, start + chunk_tokens)
+        chunk = TwELL(
+            values=h.values[rows].contiguous(),
+            columns=h.columns[rows].contiguous(),
+            counts=h.counts[rows].contiguous(),
+            width=h.width,
         )
-        part = TwELL(values, columns, counts, h.width)
-        if kernels:
+        add_chunk = add or start > 0
+        if use_kernels:
             from sparsetrain.kernels.gram.gram_twell import gram_twell
 
-            gram_twell(part, out[0], add or start > 0)
-        elif (
-            path == "auto"
-            and counts.is_cpu
-            and sparse_gram_wins(int(counts.sum()) / (len(counts) * h.width))
-        ):
-            _by_entries(part, out[0], add or start > 0)
+            gram_twell(chunk, out[0], add_chunk)
+        elif path == "auto" and chunk.counts.is_cpu and sparse_gram_wins(_density(chunk)):
+            _by_entries(chunk, out[0], add_chunk)
         else:
-            _dense(part.to_dense()[None], out, add or start > 0, path)
+            _dense_gram(chunk.to_dense()[None], out, add_chunk, path)
 
 
-def _span(x: Tensor) -> tuple[int, int]:
+def _density(h: TwELL) -> float:
+    """Return the share of non-zeros in h. On a GPU this would be a host sync."""
+    return int(h.counts.sum()) / (len(h.counts) * h.width)
+
+
+def _address_range(x: Tensor) -> tuple[int, int]:
+    """Return the address of x's first byte, and the address that follows its last byte."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
 
 
-def _check(values: Tensor, shape: tuple[int, ...], out: Tensor | None, path: str) -> None:
+def _may_overlap(x: Tensor, y: Tensor) -> bool:
+    """Return whether the address ranges of two tensors on one device overlap."""
+    if not x.numel() or not y.numel() or x.is_meta:
+        return False
+    x_start, x_end = _address_range(x)
+    y_start, y_end = _address_range(y)
+    return x_start < y_end and y_start < x_end
+
+
+def _check_arguments(values: Tensor, shape: tuple[int, ...], out: Tensor | None, path: str) -> None:
+    """Raise a `UserError` unless `path` and `out` suit an input and its result's `shape`."""
     if path not in PATHS:
         raise UserError(f"gram has no path {path!r}. {suggest(path, PATHS)}")
-    if values.dtype not in (*_NARROW, torch.float32, torch.float64):
+    if values.dtype not in (*_LOW_PRECISION, torch.float32, torch.float64):
         raise UserError(f"x is {values.dtype}; it must be float16, bfloat16, float32 or float64.")
-    if path == "strassen" and values.dtype not in _NARROW:
+    if path == "strassen" and values.dtype not in _LOW_PRECISION:
         raise UserError(f"gram's Strassen path takes float16 or bfloat16, not {values.dtype}.")
     if out is None:
         return
-    wanted = shape, accumulator_dtype(values.dtype), values.device
-    if (out.shape, out.dtype, out.device) != wanted:
+    dtype = accumulator_dtype(values.dtype)
+    if out.shape != shape or out.dtype != dtype or out.device != values.device:
         raise UserError(
-            "out must be {} {} on {}, not {} {} on {}.".format(
-                *wanted, tuple(out.shape), out.dtype, out.device
-            )
+            f"out must be {shape} {dtype} on {values.device}, "
+            f"not {tuple(out.shape)} {out.dtype} on {out.device}."
         )
-    (first, end), (its_first, its_end) = _span(out), _span(values)
-    if out.numel() and values.numel() and not out.is_meta and first < its_end and its_first < end:
+    if _may_overlap(out, values):
         raise UserError("out shares its memory with x.")
 
 
 @torch.compiler.disable
 @torch.no_grad()
 def gram(x: Tensor | TwELL, out: Tensor | None = None, *, path: str = "auto") -> Tensor:
-    """Return xᵀx, exactly symmetric, in fp32 (fp64 for fp64). For x xᵀ, pass `x.mT`. Not differentiable.
+    """Return xᵀx, exactly symmetric, in fp32 (fp64 for fp64). It is not differentiable.
+
+    For x xᵀ, pass `x.mT`.
 
     Args:
         x: [..., tokens, features] with any strides, or activations in TwELL.
         out: [..., features, features]. If given, the result is added to it.
-        path: `auto` follows the atlas. `stock`, `triangle` and `strassen` force one.
+        path: `auto` follows the atlas. `stock`, `triangle` and `strassen` each force that path.
     """
-    if not (isinstance(x, TwELL) or (is_plain(x) and x.dim() >= 2)) or not (
-        out is None or is_plain(out)
-    ):
+    is_valid_x = isinstance(x, TwELL) or (is_plain_tensor(x) and x.dim() >= 2)
+    if not is_valid_x or (out is not None and not is_plain_tensor(out)):
         raise UserError(
-            "gram takes a tensor [..., tokens, features] or a TwELL, and a tensor as out. Both are plain."
+            "gram takes a tensor [..., tokens, features] or a TwELL, and a tensor as out. "
+            "Neither tensor may be sparse, nested or a subclass."
         )
-    values = x.values if isinstance(x, TwELL) else x
-    shape = (
-        (x.width, x.width) if isinstance(x, TwELL) else (*x.shape[:-2], x.shape[-1], x.shape[-1])
-    )
-    _check(values, shape, out, path)
+    if isinstance(x, TwELL):
+        values = x.values
+        shape: tuple[int, ...] = (x.width, x.width)
+    else:
+        values = x
+        shape = (*x.shape[:-2], x.shape[-1], x.shape[-1])
+    _check_arguments(values, shape, out, path)
+    dtype = accumulator_dtype(values.dtype)
     if not values.numel():
-        return (
-            values.new_zeros(shape, dtype=accumulator_dtype(values.dtype)) if out is None else out
-        )
-    in_place = out is not None and out.is_contiguous()
-    result = (
-        out
-        if out is not None and in_place
-        else values.new_empty(shape, dtype=accumulator_dtype(values.dtype))
-    )
+        return values.new_zeros(shape, dtype=dtype) if out is None else out
+
+    # A contiguous `out` is added to directly. Any other gets the finished result added at the end.
+    if out is not None and out.is_contiguous():
+        result = out
+    else:
+        result = values.new_empty(shape, dtype=dtype)
+    in_place = result is out
     with devices.device_guard(values.device):
         if isinstance(x, TwELL):
-            _sparse(x, result[None], in_place, path)
+            _twell_gram(x, result[None], add=in_place, path=path)
         else:
-            _dense(x.reshape(-1, *x.shape[-2:]), result.view(-1, *shape[-2:]), in_place, path)
+            matrices = x.reshape(-1, *x.shape[-2:])
+            _dense_gram(matrices, result.view(-1, *shape[-2:]), add=in_place, path=path)
     if out is None:
         return result
-    torch.autograd.graph.increment_version(out)
+    torch.autograd.graph.increment_version(out)  # autograd does not see a kernel's writes
     return out if in_place else out.add_(result)
+
+
+packed = pack_twell  # ALIAS

@@ -1,4 +1,4 @@
-"""A language model's head and loss in one, holding the logits of only a few tokens at a time."""
+"""A language model's head fused with its loss, so that only a chunk of the logits ever exists."""
 
 import functools
 from collections.abc import Callable
@@ -7,86 +7,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsetrain.ops.cast_cache import wide_product
-from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype
+from sparsetrain.common.arithmetic import ceil_div, round_up
+from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype, mm_in_accumulator_dtype
 
 LOGITS_PER_CHUNK = 2**28
+"""About how many logits (tokens × vocabulary) are in memory at a time."""
 
-_Softmax = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+_CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""`_cross_entropy_with_gradient`, compiled or not."""
 
 
-def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each token's loss, and that loss's gradient. Compiled, no wide copy reaches memory."""
-    wide = logits.to(accumulator_dtype(logits.dtype))
-    normaliser = wide.logsumexp(1, keepdim=True)
+def _cross_entropy_with_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's loss [tokens], and the gradient of that loss [tokens, vocabulary].
+
+    When this is compiled, no fp32 copy of the logits reaches memory.
+    """
+    upcast = logits.to(accumulator_dtype(logits.dtype))
+    logsumexp = upcast.logsumexp(1, keepdim=True)
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    gradient = (wide - normaliser).exp() - is_label.to(wide.dtype)
-    return (normaliser - wide.gather(1, labels[:, None]))[:, 0], gradient.to(logits.dtype)
+    gradient = (upcast - logsumexp).exp() - is_label.to(upcast.dtype)
+    losses = (logsumexp - upcast.gather(1, labels[:, None]))[:, 0]
+    return losses, gradient.to(logits.dtype)
 
 
 @functools.cache
-def _compiled() -> _Softmax:
-    return torch.compile(_loss_and_gradient, dynamic=False, fullgraph=True)
+def _compiled_cross_entropy() -> _CrossEntropy:
+    return torch.compile(_cross_entropy_with_gradient, dynamic=False, fullgraph=True)
 
 
-def _by_chunks(
+def _chunked_loss(
     hidden: Tensor,
     weight: Tensor,
     labels: Tensor,
-    softmax: _Softmax,
+    cross_entropy: _CrossEntropy,
     gradients: tuple[Tensor, Tensor] | None,
 ) -> Tensor:
-    """Return the mean loss. `gradients` get those of the summed loss, which fp16 can hold unscaled."""
-    chunks = -(-len(hidden) * len(weight) // LOGITS_PER_CHUNK)
-    size = -(-len(hidden) // (chunks * 8)) * 8
-    narrow, losses = weight.to(hidden.dtype), []
+    """Return the mean loss, computed over equal chunks of tokens.
+
+    If `gradients` is given, the gradient of `hidden` is written to its first tensor, and that of
+    `weight` is added to its second. They are the gradients of the summed loss, which fp16 can hold
+    without loss scaling.
+    """
+    tokens = len(hidden)
+    chunks = ceil_div(tokens * len(weight), LOGITS_PER_CHUNK)
+    chunk_tokens = round_up(ceil_div(tokens, chunks), 8)
+    weight = weight.to(hidden.dtype)
+    losses = []
     with torch.autocast(hidden.device.type, enabled=False):
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            loss, d_logits = softmax(hidden[rows] @ narrow.T, labels[rows])
-            losses.append(loss)
+        for start in range(0, tokens, chunk_tokens):
+            chunk = slice(start, start + chunk_tokens)
+            chunk_losses, d_logits = cross_entropy(hidden[chunk] @ weight.T, labels[chunk])
+            losses.append(chunk_losses)
             if gradients is not None:
-                torch.mm(d_logits, narrow, out=gradients[0][rows])
-                wide_product(d_logits.T, hidden[rows], gradients[1])
-            del d_logits
+                d_hidden, d_weight = gradients
+                torch.mm(d_logits, weight, out=d_hidden[chunk])
+                mm_in_accumulator_dtype(d_logits.T, hidden[chunk], add_to=d_weight)
+            del d_logits  # before the next chunk's logits are allocated
     return torch.cat(losses).mean()
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes the gradients in forward, while each chunk's logits exist, and only scales them in backward."""
+    """Computes the gradients in forward, while each chunk's logits exist. Backward scales them."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, softmax: _Softmax
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, cross_entropy: _CrossEntropy
     ) -> Tensor:
-        gradients = (
-            hidden.new_empty(hidden.shape),
-            weight.new_zeros(weight.shape, dtype=accumulator_dtype(hidden.dtype)),
+        d_hidden = hidden.new_empty(hidden.shape)
+        d_weight = weight.new_zeros(weight.shape, dtype=accumulator_dtype(hidden.dtype))
+        loss = _chunked_loss(
+            hidden.detach(), weight.detach(), labels, cross_entropy, gradients=(d_hidden, d_weight)
         )
-        loss = _by_chunks(hidden.detach(), weight.detach(), labels, softmax, gradients)
-        ctx.save_for_backward(*gradients)
+        ctx.save_for_backward(d_hidden, d_weight)
         return loss
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None]:
         d_hidden, d_weight = ctx.saved_tensors
-        scale = (d_loss / len(d_hidden)).reshape(
-            1
-        )  # with a dimension, so that the product is taken in fp32
-        return (
-            torch.mul(d_hidden, scale, out=torch.empty_like(d_hidden)),
-            d_weight * scale,
-            None,
-            None,
-        )
+        # The scale has a dimension, so that type promotion multiplies `d_hidden` by it in fp32.
+        scale = (d_loss / len(d_hidden)).reshape(1)
+        scaled_d_hidden = torch.mul(d_hidden, scale, out=torch.empty_like(d_hidden))
+        return scaled_d_hidden, d_weight * scale, None, None
 
 
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, *, compiled: bool = False
 ) -> Tensor:
-    """Equal `F.cross_entropy(F.linear(hidden, weight), labels)` over all leading dimensions. Follows autocast."""
-    hidden, labels = hidden.flatten(0, -2).to(compute_dtype(hidden)), labels.flatten()
-    softmax = _compiled() if compiled else _loss_and_gradient
+    """Return `F.cross_entropy(F.linear(hidden, weight), labels)`, the mean over all tokens.
+
+    It is differentiable, and follows autocast.
+
+    Args:
+        hidden: [..., hidden size]: the final hidden states.
+        weight: [vocabulary, hidden size]: the head's weight.
+        labels: [...]: each token's target.
+        compiled: Whether to run the softmax through `torch.compile`.
+    """
+    hidden = hidden.flatten(0, -2).to(compute_dtype(hidden))
+    labels = labels.flatten()
+    cross_entropy = _compiled_cross_entropy() if compiled else _cross_entropy_with_gradient
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _LinearCrossEntropy.apply(hidden, weight, labels, softmax)
-    return _by_chunks(hidden, weight, labels, softmax, None)
+        return _LinearCrossEntropy.apply(hidden, weight, labels, cross_entropy)
+    return _chunked_loss(hidden, weight, labels, cross_entropy, gradients=None)

@@ -1,4 +1,4 @@
-"""Operators that `torch.compile` leaves opaque."""
+"""Registration of custom operators, which `torch.compile` calls without tracing into them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,12 +11,19 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("sparsetrain", "FRAGMENT")
 
 
-def operator(
+def custom_operator(
     name: str, fake: Callable[..., Any], *mutated: str
 ) -> Callable[[_Function], _Function]:
-    """Like `torch.library.custom_op`, without its wrappers, which take the host longer than a launch.
+    """Return a decorator that registers a function as `torch.ops.sparsetrain.<name>`.
 
-    So it has no autograd: call it from an `autograd.Function`, or where no gradient is wanted.
+    This is `torch.library.custom_op` without its wrappers, which take the host longer than a kernel
+    launch. The operator therefore has no autograd: call it from an `autograd.Function`, or where no
+    gradient is needed.
+
+    Args:
+        name: The operator's name.
+        fake: A function of the same arguments that only allocates the results, for tracing.
+        mutated: The names of the arguments that the operator changes in place.
     """
 
     def register(function: _Function) -> _Function:
@@ -26,3 +33,6 @@ def operator(
         return cast(_Function, getattr(torch.ops.sparsetrain, name).default)
 
     return register
+
+
+operator = custom_operator  # ALIAS

@@ -1,3 +1,5 @@
+"""Packing and unpacking the TwELL format."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,11 +10,11 @@ from sparsetrain.formats import TwELL
 
 
 @given(
-    st.integers(0, 9),
-    st.integers(0, 300),
-    st.sampled_from([1, 7, 128, 256]),
-    st.sampled_from([0.0, 0.02, 0.5, 1.0]),
-    st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    rows=st.integers(0, 9),
+    width=st.integers(0, 300),
+    tile=st.sampled_from([1, 7, 128, 256]),
+    density=st.sampled_from([0.0, 0.02, 0.5, 1.0]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
 )
 def test_packing_is_lossless(rows, width, tile, density, dtype):
     dense = (torch.randn(width, rows) * (torch.rand(width, rows) < density)).to(dtype).T
@@ -26,17 +28,19 @@ def test_layout():
     assert packed.counts.tolist() == [[2, 0, 1]]
     assert packed.values[0, 0, :2].tolist() == [5, 6]
     assert packed.columns[0, 0, :2].tolist() == [1, 3]
-    assert [part.tolist() for part in packed.entries()] == [[0, 0, 0], [1, 3, 8], [5, 6, 7]]
+    rows, columns, values = packed.entries()
+    assert rows.tolist() == [0, 0, 0]
+    assert columns.tolist() == [1, 3, 8]
+    assert values.tolist() == [5, 6, 7]
 
 
 def test_nan_is_kept():
-    assert TwELL.from_dense(torch.tensor([[0, torch.nan]])).to_dense().isnan().tolist() == [
-        [False, True]
-    ]
+    packed = TwELL.from_dense(torch.tensor([[0, torch.nan]]))
+    assert packed.to_dense().isnan().tolist() == [[False, True]]
 
 
-def test_refusals():
-    with pytest.raises(UserError, match="matrix"):
+def test_bad_arguments():
+    with pytest.raises(UserError, match=r"shape \(3,\)"):
         TwELL.from_dense(torch.zeros(3))
     with pytest.raises(UserError, match="not 0"):
         TwELL.from_dense(torch.zeros(3, 3), tile=0)

@@ -1,7 +1,9 @@
-"""Compile every kernel that a training step, decoding or a 16-bit product launches, for a GPU that need not be there.
+"""Compile the Triton kernels for a GPU that need not be present, and describe them in JSON.
 
-Run as a script, since the rest of the suite has Triton in interpreter mode. Prints one JSON list.
-Its arguments are the compute capability, and `decoding` for those kernels in place of the others.
+    python compile_kernels.py CAPABILITY           the FFN's training step, gram, GPTQ and Strassen
+    python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
+
+The tests run this as a script, because their own process has Triton in interpreter mode.
 """
 
 import json
@@ -17,17 +19,18 @@ from triton.backends.compiler import GPUTarget
 from sparsetrain.formats import TwELL
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.decode import few_hidden, skip_columns
-from sparsetrain.kernels.ffn.twell_pack import twell_pack
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
-from sparsetrain.kernels.gram.gram_twell import gram_twell
+from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
 from sparsetrain.ops.ffn import decoding
-from sparsetrain.ops.ffn.backends import triton as triton_passes
-from sparsetrain.ops.ffn.block import Block
-from sparsetrain.ops.strassen import triton_passes as strassen_passes
+from sparsetrain.ops.ffn.backends import triton as ffn_backend
+from sparsetrain.ops.ffn.interface import FfnWeights
+from sparsetrain.ops.strassen.backends import triton as strassen_backend
 
 
-class AbsentGpu:
+class FakeDriver:
+    """As much of Triton's driver as compiling needs."""
+
     def __init__(self, capability):
         self.capability = capability
 
@@ -42,55 +45,71 @@ class AbsentGpu:
 
 
 def compile_instead_of_launching(capability):
-    """Return the list in which the compiled kernels gather."""
-    compiled, launch = [], triton.JITFunction.run
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    triton.JITFunction.run = lambda self, *a, warmup, **k: compiled.append(
-        launch(self, *a, warmup=True, **k)
-    )
+    """Make every launch only compile its kernel, and return the list that collects the kernels."""
+    kernels = []
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(FakeDriver(capability))
+    triton.JITFunction.run = compile_only
     tiling.tuning = lambda device: tiling.HOPPER if capability == 90 else tiling.PORTABLE
     tiling.sm_count = lambda device: 132
     few_hidden.supports_pdl = skip_columns.supports_pdl = lambda device: capability >= 90
-    return compiled
+    return kernels
 
 
-def empty_block(hidden, neurons, dtype, gated, extras):
-    gate, up, down = (
-        torch.empty(shape, dtype=dtype) for shape in [(neurons, hidden)] * 2 + [(hidden, neurons)]
+def empty_weights(hidden, neurons, dtype, gated, bias):
+    return FfnWeights(
+        gate=torch.empty(neurons, hidden, dtype=dtype),
+        up=torch.empty(neurons, hidden, dtype=dtype) if gated else None,
+        down=torch.empty(hidden, neurons, dtype=dtype),
+        gate_bias=torch.empty(neurons, dtype=dtype) if bias else None,
+        up_bias=torch.empty(neurons, dtype=dtype) if bias and gated else None,
+        down_bias=torch.empty(hidden, dtype=dtype) if bias else None,
     )
-    biases = [
-        torch.empty(size, dtype=dtype) if extras else None for size in (neurons, neurons, hidden)
-    ]
-    return Block(
-        gate, up if gated else None, down, biases[0], biases[1] if gated else None, biases[2]
-    )
 
 
-def decode(block):
+def launch_decoding(weights):
     for tokens in (1, 5):
-        decoding._fired_rows_in_kernels(block.gate.new_empty(tokens, len(block.down)), block)
+        x = weights.gate.new_empty(tokens, len(weights.down))
+        decoding._fired_rows_triton(x, weights)
 
 
-def step(block):
-    x, extras = block.gate.new_empty(256, len(block.down)), block.down_bias is not None
-    counted = torch.ones(len(x), dtype=torch.bool) if extras else None
-    saved = triton_passes.empty_saved(x, block)
-    triton_passes.forward(x, block, counted, saved)
-    triton_passes.backward(x, block, counted, saved, x, torch.zeros(()), True, True)
+def launch_training_step(weights):
+    """Launch forward and backward. An FFN with biases gets a token mask too."""
+    x = weights.gate.new_empty(256, len(weights.down))
+    token_mask = None if weights.down_bias is None else torch.ones(len(x), dtype=torch.bool)
+    saved = ffn_backend.empty_saved(x, weights)
+    ffn_backend.forward(x, weights, token_mask, saved)
+    ffn_backend.backward(
+        x,
+        weights,
+        token_mask,
+        saved,
+        dy=x,
+        d_l1=torch.zeros(()),
+        needs_input_grad=True,
+        needs_weight_grads=True,
+    )
 
 
-def products(dtype):
-    x, out = torch.ones(4096, 512, dtype=dtype), torch.empty(1, 512, 512)
-    gram_triangle(x[None], out, add=True)
-    gram_twell(TwELL.from_dense(x[:8]), out[0], add=False)
+def launch_gram_gptq_and_strassen(dtype):
+    x = torch.ones(4096, 512, dtype=dtype)
+    square = torch.empty(512, 512)
+    gram_triangle(x[None], square[None], add=True)
+    gram_twell(TwELL.from_dense(x[:8]), square, add=False)
     twell_pack(x)
-    vector = torch.zeros(512, dtype=torch.int64)
-    gptq_columns([out[0], out[0], out[0].char(), out[0], out[0], vector, out[0]], 0, 128, -8, 7)
-    strassen_passes.multiply(x.T, None, out[0], levels=1, add=False)
+    codes = square.char()
+    groups = torch.zeros(512, dtype=torch.int64)
+    columns = [square, square, codes, square, square, groups, square]
+    gptq_columns(columns, first=0, end=128, low=-8, high=7)
+    strassen_backend.multiply(x.T, None, square, levels=1, add=False)
 
 
 def stack_bytes(kernel):
-    """Spilled registers go there."""
+    """Return the size of the kernel's stack frame, which is where spilled registers go."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -100,24 +119,30 @@ def stack_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-if __name__ == "__main__":
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "stack_bytes": stack_bytes(kernel),
+        "wgmma": "wgmma" in ptx,
+        "mma": "mma" in ptx,
+        "pdl_wait": "griddepcontrol.wait" in ptx,
+        "vectorized_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
+        "vectorized_cp_async": "cp.async.cg" in ptx,
+    }
+
+
+def main():
     kernels = compile_instead_of_launching(int(sys.argv[1]))
-    run = decode if sys.argv[2:] == ["decoding"] else step
-    run(empty_block(2048, 5632, torch.bfloat16, gated=True, extras=False))
-    run(empty_block(100, 200, torch.float16, gated=False, extras=True))
-    if run is step:
-        products(torch.bfloat16)
-    facts = [
-        {
-            "name": kernel.name,
-            "shared": kernel.metadata.shared,
-            "wgmma": "wgmma" in kernel.asm["ptx"],
-            "mma": "mma" in kernel.asm["ptx"],
-            "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
-            "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])),
-            "wide_copies": "cp.async.cg" in kernel.asm["ptx"],
-            "stack": stack_bytes(kernel),
-        }
-        for kernel in kernels
-    ]
-    print(json.dumps(facts))
+    is_decoding = sys.argv[2:] == ["decoding"]
+    launch = launch_decoding if is_decoding else launch_training_step
+    launch(empty_weights(2048, 5632, torch.bfloat16, gated=True, bias=False))
+    launch(empty_weights(100, 200, torch.float16, gated=False, bias=True))
+    if not is_decoding:
+        launch_gram_gptq_and_strassen(torch.bfloat16)
+    print(json.dumps([describe(kernel) for kernel in kernels]))
+
+
+if __name__ == "__main__":
+    main()

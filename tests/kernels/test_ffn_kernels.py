@@ -1,4 +1,4 @@
-"""The sparse block's kernels: on the GPU if there is one, and otherwise in Triton's interpreter."""
+"""The sparse FFN's kernels, on the GPU if there is one, or else in Triton's interpreter."""
 
 import json
 import os
@@ -8,7 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from ffn_cases import PATTERNS, assert_exact, make_case, results, textbook
+from ffn_cases import (
+    PATTERNS,
+    assert_matches_reference,
+    make_case,
+    outputs_and_gradients,
+    reference_ffn,
+)
 
 from sparsetrain.formats import TwELL
 from sparsetrain.ops import sparse_ffn
@@ -18,11 +24,12 @@ pytest.importorskip("triton")
 from sparsetrain.kernels import cuda, tiling
 from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.ops.ffn.backends import triton
-from sparsetrain.ops.ffn.block import Block
+from sparsetrain.ops.ffn.interface import FfnWeights
 
 # The interpreter multiplies bf16 wrongly.
 DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-# A whole tile and a ragged one. The interpreter's time grows with the neurons that fire on one token.
+# This is one whole tile and a ragged one. It is smaller for the interpreter, whose time grows with
+# the number of neurons that fire on one token.
 NEURONS = 200 if torch.cuda.is_available() else 136
 
 
@@ -30,15 +37,20 @@ NEURONS = 200 if torch.cuda.is_available() else 136
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_gate_writes_twell(kernel_device, pattern, dtype):
     case = make_case(200, 72, 300, pattern, dtype, kernel_device)
-    x, gate = case["x"].detach(), case["gate"].detach()
+    x = case["x"].detach()
+    gate = case["gate"].detach()
     firing = torch.zeros(300, dtype=torch.int32, device=kernel_device)
     packed = twell_gate(x, gate, None, firing=firing)
     expected = (x.float() @ gate.float().T).relu().to(dtype)
+    # Split each word into its value and its column, as [tokens, tiles, slots, 2].
     halves = packed.words.unsqueeze(-1).view(torch.int16).permute(2, 0, 1, 3)[:200]
-    assert torch.equal(
-        TwELL(halves[..., 0].view(dtype), halves[..., 1], packed.counts.T[:200], 300).to_dense(),
-        expected,
+    twell = TwELL(
+        values=halves[..., 0].view(dtype),
+        columns=halves[..., 1],
+        counts=packed.counts.T[:200],
+        width=300,
     )
+    assert torch.equal(twell.to_dense(), expected)
     assert torch.equal(firing.long(), (expected > 0).sum(0))
 
 
@@ -46,59 +58,59 @@ def test_gate_writes_twell(kernel_device, pattern, dtype):
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_exact_at_any_density(either_kernels, pattern, gated, dtype):
-    assert_exact(sparse_ffn, make_case(300, 72, NEURONS, pattern, dtype, either_kernels, gated))
+    case = make_case(300, 72, NEURONS, pattern, dtype, either_kernels, gated)
+    assert_matches_reference(sparse_ffn, case)
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", ["sparse", "late burst"])
 def test_biases_and_mask(either_kernels, pattern, gated):
-    assert_exact(
-        sparse_ffn,
-        make_case(260, 72, NEURONS, pattern, torch.float16, either_kernels, gated, True, True),
+    case = make_case(
+        260, 72, NEURONS, pattern, torch.float16, either_kernels, gated, bias=True, masked=True
     )
+    assert_matches_reference(sparse_ffn, case)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64)])
 def test_any_shape(kernel_device, shape, monkeypatch):
     monkeypatch.setattr(cuda, "is_hopper", lambda device: False)
-    assert_exact(
-        sparse_ffn,
-        make_case(*shape, "all" if shape[1] == 1 else "half", torch.float16, kernel_device),
-    )
+    pattern = "all" if shape[1] == 1 else "half"
+    assert_matches_reference(sparse_ffn, make_case(*shape, pattern, torch.float16, kernel_device))
 
 
 @pytest.mark.parametrize("frozen", [["x"], ["gate", "up", "down"], ["up"]])
 def test_frozen_tensors(either_kernels, frozen):
     case = make_case(130, 72, 200, "sparse", torch.float16, either_kernels)
-    assert_exact(sparse_ffn, case | {name: case[name].detach() for name in frozen})
+    assert_matches_reference(sparse_ffn, case | {name: case[name].detach() for name in frozen})
 
 
 def test_strided_and_misaligned_tensors(kernel_device):
     case = make_case(130, 72, 200, "sparse", torch.float16, kernel_device)
-    flipped = {
-        name: t.detach().T.contiguous().T.requires_grad_()
-        for name, t in case.items()
-        if t is not None
+    column_major = {
+        name: tensor.detach().T.contiguous().T.requires_grad_()
+        for name, tensor in case.items()
+        if tensor is not None
     }
-    assert_exact(sparse_ffn, flipped)
-    shifted = torch.cat([case["x"].new_zeros(1), case["x"].detach().flatten()])[1:].view(130, 72)
-    assert_exact(sparse_ffn, case | {"x": shifted.requires_grad_()})
-    got, expected = (
-        torch.autograd.grad(ffn(**case)[0].sum(), case["x"])[0] for ffn in (sparse_ffn, textbook)
-    )
-    torch.testing.assert_close(got, expected, atol=0.02, rtol=0.01)
+    assert_matches_reference(sparse_ffn, column_major)
+
+    misaligned = torch.cat([case["x"].new_zeros(1), case["x"].detach().flatten()])[1:].view(130, 72)
+    assert_matches_reference(sparse_ffn, case | {"x": misaligned.requires_grad_()})
+
+    # The gradient of a sum has strides of zero.
+    (actual,) = torch.autograd.grad(sparse_ffn(**case).y.sum(), case["x"])
+    (expected,) = torch.autograd.grad(reference_ffn(**case)[0].sum(), case["x"])
+    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.01)
 
 
 def test_autocast_gives_fp32_weights_fp32_gradients(either_kernels):
     case = make_case(130, 72, 200, "sparse", torch.float32, either_kernels)
     dy = torch.randn_like(case["x"])
     with torch.autocast(either_kernels, torch.float16):
-        got = results(sparse_ffn, case, dy)
-    assert (got["y"].dtype, got["down"].dtype) == (torch.float16, torch.float32)
-    for name, expected in results(textbook, case, dy).items():
-        assert (got[name].double() - expected.double()).norm() <= 1e-2 * expected.double().norm(), (
-            name
-        )
+        actual = outputs_and_gradients(sparse_ffn, case, dy)
+    assert (actual["y"].dtype, actual["down"].dtype) == (torch.float16, torch.float32)
+    for name, expected in outputs_and_gradients(reference_ffn, case, dy).items():
+        error = (actual[name].double() - expected.double()).norm()
+        assert error <= 1e-2 * expected.double().norm(), name
 
 
 def test_inference_equals_training(kernel_device):
@@ -114,29 +126,26 @@ def test_nan_reaches_its_own_token_only(either_kernels):
     assert sparse_ffn(**case).y.isnan().any(1).nonzero().tolist() == [[5]]
 
 
-@pytest.mark.parametrize(("pattern", "spills"), [("sparse", False), ("late burst", True)])
-def test_cases_reach_both_kinds_of_backward(kernel_device, pattern, spills):
+@pytest.mark.parametrize(("pattern", "recomputes"), [("sparse", False), ("late burst", True)])
+def test_cases_reach_both_saved_and_recomputed_tiles(kernel_device, pattern, recomputes):
     case = make_case(300, 72, NEURONS, pattern, torch.float16, kernel_device)
-    x, block = (
-        case["x"].detach(),
-        Block(*(case[name].detach() for name in ("gate", "up", "down")), None, None, None),
-    )
-    saved = triton.empty_saved(x, block)
-    triton.forward(x, block, None, saved)
-    assert bool(triton._unpack(saved)[2].spilled) == spills
+    x, gate, up, down = (case[name].detach() for name in ("x", "gate", "up", "down"))
+    weights = FfnWeights(gate, up, down, gate_bias=None, up_bias=None, down_bias=None)
+    saved = triton.empty_saved(x, weights)
+    triton.forward(x, weights, None, saved)
+    _, _, nonzeros = triton._unpack_saved(saved)
+    assert bool(nonzeros.recomputed_tiles) == recomputes
 
 
 @pytest.mark.parametrize("tuning", [tiling.HOPPER, tiling.PORTABLE], ids=["hopper", "portable"])
 def test_every_tuning(kernel_device, monkeypatch, tuning):
-    if (
-        tuning is tiling.HOPPER
-        and kernel_device == "cuda"
-        and torch.cuda.get_device_capability()[0] != 9
-    ):
+    is_other_gpu = kernel_device == "cuda" and torch.cuda.get_device_capability()[0] != 9
+    if tuning is tiling.HOPPER and is_other_gpu:
         pytest.skip("needs Hopper's shared memory")
     monkeypatch.setattr(tiling, "tuning", lambda device: tuning)
     monkeypatch.setattr(cuda, "is_hopper", lambda device: False)
-    assert_exact(sparse_ffn, make_case(260, 264, 300, "late burst", torch.float16, kernel_device))
+    case = make_case(260, 264, 300, "late burst", torch.float16, kernel_device)
+    assert_matches_reference(sparse_ffn, case)
 
 
 @pytest.mark.parametrize(
@@ -145,17 +154,18 @@ def test_every_tuning(kernel_device, monkeypatch, tuning):
 def test_kernels_compile_for_tensor_cores(capability, shared_kib, instruction):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernels.py")
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
-    assert max(kernel["shared"] for kernel in kernels) <= shared_kib * 1024
-    products = {
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= shared_kib * 1024
+    gemm_kernels = {
         "twell_gate_kernel",
         "union_sample_kernel",
         "union_rows_kernel",
         "union_columns_kernel",
+        "gram_triangle_kernel",
+        "strassen_kernel",
     }
-    products |= {"gram_triangle_kernel", "strassen_kernel"}
-    assert {kernel["name"] for kernel in kernels if kernel[instruction]} == products
+    assert {kernel["name"] for kernel in kernels if kernel[instruction]} == gemm_kernels

@@ -1,69 +1,68 @@
-"""`ops.gram` in plain torch, and its arguments."""
+"""The PyTorch paths of `ops.gram`, and its checks of its arguments."""
 
 import pytest
 import torch
+from gemm_cases import assert_is_gram, randn_with_outliers
 from hypothesis import given
 from hypothesis import strategies as st
-from product_cases import check_gram, with_outliers
 
 from sparsetrain import UserError, ops
 from sparsetrain.formats import TwELL
 
-WITHIN = {torch.bfloat16: 2e-6, torch.float16: 2e-6, torch.float32: 2e-6, torch.float64: 1e-14}
+TOLERANCES = {torch.bfloat16: 2e-6, torch.float16: 2e-6, torch.float32: 2e-6, torch.float64: 1e-14}
 
 
 @given(
-    st.lists(st.integers(1, 3), max_size=2),
-    st.integers(1, 70),
-    st.integers(1, 600),
-    st.sampled_from(list(WITHIN)),
-    st.sampled_from(["auto", "stock", "triangle"]),
-    st.sampled_from(["rows", "columns", "strided"]),
+    batch=st.lists(st.integers(1, 3), max_size=2),
+    tokens=st.integers(1, 70),
+    features=st.integers(1, 600),
+    dtype=st.sampled_from(list(TOLERANCES)),
+    path=st.sampled_from(["auto", "stock", "triangle"]),
+    layout=st.sampled_from(["row-major", "column-major", "strided"]),
 )
-def test_any_size_type_and_layout(batch, tokens, features, dtype, path, held):
+def test_any_size_dtype_and_layout(batch, tokens, features, dtype, path, layout):
     x = torch.randn(*batch, tokens, 2 * features).to(dtype)
     x = {
-        "rows": x[..., :features],
-        "columns": x[..., :features].mT.contiguous().mT,
+        "row-major": x[..., :features],
+        "column-major": x[..., :features].mT.contiguous().mT,
         "strided": x[..., ::2],
-    }[held]
-    found = ops.gram(x, path=path)
-    assert (found.shape, found.dtype) == (
-        (*batch, features, features),
-        torch.promote_types(dtype, torch.float32),
-    )
-    check_gram(found, x, WITHIN[dtype])
+    }[layout]
+    actual = ops.gram(x, path=path)
+    assert actual.shape == (*batch, features, features)
+    assert actual.dtype == torch.promote_types(dtype, torch.float32)
+    assert_is_gram(actual, x, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("path", ["stock", "triangle", "strassen"])
 @pytest.mark.parametrize("contiguous", [True, False])
-def test_it_adds_to_whatever_out_holds(path, contiguous):
-    x, before = torch.randn(50, 300).bfloat16(), torch.randn(300, 300)
+def test_the_result_is_added_to_out(path, contiguous):
+    x = torch.randn(50, 300).bfloat16()
+    before = torch.randn(300, 300)
     out = before.clone() if contiguous else before.T.contiguous().T
     assert ops.gram(x, out, path=path) is out
     torch.testing.assert_close(out, before + ops.gram(x, path=path))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("size", [1.0, 2.0**-7])
-def test_strassen_with_outliers_and_a_dead_neuron(dtype, size):
-    x = with_outliers(1025, 301, dtype) * size
-    check_gram(ops.gram(x, path="strassen"), x, 5e-4)
+@pytest.mark.parametrize("scale", [1.0, 2.0**-7])
+def test_strassen_with_outliers_and_a_dead_neuron(dtype, scale):
+    x = randn_with_outliers(1025, 301, dtype) * scale
+    assert_is_gram(ops.gram(x, path="strassen"), x, 5e-4)
 
 
 def test_strassen_with_tokens_that_hold_most_of_a_feature():
     x = torch.randn(2048, 512)
     x[torch.randint(64, (512,)) * 32, torch.arange(512)] *= 1000
-    check_gram(ops.gram(x.half(), path="strassen"), x.half(), 2e-4)
+    assert_is_gram(ops.gram(x.half(), path="strassen"), x.half(), 2e-4)
 
 
-def test_from_twell_under_autocast_and_without_a_graph():
+def test_from_twell_under_autocast_and_without_a_gradient():
     x = torch.randn(40, 200).relu().requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
-        found = ops.gram(x)
-    assert not found.requires_grad
-    check_gram(found, x, 2e-6)
-    check_gram(ops.gram(TwELL.from_dense(x.detach()), found) / 2, x, 2e-6)
+        actual = ops.gram(x)
+    assert not actual.requires_grad
+    assert_is_gram(actual, x, 2e-6)
+    assert_is_gram(ops.gram(TwELL.from_dense(x.detach()), actual) / 2, x, 2e-6)
 
 
 def test_no_tokens():
@@ -77,13 +76,13 @@ SQUARE = torch.ones(3, 3)
 @pytest.mark.parametrize(
     ("arguments", "keywords", "message"),
     [
-        ([torch.ones(3)], {}, "takes a tensor"),
-        ([SQUARE.long()], {}, "x is torch.int64"),
-        ([SQUARE, torch.ones(2, 2)], {}, r"out must be \(3, 3\)"),
+        ([torch.ones(3)], {}, r"\[\.\.\., tokens, features\]"),
+        ([SQUARE.long()], {}, "x .*torch.int64"),
+        ([SQUARE, torch.ones(2, 2)], {}, r"out .*\(3, 3\).*\(2, 2\)"),
         ([SQUARE.half(), SQUARE.half()], {}, "torch.float32"),
-        ([SQUARE, SQUARE], {}, "shares its memory"),
-        ([SQUARE], {"path": "triangel"}, "Did you mean triangle"),
-        ([SQUARE], {"path": "strassen"}, "takes float16 or bfloat16"),
+        ([SQUARE, SQUARE], {}, "out .*memory"),
+        ([SQUARE], {"path": "triangel"}, "'triangel'.*triangle"),
+        ([SQUARE], {"path": "strassen"}, "Strassen.*torch.float32"),
     ],
 )
 def test_bad_arguments(arguments, keywords, message):

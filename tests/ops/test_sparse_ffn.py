@@ -1,8 +1,8 @@
-"""The op's contract, on its plain-torch passes."""
+"""The contract of `sparse_ffn`, on its PyTorch reference, and of `dense_ffn`."""
 
 import pytest
 import torch
-from ffn_cases import PATTERNS, assert_exact, make_case, textbook
+from ffn_cases import PATTERNS, assert_matches_reference, make_case, reference_ffn
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,17 +16,20 @@ from sparsetrain.ops.ffn.dense import dense_ffn
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_exact_at_any_density(pattern, gated, dtype, ffn):
-    assert_exact(ffn, make_case(70, 24, 200, pattern, dtype, gated=gated))
+    assert_matches_reference(ffn, make_case(70, 24, 200, pattern, dtype, gated=gated))
 
 
 @given(
-    st.tuples(st.integers(1, 150), st.integers(1, 40), st.integers(1, 300)),
-    st.sampled_from(PATTERNS),
-    st.tuples(st.booleans(), st.booleans(), st.booleans()),
-    st.sampled_from([sparse_ffn, dense_ffn]),
+    shape=st.tuples(st.integers(1, 150), st.integers(1, 40), st.integers(1, 300)),
+    pattern=st.sampled_from(PATTERNS),
+    gated=st.booleans(),
+    bias=st.booleans(),
+    masked=st.booleans(),
+    ffn=st.sampled_from([sparse_ffn, dense_ffn]),
 )
-def test_any_shape_with_biases_and_mask(shape, pattern, options, ffn):
-    assert_exact(ffn, make_case(*shape, pattern, torch.float32, "cpu", *options))
+def test_any_shape_with_biases_and_mask(shape, pattern, gated, bias, masked, ffn):
+    case = make_case(*shape, pattern, torch.float32, gated=gated, bias=bias, masked=masked)
+    assert_matches_reference(ffn, case)
 
 
 def test_gradcheck():
@@ -40,35 +43,41 @@ def test_gradcheck():
 @pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
 @pytest.mark.parametrize("leading", [(), (0,), (2, 0), (2, 3, 4)])
 def test_leading_dimensions(leading, ffn):
-    case = make_case(1, 8, 20, "half", torch.float32) | {
-        "x": torch.randn(*leading, 8, requires_grad=True)
-    }
-    got, expected = ffn(**case), textbook(**case)
-    torch.testing.assert_close(got.y, expected[0])
-    torch.testing.assert_close(got.l1, expected[1].float())
+    case = make_case(1, 8, 20, "half", torch.float32)
+    case["x"] = torch.randn(*leading, 8, requires_grad=True)
+    actual = ffn(**case)
+    expected_y, expected_l1, _ = reference_ffn(**case)
+    torch.testing.assert_close(actual.y, expected_y)
+    torch.testing.assert_close(actual.l1, expected_l1.float())
     leaves = [case["x"], case["down"]]
     torch.testing.assert_close(
-        *(torch.autograd.grad(y.sum(), leaves) for y in (got.y, expected[0]))
+        torch.autograd.grad(actual.y.sum(), leaves), torch.autograd.grad(expected_y.sum(), leaves)
     )
 
 
 def test_strided_gradient_from_a_later_cat():
     case = make_case(9, 8, 20, "half", torch.float32)
     weights = torch.randn(9, 16)
-    losses = [
-        (torch.cat([ffn(**case)[0], case["x"]], 1) * weights).sum()
-        for ffn in (sparse_ffn, textbook)
-    ]
-    torch.testing.assert_close(
-        *(torch.autograd.grad(loss, [case["x"], case["gate"]]) for loss in losses)
-    )
+
+    def gradients(ffn):
+        loss = (torch.cat([ffn(**case)[0], case["x"]], 1) * weights).sum()
+        return torch.autograd.grad(loss, [case["x"], case["gate"]])
+
+    torch.testing.assert_close(gradients(sparse_ffn), gradients(reference_ffn))
 
 
 def saved_bytes(ffn, case):
-    given_tensors, saved = {t.data_ptr() for t in case.values() if t is not None}, []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    """Return the size of what a call saves for backward, apart from its own arguments."""
+    argument_addresses = {tensor.data_ptr() for tensor in case.values() if tensor is not None}
+    saved = []
+
+    def record(tensor):
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         ffn(**case)
-    return sum(t.nbytes for t in saved if t.data_ptr() not in given_tensors)
+    return sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in argument_addresses)
 
 
 def test_training_saves_little_and_inference_nothing():
@@ -78,28 +87,27 @@ def test_training_saves_little_and_inference_nothing():
         assert saved_bytes(sparse_ffn, case) == 0
 
 
-def test_compiles_whole_for_any_token_count():
+def test_compiles_without_graph_breaks_for_any_token_count():
     compiled = torch.compile(sparse_ffn, fullgraph=True, backend="aot_eager")
     for tokens in (9, 140, 33):
-        assert_exact(
-            compiled, make_case(tokens, 8, 40, "half", torch.float32, bias=True, masked=True)
-        )
+        case = make_case(tokens, 8, 40, "half", torch.float32, bias=True, masked=True)
+        assert_matches_reference(compiled, case)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"down": torch.zeros(20, 8)}, r"down has shape \(20, 8\).*\(8, 20\)"),
-        ({"x": torch.zeros(4, 9)}, "takes 8 features"),
+        ({"down": torch.zeros(20, 8)}, r"down .*\(20, 8\).*\(8, 20\)"),
+        ({"x": torch.zeros(4, 9)}, r"x .*\(4, 9\).*8 features"),
         ({"x": torch.zeros(4, 8, dtype=torch.int64)}, "torch.int64"),
-        ({"gate": torch.zeros(20, 8, dtype=torch.bfloat16)}, "gate is torch.bfloat16"),
-        ({"up": torch.zeros(20, 8, device="meta")}, "up is on meta"),
-        ({"up": None}, "up must be"),
-        ({"gate": None, "gate_bias": torch.zeros(20)}, "without a gate"),
-        ({"mask": torch.ones(5)}, "one entry per token"),
+        ({"gate": torch.zeros(20, 8, dtype=torch.bfloat16)}, "gate .*torch.bfloat16"),
+        ({"up": torch.zeros(20, 8, device="meta")}, "up .*meta"),
+        ({"up": None}, r"up .*\[neurons, hidden\]"),
+        ({"gate": None, "gate_bias": torch.zeros(20)}, "gate_bias .*up_bias"),
+        ({"mask": torch.ones(5)}, r"mask .*\(4,\).*\(5,\)"),
     ],
 )
 @pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
-def test_refusals(change, message, ffn):
+def test_bad_arguments(change, message, ffn):
     with pytest.raises(UserError, match=message):
         ffn(**make_case(4, 8, 20, "half", torch.float32) | change)

@@ -1,1 +1,1 @@
-"""Kernels of the sparse FFN: the TwELL gate GEMM, the gather indices, and the SDDMM and SpMM over them."""
+"""Kernels of the sparse FFN: the TwELL gate GEMM, the gather indices, the SDDMM and the SpMMs."""

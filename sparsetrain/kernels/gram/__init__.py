@@ -1,1 +1,1 @@
-"""Kernels for XᵀX and for Strassen's GEMM."""
+"""Kernels for the Gram matrix XᵀX and for Strassen's GEMM."""

@@ -1,4 +1,9 @@
-"""The block when only y is wanted: by the number of tokens, it reads the fired rows, unions of them, or everything."""
+"""The FFN for inference, which computes only y. The number of tokens decides how.
+
+fired rows  A few tokens read only the rows of up and down whose neurons fired.
+unions      A long prompt on a sparse FFN runs the kernels of `sparse_ffn`.
+dense       Everything else runs dense GEMMs.
+"""
 
 import math
 import warnings
@@ -13,20 +18,28 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.dtypes import compute_dtype
 from sparsetrain.ops.ffn import function
-from sparsetrain.ops.ffn.block import Block, as_block, check_arguments
-from sparsetrain.ops.operators import operator
-
-FIRED_ROWS, UNIONS, DENSE = "fired rows", "unions", "dense"
-
-_FEW = 16  # as many as the kernels take
-_MOST_GATHERED = (
-    0.25  # of the rows: a CPU copies those it gathers, which soon costs more than reading them all
+from sparsetrain.ops.ffn.interface import (
+    FfnWeights,
+    check_arguments,
+    contiguous_weights,
+    weights_from_arguments,
 )
+from sparsetrain.ops.operators import custom_operator
+
+FIRED_ROWS = "fired rows"
+UNIONS = "unions"
+DENSE = "dense"
+
+# This is the kernels' `MAX_TOKENS`, which cannot be imported without Triton.
+_MAX_FIRED_ROWS_TOKENS = 16
+# A CPU copies the rows that it gathers. Above this share, reading all rows in place is cheaper.
+_MAX_GATHERED_SHARE = 0.25
 
 
 def lay_out_by_neuron(down: Tensor) -> None:
-    """Store the parameter `down` [hidden, neurons] transposed. Its shape and values stay."""
-    with torch.inference_mode(down.is_inference()):  # the new storage must be of the same kind
+    """Store the parameter `down` [hidden, neurons] transposed, keeping its shape and values."""
+    # The new storage must be an inference tensor if and only if the old one is.
+    with torch.inference_mode(down.is_inference()):
         down.data = down.data.T.contiguous().T
 
 
@@ -35,82 +48,98 @@ def _has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return devices.kernel_unsupported_reason(device, dtype) is None
 
 
-def _choose(tokens: int, down: Tensor, sparse: bool) -> str:
-    """Fired rows cost about what dense does even if all fire. Unions cost far more, so the block must be `sparse`."""
-    if 0 < tokens <= _FEW:
+def _choose_method(tokens: int, down: Tensor, sparse: bool) -> str:
+    """Return `FIRED_ROWS`, `UNIONS` or `DENSE`.
+
+    Even if every neuron fires, reading the fired rows costs about as much as dense GEMMs. Unions
+    would cost far more, so they run only if the FFN is known to be `sparse`.
+    """
+    if 0 < tokens <= _MAX_FIRED_ROWS_TOKENS:
         return FIRED_ROWS
-    large = tokens * down.numel() >= LEAST_UNION_WORK
-    return UNIONS if sparse and large and _has_kernels(down.device, compute_dtype(down)) else DENSE
+    is_large = tokens * down.numel() >= LEAST_UNION_WORK
+    if sparse and is_large and _has_kernels(down.device, compute_dtype(down)):
+        return UNIONS
+    return DENSE
 
 
 def describe_decoding(tokens: int, down: Tensor, sparse: bool) -> str:
-    """What `decoding_ffn` runs."""
-    choice = _choose(tokens, down, sparse)
-    if choice != FIRED_ROWS:
-        return choice
+    """Return the name of what `decoding_ffn` runs for this many tokens, for reports."""
+    method = _choose_method(tokens, down, sparse)
+    if method != FIRED_ROWS:
+        return method
     if _has_kernels(down.device, compute_dtype(down)):
-        return f"{choice} (Triton)"
-    return f"{choice} (torch)" if down.is_cpu else DENSE
+        return f"{method} (Triton)"
+    return f"{method} (torch)" if down.is_cpu else DENSE
 
 
-def _dense(x: Tensor, block: Block) -> Tensor:
-    hidden = F.linear(x, block.gate, block.gate_bias).relu()
-    if block.up is not None:
-        hidden = hidden * F.linear(x, block.up, block.up_bias)
-    return F.linear(hidden, block.down, block.down_bias)
+def _dense(x: Tensor, weights: FfnWeights) -> Tensor:
+    """Return y from dense GEMMs."""
+    h = F.linear(x, weights.gate, weights.gate_bias).relu()  # Activation: ReLU.
+    if weights.up is not None:
+        h = h * F.linear(x, weights.up, weights.up_bias)
+    return F.linear(h, weights.down, weights.down_bias)
 
 
-def _fired_rows_in_torch(x: Tensor, block: Block) -> Tensor:
-    hidden = F.linear(x, block.gate, block.gate_bias).relu_()
-    fired = hidden.any(0).nonzero()[:, 0]
-    rows = fired if len(fired) <= _MOST_GATHERED * len(block.gate) else slice(None)
-    hidden = hidden[:, rows]
-    if block.up is not None:
-        hidden = hidden * F.linear(
-            x, block.up[rows], None if block.up_bias is None else block.up_bias[rows]
-        )
-    return F.linear(hidden, block.down.T[rows].T, block.down_bias)
+def _fired_rows_reference(x: Tensor, weights: FfnWeights) -> Tensor:
+    """Return y by gathering the fired rows in PyTorch, which is what a CPU runs."""
+    h = F.linear(x, weights.gate, weights.gate_bias).relu_()  # Activation: ReLU.
+    fired = h.any(0).nonzero()[:, 0]
+    rows = fired if len(fired) <= _MAX_GATHERED_SHARE * len(weights.gate) else slice(None)
+    h = h[:, rows]
+    if weights.up is not None:
+        up_bias = None if weights.up_bias is None else weights.up_bias[rows]
+        h = h * F.linear(x, weights.up[rows], up_bias)
+    return F.linear(h, weights.down.T[rows].T, weights.down_bias)
 
 
-def _fired_rows_in_kernels(x: Tensor, block: Block) -> Tensor:
+def _fired_rows_triton(x: Tensor, weights: FfnWeights) -> Tensor:
+    """Return y from the two Triton kernels, which read only the fired rows."""
     from sparsetrain.kernels.decode.few_hidden import few_hidden
     from sparsetrain.kernels.decode.skip_columns import skip_columns
 
-    down = block.down.T.contiguous()
-    hidden, used = few_hidden(
-        x.contiguous(), block.gate, block.up, block.gate_bias, block.up_bias, down
+    down = weights.down.T.contiguous()  # this is free after `lay_out_by_neuron`
+    h, fired = few_hidden(
+        x.contiguous(), weights.gate, weights.up, weights.gate_bias, weights.up_bias, down
     )
-    return skip_columns(hidden, used, down, block.down_bias, len(x))
+    return skip_columns(h, fired, down, weights.down_bias, tokens=len(x))
 
 
-@operator("fired_rows_ffn", lambda x, parameters: x.new_empty(x.shape))
+@custom_operator("fired_rows_ffn", lambda x, parameters: x.new_empty(x.shape))
 def _fired_rows(x: Tensor, parameters: list[Tensor | None]) -> Tensor:
-    block = function.contiguous_block(
-        [None if tensor is None else tensor.to(x.dtype) for tensor in parameters]
+    """Return y for a few tokens x [tokens, hidden], given the fields of `FfnWeights`."""
+    weights = contiguous_weights(
+        [None if parameter is None else parameter.to(x.dtype) for parameter in parameters]
     )
     with devices.device_guard(x.device):
-        if (obstacle := devices.kernel_unsupported_reason(x.device, x.dtype)) is None:
-            return _fired_rows_in_kernels(x, block)
+        reason = devices.kernel_unsupported_reason(x.device, x.dtype)
+        if reason is None:
+            return _fired_rows_triton(x, weights)
         if x.is_cpu:
-            return _fired_rows_in_torch(x, block)
+            return _fired_rows_reference(x, weights)
         warnings.warn(
-            f"Sparse blocks decode with dense products: {obstacle}.", FallbackWarning, stacklevel=1
+            f"Sparse FFNs decode with dense GEMMs: {reason}.", FallbackWarning, stacklevel=1
         )
-        return _dense(x, block)
+        return _dense(x, weights)
 
 
-def decoding_ffn(x: Tensor, given: list[Any], sparse: bool) -> Tensor:
-    """The y of `sparse_ffn`, whose parameters are `given` in their order. Call it with gradients turned off."""
-    check_arguments(x, given, None)
-    block, tokens = as_block(given), math.prod(x.shape[:-1])
-    choice = _choose(tokens, block.down, sparse)
-    if choice == DENSE:
-        return _dense(x, block)
-    if choice == UNIONS:
-        gate, up, down, gate_bias, up_bias, down_bias = given
+def decoding_ffn(x: Tensor, parameters: list[Any], sparse: bool) -> Tensor:
+    """Return the y of `sparse_ffn`. Call this with gradients turned off.
+
+    Args:
+        x: [..., hidden].
+        parameters: The gate, up, down and three biases of `sparse_ffn`, in that order.
+        sparse: Whether so few neurons fire that a long prompt gains from the sparse path.
+    """
+    check_arguments(x, parameters, mask=None)
+    weights = weights_from_arguments(parameters)
+    tokens = math.prod(x.shape[:-1])
+    method = _choose_method(tokens, weights.down, sparse)
+    if method == DENSE:
+        return _dense(x, weights)
+    if method == UNIONS:
+        gate, up, down, gate_bias, up_bias, down_bias = parameters
         return function.sparse_ffn(
             x, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
         ).y
-    return _fired_rows(x.reshape(tokens, x.shape[-1]).to(compute_dtype(x)), list(block)).view(
-        x.shape
-    )
+    rows = x.reshape(tokens, x.shape[-1]).to(compute_dtype(x))
+    return _fired_rows(rows, list(weights)).view(x.shape)

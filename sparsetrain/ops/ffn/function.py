@@ -1,8 +1,11 @@
-"""`sparse_ffn`: autograd over two opaque operators, so that `torch.compile` traces it whole."""
+"""`sparse_ffn`, the FFN's sparse path: the choice of a backend, and the autograd function.
+
+Forward and backward are each one custom operator, so `torch.compile` needs no graph break.
+"""
 
 import math
 import warnings
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,159 +16,151 @@ from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.kernels import cuda
 from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype
 from sparsetrain.ops.ffn.backends import reference
-from sparsetrain.ops.ffn.block import Block, FfnOutput, as_block, check_arguments, mean_over_tokens
-from sparsetrain.ops.operators import operator
-
-
-class Backend(Protocol):
-    """A way to run the sparse block on contiguous [tokens, hidden] inputs. Products run in x's dtype."""
-
-    def empty_saved(self, x: Tensor, block: Block) -> list[Tensor]:
-        """Allocate what forward keeps for backward. Its shapes follow from those of the arguments."""
-
-    def forward(
-        self, x: Tensor, block: Block, counted: Tensor | None, saved: list[Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return y, Σ|hidden| and the firing counts, and fill `saved` unless it is an empty list."""
-
-    def backward(
-        self,
-        x: Tensor,
-        block: Block,
-        counted: Tensor | None,
-        saved: list[Tensor],
-        dy: Tensor,
-        d_l1: Tensor,
-        for_input: bool,
-        for_block: bool,
-    ) -> tuple[Tensor | None, Block | None]:
-        """Return the gradients asked for, contiguous and each in its tensor's dtype."""
+from sparsetrain.ops.ffn.interface import (
+    Backend,
+    FfnOutput,
+    FfnWeights,
+    check_arguments,
+    contiguous_or_none,
+    contiguous_weights,
+    mean_over_tokens,
+    weights_from_arguments,
+)
+from sparsetrain.ops.operators import custom_operator
 
 
 def uses_hopper_backend(device: torch.device, hidden: int, neurons: int) -> bool:
-    """Given a 16-bit type. On Hopper, it warns if the answer is no."""
+    """Return whether an FFN of this size runs Hopper's CUDA kernels, given bf16 or fp16 inputs.
+
+    If the device could run them but they do not support the size, this warns.
+    """
     if devices.triton_unsupported_reason(device) or not cuda.is_hopper(device):
         return False
-    from sparsetrain.ops.ffn.backends import hopper  # which imports Triton
+    from sparsetrain.ops.ffn.backends import hopper  # imports Triton, which may be missing
 
     if reason := hopper.unsupported_reason(hidden, neurons):
         warnings.warn(
-            f"Triton's slower kernels run in place of Hopper's own: {reason}.",
+            f"The slower Triton kernels run in place of the Hopper kernels: {reason}.",
             FallbackWarning,
             stacklevel=1,
         )
     return not reason
 
 
-def _choose_backend(x: Tensor, block: Block) -> Backend:
+def _choose_backend(x: Tensor, weights: FfnWeights) -> Backend:
+    """Return the fastest backend that can run, and warn if a GPU is left with the reference."""
     reason = devices.kernel_unsupported_reason(x.device, x.dtype)
     if reason and x.device.type != "cpu":
         warnings.warn(
-            f"sparse_ffn runs in plain torch, slowly: {reason}.", FallbackWarning, stacklevel=2
+            f"sparse_ffn falls back to its slow PyTorch reference: {reason}.",
+            FallbackWarning,
+            stacklevel=2,
         )
     if reason or x.shape[0] == 0:
         return cast(Backend, reference)
     from sparsetrain.ops.ffn.backends import hopper, triton  # Triton is installed only on Linux
 
-    return cast(Backend, hopper if uses_hopper_backend(x.device, *block.down.shape) else triton)
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def contiguous_block(parameters: list[Tensor | None]) -> Block:
-    """`down` keeps its strides: stored by neuron, it needs no transposing."""
-    gate, up, down, *biases = parameters
-    assert gate is not None and down is not None
-    return Block(gate.contiguous(), _contiguous(up), down, *map(_contiguous, biases))
+    hidden, neurons = weights.down.shape
+    return cast(Backend, hopper if uses_hopper_backend(x.device, hidden, neurons) else triton)
 
 
 def _fake_forward(
-    x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool
+    x: Tensor, parameters: list[Tensor | None], token_mask: Tensor | None, save: bool
 ) -> list[Tensor]:
-    block = contiguous_block(parameters)
-    l1, firing = (
-        x.new_empty((), dtype=accumulator_dtype(x.dtype)),
-        x.new_empty(block.gate.shape[0], dtype=torch.int32),
-    )
-    return [
-        x.new_empty(x.shape),
-        l1,
-        firing,
-        *(_choose_backend(x, block).empty_saved(x, block) if save else []),
-    ]
+    weights = contiguous_weights(parameters)
+    y = x.new_empty(x.shape)
+    l1 = x.new_empty((), dtype=accumulator_dtype(x.dtype))
+    firing = x.new_empty(weights.gate.shape[0], dtype=torch.int32)
+    saved = _choose_backend(x, weights).empty_saved(x, weights) if save else []
+    return [y, l1, firing, *saved]
 
 
-# Inductor's cache on disk knows an operator by its name, so the number must rise whenever what is saved changes.
-@operator("sparse_ffn_forward_2", _fake_forward)
+# Inductor's cache on disk knows an operator only by its name. So raise the number in the names of
+# both operators whenever the saved tensors change.
+@custom_operator("sparse_ffn_forward_2", _fake_forward)
 def _forward(
-    x: Tensor, parameters: list[Tensor | None], counted: Tensor | None, save: bool
+    x: Tensor, parameters: list[Tensor | None], token_mask: Tensor | None, save: bool
 ) -> list[Tensor]:
-    block = contiguous_block(parameters)
-    passes = _choose_backend(x, block)
+    """Return y, Σ|h| and the firing counts, followed by the saved tensors if `save` is set."""
+    weights = contiguous_weights(parameters)
+    backend = _choose_backend(x, weights)
     with devices.device_guard(x.device):
-        saved = passes.empty_saved(x, block) if save else []
-        return [*passes.forward(x.contiguous(), block, _contiguous(counted), saved), *saved]
+        saved = backend.empty_saved(x, weights) if save else []
+        outputs = backend.forward(x.contiguous(), weights, contiguous_or_none(token_mask), saved)
+    return [*outputs, *saved]
 
 
 def _fake_backward(x: Tensor, parameters: list[Tensor | None], *rest: Any) -> list[Tensor]:
-    *_, for_input, for_block = rest
-    wanted = [x if for_input else None, *(parameters if for_block else [])]
-    return [tensor.new_empty(tensor.shape) for tensor in wanted if tensor is not None]
+    *_, needs_input_grad, needs_weight_grads = rest
+    tensors: list[Tensor | None] = [x] if needs_input_grad else []
+    if needs_weight_grads:
+        tensors += parameters
+    return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
 
 
-@operator("sparse_ffn_backward_2", _fake_backward)
+@custom_operator("sparse_ffn_backward_2", _fake_backward)
 def _backward(
     x: Tensor,
     parameters: list[Tensor | None],
-    counted: Tensor | None,
+    token_mask: Tensor | None,
     saved: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
-    for_input: bool,
-    for_block: bool,
+    needs_input_grad: bool,
+    needs_weight_grads: bool,
 ) -> list[Tensor]:
-    block = contiguous_block(parameters)
+    """Return the gradients of x and of the parameters in order, leaving out those that are None."""
+    weights = contiguous_weights(parameters)
     with devices.device_guard(x.device):
-        dx, d_block = _choose_backend(x, block).backward(
+        dx, d_weights = _choose_backend(x, weights).backward(
             x.contiguous(),
-            block,
-            _contiguous(counted),
+            weights,
+            contiguous_or_none(token_mask),
             saved,
             dy.contiguous(),
             d_l1,
-            for_input,
-            for_block,
+            needs_input_grad,
+            needs_weight_grads,
         )
-    return [gradient for gradient in (dx, *(d_block or ())) if gradient is not None]
+    return [gradient for gradient in (dx, *(d_weights or ())) if gradient is not None]
 
 
-class _SparseFfn(torch.autograd.Function):
-    """Saves the parameters themselves: casts and transposes would be a second copy of every layer."""
+class _SparseFfnFunction(torch.autograd.Function):
+    """The sparse FFN's autograd function, whose `parameters` are the fields of `FfnWeights`.
+
+    It saves the parameters themselves, since their casts and transposes would be a second copy of
+    every layer.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, counted: Tensor | None, *parameters: Tensor | None
+        ctx: Any, x: Tensor, token_mask: Tensor | None, *parameters: Tensor | None
     ) -> tuple[Tensor, ...]:
-        y, l1, firing, *saved = _forward(x, list(parameters), counted, True)
-        ctx.save_for_backward(x, counted, *parameters, *saved)
+        y, l1, firing, *saved = _forward(x, list(parameters), token_mask, True)
+        ctx.save_for_backward(x, token_mask, *parameters, *saved)
         ctx.mark_non_differentiable(firing)
         return y, l1, firing
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_l1: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, counted, *rest = ctx.saved_tensors
-        parameters, saved = rest[: len(Block._fields)], rest[len(Block._fields) :]
-        for_input, for_block = ctx.needs_input_grad[0], any(ctx.needs_input_grad[2:])
-        found = iter(_backward(x, parameters, counted, saved, dy, d_l1, for_input, for_block))
-        dx = next(found) if for_input else None
-        return (
-            dx,
-            None,
-            *[next(found) if for_block and tensor is not None else None for tensor in parameters],
+        x, token_mask, *rest = ctx.saved_tensors
+        parameters = rest[: len(FfnWeights._fields)]
+        saved = rest[len(FfnWeights._fields) :]
+        needs_input_grad = ctx.needs_input_grad[0]
+        needs_weight_grads = any(ctx.needs_input_grad[2:])
+        gradients = _backward(
+            x, parameters, token_mask, saved, dy, d_l1, needs_input_grad, needs_weight_grads
         )
+
+        # An operator cannot return None, so put those back in their places.
+        remaining = iter(gradients)
+        dx = next(remaining) if needs_input_grad else None
+        d_parameters = [
+            next(remaining) if needs_weight_grads and parameter is not None else None
+            for parameter in parameters
+        ]
+        return dx, None, *d_parameters
 
 
 def sparse_ffn(
@@ -181,27 +176,31 @@ def sparse_ffn(
 ) -> FfnOutput:
     """Compute y = (relu(x gateᵀ) ⊙ x upᵀ) downᵀ, touching only the neurons that fire.
 
-    Always takes the sparse path, and is exact at any density. Follows autocast. Saves nothing
-    when no gradient is wanted.
+    This always takes the sparse path, and is exact at any density. It follows autocast, and saves
+    nothing when no gradient is needed.
 
     Args:
         x: [..., hidden].
-        gate: [neurons, hidden], or None for the non-gated block y = relu(x upᵀ) downᵀ.
+        gate: [neurons, hidden], or None for the non-gated FFN y = relu(x upᵀ) downᵀ.
         up: [neurons, hidden].
         down: [hidden, neurons].
         gate_bias: [neurons].
         up_bias: [neurons].
         down_bias: [hidden].
-        mask: [...]. Tokens where it is zero count in neither `l1` nor `firing`; they still get their y.
+        mask: [...]. Tokens where it is zero still get their y, but count in neither `l1` nor
+            `firing`.
     """
-    given = [gate, up, down, gate_bias, up_bias, down_bias]
-    check_arguments(x, given, mask)
-    parameters = list(as_block(given))
+    arguments = [gate, up, down, gate_bias, up_bias, down_bias]
+    check_arguments(x, arguments, mask)
+    parameters = list(weights_from_arguments(arguments))
     tokens = math.prod(x.shape[:-1])
     rows = x.reshape(tokens, x.shape[-1]).to(compute_dtype(x))
-    counted = None if mask is None else mask.reshape(tokens) != 0
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *parameters)):
-        y, l1, firing = _SparseFfn.apply(rows, counted, *parameters)
+    token_mask = None if mask is None else mask.reshape(tokens) != 0
+    needs_grad = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
+    )
+    if needs_grad:
+        y, l1_sum, firing = _SparseFfnFunction.apply(rows, token_mask, *parameters)
     else:
-        y, l1, firing = _forward(rows, parameters, counted, False)
-    return FfnOutput(y.view(x.shape), mean_over_tokens(l1, tokens, counted), firing)
+        y, l1_sum, firing = _forward(rows, parameters, token_mask, False)
+    return FfnOutput(y.view(x.shape), mean_over_tokens(l1_sum, tokens, token_mask), firing)

@@ -1,1 +1,1 @@
-"""The sparse FFN's forward and backward passes: in CUDA for Hopper, in Triton, and in plain torch."""
+"""The sparse FFN's backends: CUDA kernels for Hopper, Triton kernels, and the PyTorch reference."""

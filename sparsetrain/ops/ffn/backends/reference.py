@@ -1,7 +1,7 @@
-"""The sparse block in plain torch, for CPUs and for whatever the kernels do not take.
+"""The sparse FFN's PyTorch reference, which runs on CPUs and wherever the kernels cannot.
 
-It follows the kernels' plan: pack the gate as TwELL, touch only its entries, keep as many as fit
-for backward, and recompute them otherwise.
+It follows the kernels' plan. It packs g = relu(x gateᵀ) as TwELL, computes u = x upᵀ and h = g ⊙ u
+only at the non-zeros of g, saves g and u for backward if they fit, and recomputes them otherwise.
 """
 
 import warnings
@@ -12,134 +12,157 @@ from torch import Tensor
 
 from sparsetrain.formats import TwELL
 from sparsetrain.ops.dtypes import accumulator_dtype
-from sparsetrain.ops.ffn.block import Block, kept_capacity
+from sparsetrain.ops.ffn.interface import FfnWeights, saved_capacity
 
 
-class _Pattern:
-    """Where a [rows, columns] matrix is non-zero, ordered by row, and the products over those entries."""
+class _CsrPattern:
+    """The coordinates of a sparse matrix's entries, ordered by row, with SDDMM and SpMM on them."""
 
     def __init__(self, row: Tensor, column: Tensor, shape: tuple[int, int]) -> None:
-        self.row, self.column, self.shape = row, column, shape
-        self.starts = F.pad(torch.bincount(row, minlength=shape[0]).cumsum(0), (1, 0))
+        self.row = row
+        self.column = column
+        self.shape = shape
+        self.row_starts = F.pad(torch.bincount(row, minlength=shape[0]).cumsum(0), (1, 0))
 
-    def sample(self, left: Tensor, right: Tensor) -> Tensor:
-        """left rightᵀ at the entries."""
+    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return the values of left rightᵀ at the entries."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
             zeros = left.new_zeros(len(self.row))
-            where = torch.sparse_csr_tensor(
-                self.starts, self.column, zeros, self.shape, check_invariants=False
+            csr = torch.sparse_csr_tensor(
+                self.row_starts, self.column, zeros, self.shape, check_invariants=False
             )
-            return torch.sparse.sampled_addmm(where, left, right.T).values()
+            return torch.sparse.sampled_addmm(csr, left, right.T).values()
 
-    def times(self, values: Tensor, matrix: Tensor) -> Tensor:
-        """The matrix that holds `values` at the entries, times `matrix`."""
+    def spmm(self, values: Tensor, dense: Tensor) -> Tensor:
+        """Return the sparse matrix that has `values` at the entries, multiplied by `dense`."""
         return F.embedding_bag(
             self.column,
-            matrix,
-            self.starts,
+            dense,
+            self.row_starts,
             mode="sum",
             per_sample_weights=values,
             include_last_offset=True,
         )
 
-    def transposed(self) -> tuple["_Pattern", Tensor]:
-        """The transposed pattern, and the order in which it holds this one's entries."""
+    def transpose(self) -> tuple["_CsrPattern", Tensor]:
+        """Return the transposed pattern, and the permutation that puts the entries in its order."""
         order = self.column.argsort(stable=True)
-        return _Pattern(self.column[order], self.row[order], self.shape[::-1]), order
+        return _CsrPattern(self.column[order], self.row[order], self.shape[::-1]), order
 
 
-def _widened(tensor: Tensor, x: Tensor) -> Tensor:
-    """Round to x's dtype, as a dense product would, and then widen for summing."""
-    return tensor.to(x.dtype).to(accumulator_dtype(x.dtype)).contiguous()
+def _upcast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round to `dtype`, as a dense GEMM in it would, and then cast to its accumulator dtype."""
+    return tensor.to(dtype).to(accumulator_dtype(dtype)).contiguous()
 
 
-def _entries(x: Tensor, block: Block) -> tuple[_Pattern, Tensor]:
-    """Return where the gate fires, and [entries, 1 or 2]: g there, and u if the block is gated."""
-    bias = None if block.gate_bias is None else _widened(block.gate_bias, x)
-    active = F.linear(_widened(x, x), _widened(block.gate, x), bias).to(x.dtype).relu_()
-    token, neuron, g = TwELL.from_dense(active).entries()
-    pattern = _Pattern(token, neuron, (len(x), len(block.gate)))
-    if block.up is None:
+def _compute_nonzeros(x: Tensor, weights: FfnWeights) -> tuple[_CsrPattern, Tensor]:
+    """Return where the gate fires, and the values there as [entries, 1 or 2]: g, and u if gated."""
+    dtype = x.dtype
+    bias = None if weights.gate_bias is None else _upcast(weights.gate_bias, dtype)
+    dense_g = F.linear(_upcast(x, dtype), _upcast(weights.gate, dtype), bias).to(dtype)
+    dense_g.relu_()  # Activation: ReLU.
+    token, neuron, g = TwELL.from_dense(dense_g).entries()
+    pattern = _CsrPattern(token, neuron, (len(x), len(weights.gate)))
+    if weights.up is None:
         return pattern, g[:, None]
-    u = pattern.sample(_widened(x, x), _widened(block.up, x))
-    if block.up_bias is not None:
-        u = u + block.up_bias[neuron]
-    return pattern, torch.stack([g, u.to(x.dtype)], 1)
+    u = pattern.sddmm(_upcast(x, dtype), _upcast(weights.up, dtype))
+    if weights.up_bias is not None:
+        u = u + weights.up_bias[neuron]
+    return pattern, torch.stack([g, u.to(dtype)], 1)
 
 
-def empty_saved(x: Tensor, block: Block) -> list[Tensor]:
-    """The number of entries, and room for their (token, neuron) and their values."""
-    capacity = kept_capacity(x.shape[0], block.gate.shape[0])
-    values = x.new_zeros(capacity, 1 if block.up is None else 2)
-    return [x.new_zeros((), dtype=torch.int64), x.new_zeros(2, capacity, dtype=torch.int32), values]
+def empty_saved(x: Tensor, weights: FfnWeights) -> list[Tensor]:
+    """Allocate the number of non-zeros, and room for their (token, neuron) and their values."""
+    capacity = saved_capacity(x.shape[0], weights.gate.shape[0])
+    count = x.new_zeros((), dtype=torch.int64)
+    coordinates = x.new_zeros(2, capacity, dtype=torch.int32)
+    values = x.new_zeros(capacity, 1 if weights.up is None else 2)
+    return [count, coordinates, values]
 
 
 def forward(
-    x: Tensor, block: Block, counted: Tensor | None, saved: list[Tensor]
+    x: Tensor, weights: FfnWeights, token_mask: Tensor | None, saved: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    pattern, values = _entries(x, block)
+    """Return y, Σ|h| and the firing counts, as `Backend.forward` describes."""
+    pattern, values = _compute_nonzeros(x, weights)
     if saved:
-        count, places, kept = saved
-        count.fill_(len(values))
-        if len(values) <= len(kept):
-            places[:, : len(values)], kept[: len(values)] = (
-                torch.stack([pattern.row, pattern.column]),
-                values,
-            )
-    hidden = _widened(values, x).prod(1)
-    y = pattern.times(hidden, _widened(block.down.T, x))
-    if block.down_bias is not None:
-        y += block.down_bias
-    counts = slice(None) if counted is None else counted[pattern.row]
-    firing = torch.bincount(pattern.column[counts], minlength=len(block.gate))
-    return y.to(x.dtype), hidden[counts].abs().sum(), firing.int()
+        saved_count, saved_coordinates, saved_values = saved
+        count = len(values)
+        saved_count.fill_(count)
+        if count <= len(saved_values):
+            saved_coordinates[:, :count] = torch.stack([pattern.row, pattern.column])
+            saved_values[:count] = values
+
+    h = _upcast(values, x.dtype).prod(1)  # g ⊙ u, or g alone
+    y = pattern.spmm(h, _upcast(weights.down.T, x.dtype))
+    if weights.down_bias is not None:
+        y += weights.down_bias
+
+    unmasked = slice(None) if token_mask is None else token_mask[pattern.row]
+    firing = torch.bincount(pattern.column[unmasked], minlength=len(weights.gate))
+    return y.to(x.dtype), h[unmasked].abs().sum(), firing.int()
 
 
 def backward(
     x: Tensor,
-    block: Block,
-    counted: Tensor | None,
+    weights: FfnWeights,
+    token_mask: Tensor | None,
     saved: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
-    for_input: bool,
-    for_block: bool,
-) -> tuple[Tensor | None, Block | None]:
-    count, places, kept = int(saved[0]), saved[1], saved[2]
-    if count <= len(kept):
-        token, neuron = places[:, :count].long()
-        pattern, values = _Pattern(token, neuron, (len(x), len(block.gate))), kept[:count]
+    needs_input_grad: bool,
+    needs_weight_grads: bool,
+) -> tuple[Tensor | None, FfnWeights | None]:
+    """Return the gradients of x and of the weights, as `Backend.backward` describes."""
+    saved_count, saved_coordinates, saved_values = saved
+    count = int(saved_count)
+    if count <= len(saved_values):
+        token, neuron = saved_coordinates[:, :count].long()
+        pattern = _CsrPattern(token, neuron, (len(x), len(weights.gate)))
+        values = saved_values[:count]
     else:
-        pattern, values = _entries(x, block)
-    values, dy = _widened(values, x), _widened(dy, x)
-    hidden = values.prod(1)
-    pull = d_l1 * hidden.sign()
-    if counted is not None:
-        pull = torch.where(counted[pattern.row], pull, 0)
-    dh = pattern.sample(dy, _widened(block.down.T, x)) + pull
-    dg, du = (dh, dh) if block.up is None else (dh * values[:, 1], dh * values[:, 0])
+        pattern, values = _compute_nonzeros(x, weights)
+    values = _upcast(values, x.dtype)
+    dy = _upcast(dy, x.dtype)
+
+    # h reaches the loss through y and through Σ|h|.
+    h = values.prod(1)
+    dh_from_l1 = d_l1 * h.sign()
+    if token_mask is not None:
+        dh_from_l1 = torch.where(token_mask[pattern.row], dh_from_l1, 0)
+    dh = pattern.sddmm(dy, _upcast(weights.down.T, x.dtype)) + dh_from_l1
+
+    # Activation derivative: g is positive at every entry, so ReLU's is 1.
+    if weights.up is None:
+        dg = dh
+    else:
+        g, u = values.unbind(1)
+        dg = dh * u
+        du = dh * g
 
     dx = None
-    if for_input:
-        dx = pattern.times(dg, _widened(block.gate, x))
-        if block.up is not None:
-            dx += pattern.times(du, _widened(block.up, x))
+    if needs_input_grad:
+        dx = pattern.spmm(dg, _upcast(weights.gate, x.dtype))
+        if weights.up is not None:
+            dx += pattern.spmm(du, _upcast(weights.up, x.dtype))
         dx = dx.to(x.dtype)
-    if not for_block:
+    if not needs_weight_grads:
         return dx, None
 
-    by_neuron, order = pattern.transposed()
-    inputs, ones = _widened(x, x), dy.new_ones(len(x), 1)
+    by_neuron, order = pattern.transpose()
+    inputs = _upcast(x, x.dtype)
+    ones = dy.new_ones(len(x), 1)  # a bias is a weight whose input is always one
 
-    def gradient(parameter: Tensor, entries: Tensor, source: Tensor) -> Tensor:
-        return by_neuron.times(entries[order], source).view(parameter.shape).to(parameter.dtype)
+    def gradient(parameter: Tensor, entries: Tensor, dense: Tensor) -> Tensor:
+        """Return entriesᵀ dense, in the shape and dtype of `parameter`."""
+        return by_neuron.spmm(entries[order], dense).view(parameter.shape).to(parameter.dtype)
 
-    return dx, Block(
-        gradient(block.gate, dg, inputs),
-        None if block.up is None else gradient(block.up, du, inputs),
-        gradient(block.down.T, hidden, dy).T.contiguous(),
-        None if block.gate_bias is None else gradient(block.gate_bias, dg, ones),
-        None if block.up_bias is None else gradient(block.up_bias, du, ones),
-        None if block.down_bias is None else dy.sum(0).to(block.down_bias.dtype),
+    return dx, FfnWeights(
+        gate=gradient(weights.gate, dg, inputs),
+        up=None if weights.up is None else gradient(weights.up, du, inputs),
+        down=gradient(weights.down.T, h, dy).T.contiguous(),
+        gate_bias=None if weights.gate_bias is None else gradient(weights.gate_bias, dg, ones),
+        up_bias=None if weights.up_bias is None else gradient(weights.up_bias, du, ones),
+        down_bias=None if weights.down_bias is None else dy.sum(0).to(weights.down_bias.dtype),
     )

@@ -1,0 +1,1 @@
+"""The backends of Strassen's GEMM: Triton kernels, and the PyTorch reference."""

@@ -1,0 +1,221 @@
+"""The kernels of `gram` and `matmul`, on a GPU if there is one or else in the interpreter."""
+
+import importlib
+import itertools
+
+import pytest
+import torch
+from gemm_cases import assert_is_gram, error_ratio, gram_error, randn_with_outliers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparsetrain import ops
+from sparsetrain.formats import TwELL
+
+pytest.importorskip("triton")
+
+from sparsetrain.kernels import tiling
+from sparsetrain.kernels.gram import gram_triangle, gram_twell, jobs, norms
+from sparsetrain.ops.strassen.backends import reference
+
+# As an attribute of `ops`, this module is shadowed by the function `gram`.
+gram_module = importlib.import_module("sparsetrain.ops.gram")
+
+on_gpu = pytest.mark.gpu
+# The interpreter multiplies bf16 wrongly.
+LOW_PRECISION = [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)]
+
+
+@pytest.fixture
+def device(kernel_device, monkeypatch):
+    """`kernel_device`, with the PyTorch fallbacks of Strassen and of `gram` made to fail."""
+    monkeypatch.setattr(reference, "multiply", lambda *_: pytest.fail("fell back to PyTorch"))
+    monkeypatch.setattr(gram_module, "_by_panels", lambda *_, **__: pytest.fail("ran by panels"))
+    if kernel_device == "cpu":
+        # Otherwise the interpreter spends most of its time past the end of these short rows.
+        monkeypatch.setattr(norms, "_DEPTH_PER_PROGRAM", 512)
+    return kernel_device
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    """Make even small inputs flush their accumulators, use split-K and take several launches."""
+    monkeypatch.setattr(gram_triangle, "_CARRY_EVERY", 128)
+    monkeypatch.setattr(gram_triangle, "_SHORTEST_PIECE", 32)
+    monkeypatch.setattr(jobs, "_DEPTH_PER_LAUNCH", 1)
+    monkeypatch.setattr(tiling, "sm_count", lambda _: 5)
+
+
+@given(
+    matrices=st.integers(1, 3),
+    size=st.integers(1, 5000),
+    workers=st.integers(1, 140),
+    shortest_split=st.sampled_from([16, 128, 1024, 4096]),
+)
+def test_jobs_cover_each_tiles_k_range_once(matrices, size, workers, shortest_split):
+    table, split_tiles, slots = jobs.triangle_jobs(
+        matrices, size, 128, 256, workers, shortest_split, torch.device("cpu")
+    )
+    launches = jobs.launch_slices(len(table) - slots, 30000, workers)
+    assert torch.equal(torch.cat([table[rows] for rows in launches]), table)
+
+    # A tile is (matrix, first row, first column), and a job is (*tile, K start, K end, slot).
+    uncovered = {
+        (matrix, row, column)
+        for matrix in range(matrices)
+        for row in range(0, size, 128)
+        for column in range(0, min(row + 128, size), 256)
+    }
+    slots_by_tile = {tuple(tile[:3]): range(*tile[3:]) for tile in split_tiles.tolist()}
+    for tile, tile_jobs in itertools.groupby(sorted(table.tolist()), lambda job: tuple(job[:3])):
+        starts, ends, job_slots = zip(*(job[3:] for job in tile_jobs), strict=True)
+        assert (0, *ends) == (*starts, jobs.K_SHARES)
+        assert list(job_slots) == list(slots_by_tile.get(tile, [-1]))
+        uncovered.remove(tile)
+    assert not uncovered
+
+
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
+@pytest.mark.parametrize("layout", ["row-major", "column-major", "misaligned", "batch"])
+def test_the_triangle(device, either_kernels, small_limits, dtype, layout):
+    x = randn_with_outliers(2 * 296, 392, dtype, device)
+    x = {
+        "row-major": x,
+        "column-major": x.T.contiguous().T,
+        "misaligned": x[1:, 1:260],
+        "batch": x.view(2, 296, 392)[..., :136],
+    }[layout]
+    actual = ops.gram(x, path="triangle")
+    assert_is_gram(actual, x, 2e-6)
+    before = torch.randn_like(actual)
+    assert torch.equal(ops.gram(x, before.clone(), path="triangle"), before + actual)
+
+
+def test_infinity_stays_infinity(device, either_kernels, small_limits):
+    x = torch.ones(300 if device == "cpu" else 30000, 16, dtype=torch.float16, device=device)
+    x[0, 3] = torch.inf
+    assert torch.equal(ops.gram(x, path="triangle"), x.float().T @ x.float())
+
+
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
+@pytest.mark.parametrize("tile", [128, 24])
+def test_from_twell_with_empty_sparse_and_dense_tokens(device, dtype, tile):
+    density = torch.tensor([0, 0.01, 0.04, 0.3, 1], device=device).repeat(6)[:, None]
+    x = torch.randn(30, 301, device=device) * (torch.rand(30, 301, device=device) < density)
+    x = x.to(dtype)
+    packed = TwELL.from_dense(x, tile)
+    is_unused = torch.arange(tile, device=device) >= packed.counts[..., None]
+    packed.values.masked_fill_(is_unused, torch.nan)
+    actual = ops.gram(packed)
+    assert_is_gram(actual, x, 2e-6)
+    assert_is_gram(ops.gram(packed, actual) / 2, x, 2e-6)
+
+
+def test_from_twell_with_many_pairs_to_a_token(device, monkeypatch):
+    monkeypatch.setattr(gram_twell, "_NEURONS_PER_NONZERO", 1)
+    x = torch.randn(3, 140, device=device).relu().half()
+    assert_is_gram(ops.gram(TwELL.from_dense(x)), x, 2e-6)
+
+
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
+def test_gram_by_strassen(device, small_limits, dtype):
+    x = randn_with_outliers(250, 501, dtype, device)
+    actual = ops.gram(x, path="strassen")
+    assert_is_gram(actual, x, 5e-4)
+    assert_is_gram(ops.gram(x, actual, path="strassen") / 2, x, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "path"),
+    [
+        (torch.float16, "strassen"),
+        (torch.float32, "strassen"),
+        (torch.float16, "strassen2"),
+        *(pytest.param(torch.bfloat16, path, marks=on_gpu) for path in ("strassen", "strassen2")),
+        pytest.param(torch.float32, "strassen2", marks=on_gpu),
+    ],
+)
+def test_matmul_with_outliers(device, dtype, path):
+    size = 250 if path == "strassen" else 500
+    if device != "cpu":
+        size *= 8
+    max_error_ratio = 4 if path == "strassen" else 16
+    a = randn_with_outliers(size, size + 1, dtype, device)
+    b = randn_with_outliers(size + 1, size - 3, dtype, device) / 16
+    actual = ops.matmul(a, b, path=path)
+    assert max(error_ratio(actual, a @ b, a, b, dim) for dim in (0, 1)) <= max_error_ratio
+    assert not actual[:, (size - 3) // 3].any()  # this column of b is zero
+
+
+@pytest.mark.parametrize("path", ["strassen", pytest.param("strassen2", marks=on_gpu)])
+def test_int8_is_exact_and_fp64_nearly(device, path):
+    a = torch.randint(-128, 128, (200, 250), dtype=torch.int8, device=device)
+    b = torch.randint(-128, 128, (250, 140), dtype=torch.int8, device=device)
+    a[0] = -128
+    b[:, 0] = -128
+    exact = a.double() @ b.double()
+    assert torch.equal(ops.matmul(a, b, path=path).double(), exact)
+    torch.testing.assert_close(
+        ops.matmul(a.double() / 3, b.double(), path=path), exact / 3, rtol=0, atol=1e-8
+    )
+
+
+@on_gpu
+def test_fp8(device):
+    a = randn_with_outliers(512, 512, torch.float8_e4m3fn, device)
+    b = randn_with_outliers(512, 512, torch.float8_e4m3fn, device)
+    assert error_ratio(ops.matmul(a, b, path="strassen"), ops.matmul(a, b), a, b, 1) <= 4
+
+
+@on_gpu
+@pytest.mark.parametrize("tokens", [2048, 262144])
+def test_the_triangles_error_does_not_grow_with_the_tokens(device, either_kernels, tokens):
+    x = (randn_with_outliers(tokens, 4096, torch.float32, device) + 0.1).bfloat16()
+    actual = ops.gram(x)
+    assert_is_gram(actual, x, 2e-5)
+    assert gram_error(actual, x) <= 2 * gram_error(torch.mm(x.T, x, out_dtype=torch.float32), x)
+    assert torch.equal(ops.gram(x), actual)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    "shape", [(1, 8), (9, 1), (3, 700, 1001), (5000, 3329), (9000, 2056), (70, 100, 256)]
+)
+@pytest.mark.parametrize("row_major", [True, False])
+def test_the_triangle_at_ragged_sizes(device, either_kernels, shape, row_major):
+    x = torch.randn(shape, device=device).bfloat16()
+    x = x if row_major else x.mT.contiguous().mT
+    actual = ops.gram(x, path="triangle")
+    assert_is_gram(actual, x, 2e-5)
+    assert torch.equal(ops.gram(x, actual.clone(), path="triangle"), 2 * actual)
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(262144, 11008), (512, 47104)], ids=["input", "result"])
+@pytest.mark.parametrize("path", ["triangle", "strassen"])
+def test_past_two_to_the_31_elements(device, shape, path):
+    x = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_()
+    x[-1] *= 8
+    sampled = torch.tensor([0, 1, 5000, *range(shape[1] - 130, shape[1])], device=device)
+    actual = ops.gram(x, path=path)[sampled[:, None], sampled]
+    assert_is_gram(actual, x[:, sampled], 2e-5 if path == "triangle" else 5e-4)
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("path", ["stock", "triangle"])
+def test_each_dtype_on_a_gpu(dtype, path):
+    x = randn_with_outliers(1000, 777, dtype, "cuda")
+    assert_is_gram(ops.gram(x, path=path), x, 1e-14 if dtype == torch.float64 else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
+@pytest.mark.parametrize("shape", [(1, 1), (37, 300), (5, 128)])
+def test_packing_keeps_every_non_zero(device, dtype, shape, monkeypatch):
+    monkeypatch.setattr(TwELL, "from_dense", lambda *_: pytest.fail("fell back to PyTorch"))
+    x = torch.randn(shape, device=device).to(dtype)
+    x[1:] *= torch.rand_like(x[1:]) < 0.05
+    x[-1, -1] = torch.nan
+    packed = gram_module.pack_twell(x)
+    torch.testing.assert_close(packed.to_dense(), x, atol=0, rtol=0, equal_nan=True)
+    assert packed.counts.sum() == x.count_nonzero()
