@@ -1,51 +1,161 @@
-"""The form in which a layer decodes fastest, from a model of each product's time that was fitted on an H100.
+"""What a matmul costs in each weight format, and up to how many tokens its sparse kernel wins.
 
-Every product costs a fixed time, and a share of the time that reading the dense weight takes. `bench spmspv` shows
-what the model expects beside what it measures.
+The cost models were fitted on an H100. Every matmul takes a fixed time, plus some multiple of the
+time that it takes to read the dense weight. `sparsetrain bench spmspv` shows their estimates beside
+its measurements.
 """
 
+import functools
 import math
-from collections.abc import Collection
 from typing import NamedTuple
 
-DENSE, BY_COLUMN, THREE_LAYER, RLC_CSC = "dense", "by column", "three-layer", "RLC-CSC"
+import torch
 
-_WEIGHTS_PER_US = 1.5e6
-_FIXED_US = {DENSE: 3.0, BY_COLUMN: 4.0, THREE_LAYER: 5.0, RLC_CSC: 4.3}
-_MASKING_US = 2.0  # where a threshold takes a kernel of its own
-_SPMM_TOKENS = 64  # in one pass
+from sparsetrain.atlas import records
+from sparsetrain.atlas.records import Record
+from sparsetrain.common.devices import device_name
+
+PACKED_PATHS = ("sparse", "expand")
+"""A packed weight is either multiplied as it is stored, or expanded for cuBLAS first."""
+
+# SpMSpV reads the columns anew for each token. Beyond these numbers of tokens cuBLAS is faster,
+# even if the weight has to be expanded for it.
+MAX_COLUMN_MAJOR_TOKENS = 1
+MAX_RLC_CSC_TOKENS = 4
+
+_DENSE_WEIGHTS_PER_US = 1.5e6
+_DENSE_FIXED_US = 3.0
+_COLUMN_MAJOR_FIXED_US = 4.0
+_RLC_CSC_FIXED_US = 4.3
+_THREE_LAYER_FIXED_US = 5.0
+_MASKING_US = 2.0
+_SPMM_TOKENS_PER_PASS = 64
+
+# The limit for SpMM where nothing was measured. On an H100, expanding a weight takes about as long
+# as two or three passes.
+_DEFAULT_MAX_SPMM_TOKENS = 128
+# A measurement applies to layers with up to this many times more or fewer weights.
+_MAX_SIZE_RATIO = 4.0
 
 
-class Use(NamedTuple):
+class LayerWorkload(NamedTuple):
+    """What the cost models know about one linear layer in a decode step."""
+
     weights: int
+    """The number of weights, zeros included."""
     weight_density: float
+    """The share of the weights that are not zero."""
     input_density: float
-    """The share of the inputs that pass the threshold."""
+    """The share of the inputs that pass the threshold. It is 1 without a threshold."""
     tokens: int
 
+    @property
+    def dense_read_us(self) -> float:
+        """The time that it takes to read the dense weight once."""
+        return self.weights / _DENSE_WEIGHTS_PER_US
 
-def most_skipping_tokens(packed: bool) -> int:
-    """Each token reads its own columns. For more tokens, cuBLAS is faster, even if it needs the weight expanded."""
-    return 4 if packed else 1
-
-
-def estimated_us(form: str, use: Use) -> float:
-    weights, density, passing, tokens = use
-    reading, masking = weights / _WEIGHTS_PER_US, _MASKING_US if passing < 1 else 0.0
-    if form in (BY_COLUMN, RLC_CSC) and tokens <= most_skipping_tokens(form == RLC_CSC):
-        column = max(1.6 * density, 0.33 + 0.8 * density) if form == RLC_CSC else 1.06
-        return _FIXED_US[form] + reading * tokens * passing * column
-    if form == THREE_LAYER:
-        one_pass = max(0.62, 0.6 + 2 * (density - 0.47)) + 0.38 * min(tokens / _SPMM_TOKENS, 1) ** 2
-        return (
-            masking
-            + _FIXED_US[form]
-            + reading * min(one_pass * math.ceil(tokens / _SPMM_TOKENS), 2.7)
-        )
-    expanding = _FIXED_US[DENSE] + reading * (1.2 + 1.2 * density) if form == RLC_CSC else 0.0
-    return masking + expanding + _FIXED_US[DENSE] + reading
+    @property
+    def masking_us(self) -> float:
+        """The time of the extra kernel that applies the threshold if the matmul does not."""
+        return _MASKING_US if self.input_density < 1 else 0.0
 
 
-def fastest_form(forms: Collection[str], use: Use) -> str:
-    """The first of them, in a tie."""
+def estimate_dense_us(workload: LayerWorkload, expand_us: float = 0.0) -> float:
+    """Return the microseconds of cuBLAS, after `expand_us` spent on writing the weight out."""
+    return workload.masking_us + expand_us + _DENSE_FIXED_US + workload.dense_read_us
+
+
+def _skipping_read_us(workload: LayerWorkload) -> float:
+    """Return the time in which each token reads the dense columns whose input passes."""
+    return workload.dense_read_us * workload.tokens * workload.input_density
+
+
+def estimate_column_major_us(workload: LayerWorkload) -> float:
+    """Return the microseconds of `ops.spmspv` on a dense, column-major weight."""
+    if workload.tokens > MAX_COLUMN_MAJOR_TOKENS:
+        return estimate_dense_us(workload)
+    return _COLUMN_MAJOR_FIXED_US + _skipping_read_us(workload) * 1.06
+
+
+def estimate_rlc_csc_us(workload: LayerWorkload) -> float:
+    """Return the microseconds of `ops.spmspv` on an `RlcCsc`."""
+    density = workload.weight_density
+    if workload.tokens > MAX_RLC_CSC_TOKENS:
+        expand_us = _DENSE_FIXED_US + workload.dense_read_us * (1.2 + 1.2 * density)
+        return estimate_dense_us(workload, expand_us)
+    relative_column_cost = max(1.6 * density, 0.33 + 0.8 * density)
+    return _RLC_CSC_FIXED_US + _skipping_read_us(workload) * relative_column_cost
+
+
+def estimate_three_layer_us(workload: LayerWorkload) -> float:
+    """Return the microseconds of `ops.spmm`."""
+    # The costs are multiples of one dense read. The 2:4 layer is as large at any sparsity, which
+    # sets a floor, and the expand path sets a ceiling.
+    passes = workload.tokens / _SPMM_TOKENS_PER_PASS
+    weight_cost = max(0.62, 0.6 + 2 * (workload.weight_density - 0.47))
+    token_cost = 0.38 * min(passes, 1) ** 2
+    relative_cost = min((weight_cost + token_cost) * math.ceil(passes), 2.7)
+    return workload.masking_us + _THREE_LAYER_FIXED_US + workload.dense_read_us * relative_cost
+
+
+def _nearest_spmm_records(device: torch.device, weights: int) -> list[Record]:
+    """Return the SpMM records of the measured layer nearest in size, or none if it is too far."""
+
+    def distance(record: Record) -> float:
+        _, outputs, inputs = record.shape
+        return abs(math.log(outputs * inputs / max(weights, 1)))
+
+    usable = [
+        record
+        for record in records.records()
+        if (record.op, record.device) == ("spmm", device_name(device))
+        and record.accurate
+        and distance(record) <= math.log(_MAX_SIZE_RATIO)
+    ]
+    if not usable:
+        return []
+    nearest_layer = min(usable, key=distance).shape[1:]
+    return [record for record in usable if record.shape[1:] == nearest_layer]
+
+
+@functools.cache
+def max_spmm_tokens(device: torch.device, outputs: int, inputs: int) -> int:
+    """Return the most tokens for which `ops.spmm` takes its sparse path on a layer of this size.
+
+    The nearest measured layer decides. The result is the default, raised to that layer's last
+    sparse win, and kept under its first clear loss after that.
+    """
+    nearest = _nearest_spmm_records(device, outputs * inputs)
+    sparse = {record.shape[0]: record for record in nearest if record.path == "sparse"}
+    expand = {record.shape[0]: record for record in nearest if record.path == "expand"}
+
+    def sparse_wins(tokens: int) -> bool:
+        """A difference within the noise counts as a win."""
+        sparse_at_best = sparse[tokens].speedup * (1 + sparse[tokens].noise)
+        expand_at_worst = expand[tokens].speedup * (1 - expand[tokens].noise)
+        return sparse_at_best >= expand_at_worst
+
+    measured_tokens = sparse.keys() & expand.keys()
+    last_win = max(filter(sparse_wins, measured_tokens), default=0)
+    later_losses = [tokens for tokens in measured_tokens if tokens > last_win]
+    limit = max(_DEFAULT_MAX_SPMM_TOKENS, last_win)
+    return min(limit, min(later_losses) - 1) if later_losses else limit
+
+
+Use = LayerWorkload  # ALIAS
+
+# ALIAS: the rest of this file serves bench/ops/spmspv.py until that uses ops.weight_formats.
+DENSE, BY_COLUMN, THREE_LAYER, RLC_CSC = "dense", "by column", "three-layer", "RLC-CSC"
+
+
+def estimated_us(form: str, use: LayerWorkload) -> float:
+    return {
+        DENSE: estimate_dense_us(use),
+        BY_COLUMN: estimate_column_major_us(use),
+        THREE_LAYER: estimate_three_layer_us(use),
+        RLC_CSC: estimate_rlc_csc_us(use),
+    }[form]
+
+
+def fastest_form(forms: list[str], use: LayerWorkload) -> str:
     return min(forms, key=lambda form: estimated_us(form, use))

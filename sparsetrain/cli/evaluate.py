@@ -1,4 +1,4 @@
-"""`sparsetrain eval`."""
+"""The command `sparsetrain eval`."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,8 @@ def evaluate(
         int | None, typer.Option(min=1, help="Score only this many sequences, from the start.")
     ] = None,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, help="[default: up to 4096 tokens' worth]")
+        int | None,
+        typer.Option(min=1, help="Sequences per forward pass. [default: up to 4096 tokens' worth]"),
     ] = None,
     text_field: TextField = "text",
     device: Device = "auto",
@@ -36,15 +37,17 @@ def evaluate(
     announce_loading()
     from sparsetrain.common.devices import choose_device, choose_dtype
     from sparsetrain.data.stream import Text
-    from sparsetrain.inference import evaluate as evaluation
+    from sparsetrain.inference.evaluate import evaluate as evaluate_model
     from sparsetrain.runs.opening import open_model, open_tokenizer
 
-    place = choose_device(device)
-    precision = choose_dtype(dtype, place)
-    with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
+    torch_device = choose_device(device)
+    torch_dtype = choose_dtype(dtype, torch_device)
+    # Some libraries print as they load, and standard output is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
         text = Text(data, text_field)
-        tokenizer, model = open_tokenizer(source), open_model(source, place, precision)
-        result = evaluation.evaluate(
+        tokenizer = open_tokenizer(source)
+        model = open_model(source, torch_device, torch_dtype)
+        result = evaluate_model(
             model,
             tokenizer,
             text,
@@ -53,10 +56,13 @@ def evaluate(
             batch_size=batch_size,
             thresholds=thresholds,
         )
-    facts = {
+    if not as_json:
+        print(result)
+        return
+    setup = {
         "model": source,
         "data": data,
-        "device": str(place),
-        "dtype": str(precision).removeprefix("torch."),
+        "device": str(torch_device),
+        "dtype": str(torch_dtype).removeprefix("torch."),
     }
-    print(json.dumps(dataclasses.asdict(result) | facts, indent=2) if as_json else result)
+    print(json.dumps(dataclasses.asdict(result) | setup, indent=2))

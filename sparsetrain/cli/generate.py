@@ -1,4 +1,4 @@
-"""`sparsetrain generate`."""
+"""The command `sparsetrain generate`."""
 
 import contextlib
 import dataclasses
@@ -14,25 +14,33 @@ from sparsetrain.common.console import announce_loading, console
 
 def generate(
     source: Model,
-    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="Repeat it for a batch.")],
+    prompt: Annotated[
+        list[str], typer.Option(metavar="TEXT", help="The text to continue. Repeat it for a batch.")
+    ],
     max_new_tokens: Annotated[
-        int | None, typer.Option(help="[default: 128, or what the context has room for]")
+        int | None,
+        typer.Option(help="Tokens per prompt. [default: 128, or what the context has room for]"),
     ] = None,
     temperature: Annotated[
         float | None, typer.Option(help="Sample at this temperature. [default: greedy]")
     ] = None,
     top_k: Annotated[
-        int | None, typer.Option(help="Sample among this many likeliest tokens.")
+        int | None, typer.Option(help="Sample among this many of the likeliest tokens.")
     ] = None,
     top_p: Annotated[
-        float | None, typer.Option(help="Sample among the likeliest tokens that add up to this.")
+        float | None,
+        typer.Option(help="Sample among the likeliest tokens whose probabilities add up to this."),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Make sampling repeatable.")] = None,
     ignore_end: Annotated[
-        bool, typer.Option("--ignore-end", help="Go on after an end token.")
+        bool, typer.Option("--ignore-end", help="Go on after an EOS token.")
     ] = False,
     pack: Annotated[
-        bool | None, typer.Option(help="--no-pack runs dense. [default: where it is faster]")
+        bool | None,
+        typer.Option(
+            help="Pack every pruned layer, or run everything dense. "
+            "[default: pack where it is faster]"
+        ),
     ] = None,
     thresholds: Annotated[
         bool, typer.Option(help="Apply the model's activation thresholds to the new tokens.")
@@ -44,44 +52,46 @@ def generate(
         bool, typer.Option("--json", help="Print JSON in place of the text and the report.")
     ] = False,
 ) -> None:
-    """Continue a prompt, with pruned layers packed and ReLU blocks sparse."""
+    """Continue a prompt, with pruned layers packed and ReLU FFNs sparse."""
     announce_loading()
-    from sparsetrain.inference.api import generate_with
+    from sparsetrain.inference.generate import load_and_generate
+    from sparsetrain.inference.packing.prepare import PackMode
     from sparsetrain.inference.request import Sampling
 
-    out, sampling = sys.stdout, Sampling(temperature, top_k, top_p, seed)
+    stdout = sys.stdout
 
     def write(text: str) -> None:
-        """A terminal that is not UTF-8 gets what it can show."""
-        encoding = out.encoding or "utf-8"
-        print(text.encode(encoding, "replace").decode(encoding), end="", file=out, flush=True)
+        """Print to the real standard output, replacing what its encoding cannot show."""
+        encoding = stdout.encoding or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding), end="", file=stdout, flush=True)
 
-    live = len(prompt) == 1 and not as_json
-    options = {
-        "ignore_end": ignore_end,
-        "compiled": compile,
-        "stream": (lambda _, text: write(text)) if live else None,
-    }
-    options["thresholds"] = thresholds
-    with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they load
-        result = generate_with(
+    pack_modes: dict[bool | None, PackMode] = {True: "always", None: "if_faster", False: "never"}
+    # The texts of a batch would interleave, so they are printed at the end.
+    streaming = len(prompt) == 1 and not as_json
+    # Some libraries print as they load, and standard output is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = load_and_generate(
             source,
             prompt,
-            max_new_tokens,
-            sampling,
-            None,
+            Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed),
+            max_new_tokens=max_new_tokens,
+            ignore_eos=ignore_end,
+            stream=(lambda _, text: write(text)) if streaming else None,
+            compiled=compile,
+            thresholds=thresholds,
             device=device,
             dtype=dtype,
-            packed=pack,
-            **options,
+            pack=pack_modes[pack],
         )
+
     if as_json:
-        print(
-            json.dumps({"model": source, "prompts": prompt} | dataclasses.asdict(result), indent=2)
-        )
+        setup = {"model": source, "prompts": prompt}
+        print(json.dumps(setup | dataclasses.asdict(result), indent=2))
         return
-    for number, text in enumerate(result.texts, 1):
-        if not live:
+    if streaming:
+        write("\n")
+    else:
+        for number, text in enumerate(result.texts, 1):
             console.print(f"Prompt {number}:")
-        write("\n" if live else f"{text}\n")
+            write(f"{text}\n")
     console.print(str(result))

@@ -1,4 +1,4 @@
-"""Sparse formats, with packing and unpacking in plain torch."""
+"""Sparse formats for weights and activations, with PyTorch code that packs and unpacks them."""
 
 from sparsetrain.formats.rlc_csc import RlcCsc
 from sparsetrain.formats.three_layer import ThreeLayer

@@ -1,1 +1,5 @@
-"""Evaluation of any causal language model, and generation with it. Internal."""
+"""Evaluation of causal language models, and generation with them. Internal.
+
+`generate.py` loads a model, prepares it with `packing/`, and runs the loop in `decoder.py`. Each
+decode step calls the layers of nn/packed_linear.py, which reach their kernels through `ops`.
+"""

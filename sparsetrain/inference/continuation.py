@@ -1,30 +1,71 @@
-"""One prompt's new tokens, and their text as it becomes known."""
+"""Incremental detokenization: one prompt's new tokens, and their text as it becomes known."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-_CONTEXT = 16  # tokens of the prompt: some tokenizers drop the space before a text's first word
+# New tokens are decoded after this many earlier ones, because some tokenizers drop the space before
+# the first word of a text.
+_CONTEXT_TOKENS = 16
 
 
 class Continuation:
-    """The pieces that `stream` is given are whole characters, and add up to `text`."""
+    """Collects the tokens that follow one prompt, until an EOS token.
+
+    Args:
+        tokenizer: A fast tokenizer.
+        prompt: The prompt's token ids.
+        eos_ids: The tokens that end the continuation.
+        stream: Receives each new piece of text. Pieces are whole characters, and add up to `text`.
+
+    Attributes:
+        tokens: The new token ids, including the EOS token.
+        text: Their text so far, without special tokens.
+        ended: Whether an EOS token has arrived.
+    """
 
     def __init__(
-        self, tokenizer: Any, prompt: list[int], ends: set[int], stream: Callable[[str], Any] | None
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        eos_ids: set[int],
+        stream: Callable[[str], Any] | None,
     ) -> None:
         self.tokens: list[int] = []
-        self.text, self.ended = "", False
-        self._backend, self._ends, self._stream = tokenizer.backend_tokenizer, ends, stream
+        self.text = ""
+        self.ended = False
+        self._backend = tokenizer.backend_tokenizer
         self._prompt = prompt
-        self._restart()
+        self._eos_ids = eos_ids
+        self._stream = stream
+        self._pending_tokens: list[int] = []  # These have not produced any text yet.
+        self._restart_detokenizer()
 
-    def _restart(self) -> None:
-        """After the longest tail that is whole characters."""
-        tails = ((self._prompt + self.tokens)[-size:] for size in range(_CONTEXT, 0, -1))
-        whole = next((tail for tail in tails if "\ufffd" not in self._backend.decode(tail)), [])
-        self._pieces, self._waiting = DecodeStream(whole, skip_special_tokens=True), list[int]()
+    def add(self, token: int) -> None:
+        """Append a token, and emit the text that it completes. Tokens after EOS are ignored."""
+        if self.ended:
+            return
+        self.tokens.append(token)
+        if token in self._eos_ids:
+            self.ended = True
+            self.flush()
+            return
+        self._pending_tokens.append(token)
+        try:
+            piece = self._detokenizer.step(self._backend, token)
+        except Exception:
+            # Stray bytes have made the tokenizer take back a character that it had already given.
+            self.flush()
+            return
+        if piece:
+            self._pending_tokens = []
+            self._emit(piece)
+
+    def flush(self) -> None:
+        """Emit the pending tokens. Bytes that never became a character turn into U+FFFD."""
+        self._emit(self._backend.decode(self._pending_tokens))
+        self._restart_detokenizer()
 
     def _emit(self, piece: str | None) -> None:
         if piece:
@@ -32,27 +73,10 @@ class Continuation:
             if self._stream is not None:
                 self._stream(piece)
 
-    def add(self, token: int) -> None:
-        if self.ended:
-            return
-        self.tokens.append(token)
-        self.ended = token in self._ends
-        if self.ended:
-            self.finish()
-            return
-        self._waiting.append(token)
-        try:
-            piece = self._pieces.step(self._backend, token)
-        except (
-            Exception
-        ):  # stray bytes have made the tokenizer take back a character that it had given
-            self.finish()
-            return
-        if piece:
-            self._waiting = []
-            self._emit(piece)
-
-    def finish(self) -> None:
-        """Bytes that never became a character end as U+FFFD."""
-        self._emit(self._backend.decode(self._waiting))
-        self._restart()
+    def _restart_detokenizer(self) -> None:
+        """Start anew, with the longest tail of the tokens that is whole characters as context."""
+        sequence = self._prompt + self.tokens
+        tails = (sequence[-size:] for size in range(_CONTEXT_TOKENS, 0, -1))
+        context = next((tail for tail in tails if "\ufffd" not in self._backend.decode(tail)), [])
+        self._detokenizer = DecodeStream(context, skip_special_tokens=True)
+        self._pending_tokens = []

@@ -1,4 +1,8 @@
-"""Token after token over a static cache, each step replayed from a CUDA graph."""
+"""The decoding loop: one prefill, and then one decode step for each new token.
+
+`StaticDecoder` uses a static KV cache, and on a GPU replays each step from a CUDA graph.
+`StockDecoder` runs the same interface on `model.generate`, for models that cannot use such a cache.
+"""
 
 import contextlib
 import inspect
@@ -8,74 +12,109 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.cuda_graphs import Inputs, forbid_host_sync, replayed
 from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import FallbackWarning, first_line
 from sparsetrain.compat import torch_internals, transformers_internals
-from sparsetrain.inference.cache import KVCache, plain_depth
-from sparsetrain.inference.step_model import StepModel, in_eval_mode, step_model
+from sparsetrain.inference.kv_cache import KVCache, count_cache_layers
+from sparsetrain.inference.step_model import (
+    StepModel,
+    StepThresholds,
+    make_step_model,
+    shallow_eval_copy,
+)
 
-Choose = Callable[[Tensor], Tensor]
-"""From logits [batch, vocabulary] to tokens [batch], on the device."""
-Take = Callable[[list[int]], bool]
-"""Is given each step's tokens, and says whether to stop."""
+Sampler = Callable[[Tensor], Tensor]
+"""Chooses the next tokens [batch] from logits [batch, vocabulary], on the device."""
 
-_LENGTH_STEP = 128  # caches of about the same length share their compiled code
-_COMPILED_GRAPHS = 256
+TokenCallback = Callable[[list[int]], bool]
+"""Receives each step's tokens on the host, and returns whether to stop."""
 
-
-class NotStatic(Exception):
-    """The model cannot decode over a static cache. The message says why."""
+# The cache's length is rounded up to this, so that similar requests share their compiled code.
+_CACHE_LENGTH_MULTIPLE = 128
+_MAX_COMPILED_GRAPHS = 256
 
 
-def _reason(error: Exception) -> str:
-    """For a fallback's report. Running out of memory is no reason to fall back."""
+class StaticCacheUnsupportedError(Exception):
+    """The model cannot decode over a static KV cache. The message says why."""
+
+
+def _fallback_reason(error: Exception) -> str:
+    """Return the error as a reason to fall back. Running out of memory is none, and is raised."""
     if isinstance(error, RuntimeError) and is_out_of_memory(error):
         raise error
     return (first_line(error) or type(error).__name__).rstrip(".")
 
 
-def _obstacle(model: Any, depth: int) -> str | None:
-    text = model.config.get_text_config()
-    if transformers_internals.has_recurrent_state(model) or not depth:
+@contextlib.contextmanager
+def _warn_on_failure(consequence: str) -> Iterator[None]:
+    """Turn the failure of an optional speed-up into a warning."""
+    try:
+        yield
+    except Exception as error:  # It may come from the compiler, the driver or the model's code.
+        message = f"Decode steps {consequence}: {_fallback_reason(error)}."
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def _static_cache_unsupported_reason(model: Any, cache_layers: int) -> str | None:
+    """Return why the model cannot use a `KVCache`, or None if nothing is known against it."""
+    config = model.config.get_text_config()
+    if transformers_internals.has_recurrent_state(model) or not cache_layers:
         return "its cache does more than keep keys and values"
-    has_backends = transformers_internals.supports_attention_backends(model)
-    if not has_backends or "position_ids" not in inspect.signature(model.forward).parameters:
-        return f"{type(model).__name__} has an attention of its own"
-    if (attention := transformers_internals.attention_implementation(text)) not in (
-        "sdpa",
-        "eager",
+    if (
+        not transformers_internals.supports_attention_backends(model)
+        or "position_ids" not in inspect.signature(model.forward).parameters
     ):
+        return f"{type(model).__name__} has an attention of its own"
+    attention = transformers_internals.attention_implementation(config)
+    if attention not in ("sdpa", "eager"):
         return f"its attention is {attention}, not sdpa"
-    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+    rope_parameters = getattr(config, "rope_parameters", None) or {}
+    if rope_parameters.get("rope_type") == "longrope":
         return "its rotary tables change with the length"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it lies on several devices"
     return None
 
 
-def _fetching(tokens: Tensor) -> Callable[[], list[int]]:
-    """Start a copy to the host. The result waits for that copy alone, not for what is queued after it."""
+def _start_copy_to_host(tokens: Tensor) -> Callable[[], list[int]]:
+    """Start copying `tokens` to the host, and return a function that waits for them.
+
+    That function waits for the copy alone, and not for work that was queued after it.
+    """
     if not tokens.is_cuda:
         return tokens.tolist
-    host, copied = tokens.to("cpu", non_blocking=True), torch.cuda.Event()
+    host_tokens = tokens.to("cpu", non_blocking=True)
+    copied = torch.cuda.Event()
     copied.record(torch.cuda.current_stream(tokens.device))
 
     def wait() -> list[int]:
         copied.synchronize()
-        return host.tolist()
+        return host_tokens.tolist()
 
     return wait
 
 
-class Decoder:
-    """For batches of `batch` prompts, padded on the left, that grow to at most `length` tokens.
+class StaticDecoder:
+    """Decodes left-padded batches of one size over a static KV cache.
 
-    `thresholds` apply to the steps, and not to the prompts.
+    If compiling or capturing fails, it warns and goes on without.
+
+    Args:
+        model: A causal language model, packed or not. It is not changed.
+        batch: The number of prompts.
+        length: The most tokens that a padded prompt and its continuation have together.
+        compiled: Whether to compile the decoder layers for the decode steps.
+        thresholds: Activation thresholds by layer name. They do not apply in the prefill.
+
+    Raises:
+        StaticCacheUnsupportedError: If the model cannot decode in this way.
     """
 
-    _stepper: StepModel
+    _step_model: StepModel
     _replay: Callable[[Inputs], Tensor] | None = None
 
     @torch.no_grad()
@@ -87,109 +126,194 @@ class Decoder:
         compiled: bool,
         thresholds: dict[str, float] | None = None,
     ) -> None:
-        self._model, self.compiled, thresholds = in_eval_mode(model), False, thresholds or {}
-        taken = inspect.signature(model.forward).parameters
-        self._options: dict[str, Any] = {"use_cache": True} | (
-            {"logits_to_keep": 1} if "logits_to_keep" in taken else {}
-        )
-        length, device = length + -length % _LENGTH_STEP, model.device
-        self._visible = torch.ones(batch, length, dtype=torch.bool, device=device)
-        self._padding = torch.zeros(batch, 1, dtype=torch.long, device=device)
-        self._example = {"tokens": torch.zeros(batch, dtype=torch.long, device=device)}
+        thresholds = thresholds or {}
+        length = round_up(length, _CACHE_LENGTH_MULTIPLE)
+        device = model.device
+        self.compiled = False
+        self._prefill_model = shallow_eval_copy(model)
+        # A graph holds the addresses of these tensors, so they are only ever written in place.
+        self._attention_mask = torch.ones(batch, length, dtype=torch.bool, device=device)
+        self._padding_lengths = torch.zeros(batch, 1, dtype=torch.long, device=device)
+        self._example_inputs = {"tokens": torch.zeros(batch, dtype=torch.long, device=device)}
+
         try:
-            depth = plain_depth(model) or 0
-            if obstacle := _obstacle(model, depth):
-                raise NotStatic(obstacle)
-            self._cache = KVCache(depth, length, device)
-            self._options["cache" if "cache" in taken else "past_key_values"] = (
-                self._cache
-            )  # renamed after 5.17
-            self._read_prompts(self._example["tokens"][:, None], self._visible[:, :1].long())
-            self._try(step_model(model, self._cache, False, thresholds))
+            self._set_up_cache(model, length)
+            eager_model = make_step_model(model, self._cache, thresholds, compiled=False)
+            self._warm_up(eager_model)
         except Exception as error:
-            raise NotStatic(_reason(error)) from error
-        plain = self._stepper
+            raise StaticCacheUnsupportedError(_fallback_reason(error)) from error
+
         if compiled:
             with (
-                self._or_else("run uncompiled"),
-                torch_internals.dynamo_options(recompile_limit=_COMPILED_GRAPHS),
+                _warn_on_failure("run uncompiled"),
+                torch_internals.dynamo_options(recompile_limit=_MAX_COMPILED_GRAPHS),
             ):
-                self._try(step_model(model, self._cache, True, thresholds))
+                self._warm_up(make_step_model(model, self._cache, thresholds, compiled=True))
                 self.compiled = True
-        self._stepper = self._stepper if self.compiled else plain
+        if not self.compiled:
+            self._step_model = eager_model
+
         if device.type == "cuda":
-            with self._or_else("run without a CUDA graph"):
+            with _warn_on_failure("run without a CUDA graph"):
+                # A host sync during the capture would break the stream, so look for one first.
                 with forbid_host_sync():
-                    self._try(self._stepper)
-                self._replay = replayed(self._step, self._example)
+                    self._warm_up(self._step_model)
+                self._replay = replayed(self._run_step, self._example_inputs)
+
+    def _set_up_cache(self, model: Any, length: int) -> None:
+        """Create the KV cache, and run a prefill of one token, which allocates its tensors."""
+        cache_layers = count_cache_layers(model)
+        if reason := _static_cache_unsupported_reason(model, cache_layers):
+            raise StaticCacheUnsupportedError(reason)
+        self._cache = KVCache(cache_layers, length, model.device)
+
+        parameters = inspect.signature(model.forward).parameters
+        # `transformers` renamed this argument after version 5.17.
+        cache_argument = "cache" if "cache" in parameters else "past_key_values"
+        self._forward_options: dict[str, Any] = {"use_cache": True, cache_argument: self._cache}
+        if "logits_to_keep" in parameters:
+            self._forward_options["logits_to_keep"] = 1
+
+        ids = self._example_inputs["tokens"][:, None]
+        self._run_prefill(ids, self._attention_mask[:, :1].long())
+
+    def _warm_up(self, step_model: StepModel) -> None:
+        """Switch to `step_model`, and run one step with it."""
+        self._step_model = step_model
+        self._cache.end_prefill(1)
+        self._run_step(self._example_inputs)
 
     @property
     def graphed(self) -> bool:
+        """Whether the decode steps are replayed from a CUDA graph."""
         return self._replay is not None
-
-    @contextlib.contextmanager
-    def _or_else(self, outcome: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # from the compiler, the driver, or the model's own code
-            warnings.warn(
-                f"Decoding steps {outcome}: {_reason(error)}.", FallbackWarning, stacklevel=1
-            )
-
-    def _try(self, stepper: StepModel) -> None:
-        self._stepper = stepper
-        self._cache.end_prompt(1)
-        self._step(self._example)
-
-    def _step(self, inputs: Inputs) -> Tensor:
-        """What the graph holds."""
-        logits = self._stepper.twin(
-            input_ids=inputs["tokens"][:, None],
-            attention_mask=self._visible,
-            position_ids=self._cache.position - self._padding,
-            **self._options,
-        ).logits
-        self._cache.position.add_(1)
-        return logits[:, -1]
 
     @torch.no_grad()
     def prefill(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """Start again from these prompts, and return the logits of their next tokens."""
-        self._stepper.thresholds.start_counting()
-        return self._read_prompts(ids, mask)
+        """Start again from new prompts, and return the next tokens' logits [batch, vocabulary].
 
-    def _read_prompts(self, ids: Tensor, mask: Tensor) -> Tensor:
-        self._visible.fill_(True)[:, : ids.shape[1]] = mask != 0
-        self._padding.copy_((mask == 0).sum(1, keepdim=True))
+        Args:
+            ids: [batch, prompt length], padded on the left.
+            mask: [batch, prompt length], 0 on the padding.
+        """
+        self._step_model.thresholds.reset_counts()
+        return self._run_prefill(ids, mask)
+
+    def _run_prefill(self, ids: Tensor, mask: Tensor) -> Tensor:
+        prompt_length = ids.shape[1]
+        # Later slots count as visible. The causal mask hides those that are not written yet.
+        self._attention_mask.fill_(True)
+        self._attention_mask[:, :prompt_length] = mask != 0
+        self._padding_lengths.copy_((mask == 0).sum(1, keepdim=True))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        self._cache.begin_prompt()
-        output = self._model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, **self._options
+        self._cache.begin_prefill()
+        output = self._prefill_model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, **self._forward_options
         )
-        self._cache.end_prompt(ids.shape[1])
+        self._cache.end_prefill(prompt_length)
         return output.logits[:, -1]
 
     @torch.no_grad()
     def step(self, tokens: Tensor) -> Tensor:
-        return (self._replay or self._step)({"tokens": tokens})
+        """Append `tokens` [batch], and return the next tokens' logits [batch, vocabulary]."""
+        run_step = self._replay or self._run_step
+        return run_step({"tokens": tokens})
 
-    def run(self, ids: Tensor, mask: Tensor, count: int, choose: Choose, take: Take) -> None:
-        """With a graph, the host reads each token while the GPU computes the next, so the GPU never waits."""
+    def _run_step(self, inputs: Inputs) -> Tensor:
+        """Run one decode step eagerly. This is the function that the CUDA graph captures."""
+        output = self._step_model.module(
+            input_ids=inputs["tokens"][:, None],
+            attention_mask=self._attention_mask,
+            position_ids=self._cache.position - self._padding_lengths,
+            **self._forward_options,
+        )
+        self._cache.position.add_(1)
+        return output.logits[:, -1]
+
+    def run(
+        self, ids: Tensor, mask: Tensor, new_tokens: int, sample: Sampler, on_tokens: TokenCallback
+    ) -> None:
+        """Generate `new_tokens` tokens after the prompts, or fewer if `on_tokens` says to stop."""
         logits = self.prefill(ids, mask)
-        for left in reversed(range(count)):
-            tokens = choose(logits)
-            fetch = _fetching(tokens)
-            if left and self.graphed:
+        for steps_left in reversed(range(new_tokens)):
+            tokens = sample(logits)
+            wait_for_tokens = _start_copy_to_host(tokens)
+            # A replay costs the host little, so it is queued before the tokens are read, and the
+            # GPU never idles. An eager step would delay the tokens, and might be wasted.
+            if steps_left and self.graphed:
                 logits = self.step(tokens)
-            if take(fetch()):
+            if on_tokens(wait_for_tokens()):
                 return
-            if left and not self.graphed:
+            if steps_left and not self.graphed:
                 logits = self.step(tokens)
 
     def activation_sparsity(self) -> float | None:
-        """In the steps since the last prompts."""
-        return self._stepper.thresholds.sparsity()
+        """Return the sparsity that the thresholds have reached since the last prefill."""
+        return self._step_model.thresholds.sparsity()
 
     def __str__(self) -> str:
-        parts = {"static cache": True, "compiled blocks": self.compiled, "CUDA graph": self.graphed}
-        return ", ".join(part for part, used in parts.items() if used)
+        features = ["static cache"]
+        if self.compiled:
+            features.append("compiled blocks")
+        if self.graphed:
+            features.append("CUDA graph")
+        return ", ".join(features)
+
+
+class StockDecoder:
+    """Decodes with `model.generate`, behind the `run` interface of a `StaticDecoder`."""
+
+    def __init__(self, model: Any, thresholds: dict[str, float]) -> None:
+        self._model = model
+        self._thresholds = thresholds
+        self._step_thresholds: StepThresholds | None = None
+
+    def run(
+        self, ids: Tensor, mask: Tensor, new_tokens: int, sample: Sampler, on_tokens: TokenCallback
+    ) -> None:
+        """Generate `new_tokens` tokens after the prompts, or fewer if `on_tokens` says to stop."""
+        model = shallow_eval_copy(self._model)
+        # The model's own generation config may ask for penalties or beams.
+        model.generation_config = GenerationConfig()
+
+        def force_sampled_tokens(sequences: Tensor, logits: Tensor) -> Tensor:
+            """Leave greedy search no choice but the tokens that `sample` draws."""
+            if sequences.shape == ids.shape:  # The prefill is over, so the thresholds start.
+                self._step_thresholds = StepThresholds(model, self._thresholds)
+            return torch.full_like(logits, -torch.inf).scatter_(1, sample(logits)[:, None], 0.0)
+
+        def should_stop(sequences: Tensor, scores: Tensor, **_: Any) -> Tensor:
+            stop = on_tokens(sequences[:, -1].tolist())
+            return sequences.new_full((len(sequences),), stop, dtype=torch.bool)
+
+        model.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=new_tokens,
+            logits_processor=LogitsProcessorList([force_sampled_tokens]),
+            stopping_criteria=StoppingCriteriaList([should_stop]),
+        )
+
+    def activation_sparsity(self) -> float | None:
+        """Return the sparsity that the thresholds reached in the last run."""
+        return None if self._step_thresholds is None else self._step_thresholds.sparsity()
+
+    def __str__(self) -> str:
+        return "transformers' own loop"
+
+
+def make_decoder(
+    model: Any, batch: int, length: int, compiled: bool | None, thresholds: dict[str, float]
+) -> StaticDecoder | StockDecoder:
+    """Return a `StaticDecoder` if the model allows it, and otherwise warn and return a stock one.
+
+    If `compiled` is None, the decoder layers are compiled on a GPU only.
+    """
+    if compiled is None:
+        compiled = model.device.type == "cuda"
+    try:
+        return StaticDecoder(model, batch, length, compiled, thresholds)
+    except StaticCacheUnsupportedError as error:
+        message = f"Decoding without a static KV cache or a CUDA graph: {error}."
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+    return StockDecoder(model, thresholds)

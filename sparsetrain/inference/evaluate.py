@@ -1,4 +1,4 @@
-"""Perplexity of any causal language model."""
+"""The perplexity of any causal language model, without all of a batch's logits in memory."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,115 +7,52 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.data.stream import Text
 from sparsetrain.data.tokens import Encoder
-from sparsetrain.inference.logits import plain_head, summed_loss
-from sparsetrain.models.thresholding import Tally, applying, thresholds_of
+from sparsetrain.models.thresholds import (
+    SkippedWeightCounter,
+    applicable_thresholds,
+    threshold_hooks,
+)
 
-_SEQ_LEN = 2048
-_TOKENS_PER_BATCH = 4096
-_LARGEST_LOSS = 700.0  # whose exponential is still a float
+_DEFAULT_SEQ_LEN = 2048
+_DEFAULT_TOKENS_PER_BATCH = 4096
+_LOGITS_PER_CHUNK = 2**25
+_MAX_LOSS = 700.0  # A float still holds its exponential.
+# The config keys under which different model families give their context length.
+_CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `evaluate`. `sparsetrain eval --json` prints these fields."""
+
     perplexity: float
     loss: float
-    """In nats, the mean over `tokens`."""
+    """The mean cross-entropy per token, in nats."""
     tokens: int
     sequences: int
     seq_len: int
     activation_sparsity: float | None = None
-    """Of the thresholded layers' inputs, each counting for the weights that it skips. None if there are none."""
+    """The share of the thresholded layers' weights that met a zero input, if there are any."""
 
     def __str__(self) -> str:
-        share = self.activation_sparsity
-        return (
+        report = (
             f"Perplexity {self.perplexity:,.3f} (loss {self.loss:.4f}) on {self.tokens:,} tokens, "
             f"in {self.sequences:,} sequence(s) of up to {self.seq_len:,}."
-        ) + (
-            ""
-            if share is None
-            else f" With its thresholds, the activation sparsity is {share:.2%}."
         )
-
-
-def context_length(config: Any) -> int | None:
-    config = config.get_text_config()
-    limits = (
-        getattr(config, key, None)
-        for key in ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    )
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-
-
-def choose_seq_len(model: Any, asked: int | None) -> int:
-    positions = context_length(model.config)
-    if asked and positions and asked > positions:
-        raise UserError(f"--seq-len is {asked:,}, but the model has only {positions:,} positions.")
-    return asked or min(_SEQ_LEN, positions or _SEQ_LEN)
-
-
-def perplexity_of(loss: float) -> float:
-    """From the mean loss in nats."""
-    if not loss < _LARGEST_LOSS:
-        raise UserError(f"The loss is {loss:g}. The weights are damaged, or need --dtype fp32.")
-    return math.exp(loss)
-
-
-def _batches(
-    tokens: np.ndarray, start: int, seq_len: int, batch_size: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Inputs and labels. Each token is a label once; the tail is a shorter batch of its own, so nothing is padded."""
-    at = 0
-    while at < len(tokens):
-        length = min(seq_len, len(tokens) - at)
-        end = at + min(batch_size, (len(tokens) - at) // length) * length
-        span = torch.from_numpy(
-            np.append(tokens[at - 1] if at else start, tokens[at:end]).astype(np.int64)
-        )
-        yield span[:-1].view(-1, length), span[1:].view(-1, length)
-        at = end
-
-
-@torch.no_grad()
-@explaining_out_of_memory("Lower --batch-size or --seq-len.")
-def perplexity(
-    model: Any,
-    tokens: np.ndarray,
-    start: int,
-    seq_len: int,
-    batch_size: int | None = None,
-    thresholds: Mapping[str, float] | None = None,
-) -> Evaluation:
-    """Score every token once, in sequences that do not overlap. The first is predicted from `start`."""
-    modes = {module: module.training for module in model.modules()}
-    total, done, tally = 0.0, 0, Tally()
-    try:
-        head = plain_head(model.eval())
-        batch_size = batch_size or (1 if head is None else max(_TOKENS_PER_BATCH // seq_len, 1))
-        with progress("Evaluating", len(tokens)) as bar, applying(model, thresholds or {}, tally):
-            for inputs, labels in _batches(tokens, start, seq_len, batch_size):
-                total += summed_loss(model, head, inputs.to(model.device), labels.to(model.device))
-                done += labels.numel()
-                bar.update(done, f"perplexity {perplexity_of(total / done):,.2f}")
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    return Evaluation(
-        perplexity_of(total / done),
-        total / done,
-        done,
-        math.ceil(done / seq_len),
-        seq_len,
-        tally.sparsity,
-    )
+        sparsity = self.activation_sparsity
+        if sparsity is not None:
+            report += f" With its thresholds, the activation sparsity is {sparsity:.2%}."
+        return report
 
 
 def evaluate(
@@ -128,32 +65,189 @@ def evaluate(
     batch_size: int | None = None,
     thresholds: bool = True,
 ) -> Evaluation:
-    """Score `text`, or its first `samples` sequences. End tokens count between documents, but not after the last.
+    """Measure a model's perplexity on a text.
 
-    The model's activation thresholds apply to every token, unless `thresholds` is false.
+    The EOS tokens between documents are scored, but not the one after the last document.
+
+    Args:
+        model: A causal language model.
+        tokenizer: The model's tokenizer.
+        text: The documents to score.
+        seq_len: The tokens per sequence. The default is 2048, or the context length if less.
+        samples: Score only this many sequences, from the start.
+        batch_size: The sequences per forward pass.
+        thresholds: Whether the model's activation thresholds apply. They apply to every token.
     """
-    applied = thresholds_of(model) if thresholds else {}
-    seq_len, vocabulary = choose_seq_len(model, seq_len), len(model.get_input_embeddings().weight)
+    layer_thresholds = applicable_thresholds(model) if thresholds else {}
+    seq_len = choose_seq_len(model, seq_len)
     if tokenizer.eos_token_id is None:
-        raise UserError(
-            "The model's tokenizer has no end token, and documents are separated by it."
-        )
-    encoder, limit = Encoder(tokenizer), samples and samples * seq_len
-    too_large = UserError(
-        f"The tokenizer has {encoder.size:,} tokens, but the model only {vocabulary:,}."
-    )
-    if tokenizer.vocab_size > vocabulary:
-        raise too_large
-    tokens = text.tokens(encoder, limit)
-    if len(tokens) != limit:
+        raise UserError("The model's tokenizer has no EOS token, which separates documents.")
+    encoder = Encoder(tokenizer)
+    vocab_size = len(model.get_input_embeddings().weight)
+    too_large = f"The tokenizer has {encoder.size:,} tokens, but the model only {vocab_size:,}."
+    if tokenizer.vocab_size > vocab_size:
+        raise UserError(too_large)
+
+    token_limit = None if samples is None else samples * seq_len
+    tokens = text.tokens(encoder, token_limit)
+    if len(tokens) != token_limit:  # The whole text was read, so it ends with an EOS token.
         tokens = tokens[:-1]
     if not len(tokens):
         raise UserError("The tokenizer finds no token in this text.")
-    start = getattr(model.config.get_text_config(), "bos_token_id", None)
-    if start not in tokenizer.all_special_ids:  # a config's default may name an ordinary token
-        start = encoder.end
-    if (
-        max(int(tokens.max()), start) >= vocabulary
-    ):  # added tokens beyond the model do no harm until they are met
-        raise too_large
-    return perplexity(model, tokens, start, seq_len, batch_size, applied)
+
+    bos_id = getattr(model.config.get_text_config(), "bos_token_id", None)
+    if bos_id not in tokenizer.all_special_ids:  # A config's default may name an ordinary token.
+        bos_id = encoder.end
+    # Added tokens that lie beyond the model's vocabulary do no harm unless they occur.
+    if max(int(tokens.max()), bos_id) >= vocab_size:
+        raise UserError(too_large)
+    return _score_tokens(model, tokens, bos_id, seq_len, batch_size, layer_thresholds)
+
+
+def context_length(config: Any) -> int | None:
+    """Return the most tokens that the model takes, or None if its config gives no limit."""
+    text_config = config.get_text_config()
+    for key in _CONTEXT_LENGTH_KEYS:
+        limit = getattr(text_config, key, None)
+        if isinstance(limit, int) and limit > 0:
+            return limit
+    return None
+
+
+def choose_seq_len(model: Any, requested: int | None) -> int:
+    """Return the requested sequence length if it fits the model's context, or else a default."""
+    context = context_length(model.config)
+    if context is None:
+        return requested or _DEFAULT_SEQ_LEN
+    if requested and requested > context:
+        raise UserError(
+            f"--seq-len is {requested:,}, but the model has only {context:,} positions."
+        )
+    return requested or min(_DEFAULT_SEQ_LEN, context)
+
+
+def loss_to_perplexity(loss: float) -> float:
+    """Return the perplexity for a mean loss in nats. Raise if the loss is NaN or far too large."""
+    if not loss < _MAX_LOSS:
+        raise UserError(f"The loss is {loss:g}. The weights are damaged, or need --dtype fp32.")
+    return math.exp(loss)
+
+
+def _batches(
+    tokens: np.ndarray, bos_id: int, seq_len: int, batch_size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield inputs and labels, both [batch, length], such that each token is a label once.
+
+    The tail of the text is a shorter sequence in a batch of its own, so nothing is padded.
+    """
+    start = 0
+    while start < len(tokens):
+        remaining = len(tokens) - start
+        length = min(seq_len, remaining)
+        end = start + min(batch_size, remaining // length) * length
+        previous_token = tokens[start - 1] if start else bos_id
+        span = torch.from_numpy(np.append(previous_token, tokens[start:end]).astype(np.int64))
+        yield span[:-1].view(-1, length), span[1:].view(-1, length)
+        start = end
+
+
+@torch.no_grad()
+@explaining_out_of_memory("Lower --batch-size or --seq-len.")
+def _score_tokens(
+    model: Any,
+    tokens: np.ndarray,
+    bos_id: int,
+    seq_len: int,
+    batch_size: int | None,
+    thresholds: Mapping[str, float],
+) -> Evaluation:
+    """Score every token once, in sequences that do not overlap. The first follows `bos_id`."""
+    was_training = {module: module.training for module in model.modules()}
+    counter = SkippedWeightCounter()
+    total_loss = 0.0
+    scored = 0
+    try:
+        head = _find_chunkable_head(model.eval())
+        if not batch_size:
+            # Without such a head, all logits of a batch are in memory at once.
+            batch_size = 1 if head is None else max(_DEFAULT_TOKENS_PER_BATCH // seq_len, 1)
+        with (
+            progress("Evaluating", len(tokens)) as bar,
+            threshold_hooks(model, thresholds, counter),
+        ):
+            for inputs, labels in _batches(tokens, bos_id, seq_len, batch_size):
+                device = model.device
+                total_loss += summed_loss(model, head, inputs.to(device), labels.to(device))
+                scored += labels.numel()
+                bar.update(scored, f"perplexity {loss_to_perplexity(total_loss / scored):,.2f}")
+    finally:
+        for module, training in was_training.items():
+            module.training = training
+    return Evaluation(
+        perplexity=loss_to_perplexity(total_loss / scored),
+        loss=total_loss / scored,
+        tokens=scored,
+        sequences=ceil_div(scored, seq_len),
+        seq_len=seq_len,
+        activation_sparsity=counter.sparsity,
+    )
+
+
+def _find_chunkable_head(model: Any) -> nn.Module | None:
+    """Return the LM head if the logits are just its output. Many models scale or cap them after it.
+
+    A trial decides: the head's output is replaced by large values, which must come back unchanged.
+    """
+    head = model.get_output_embeddings()
+    if head is None:
+        return None
+    planted = []
+
+    def plant_values(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        values = torch.linspace(-1000, 1000, output.numel(), device=output.device)
+        planted.append(values.view(output.shape).to(output.dtype))
+        return planted[-1].clone()  # The model may change its logits in place.
+
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    with head.register_forward_hook(plant_values):
+        logits = model(input_ids=ids, use_cache=False).logits
+    return head if len(planted) == 1 and torch.equal(logits.float(), planted[0].float()) else None
+
+
+def summed_loss(model: Any, head: nn.Module | None, inputs: Tensor, labels: Tensor) -> float:
+    """Return the sum of −log p(label) over a batch.
+
+    Args:
+        model: A causal language model.
+        head: The LM head, if the logits are just its output. They are then computed for one chunk
+            of tokens at a time. With None, the model computes them all at once.
+        inputs: [batch, length].
+        labels: [batch, length].
+    """
+    head_inputs = []
+
+    def intercept_hidden_states(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        """Keep the hidden states, and let the model's own call of the head see only one token."""
+        head_inputs.append(args[0])
+        return args[0][..., -1:, :]
+
+    # `rows` has a row for each token: its logits, or the hidden state from which `head` makes them.
+    if head is None:
+        rows = logits = model(input_ids=inputs, use_cache=False).logits
+    else:
+        with head.register_forward_pre_hook(intercept_hidden_states):
+            logits = model(input_ids=inputs, use_cache=False).logits
+        rows = head_inputs[0]
+
+    chunk_tokens = max(_LOGITS_PER_CHUNK // logits.shape[-1], 1)
+    row_chunks = rows.flatten(0, -2).split(chunk_tokens)
+    label_chunks = labels.flatten().split(chunk_tokens)
+    total = torch.zeros((), dtype=torch.float64, device=labels.device)
+    for row_chunk, label_chunk in zip(row_chunks, label_chunks, strict=True):
+        chunk_logits = (row_chunk if head is None else head(row_chunk)).float()
+        total += F.cross_entropy(chunk_logits, label_chunk, reduction="sum")
+        del chunk_logits  # Free them before the next chunk's are computed.
+    return total.item()
+
+
+perplexity_of = loss_to_perplexity  # ALIAS

@@ -1,123 +1,271 @@
-"""Continue a batch of prompts, and say how fast that was and what ran."""
+"""The public `generate`: continue a batch of prompts, and report the speed and the kernels."""
 
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
 from sparsetrain.inference.continuation import Continuation
-from sparsetrain.inference.packing.prepare import describe_layers
-from sparsetrain.inference.request import Request, Sampling
-from sparsetrain.inference.stock_decoder import make_decoder
-from sparsetrain.models.thresholding import thresholds_of
+from sparsetrain.inference.decoder import make_decoder
+from sparsetrain.inference.packing.prepare import (
+    PackMode,
+    describe_layers,
+    load_for_generate,
+    resolve_device_and_dtype,
+)
+from sparsetrain.inference.request import GenerationRequest, Sampling, make_request
+from sparsetrain.models.thresholds import applicable_thresholds, read_thresholds
+from sparsetrain.runs.opening import open_architecture, open_tokenizer
 
-Stream = Callable[[int, str], object]
+log = logging.getLogger(__name__)
+
+StreamCallback = Callable[[int, str], object]
+"""Receives the index of a prompt, and a new piece of its continuation."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
+    """The result of `generate`. Its `str` is a report of the speed and the kernels."""
+
     texts: list[str]
-    """What follows each prompt."""
+    """The continuation of each prompt, without special tokens."""
     tokens: list[list[int]]
-    """The same as ids, an end token included."""
+    """The token ids of each continuation, including an EOS token."""
     ended: list[bool]
-    """Whether each stopped at an end token."""
+    """Whether each continuation stopped at an EOS token."""
     prefill_seconds: float
-    """Until the first tokens."""
+    """The time until the first tokens, without loading, compiling and capturing."""
     tokens_per_s: float | None
-    """Of the later tokens, over the whole batch. None if there were none."""
+    """The rate of the later tokens, over the whole batch. It is None if there were none."""
     loop: str
-    """Such as `static cache, compiled blocks, CUDA graph`."""
+    """How the decode steps ran, such as `static cache, compiled blocks, CUDA graph`."""
     kernels: dict[str, str]
-    """What computed each layer in a decoding step."""
+    """What computed each layer in a decode step, by the layer's name."""
     activation_sparsity: float | None = None
-    """The share of the thresholded layers' weights that met a zero in those steps. None without thresholds."""
+    """The share of the thresholded layers' weights that met a zero input in the decode steps."""
 
     def __str__(self) -> str:
-        """The report, without the texts."""
-        layers = defaultdict(list)
+        token_count = sum(map(len, self.tokens))
+        speed = f"prefill {self.prefill_seconds:.3f} s"
+        if self.tokens_per_s:
+            speed += f", then {self.tokens_per_s:,.1f} tokens/s"
+        lines = [f"{token_count:,} new token(s): {speed} ({self.loop})."]
+
+        layers_by_kernel = defaultdict(list)
         for name, kernel in self.kernels.items():
-            layers[kernel].append(name.rpartition(".")[2])
-        lines = [
-            f"{len(names):4} × {kernel} [{', '.join(dict.fromkeys(names))}]"
-            for kernel, names in layers.items()
-        ]
-        speed = f", then {self.tokens_per_s:,.1f} tokens/s" if self.tokens_per_s else ""
+            layers_by_kernel[kernel].append(name.rpartition(".")[2])
+        for kernel, names in layers_by_kernel.items():
+            distinct_names = ", ".join(dict.fromkeys(names))
+            lines.append(f"{len(names):4} × {kernel} [{distinct_names}]")
+
         if self.activation_sparsity is not None:
             lines.append(
                 f"The thresholds reached an activation sparsity of {self.activation_sparsity:.1%}."
             )
-        total = sum(map(len, self.tokens))
-        return "\n".join(
-            [
-                f"{total:,} new token(s): prefill {self.prefill_seconds:.3f} s{speed} ({self.loop}).",
-                *lines,
-            ]
+        return "\n".join(lines)
+
+
+def generate(
+    model: PreTrainedModel | str | Path,
+    prompts: str | Sequence[str],
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    ignore_end: bool = False,
+    stream: StreamCallback | None = None,
+    tokenizer: PreTrainedTokenizerFast | None = None,
+    compile: bool | None = None,
+    thresholds: bool = True,
+) -> Generation:
+    """Continue each prompt, greedily unless `temperature`, `top_k` or `top_p` is set.
+
+    Args:
+        model: A model in memory, which runs as it is. Or a folder, a Hub name or a run, which is
+            loaded with its pruned layers packed wherever that is faster.
+        prompts: One prompt, or a list that runs as one batch.
+        max_new_tokens: The default is 128, or what the context has room for.
+        temperature: Sample at this temperature. 0 is greedy.
+        top_k: Sample among this many of the likeliest tokens.
+        top_p: Sample among the likeliest tokens whose probabilities add up to this.
+        seed: Makes sampling repeatable.
+        ignore_end: Whether to go on after an EOS token.
+        stream: `stream(index, text)` is called with each new piece of a prompt's continuation.
+        tokenizer: The default is the one beside the model's files.
+        compile: Whether to compile the decoder layers. The default is to do so on a GPU.
+        thresholds: Whether the model's activation thresholds apply to the new tokens.
+    """
+    return load_and_generate(
+        model,
+        prompts,
+        Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed),
+        max_new_tokens=max_new_tokens,
+        ignore_eos=ignore_end,
+        stream=stream,
+        tokenizer=tokenizer,
+        compiled=compile,
+        thresholds=thresholds,
+    )
+
+
+def load_and_generate(
+    model: PreTrainedModel | str | Path,
+    prompts: str | Sequence[str],
+    sampling: Sampling,
+    *,
+    max_new_tokens: int | None,
+    ignore_eos: bool,
+    stream: StreamCallback | None,
+    compiled: bool | None,
+    thresholds: bool,
+    tokenizer: PreTrainedTokenizerFast | None = None,
+    device: torch.device | str = "auto",
+    dtype: torch.dtype | str = "auto",
+    pack: PackMode = "if_faster",
+) -> Generation:
+    """Do the work of `generate`, with the further options of the command line.
+
+    `device`, `dtype` and `pack` say how to load a model that is given by name. A bad request is
+    refused before its weights are loaded.
+    """
+    device, dtype = resolve_device_and_dtype(device, dtype)
+    if stream is not None and not callable(stream):
+        raise UserError("stream must be a function of a prompt's index and a piece of text.")
+    if isinstance(model, str | Path):
+        source = model
+        config = open_architecture(source)
+    else:
+        _check_causal_model(model)
+        source = model.name_or_path or ""
+        config = model.config
+    tokenizer = _choose_tokenizer(tokenizer, source)
+    request = make_request(prompts, max_new_tokens, tokenizer, config)
+    if sampling.greedy and sampling.seed is not None:
+        log.warning(
+            "The seed changes nothing, since decoding is greedy. "
+            "Give a temperature above 0 to sample."
         )
+    if thresholds:
+        read_thresholds(config)  # This raises if the record is damaged.
+
+    if isinstance(model, str | Path):
+        model = load_for_generate(
+            source, device, dtype, pack=pack, batch=len(request.prompts), thresholds=thresholds
+        )
+    return _continue_prompts(
+        model,
+        tokenizer,
+        request,
+        sampling,
+        ignore_eos=ignore_eos,
+        stream=stream,
+        compiled=compiled,
+        thresholds=applicable_thresholds(model) if thresholds else {},
+    )
 
 
-def end_tokens(model: Any, tokenizer: Any) -> set[int]:
-    ends = model.generation_config.eos_token_id
-    ends = tokenizer.eos_token_id if ends is None else ends
-    return set() if ends is None else {ends} if isinstance(ends, int) else set(ends)
+def _check_causal_model(model: object) -> None:
+    class_name = type(model).__name__
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+        raise UserError(f"generate takes a causal language model or its name, not a {class_name}.")
+    if model.config.is_encoder_decoder:
+        raise UserError(f"{class_name} is not a causal language model.")
+
+
+def _choose_tokenizer(tokenizer: object, source: str | Path) -> PreTrainedTokenizerFast:
+    """Return the given tokenizer, or else the one beside the model's files."""
+    if tokenizer is None:
+        if not source:
+            raise UserError("This model was not loaded from a folder, so pass its tokenizer.")
+        tokenizer = open_tokenizer(source)
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise UserError(
+            f"The tokenizer must be a fast one of transformers, not a {type(tokenizer).__name__}."
+        )
+    return tokenizer
+
+
+def _eos_token_ids(model: Any, tokenizer: Any) -> set[int]:
+    """Return the EOS tokens of the model's generation config, or else the tokenizer's."""
+    eos = model.generation_config.eos_token_id
+    if eos is None:
+        eos = tokenizer.eos_token_id
+    if eos is None:
+        return set()
+    return {eos} if isinstance(eos, int) else set(eos)
+
+
+def _check_logits(logits: Tensor, dtype: torch.dtype) -> None:
+    if not logits.amax(-1).isfinite().all():
+        advice = " fp16 may have overflowed: try bf16." if dtype == torch.float16 else ""
+        raise UserError(f"The model's logits are NaN or infinite.{advice}")
 
 
 @explaining_out_of_memory("Ask for fewer new tokens, or give fewer or shorter prompts.")
-def continue_prompts(
+def _continue_prompts(
     model: Any,
     tokenizer: Any,
-    request: Request,
+    request: GenerationRequest,
     sampling: Sampling,
     *,
-    ignore_end: bool,
+    ignore_eos: bool,
+    stream: StreamCallback | None,
     compiled: bool | None,
-    stream: Stream | None,
-    thresholds: bool,
+    thresholds: dict[str, float],
 ) -> Generation:
-    ids, mask = request.padded(model.device)
-    applied = thresholds_of(model) if thresholds else {}
-    decoder = make_decoder(model, len(ids), ids.shape[1] + request.new_tokens, compiled, applied)
-    ends = set() if ignore_end else end_tokens(model, tokenizer)
-    rows = [
-        Continuation(tokenizer, prompt, ends, None if stream is None else partial(stream, index))
+    """Run the decoding loop on a model that is ready, and time it."""
+    ids, mask = request.left_padded(model.device)
+    batch, prompt_length = ids.shape
+    decoder = make_decoder(model, batch, prompt_length + request.new_tokens, compiled, thresholds)
+    eos_ids = set() if ignore_eos else _eos_token_ids(model, tokenizer)
+    continuations = [
+        Continuation(tokenizer, prompt, eos_ids, None if stream is None else partial(stream, index))
         for index, prompt in enumerate(request.prompts)
     ]
-    sample, times = sampling.chooser(model.device), [now(model.device)]
+    sampler = sampling.make_sampler(model.device)
+    arrival_times: list[float] = []  # When each step's tokens reached the host.
 
-    def choose(logits: Tensor) -> Tensor:
-        if (
-            len(times) == 1 and not logits.amax(-1).isfinite().all()
-        ):  # only here is the host waiting anyway
-            advice = " fp16 may have overflowed: try bf16." if model.dtype == torch.float16 else ""
-            raise UserError(f"The model's logits are NaN or infinite.{advice}")
-        return sample(logits)
+    def sample(logits: Tensor) -> Tensor:
+        # The check needs a host sync, which costs nothing only for the first token.
+        if not arrival_times:
+            _check_logits(logits, model.dtype)
+        return sampler(logits)
 
-    def take(tokens: list[int]) -> bool:
-        times.append(time.perf_counter())
-        for row, token in zip(rows, tokens, strict=True):
-            row.add(token)
-        return all(row.ended for row in rows)
+    def on_tokens(tokens: list[int]) -> bool:
+        arrival_times.append(time.perf_counter())
+        for continuation, token in zip(continuations, tokens, strict=True):
+            continuation.add(token)
+        return all(continuation.ended for continuation in continuations)
 
-    decoder.run(ids, mask, request.new_tokens, choose, take)
-    now(model.device)  # a step may still be running in the graph's memory
-    for row in rows:
-        row.finish()
-    later = sum(len(row.tokens) - 1 for row in rows)
+    start_time = now(model.device)
+    decoder.run(ids, mask, request.new_tokens, sample, on_tokens)
+    # After an early stop, one more step may still be running in the graph's memory. Wait for it.
+    now(model.device)
+    for continuation in continuations:
+        continuation.flush()
+
+    later_tokens = sum(len(continuation.tokens) - 1 for continuation in continuations)
+    decode_seconds = arrival_times[-1] - arrival_times[0]
     return Generation(
-        texts=[row.text for row in rows],
-        tokens=[row.tokens for row in rows],
-        ended=[row.ended for row in rows],
-        prefill_seconds=times[1] - times[0],
-        tokens_per_s=later / (times[-1] - times[1]) if later else None,
+        texts=[continuation.text for continuation in continuations],
+        tokens=[continuation.tokens for continuation in continuations],
+        ended=[continuation.ended for continuation in continuations],
+        prefill_seconds=arrival_times[0] - start_time,
+        tokens_per_s=later_tokens / decode_seconds if later_tokens else None,
         loop=str(decoder),
-        kernels=describe_layers(model, len(ids), applied),
+        kernels=describe_layers(model, batch, thresholds),
         activation_sparsity=decoder.activation_sparsity(),
     )

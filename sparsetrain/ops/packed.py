@@ -1,68 +1,140 @@
-"""What the products with packed weights share: which path runs, their arguments, and writing a weight out."""
+"""The interface of a weight format, and the argument checks that the formats' matmuls share.
+
+ops/weight_formats.py has the table of all formats, and says how to add one.
+"""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from sparsetrain.atlas.formats import most_skipping_tokens
-from sparsetrain.atlas.spmm import PATHS, most_sparse_tokens
+from sparsetrain.atlas.formats import PACKED_PATHS, LayerWorkload
 from sparsetrain.common import devices
 from sparsetrain.common.errors import UserError, suggest
-from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.packed import PackedWeight
 
 
 @functools.cache
 def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
-    if why := devices.kernel_unsupported_reason(device, dtype):
-        return why
+    """Return why the CUDA kernels for packed weights cannot run, or None if they can."""
+    if reason := devices.kernel_unsupported_reason(device, dtype):
+        return reason
     from sparsetrain.kernels.cuda import why_no_compiler
 
     return why_no_compiler()
 
 
-def chosen_path(weight: ThreeLayer | RlcCsc | Tensor, tokens: int, path: str = "auto") -> str:
-    """One of `PATHS`, or `torch` where no kernel runs."""
-    if kernel_unsupported_reason(weight.device, weight.dtype):
-        return "torch"
-    if path != "auto":
-        return path
-    if isinstance(weight, ThreeLayer):
-        most = most_sparse_tokens(weight.device, *weight.shape)
-    else:
-        most = most_skipping_tokens(isinstance(weight, RlcCsc))
-    return "sparse" if tokens <= most else "expand"
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat:
+    """Everything that the layers and the packing code need to know about one weight format.
+
+    Below, `weight` is what `pack` returns. The two matmuls must work on any device and for any
+    number of tokens, so they fall back by themselves (see `choose_path`). They run inside
+    `torch.compile` and CUDA graphs, so they call their kernels through an `@operator`.
+    """
+
+    name: str
+    """The name of the format in benchmarks."""
+
+    kernel_description: str
+    """What `generate` reports for a layer that runs the format's own kernel."""
+
+    pack: Callable[[Tensor], Any]
+    """Converts a dense matrix [outputs, inputs] to this format."""
+
+    linear: Callable[[Tensor, Any, Tensor | None], Tensor]
+    """`linear(x, weight, bias)` computes what `F.linear` does."""
+
+    thresholded_linear: Callable[[Tensor, Any, Tensor, Tensor | None, Tensor], Tensor] | None = None
+    """`thresholded_linear(x, weight, threshold, bias, counts)` skips the inputs under a threshold.
+
+    Its arguments are those of `spmspv_with_counts`. If a format has none, a separate kernel masks
+    the inputs before `linear`.
+    """
+
+    max_sparse_tokens: Callable[[Any], int]
+    """The most tokens for which the kernel on `weight` beats expanding it for cuBLAS."""
+
+    expand_kernel: Callable[[Any], Tensor] | None = None
+    """A GPU kernel for `weight.to_dense()`, if there is one."""
+
+    estimate_us: Callable[[LayerWorkload], float]
+    """The cost model. A layer gets the format with the lowest estimate."""
+
+    chosen_for: Literal["pruned", "thresholded"] | None
+    """The dense layers that may be converted to this format.
+
+    None means that the format is never chosen, because its weights come packed from a checkpoint.
+    """
+
+    output_multiple: int = 1
+    """The format is chosen only if a layer's number of outputs is a multiple of this."""
+
+    repack_on_cast: bool = True
+    """Whether a change of dtype expands the weight, casts it and packs it again.
+
+    Otherwise only its floating-point tensors are cast, which suits integer codes with scales.
+    """
+
+    def choose_path(self, weight: PackedWeight | Tensor, tokens: int, path: str = "auto") -> str:
+        """Return `sparse` or `expand`, or `torch` where no kernel can run."""
+        if kernel_unsupported_reason(weight.device, weight.dtype):
+            return "torch"
+        if path != "auto":
+            return path
+        return "sparse" if tokens <= self.max_sparse_tokens(weight) else "expand"
+
+    def expand(self, weight: PackedWeight) -> Tensor:
+        """Return `weight.to_dense()`, by a kernel if one can run. It may not be contiguous."""
+        if (
+            self.expand_kernel is None
+            or not weight.shape.numel()
+            or kernel_unsupported_reason(weight.device, weight.dtype)
+        ):
+            return weight.to_dense()
+        with devices.device_guard(weight.device):
+            return self.expand_kernel(weight)
 
 
-def expanded(weight: ThreeLayer | RlcCsc) -> Tensor:
-    """`weight.to_dense()`, by a kernel where there is one. It may not be contiguous."""
-    if not weight.shape.numel() or kernel_unsupported_reason(weight.device, weight.dtype):
-        return weight.to_dense()
-    from sparsetrain.kernels.decode import spmm, spmspv
-
-    with devices.device_guard(weight.device):
-        return spmm.expand(weight) if isinstance(weight, ThreeLayer) else spmspv.expand(weight)
-
-
-def checked_operands(
-    op: str, x: Tensor, weight: ThreeLayer | RlcCsc | Tensor, bias: Tensor | None, path: str
+def prepare_operands(
+    op_name: str, x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None, path: str
 ) -> tuple[Tensor, Tensor | None]:
-    """Return x as a matrix, and the bias. Under autocast both get the weight's type."""
+    """Check the arguments of a matmul, and return x as [tokens, inputs] and the bias.
+
+    Under autocast, both are cast to the weight's dtype.
+    """
     if x.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        x, bias = x.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
-    if path != "auto" and path not in PATHS:
-        raise UserError(f"{op} has no path {path!r}. {suggest(path, ('auto', *PATHS))}")
-    if not x.dim() or x.shape[-1] != weight.shape[1]:
+        x = x.to(weight.dtype)
+        bias = None if bias is None else bias.to(weight.dtype)
+    if path != "auto" and path not in PACKED_PATHS:
+        raise UserError(f"{op_name} has no path {path!r}. {suggest(path, ('auto', *PACKED_PATHS))}")
+    outputs, inputs = weight.shape
+    if not x.dim() or x.shape[-1] != inputs:
+        raise UserError(f"The weight takes {inputs} inputs, but x has shape {tuple(x.shape)}.")
+    if bias is not None and bias.shape != (outputs,):
         raise UserError(
-            f"The weight takes {weight.shape[1]} inputs, but x has shape {tuple(x.shape)}."
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise UserError(
-            f"The weight gives {weight.shape[0]} outputs, but the bias has shape {tuple(bias.shape)}."
+            f"The weight gives {outputs} outputs, but the bias has shape {tuple(bias.shape)}."
         )
     for name, tensor in (("x", x), ("the bias", bias)):
         if tensor is not None and (tensor.dtype, tensor.device) != (weight.dtype, weight.device):
             raise UserError(
-                f"The weight is {weight.dtype} on {weight.device}, but {name} is {tensor.dtype} on {tensor.device}."
+                f"The weight is {weight.dtype} on {weight.device}, "
+                f"but {name} is {tensor.dtype} on {tensor.device}."
             )
     return x.unsqueeze(0).flatten(0, -2), bias
+
+
+# ALIAS: these two are now ops.weight_formats.expand_weight and choose_path.
+def expanded(weight: PackedWeight) -> Tensor:
+    from sparsetrain.ops.weight_formats import expand_weight
+
+    return expand_weight(weight)
+
+
+def chosen_path(weight: PackedWeight, tokens: int) -> str:
+    from sparsetrain.ops.weight_formats import choose_path
+
+    return choose_path(weight, tokens)

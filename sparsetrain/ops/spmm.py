@@ -1,4 +1,4 @@
-"""A Linear layer's product, with its weight in the three-layer format."""
+"""SpMM: a linear layer's matmul with a pruned weight in the three-layer format."""
 
 import warnings
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsetrain.atlas.formats import estimate_three_layer_us, max_spmm_tokens
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import ThreeLayer
@@ -15,74 +16,107 @@ from sparsetrain.ops.dtypes import is_plain
 from sparsetrain.ops.operators import operator
 
 
-def _fake(x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str) -> Tensor:
+def spmm(
+    x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str = "auto"
+) -> Tensor:
+    """Return `F.linear(x, weight.to_dense(), bias)`, accumulated in at least fp32.
+
+    x and the bias get gradients. Under autocast, both are cast to the weight's dtype.
+
+    Args:
+        x: [..., inputs], with any strides.
+        weight: [outputs, inputs].
+        bias: [outputs].
+        path: `sparse` multiplies the weight as it is stored, and `expand` writes it out for cuBLAS
+            first. `auto` follows the atlas. A CPU always unpacks the weight.
+    """
+    if not (isinstance(weight, ThreeLayer) and is_plain(x) and (bias is None or is_plain(bias))):
+        raise UserError(
+            "spmm takes a plain tensor, a ThreeLayer (from ThreeLayer.from_dense), "
+            "and a plain bias."
+        )
+    tokens, bias = packed.prepare_operands("spmm", x, weight, bias, path)
+    outputs = weight.shape[0]
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        y = _SpmmFunction.apply(tokens, bias, weight, path)
+    else:
+        y = _spmm_op(tokens, list(weight._tensors()), bias, outputs, path)
+    return y.view(*x.shape[:-1], outputs)
+
+
+def _fake_spmm(
+    x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str
+) -> Tensor:
     return x.new_empty(x.shape[0], outputs)
 
 
-@operator("spmm", _fake)
-def _product(
+@operator("spmm", _fake_spmm)
+def _spmm_op(
     x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str
 ) -> Tensor:
-    weight = ThreeLayer._of(tensors, outputs, x.shape[1])
-    path = packed.chosen_path(weight, len(x), path)
+    """Multiply x [tokens, inputs] by the `ThreeLayer` that is stored in `tensors`."""
+    weight = ThreeLayer._from_tensors(tensors, outputs, x.shape[1])
+    path = THREE_LAYER.choose_path(weight, len(x), path)
     if path == "torch" and not x.is_cpu:
-        why = packed.kernel_unsupported_reason(x.device, x.dtype)
-        warnings.warn(
-            f"spmm unpacks its weight in plain torch at each call: {why}.",
-            FallbackWarning,
-            stacklevel=2,
-        )
+        reason = packed.kernel_unsupported_reason(x.device, x.dtype)
+        message = f"spmm unpacks its weight in PyTorch at each call: {reason}."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
     with devices.device_guard(x.device):
-        if path != "sparse" or not x.numel() * outputs:
-            return F.linear(x, packed.expanded(weight), bias)
-        from sparsetrain.kernels.decode.spmm import spmm
+        # The kernel takes no empty operand.
+        if path != "sparse" or not x.numel() or not outputs:
+            return F.linear(x, THREE_LAYER.expand(weight), bias)
+        from sparsetrain.kernels.decode import spmm as kernels
 
-        return spmm(x, weight, bias)
+        return kernels.spmm(x, weight, bias)
 
 
-def _fake_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
+def _fake_spmm_backward(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
     return dy.new_empty(dy.shape[0], inputs)
 
 
-@operator("spmm_backward", _fake_back)
-def _product_back(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
+@operator("spmm_backward", _fake_spmm_backward)
+def _spmm_backward_op(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
+    """Return the gradient of x, for which the weight is always expanded."""
+    weight = ThreeLayer._from_tensors(tensors, dy.shape[1], inputs)
     with devices.device_guard(dy.device):
-        return dy @ packed.expanded(ThreeLayer._of(tensors, dy.shape[1], inputs))
+        return dy @ THREE_LAYER.expand(weight)
 
 
-class _Spmm(torch.autograd.Function):
+class _SpmmFunction(torch.autograd.Function):
+    """Gives x and the bias their gradients. The packed weight is a constant."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: ThreeLayer, path: str) -> Tensor:
         ctx.weight = weight
-        return _product(x, list(weight._tensors()), bias, weight.shape[0], path)
+        return _spmm_op(x, list(weight._tensors()), bias, weight.shape[0], path)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        of_x, of_bias = ctx.needs_input_grad[:2]
-        dx = _product_back(dy, list(ctx.weight._tensors()), ctx.weight.shape[1]) if of_x else None
-        return dx, dy.sum(0) if of_bias else None, None, None
+        weight = ctx.weight
+        needs_dx, needs_dbias = ctx.needs_input_grad[:2]
+        dx = _spmm_backward_op(dy, list(weight._tensors()), weight.shape[1]) if needs_dx else None
+        dbias = dy.sum(0) if needs_dbias else None
+        return dx, dbias, None, None
 
 
-def spmm(
-    x: Tensor, weight: ThreeLayer, bias: Tensor | None = None, *, path: str = "auto"
-) -> Tensor:
-    """Return `F.linear(x, weight.to_dense(), bias)`, summed in at least fp32. x and the bias get gradients.
+def _max_sparse_tokens(weight: ThreeLayer) -> int:
+    return max_spmm_tokens(weight.device, *weight.shape)
 
-    Args:
-        x: [..., inputs], with any strides. Under autocast it is cast to the weight's type, and so is the bias.
-        weight: [outputs, inputs].
-        bias: [outputs].
-        path: `auto` follows the atlas. `sparse` multiplies the weight as it is stored, and `expand` writes it out
-            for cuBLAS first. A CPU always unpacks it.
-    """
-    if not (isinstance(weight, ThreeLayer) and is_plain(x) and (bias is None or is_plain(bias))):
-        raise UserError(
-            "spmm takes a plain tensor, a ThreeLayer (from ThreeLayer.from_dense), and a plain bias."
-        )
-    rows, bias = packed.checked_operands("spmm", x, weight, bias, path)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        y = _Spmm.apply(rows, bias, weight, path)
-    else:
-        y = _product(rows, list(weight._tensors()), bias, weight.shape[0], path)
-    return y.view(*x.shape[:-1], weight.shape[0])
+
+def _expand_kernel(weight: ThreeLayer) -> Tensor:
+    from sparsetrain.kernels.decode import spmm as kernels
+
+    return kernels.expand(weight)
+
+
+THREE_LAYER = packed.WeightFormat(
+    name="three-layer",
+    kernel_description="spmm on sparse tensor cores",
+    pack=ThreeLayer.from_dense,
+    linear=spmm,
+    max_sparse_tokens=_max_sparse_tokens,
+    expand_kernel=_expand_kernel,
+    estimate_us=estimate_three_layer_us,
+    chosen_for="pruned",
+)

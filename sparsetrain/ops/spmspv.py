@@ -1,4 +1,7 @@
-"""A Linear layer's product that skips the columns whose input is small. Its weight is in RLC-CSC, or dense."""
+"""SpMSpV: a linear layer's matmul that skips the weight columns whose input is small.
+
+The weight is either pruned and in RLC-CSC, or dense and column-major.
+"""
 
 import functools
 import numbers
@@ -8,145 +11,220 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsetrain.atlas.formats import (
+    MAX_COLUMN_MAJOR_TOKENS,
+    MAX_RLC_CSC_TOKENS,
+    estimate_column_major_us,
+    estimate_rlc_csc_us,
+)
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import RlcCsc
-from sparsetrain.formats.packed import BITS
-from sparsetrain.formats.rlc_csc import UNIT
+from sparsetrain.formats.packed import BITS_DTYPE
+from sparsetrain.formats.rlc_csc import UNIT_ENTRIES
 from sparsetrain.ops import packed
 from sparsetrain.ops.dtypes import is_plain
 from sparsetrain.ops.operators import operator
-from sparsetrain.ops.thresholds import count_into, rounded_down, thresholded
-
-Weight = RlcCsc | Tensor
-
-
-def lies_by_column(weight: Tensor) -> bool:
-    """Whether the kernel can read a dense weight where it is."""
-    return (
-        weight.T.is_contiguous() and not len(weight) % UNIT and not weight.storage_offset() % UNIT
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _bits(threshold: float, dtype: torch.dtype) -> int:
-    return int(
-        torch.tensor(abs(rounded_down(threshold, dtype)), dtype=dtype, device="cpu").view(
-            torch.int16
-        )
-    )
-
-
-def _in_kernel(
-    x: Tensor, weight: Weight, bias: Tensor | None, threshold: float, tally: Tensor | None
-) -> Tensor:
-    from sparsetrain.kernels.decode.spmspv import spmspv
-
-    rows = weight.shape[0]
-    if isinstance(weight, Tensor) and not lies_by_column(weight):
-        advice = f"It reads one in place if its transpose is contiguous and its outputs are a multiple of {UNIT}"
-        warnings.warn(
-            f"spmspv copies its dense weight at each call. {advice}.", FallbackWarning, stacklevel=3
-        )
-        weight = F.pad(weight.T, (0, -rows % UNIT)).contiguous().T
-    return spmspv(x, weight, bias, _bits(threshold, x.dtype), rows, tally)
-
-
-def _in_torch(
-    x: Tensor, weight: Weight, bias: Tensor | None, threshold: float, tally: Tensor | None
-) -> Tensor:
-    x = thresholded(x, threshold) if threshold else x
-    if tally is not None:
-        count_into(tally, x)
-    return F.linear(x, weight if isinstance(weight, Tensor) else packed.expanded(weight), bias)
-
-
-@operator(
-    "spmspv",
-    lambda x, tensors, bias, threshold, tally, outputs, path: x.new_empty(len(x), outputs),
-    "tally",
+from sparsetrain.ops.thresholds import (
+    add_input_counts,
+    apply_threshold,
+    host_threshold,
+    round_threshold_down,
 )
-def _product(
-    x: Tensor,
-    tensors: list[Tensor],
-    bias: Tensor | None,
-    threshold: Tensor,
-    tally: Tensor | None,
-    outputs: int,
-    path: str,
-) -> Tensor:
-    weight = tensors[0] if len(tensors) == 1 else RlcCsc._of(tensors, outputs, x.shape[1])
-    path = packed.chosen_path(weight, len(x), path)
-    if path == "torch" and not x.is_cpu:
-        why = packed.kernel_unsupported_reason(x.device, x.dtype)
-        warnings.warn(
-            f"spmspv reads its whole weight, in plain torch: {why}.", FallbackWarning, stacklevel=2
-        )
-    multiply = _in_kernel if path == "sparse" and x.numel() * outputs else _in_torch
-    with devices.device_guard(x.device):
-        return multiply(x, weight, bias, threshold.item(), tally)
 
-
-def tallied_spmspv(
-    x: Tensor,
-    weight: Weight,
-    threshold: Tensor,
-    bias: Tensor | None,
-    tally: Tensor | None,
-    path: str = "auto",
-) -> Tensor:
-    """`spmspv`. The threshold is a tensor on the host, so that layers can share a compiled graph.
-
-    `tally` is as for `count_into`.
-    """
-    rows, bias = packed.checked_operands("spmspv", x, weight, bias, path)
-    tensors = [weight] if isinstance(weight, Tensor) else list(weight._tensors())
-    if torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, bias, *tensors)
-    ):
-        with devices.device_guard(x.device):
-            y = _in_torch(rows, weight, bias, threshold.item(), None)
-    else:
-        y = _product(rows, tensors, bias, threshold, tally, weight.shape[0], path)
-    return y.view(*x.shape[:-1], weight.shape[0])
-
-
-def host_threshold(threshold: float) -> Tensor:
-    return torch.tensor([threshold], dtype=torch.float64, device="cpu")
+_ZERO_THRESHOLD = host_threshold(0.0)
 
 
 def spmspv(
     x: Tensor,
-    weight: Weight,
+    weight: RlcCsc | Tensor,
     threshold: float = 0.0,
     bias: Tensor | None = None,
     *,
     path: str = "auto",
 ) -> Tensor:
-    """Return `F.linear(x, weight, bias)` with |x| <= threshold taken as zero, summed in at least fp32.
+    """Return `F.linear(x, weight, bias)` with |x| <= threshold taken as zero.
+
+    It accumulates in at least fp32. Under autocast, x and the bias are cast to the weight's dtype.
 
     Args:
-        x: [..., inputs], with any strides. Under autocast it is cast to the weight's type, and so is the bias.
-        weight: [outputs, inputs]: packed, or a dense matrix that lies by column, such as `w.T.contiguous().T`.
-        threshold: It is compared as a real number. NaN in x always passes.
+        x: [..., inputs], with any strides.
+        weight: [outputs, inputs], packed or else column-major, such as `w.T.contiguous().T`.
+        threshold: It is compared with |x| as a real number. NaN in x always passes.
         bias: [outputs].
-        path: `auto` goes by the number of tokens. `sparse` reads, for each token, only the columns that pass.
-            `expand` hands the whole weight to cuBLAS, as a CPU does, and any call that needs a gradient.
+        path: `sparse` reads, for each token, only the columns whose input passes. `expand` hands
+            the whole weight to cuBLAS. `auto` goes by the number of tokens. A CPU always reads the
+            whole weight, and so does a call that needs a gradient.
     """
-    matrix = (
-        isinstance(weight, Tensor)
-        and is_plain(weight)
-        and weight.dim() == 2
-        and weight.dtype in BITS
-    )
-    if not (
-        (matrix or isinstance(weight, RlcCsc)) and is_plain(x) and (bias is None or is_plain(bias))
-    ):
+    is_valid_weight = isinstance(weight, RlcCsc) or _is_float_matrix(weight)
+    if not (is_valid_weight and is_plain(x) and (bias is None or is_plain(bias))):
         raise UserError(
-            "spmspv takes a plain tensor, an RlcCsc (from RlcCsc.from_dense) or a matrix, and a bias."
+            "spmspv takes a plain tensor, an RlcCsc (from RlcCsc.from_dense) or a matrix, "
+            "and a bias."
         )
     if not isinstance(threshold, int | float | numbers.Real) or not threshold >= 0:
         raise UserError(
-            f"The threshold must be a number from 0 on, not {threshold!r}. For a tensor, pass its item()."
+            f"The threshold must be a number, 0 or more, not {threshold!r}. "
+            "For a tensor, pass its item()."
         )
-    return tallied_spmspv(x, weight, host_threshold(float(threshold)), bias, None, path)
+    return spmspv_with_counts(x, weight, host_threshold(float(threshold)), bias, None, path)
+
+
+def _is_float_matrix(weight: object) -> bool:
+    return (
+        isinstance(weight, Tensor)
+        and is_plain(weight)
+        and weight.dim() == 2
+        and weight.dtype in BITS_DTYPE
+    )
+
+
+def spmspv_with_counts(
+    x: Tensor,
+    weight: RlcCsc | Tensor,
+    threshold: Tensor,
+    bias: Tensor | None,
+    counts: Tensor | None,
+    path: str = "auto",
+) -> Tensor:
+    """Compute `spmspv` as a layer calls it, and count the inputs that pass.
+
+    Args:
+        x, weight, bias, path: As for `spmspv`.
+        threshold: A CPU tensor from `host_threshold`.
+        counts: [2], int64. The number of inputs that pass, and of all inputs, are added to it.
+            A call that needs a gradient counts nothing.
+    """
+    tokens, bias = packed.prepare_operands("spmspv", x, weight, bias, path)
+    outputs = weight.shape[0]
+    tensors = [weight] if isinstance(weight, Tensor) else list(weight._tensors())
+    if torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, bias, *tensors)
+    ):
+        with devices.device_guard(x.device):
+            y = _masked_linear(tokens, weight, bias, threshold.item(), None)
+    else:
+        y = _spmspv_op(tokens, tensors, bias, threshold, counts, outputs, path)
+    return y.view(*x.shape[:-1], outputs)
+
+
+def _fake_spmspv(
+    x: Tensor,
+    tensors: list[Tensor],
+    bias: Tensor | None,
+    threshold: Tensor,
+    counts: Tensor | None,
+    outputs: int,
+    path: str,
+) -> Tensor:
+    return x.new_empty(len(x), outputs)
+
+
+@operator("spmspv", _fake_spmspv, "counts")
+def _spmspv_op(
+    x: Tensor,
+    tensors: list[Tensor],
+    bias: Tensor | None,
+    threshold: Tensor,
+    counts: Tensor | None,
+    outputs: int,
+    path: str,
+) -> Tensor:
+    """Multiply x [tokens, inputs] by the dense matrix or the `RlcCsc` that is in `tensors`."""
+    weight: RlcCsc | Tensor
+    if len(tensors) == 1:
+        weight = tensors[0]
+        path = COLUMN_MAJOR.choose_path(weight, len(x), path)
+    else:
+        weight = RlcCsc._from_tensors(tensors, outputs, x.shape[1])
+        path = RLC_CSC.choose_path(weight, len(x), path)
+    if path == "torch" and not x.is_cpu:
+        reason = packed.kernel_unsupported_reason(x.device, x.dtype)
+        message = f"spmspv reads its whole weight, in PyTorch: {reason}."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    with devices.device_guard(x.device):
+        # The kernel takes no empty operand.
+        if path != "sparse" or not x.numel() or not outputs:
+            return _masked_linear(x, weight, bias, threshold.item(), counts)
+        return _launch_kernel(x, weight, bias, threshold.item(), counts)
+
+
+def _masked_linear(
+    x: Tensor, weight: RlcCsc | Tensor, bias: Tensor | None, threshold: float, counts: Tensor | None
+) -> Tensor:
+    """Zero the small inputs, and multiply by the whole weight. This is the PyTorch reference."""
+    if threshold:
+        x = apply_threshold(x, threshold)
+    if counts is not None:
+        add_input_counts(counts, x)
+    dense = weight if isinstance(weight, Tensor) else RLC_CSC.expand(weight)
+    return F.linear(x, dense, bias)
+
+
+def _launch_kernel(
+    x: Tensor, weight: RlcCsc | Tensor, bias: Tensor | None, threshold: float, counts: Tensor | None
+) -> Tensor:
+    from sparsetrain.kernels.decode import spmspv as kernels
+
+    outputs = weight.shape[0]
+    if isinstance(weight, Tensor) and not _has_aligned_columns(weight):
+        message = (
+            "spmspv copies its dense weight at each call. It reads one in place if its transpose "
+            f"is contiguous and its outputs are a multiple of {UNIT_ENTRIES}."
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+        weight = F.pad(weight.T, (0, -outputs % UNIT_ENTRIES)).contiguous().T
+    return kernels.spmspv(x, weight, bias, _threshold_bits(threshold, x.dtype), outputs, counts)
+
+
+def _has_aligned_columns(weight: Tensor) -> bool:
+    """Return whether each column is contiguous and starts on a unit, as the kernel needs."""
+    return (
+        weight.T.is_contiguous()
+        and len(weight) % UNIT_ENTRIES == 0
+        and weight.storage_offset() % UNIT_ENTRIES == 0
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _threshold_bits(threshold: float, dtype: torch.dtype) -> int:
+    """Return the bits of the largest 16-bit |x| that counts as zero. The kernel compares bits."""
+    largest = abs(round_threshold_down(threshold, dtype))  # `abs` clears the sign of −0.
+    return int(torch.tensor(largest, dtype=dtype, device="cpu").view(torch.int16))
+
+
+def _rlc_csc_linear(x: Tensor, weight: RlcCsc, bias: Tensor | None) -> Tensor:
+    return spmspv_with_counts(x, weight, _ZERO_THRESHOLD, bias, None)
+
+
+def _expand_kernel(weight: RlcCsc) -> Tensor:
+    from sparsetrain.kernels.decode import spmspv as kernels
+
+    return kernels.expand(weight)
+
+
+RLC_CSC = packed.WeightFormat(
+    name="RLC-CSC",
+    kernel_description="spmspv on RLC-CSC",
+    pack=RlcCsc.from_dense,
+    linear=_rlc_csc_linear,
+    thresholded_linear=spmspv_with_counts,
+    max_sparse_tokens=lambda weight: MAX_RLC_CSC_TOKENS,
+    expand_kernel=_expand_kernel,
+    estimate_us=estimate_rlc_csc_us,
+    chosen_for="pruned",
+)
+
+COLUMN_MAJOR = packed.WeightFormat(
+    name="by column",
+    kernel_description="spmspv on dense columns",
+    pack=lambda dense: dense.T.contiguous().T,
+    linear=F.linear,
+    thresholded_linear=spmspv_with_counts,
+    max_sparse_tokens=lambda weight: MAX_COLUMN_MAJOR_TOKENS,
+    estimate_us=estimate_column_major_us,
+    chosen_for="thresholded",
+    output_multiple=UNIT_ENTRIES,
+)
+
+tallied_spmspv = spmspv_with_counts  # ALIAS

@@ -1,10 +1,13 @@
-"""Decoding with packed layers and sparse blocks, beside the dense model in the same loop."""
+"""`sparsetrain bench decode`: a sparse model beside its dense self, in the same decoding loop.
+
+Both sides follow one text that the dense model sampled, so their logits can be compared. The
+reference for both is stock `forward` without a KV cache.
+"""
 
 import gc
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,25 +15,26 @@ import torch
 from torch import Tensor
 
 from sparsetrain.bench.harness import Report
-from sparsetrain.bench.models.random_models import RandomModel, after_prompt
+from sparsetrain.bench.models.random_models import RandomModel, threshold_after_prompt
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explaining_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now, peak_memory
-from sparsetrain.inference.decoder import Decoder, NotStatic
+from sparsetrain.inference.decoder import StaticCacheUnsupportedError, StaticDecoder
 from sparsetrain.inference.evaluate import context_length
 from sparsetrain.inference.packing.prepare import (
-    arrange,
     describe_layers,
+    prepare_for_decode,
     require_something_to_skip,
 )
 from sparsetrain.inference.request import Sampling
 from sparsetrain.models.patching import relu_blocks
-from sparsetrain.models.thresholding import thresholds_of
+from sparsetrain.models.thresholds import applicable_thresholds
 from sparsetrain.runs.opening import open_architecture, open_model
 
 _CHECKED_STEPS = 5
-_LARGEST_ERROR = 0.1  # of the dense side, beyond which it is no yardstick
+# If the dense side's own error is larger than this, it is no yardstick for the sparse side's.
+_MAX_DENSE_ERROR = 0.1
 _COLUMNS = {
     "model": ("model", "{}"),
     "ms_per_step": ("ms a step", "{:.3f}"),
@@ -42,7 +46,9 @@ _COLUMNS = {
 }
 
 
-class Work(NamedTuple):
+class DecodeWorkload(NamedTuple):
+    """What each side of the benchmark decodes, and how often."""
+
     batch: int
     prompt_tokens: int
     new_tokens: int
@@ -51,205 +57,290 @@ class Work(NamedTuple):
 
     @property
     def length(self) -> int:
+        """The tokens of a prompt and its continuation together."""
         return self.prompt_tokens + self.new_tokens
 
     @property
-    def checked(self) -> list[int]:
-        """The new tokens whose logits are compared: the first, the last, and some between."""
-        return sorted(
-            {(self.new_tokens - 1) * at // (_CHECKED_STEPS - 1) for at in range(_CHECKED_STEPS)}
-        )
+    def checked_steps(self) -> list[int]:
+        """The steps whose logits are compared: the first, the last, and some between them."""
+        last_step = self.new_tokens - 1
+        intervals = _CHECKED_STEPS - 1
+        return sorted({last_step * index // intervals for index in range(_CHECKED_STEPS)})
 
 
-def _own_text(model: Any, decoder: Decoder, work: Work) -> Tensor:
-    """Sampled, so that the neurons fire as on text that the model expects. Both sides are then made to follow it."""
-    start = getattr(model.config.get_text_config(), "bos_token_id", None) or 0
-    rows, first = [[start] * work.batch], torch.full((work.batch, 1), start, device=model.device)
-    choose = Sampling(temperature=1.0, seed=0).chooser(model.device)
-    decoder.run(
-        first,
-        torch.ones_like(first),
-        work.length - 1,
-        choose,
-        lambda tokens: bool(rows.append(tokens)),  # type: ignore[func-returns-value]
-    )
-    return torch.tensor(rows, device=model.device).T
+class _TimedRound(NamedTuple):
+    """The result of one prefill and its decode steps."""
+
+    prefill_seconds: float
+    decode_seconds: float
+    logits: Tensor
+    """[checked steps, batch, vocabulary], in fp32 on the CPU."""
 
 
-def _plain_pass(
-    model: Any, text: Tensor, work: Work, thresholds: dict[str, float]
-) -> tuple[Tensor, list[float]]:
-    """Stock `forward` without a cache: the logits to compare with, and the non-zeros a token of each ReLU block."""
-    nonzeros: list[float] = []
+class _DecodeMeasurement(NamedTuple):
+    """The result of timing one side."""
 
-    def count(down: Any, args: tuple[Tensor, ...]) -> None:
-        nonzeros.append(
-            (args[0].flatten(0, -2)[work.prompt_tokens :] != 0).sum(1).float().mean().item()
-        )
-
-    def cut(name: str, layer: Any, args: tuple[Tensor, ...]) -> Tensor:
-        return after_prompt(args[0], work.prompt_tokens, thresholds[name])
-
-    hooks = [
-        site.linears[2].register_forward_pre_hook(count) for site in relu_blocks(model).values()
-    ]
-    hooks += [
-        model.get_submodule(name).register_forward_pre_hook(partial(cut, name))
-        for name in thresholds
-    ]
-    places = [work.prompt_tokens - 1 + step for step in work.checked]
-    logits = torch.stack(
-        [
-            model(input_ids=row[None], use_cache=False).logits[0, places].float().cpu()
-            for row in text
-        ]
-    )
-    for hook in hooks:
-        hook.remove()
-    return logits.transpose(0, 1), nonzeros
+    row: dict[str, Any]
+    text: Tensor
+    """[batch, length]: the tokens that the model followed."""
+    logits: Tensor
+    """The checked logits of the last round."""
+    activation_sparsity: float | None
 
 
-def _round(decoder: Decoder, text: Tensor, work: Work) -> tuple[float, float, Tensor]:
-    """Return the seconds until the first token and after it, and the logits to check."""
-    prompts, checked = text[:, : work.prompt_tokens], work.checked
-    forced, kept = enumerate(text[:, work.prompt_tokens :].T.contiguous()), []
-
-    def choose(logits: Tensor) -> Tensor:
-        step, tokens = next(forced)
-        logits.argmax(-1)  # what greedy decoding costs
-        if step in checked:
-            kept.append(logits)
-        return tokens
-
-    def take(tokens: list[int]) -> bool:
-        times.append(time.perf_counter())
-        return False
-
-    times = [now(text.device)]
-    decoder.run(prompts, torch.ones_like(prompts), work.new_tokens, choose, take)
-    return times[1] - times[0], times[-1] - times[1], torch.stack(kept).float().cpu()
+def _load_model(
+    source: str | RandomModel, workload: DecodeWorkload, device: torch.device, dtype: torch.dtype
+) -> Any:
+    if isinstance(source, RandomModel):
+        return source.build(workload.length, device, dtype)
+    return open_model(source, "cpu", dtype)
 
 
-def _decoder(model: Any, work: Work, thresholds: dict[str, float]) -> Decoder:
-    try:
-        return Decoder(model, work.batch, work.length, work.compiled, thresholds)
-    except NotStatic as error:
+def _check_context(source: str, workload: DecodeWorkload) -> None:
+    context = context_length(open_architecture(source))
+    if context is not None and workload.length > context:
         raise UserError(
-            f"This benchmark needs a static cache, which the model cannot have: {error}."
+            f"--prompt-tokens and --new-tokens add up to {workload.length:,}, "
+            f"but the context is {context:,}."
+        )
+
+
+def _make_decoder(
+    model: Any, workload: DecodeWorkload, thresholds: dict[str, float]
+) -> StaticDecoder:
+    try:
+        return StaticDecoder(model, workload.batch, workload.length, workload.compiled, thresholds)
+    except StaticCacheUnsupportedError as error:
+        raise UserError(
+            f"This benchmark needs a static KV cache, which the model cannot have: {error}."
         ) from error
 
 
+def _sample_text(model: Any, decoder: StaticDecoder, workload: DecodeWorkload) -> Tensor:
+    """Sample [batch, length] tokens, on which neurons fire as on text that the model expects."""
+    bos_id = getattr(model.config.get_text_config(), "bos_token_id", None) or 0
+    steps = [[bos_id] * workload.batch]
+
+    def on_tokens(tokens: list[int]) -> bool:
+        steps.append(tokens)
+        return False
+
+    prompts = torch.full((workload.batch, 1), bos_id, device=model.device)
+    sample = Sampling(temperature=1.0, seed=0).make_sampler(model.device)
+    decoder.run(prompts, torch.ones_like(prompts), workload.length - 1, sample, on_tokens)
+    return torch.tensor(steps, device=model.device).T
+
+
+def _reference_pass(
+    model: Any, text: Tensor, workload: DecodeWorkload, thresholds: dict[str, float]
+) -> tuple[Tensor, list[float]]:
+    """Run stock `forward` without a KV cache, on one sequence at a time.
+
+    Returns:
+        The logits [checked steps, batch, vocabulary], and the mean non-zeros per new token of each
+        call of a ReLU FFN.
+    """
+    nonzeros: list[float] = []
+
+    def count_nonzeros(down_proj: Any, args: tuple[Tensor, ...]) -> None:
+        hidden = args[0].flatten(0, -2)[workload.prompt_tokens :]
+        nonzeros.append((hidden != 0).sum(1).float().mean().item())
+
+    def mask_input(threshold: float, layer: Any, args: tuple[Tensor, ...]) -> Tensor:
+        return threshold_after_prompt(args[0], workload.prompt_tokens, threshold)
+
+    hooks = []
+    for ffn in relu_blocks(model).values():
+        _, _, down_proj = ffn.linears
+        hooks.append(down_proj.register_forward_pre_hook(count_nonzeros))
+    for name, threshold in thresholds.items():
+        layer = model.get_submodule(name)
+        hooks.append(layer.register_forward_pre_hook(partial(mask_input, threshold)))
+
+    positions = [workload.prompt_tokens - 1 + step for step in workload.checked_steps]
+    logits = [
+        model(input_ids=sequence[None], use_cache=False).logits[0, positions].float().cpu()
+        for sequence in text
+    ]
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(logits).transpose(0, 1), nonzeros
+
+
+def _time_round(decoder: StaticDecoder, text: Tensor, workload: DecodeWorkload) -> _TimedRound:
+    """Time one request, in which the decoder is made to follow `text`."""
+    prompts = text[:, : workload.prompt_tokens]
+    forced_tokens = enumerate(text[:, workload.prompt_tokens :].T.contiguous())
+    checked_steps = workload.checked_steps
+    checked_logits = []
+    arrival_times = []
+
+    def force_tokens(logits: Tensor) -> Tensor:
+        step, tokens = next(forced_tokens)
+        logits.argmax(-1)  # The result is unused, but greedy decoding would pay for it.
+        if step in checked_steps:
+            checked_logits.append(logits)
+        return tokens
+
+    def on_tokens(tokens: list[int]) -> bool:
+        arrival_times.append(time.perf_counter())
+        return False
+
+    start_time = now(text.device)
+    decoder.run(prompts, torch.ones_like(prompts), workload.new_tokens, force_tokens, on_tokens)
+    return _TimedRound(
+        prefill_seconds=arrival_times[0] - start_time,
+        decode_seconds=arrival_times[-1] - arrival_times[0],
+        logits=torch.stack(checked_logits).float().cpu(),
+    )
+
+
 def _measure(
-    model: Any, work: Work, thresholds: dict[str, float], text: Tensor | None, left_over: int
-) -> tuple[dict[str, Any], Tensor, Tensor]:
-    """Memory counts the weights, the cache, the graph and a prefill."""
+    model: Any,
+    workload: DecodeWorkload,
+    *,
+    thresholds: dict[str, float],
+    text: Tensor | None,
+    baseline_bytes: int,
+) -> _DecodeMeasurement:
+    """Time one side on `text`, or on a text that it samples first if that is None.
+
+    The peak memory counts the weights, the KV cache, the graph and a prefill. It leaves out
+    `baseline_bytes`, which were allocated before the benchmark began.
+    """
     device = model.device
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    decoder = _decoder(model, work, thresholds)
-    text = _own_text(model, decoder, work) if text is None else text
-    decoder.prefill(text[:, : work.prompt_tokens], torch.ones_like(text[:, : work.prompt_tokens]))
-    prefills, decodes, logits = zip(
-        *(_round(decoder, text, work) for _ in range(work.rounds)), strict=True
-    )
-    step = statistics.median(decodes) / (work.new_tokens - 1)
+    decoder = _make_decoder(model, workload, thresholds)
+    if text is None:
+        text = _sample_text(model, decoder, workload)
+    prompts = text[:, : workload.prompt_tokens]
+    decoder.prefill(prompts, torch.ones_like(prompts))  # This warms up the prefill's kernels.
+
+    rounds = [_time_round(decoder, text, workload) for _ in range(workload.rounds)]
+    decode_seconds = statistics.median(timed.decode_seconds for timed in rounds)
+    step_seconds = decode_seconds / (workload.new_tokens - 1)
     row: dict[str, Any] = {
-        "ms_per_step": step * 1e3,
-        "tokens_per_s": work.batch / step,
+        "ms_per_step": step_seconds * 1e3,
+        "tokens_per_s": workload.batch / step_seconds,
         "loop": str(decoder),
+        "prefill_ms": statistics.median(timed.prefill_seconds for timed in rounds) * 1e3,
     }
-    row |= {"prefill_ms": statistics.median(prefills) * 1e3}
-    if thresholds:
-        row["activation_sparsity"] = decoder.activation_sparsity()
-    if device.type == "cuda":  # a process has only one peak
-        row["peak_memory_gib"] = (peak_memory(device) - left_over) / 2**30
-    return row, text, logits[-1]
+    activation_sparsity = decoder.activation_sparsity()
+    if device.type == "cuda":  # A CPU process has only one peak, which cannot be reset.
+        row["peak_memory_gib"] = (peak_memory(device) - baseline_bytes) / 2**30
+    return _DecodeMeasurement(row, text, rounds[-1].logits, activation_sparsity)
 
 
-def _error(logits: Tensor, wanted: Tensor) -> float:
-    """Of the worst step, against the spread of its logits."""
-    spread = wanted - wanted.mean(-1, keepdim=True)
-    return ((logits - wanted).flatten(1).norm(dim=1) / spread.flatten(1).norm(dim=1)).max().item()
+def _logit_error(logits: Tensor, reference: Tensor) -> float:
+    """Return the worst step's error, relative to the spread of that step's reference logits."""
+    errors = (logits - reference).flatten(1).norm(dim=1)
+    spreads = (reference - reference.mean(-1, keepdim=True)).flatten(1).norm(dim=1)
+    return (errors / spreads).max().item()
 
 
-def _summary(dense: dict[str, Any], sparse: dict[str, Any], work: Work) -> dict[str, float]:
-    whole = [
-        row["prefill_ms"] + (work.new_tokens - 1) * row["ms_per_step"] for row in (dense, sparse)
-    ]
-    summary = {
+def _compare_rows(
+    dense: dict[str, Any], sparse: dict[str, Any], workload: DecodeWorkload
+) -> dict[str, Any]:
+    """Return the ratios between the two sides' times and peak memory."""
+
+    def request_ms(row: dict[str, Any]) -> float:
+        return row["prefill_ms"] + (workload.new_tokens - 1) * row["ms_per_step"]
+
+    ratios = {
         "speedup": dense["ms_per_step"] / sparse["ms_per_step"],
-        "speedup_with_prefill": whole[0] / whole[1],
+        "speedup_with_prefill": request_ms(dense) / request_ms(sparse),
+        "prefill_slowdown": sparse["prefill_ms"] / dense["prefill_ms"],
     }
-    summary["prefill_slowdown"] = sparse["prefill_ms"] / dense["prefill_ms"]
     if "peak_memory_gib" in dense:
-        summary["memory_ratio"] = sparse["peak_memory_gib"] / dense["peak_memory_gib"]
-    return summary
+        ratios["memory_ratio"] = sparse["peak_memory_gib"] / dense["peak_memory_gib"]
+    return ratios
 
 
-def _maker(
-    subject: str | RandomModel, work: Work, device: torch.device, dtype: torch.dtype
-) -> Callable[[], Any]:
-    if isinstance(subject, RandomModel):
-        return lambda: subject.build(work.length, device, dtype)
-    if work.length > (context := context_length(open_architecture(subject)) or work.length):
-        raise UserError(
-            f"--prompt-tokens and --new-tokens add up to {work.length:,}, but the context is {context:,}."
-        )
-    return lambda: open_model(subject, "cpu", dtype)
+def _describe_setup(
+    source: str | RandomModel, workload: DecodeWorkload, dtype: torch.dtype
+) -> dict[str, Any]:
+    setup: dict[str, Any] = {"weights": source}
+    if isinstance(source, RandomModel):
+        shape = source.shape
+        setup = {"weights": "random", "shape": f"{shape.layers} × {shape.hidden} × {shape.neurons}"}
+        if source.sparsity:
+            setup["sparsity"] = source.sparsity
+    return setup | {
+        "dtype": str(dtype).removeprefix("torch."),
+        "batch": workload.batch,
+        "prompt_tokens": workload.prompt_tokens,
+        "new_tokens": workload.new_tokens,
+    }
 
 
 @torch.no_grad()
 @explaining_out_of_memory("Lower --batch, or choose a smaller model.")
 def bench_decode(
-    subject: str | RandomModel, work: Work, device: torch.device, dtype: torch.dtype
+    source: str | RandomModel, workload: DecodeWorkload, device: torch.device, dtype: torch.dtype
 ) -> Report:
-    """The sides are in memory one after the other. Both have q, k and v in one product, and gate and up if dense."""
-    make = _maker(subject, work, device, dtype)
+    """Time a model dense and then sparse, and check the logits of both sides.
+
+    Only one side is in memory at a time. Both fuse q, k and v, and gate and up outside sparse FFNs.
+    """
+    if not isinstance(source, RandomModel):
+        _check_context(source, workload)
     gc.collect()
-    left_over = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    baseline_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
     with progress("Measuring", 2) as bar:
         bar.update(0, "dense")
-        require_something_to_skip(model := make())
-        arrange(model, device, dense_because="it is the baseline", relu=False)
-        dense, text, dense_logits = _measure(model, work, {}, None, left_over)
-        masked_logits = dense_logits
-        if thresholds := thresholds_of(model):
-            masked_logits = _round(
-                _decoder(model, work._replace(compiled=False), thresholds), text, work
-            )[2]
+        model = _load_model(source, workload, device, dtype)
+        require_something_to_skip(model)
+        prepare_for_decode(model, device, pack="never")
+        dense = _measure(model, workload, thresholds={}, text=None, baseline_bytes=baseline_bytes)
+        text = dense.text
+
+        # Rounding moves inputs across a threshold, so two correct runs differ by more than without
+        # one. The yardstick for the sparse side's error is then the dense model with masked inputs.
+        thresholds = applicable_thresholds(model)
+        yardstick_logits = dense.logits
+        if thresholds:
+            decoder = _make_decoder(model, workload._replace(compiled=False), thresholds)
+            yardstick_logits = _time_round(decoder, text, workload).logits
+            del decoder
         del model
         gc.collect()
+
         bar.update(1, "sparse")
-        plain, nonzeros = _plain_pass(model := make().to(device), text, work, {})
-        wanted = _plain_pass(model, text, work, thresholds)[0] if thresholds else plain
-        arrange(model, device, batch=work.batch)
+        model = _load_model(source, workload, device, dtype).to(device)
+        dense_reference, nonzeros = _reference_pass(model, text, workload, {})
+        sparse_reference = dense_reference
+        if thresholds:
+            sparse_reference, _ = _reference_pass(model, text, workload, thresholds)
+        prepare_for_decode(model, device, batch=workload.batch)
         gc.collect()
-        sparse, _, sparse_logits = _measure(model, work, thresholds, text, left_over)
-    dense = {"model": "dense"} | dense | {"logit_error": _error(dense_logits, plain)}
-    sparse = {"model": "sparse"} | sparse | {"logit_error": _error(sparse_logits, wanted)}
-    yardstick = _error(masked_logits, wanted)
-    allowed = 2 * yardstick + 8 * torch.finfo(dtype).eps + 1e-4
-    agree = dense["logit_error"] <= _LARGEST_ERROR and sparse["logit_error"] <= allowed
-    setup: dict[str, Any] = {"weights": subject}
-    if isinstance(subject, RandomModel):
-        shape = subject.shape
-        setup = {"weights": "random", "shape": f"{shape.layers} × {shape.hidden} × {shape.neurons}"}
-        setup |= {"sparsity": subject.sparsity} if subject.sparsity else {}
-    setup |= {"dtype": str(dtype).removeprefix("torch."), "batch": work.batch}
-    setup |= {"prompt_tokens": work.prompt_tokens, "new_tokens": work.new_tokens}
-    setup["kernels"] = dict(Counter(describe_layers(model, work.batch, thresholds).values()))
-    summary = _summary(dense, sparse, work) | (
-        {"nonzeros": statistics.mean(nonzeros)} if nonzeros else {}
-    )
-    if (
-        thresholds
-    ):  # rounding moves inputs across them, so two sound runs differ by more than without
-        summary |= {
-            "activation_sparsity": sparse.pop("activation_sparsity"),
-            "masked_logit_error": yardstick,
-        }
-        summary["logit_change"] = _error(plain, wanted)
-    columns = {key: column for key, column in _COLUMNS.items() if key in dense}
-    return Report(
-        device, setup, columns, [dense, sparse], summary, None if agree else "the logits differ"
-    )
+        sparse = _measure(
+            model, workload, thresholds=thresholds, text=text, baseline_bytes=baseline_bytes
+        )
+
+    dense_error = _logit_error(dense.logits, dense_reference)
+    sparse_error = _logit_error(sparse.logits, sparse_reference)
+    yardstick_error = _logit_error(yardstick_logits, sparse_reference)
+    allowed_error = 2 * yardstick_error + 8 * torch.finfo(dtype).eps + 1e-4
+    logits_agree = dense_error <= _MAX_DENSE_ERROR and sparse_error <= allowed_error
+
+    setup = _describe_setup(source, workload, dtype)
+    setup["kernels"] = dict(Counter(describe_layers(model, workload.batch, thresholds).values()))
+    rows = [
+        {"model": "dense", **dense.row, "logit_error": dense_error},
+        {"model": "sparse", **sparse.row, "logit_error": sparse_error},
+    ]
+    summary = _compare_rows(dense.row, sparse.row, workload)
+    if nonzeros:
+        summary["nonzeros"] = statistics.mean(nonzeros)
+    if thresholds:
+        summary["activation_sparsity"] = sparse.activation_sparsity
+        summary["masked_logit_error"] = yardstick_error
+        summary["logit_change"] = _logit_error(dense_reference, sparse_reference)
+    columns = {key: column for key, column in _COLUMNS.items() if key in rows[0]}
+    failure = None if logits_agree else "the logits differ"
+    return Report(device, setup, columns, rows, summary, failure)
+
+
+Work = DecodeWorkload  # ALIAS

@@ -1,4 +1,4 @@
-"""Models with random weights, which stand in for the speed of pruned ones and of those trained here."""
+"""Llama models with random weights, which decode as fast as real sparse models of their shape."""
 
 from functools import partial
 from pathlib import Path
@@ -11,190 +11,220 @@ from transformers import LlamaConfig
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.models.streamed import skeleton
 from sparsetrain.models.thresholds import store_thresholds
-from sparsetrain.ops.thresholds import thresholded
+from sparsetrain.ops.thresholds import apply_threshold
 
-_CONSTANT = 8.0  # the first feature of every hidden state, through which a gate gets a threshold
+# In a ReLU model, the first feature of the residual stream always has this value. A gate's first
+# column then acts as a bias, which sets how many neurons fire.
+_CONSTANT_FEATURE = 8.0
 _CALIBRATION_TOKENS = 384
+_DEFAULT_SPARSITY = 0.5
+_DEFAULT_NONZEROS = 30.0
 
 
-class Shape(NamedTuple):
+class LlamaShape(NamedTuple):
+    """The sizes of a model, and the benchmark's defaults for it."""
+
     hidden: int
     neurons: int
     layers: int
     heads: int
     vocabulary: int
     tied: bool
+    """Whether the LM head shares the embedding's weight."""
     batch: int
-    """The usual one."""
+    """The default batch size."""
     relu: bool
-    """Whether it is usually a ReLU model, and not a pruned one."""
+    """Whether the default is a ReLU model, and not a pruned one."""
 
 
 SHAPES = {
-    "13b": Shape(5120, 13824, 40, 40, 32000, tied=False, batch=16, relu=False),
-    "7b": Shape(4096, 11008, 32, 32, 32000, tied=False, batch=16, relu=False),
-    "1.5b": Shape(2048, 5632, 28, 32, 49152, tied=True, batch=1, relu=True),
-    "tiny": Shape(64, 256, 2, 2, 256, tied=False, batch=2, relu=False),
+    "13b": LlamaShape(5120, 13824, 40, 40, 32000, tied=False, batch=16, relu=False),
+    "7b": LlamaShape(4096, 11008, 32, 32, 32000, tied=False, batch=16, relu=False),
+    "1.5b": LlamaShape(2048, 5632, 28, 32, 49152, tied=True, batch=1, relu=True),
+    "tiny": LlamaShape(64, 256, 2, 2, 256, tied=False, batch=2, relu=False),
 }
 
 
-def _thresholds(model: Any, ids: Tensor, sparsity: float) -> dict[str, float]:
-    """In one pass. As in decoding, the first third of the tokens is left whole."""
-    found, prompt = {}, ids.shape[1] // 3
+def threshold_after_prompt(x: Tensor, prompt_tokens: int, threshold: float) -> Tensor:
+    """Apply a threshold to x [..., tokens, inputs] as `generate` does, so not to the prompt.
 
-    def fit(name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        sizes = args[0][:, prompt:].abs().flatten().sort().values
-        found[name] = sizes[int(sparsity * (len(sizes) - 1))].item()
-        return after_prompt(args[0], prompt, found[name])
+    The batch dimension is optional, because OPT's FFN gets a single sequence without one.
+    """
+    prompt = x[..., :prompt_tokens, :]
+    continuation = apply_threshold(x[..., prompt_tokens:, :], threshold)
+    return torch.cat([prompt, continuation], -2)
 
-    layers = {name: layer for name, layer in model.named_modules() if name.endswith("proj")}
-    hooks = [layer.register_forward_pre_hook(partial(fit, name)) for name, layer in layers.items()]
+
+def _calibrate_thresholds(model: Any, ids: Tensor, sparsity: float) -> dict[str, float]:
+    """Return the thresholds that zero this share of each layer's inputs, found in one pass.
+
+    The first third of the tokens plays the prompt, to which no threshold applies.
+    """
+    prompt_tokens = ids.shape[1] // 3
+    thresholds = {}
+
+    def fit_and_apply(name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        magnitudes = args[0][:, prompt_tokens:].abs().flatten().sort().values
+        thresholds[name] = magnitudes[int(sparsity * (len(magnitudes) - 1))].item()
+        return threshold_after_prompt(args[0], prompt_tokens, thresholds[name])
+
+    hooks = [
+        layer.register_forward_pre_hook(partial(fit_and_apply, name))
+        for name, layer in model.named_modules()
+        if name.endswith("proj")
+    ]
     model.model(input_ids=ids, use_cache=False)
     for hook in hooks:
         hook.remove()
-    return found
+    return thresholds
 
 
-def after_prompt(x: Tensor, prompt: int, threshold: float) -> Tensor:
-    """x [batch, tokens, inputs], thresholded as `generate` does it. OPT's one sequence has no batch."""
-    return torch.cat([x[..., :prompt, :], thresholded(x[..., prompt:, :], threshold)], -2)
+def _calibrate_gates(model: Any, ids: Tensor, nonzeros: float) -> None:
+    """Shift each FFN's gate, in one pass, until about `nonzeros` neurons fire for a token."""
+
+    def shift_gate(mlp: Any, args: tuple[Tensor, ...]) -> None:
+        # Leave out the first tokens, which attend to few others and fire more.
+        x = args[0][:, args[0].shape[1] // 3 :].flatten(0, -2).float()
+        gate = mlp.gate_proj.weight
+        # For each token and neuron, find the shift at which it stops firing. All neurons get the
+        # same shift, so their random first weights make some fire far more often than others.
+        shifts = (x @ gate.float().T / x[:, :1]).flatten().sort(descending=True).values
+        gate[:, 0] -= shifts[int(len(x) * nonzeros)]
+
+    hooks = [layer.mlp.register_forward_pre_hook(shift_gate) for layer in model.model.layers]
+    model.model(input_ids=ids, use_cache=False)
+    for hook in hooks:
+        hook.remove()
 
 
 class RandomModel(NamedTuple):
-    """It is pruned, has thresholds, or both; or else it is a ReLU model with `nonzeros`."""
+    """The recipe for a model that is pruned, has thresholds, or both, or else is a ReLU model."""
 
-    shape: Shape
+    shape: LlamaShape
     sparsity: float | None
+    """The share of zero weights in a pruned model."""
     nonzeros: float | None
+    """The neurons that fire for a token in each FFN of a ReLU model."""
     activation_sparsity: float | None = None
+    """The share of the inputs that the thresholds zero."""
 
     def config(self, positions: int) -> LlamaConfig:
-        shape = self.shape
-        values: dict[str, Any] = {
-            "hidden_size": shape.hidden,
-            "intermediate_size": shape.neurons,
-            "num_hidden_layers": shape.layers,
-            "num_attention_heads": shape.heads,
-            "vocab_size": shape.vocabulary,
-            "tie_word_embeddings": shape.tied,
-        }
+        """Return the model's config, with a context length of `positions`."""
         return LlamaConfig(
+            hidden_size=self.shape.hidden,
+            intermediate_size=self.shape.neurons,
+            num_hidden_layers=self.shape.layers,
+            num_attention_heads=self.shape.heads,
+            vocab_size=self.shape.vocabulary,
+            tie_word_embeddings=self.shape.tied,
             hidden_act="relu" if self.nonzeros else "silu",
             max_position_embeddings=positions,
-            **values,
         )
 
     @torch.no_grad()
     def build(self, positions: int, device: torch.device, dtype: torch.dtype) -> Any:
-        """On the device, and the same each time. Every block matters to the logits, and none swamps the others."""
-        model, random = (
-            skeleton(self.config(positions), dtype),
-            torch.Generator(device).manual_seed(0),
-        )
+        """Build the model on `device`. Every call gives the same weights."""
+        model = skeleton(self.config(positions), dtype)
+        generator = torch.Generator(device).manual_seed(0)
         for name, module in model.named_modules():
-            if isinstance(empty := getattr(module, "weight", None), Tensor):
-                weight = self._weight(
-                    name, torch.randn(empty.shape, generator=random, device=device)
-                )
-                module.weight = nn.Parameter(weight.to(dtype), False)
+            placeholder = getattr(module, "weight", None)
+            if isinstance(placeholder, Tensor):
+                weight = self._random_weight(name, placeholder.shape, generator)
+                module.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
         if self.shape.tied:
             model.lm_head.weight = model.model.embed_tokens.weight
-            model.model.norm.weight.div_(
-                self.shape.hidden
-            )  # or each token would all but surely follow itself
+            # With larger logits, each token would almost surely be followed by itself.
+            model.model.norm.weight.div_(self.shape.hidden)
         model.to(device)
+
+        def random_ids(batch: int, length: int) -> Tensor:
+            size = (batch, length)
+            return torch.randint(self.shape.vocabulary, size, generator=generator, device=device)
+
         if self.nonzeros:
-            ids = torch.randint(
-                self.shape.vocabulary, (8, _CALIBRATION_TOKENS), generator=random, device=device
-            )
-            hooks = [
-                layer.mlp.register_forward_pre_hook(self._set_threshold)
-                for layer in model.model.layers
-            ]
-            model.model(input_ids=ids[:, :positions], use_cache=False)
-            for hook in hooks:
-                hook.remove()
+            ids = random_ids(8, _CALIBRATION_TOKENS)[:, :positions]
+            _calibrate_gates(model, ids, self.nonzeros)
         if self.activation_sparsity:
-            ids = torch.randint(
-                self.shape.vocabulary, (2, positions), generator=random, device=device
-            )
-            store_thresholds(
-                model.config,
-                _thresholds(model, ids, self.activation_sparsity),
-                self.activation_sparsity,
-            )
+            ids = random_ids(2, positions)
+            thresholds = _calibrate_thresholds(model, ids, self.activation_sparsity)
+            store_thresholds(model.config, thresholds, self.activation_sparsity)
         return model
 
-    def _weight(self, name: str, normal: Tensor) -> Tensor:
-        if normal.dim() == 1:
-            return torch.ones_like(normal)
+    def _random_weight(self, name: str, size: torch.Size, generator: torch.Generator) -> Tensor:
+        """Return a module's weight, scaled so that every layer matters and none swamps the rest."""
+        weight = torch.randn(size, generator=generator, device=generator.device)
+        if weight.dim() == 1:  # It belongs to a norm.
+            return torch.ones_like(weight)
         if name.endswith("embed_tokens"):
-            return (
-                normal.index_fill_(1, normal.new_zeros(1, dtype=torch.long), _CONSTANT)
-                if self.nonzeros
-                else normal
-            )
-        if self.sparsity and name.endswith("proj"):  # by magnitude
-            normal.masked_fill_(
-                normal.abs() < 2**0.5 * torch.erfinv(torch.tensor(self.sparsity)).item(), 0
-            )
-        terms = self.nonzeros if self.nonzeros and name.endswith("down_proj") else normal.shape[1]
-        normal /= normal.std() * terms**0.5
-        if name.endswith(("o_proj", "down_proj")):
-            normal /= self.shape.layers**0.5
             if self.nonzeros:
-                normal[0] = 0
-        return normal
+                weight[:, 0] = _CONSTANT_FEATURE
+            return weight
 
-    def _set_threshold(self, mlp: Any, args: tuple[Tensor, ...]) -> None:
-        """The constant feature's own random weights make some neurons fire far more often than others."""
-        later = args[0][
-            :, args[0].shape[1] // 3 :
-        ]  # the first tokens, which attend to few others, fire more
-        x, gate = later.flatten(0, -2).float(), mlp.gate_proj.weight
-        shifts = (x @ gate.float().T / x[:, :1]).flatten().sort(descending=True).values
-        gate[:, 0] -= shifts[int(len(x) * (self.nonzeros or 0))]
+        if self.sparsity and name.endswith("proj"):
+            # Prune by magnitude, at that quantile of a standard normal's absolute value.
+            cutoff = 2**0.5 * torch.erfinv(torch.tensor(self.sparsity)).item()
+            weight.masked_fill_(weight.abs() < cutoff, 0)
+
+        # Give the outputs unit variance. A ReLU model's down projection sums only what fires.
+        fan_in = self.nonzeros if self.nonzeros and name.endswith("down_proj") else weight.shape[1]
+        weight /= weight.std() * fan_in**0.5
+        if name.endswith(("o_proj", "down_proj")):  # These write to the residual stream.
+            weight /= self.shape.layers**0.5
+            if self.nonzeros:
+                weight[0] = 0  # The constant feature has to stay constant.
+        return weight
 
 
-def choose_subject(
+def choose_model(
     source: str | None,
-    name: str | None,
+    shape_name: str | None,
     layers: int | None,
     sparsity: float | None,
     nonzeros: float | None,
     activation_sparsity: float | None,
     device: torch.device,
 ) -> str | RandomModel:
-    """A model's name, or else a shape of that `name`."""
+    """Check the options of `bench decode`, and return the model's name or a random model."""
+    is_pruned_or_thresholded = sparsity is not None or activation_sparsity is not None
     if source is not None:
-        if (name, layers, sparsity, nonzeros, activation_sparsity) != (None,) * 5:
+        if is_pruned_or_thresholded or (shape_name, layers, nonzeros) != (None, None, None):
             raise UserError(
-                "--shape, --layers, --nonzeros and the sparsities describe random weights, not a MODEL."
+                "--shape, --layers, --nonzeros and the sparsities describe random weights, "
+                "not a MODEL."
             )
         if source.lower() in SHAPES and not Path(source).exists():
             raise UserError(
-                f"{source} is no model. For random weights of that shape, pass --shape {source}."
+                f"{source} is not a model. For random weights of that shape, pass --shape {source}."
             )
         return source
-    name = name or ("13b" if device.type == "cuda" else "tiny")
-    if (shape := SHAPES.get(name.lower())) is None:
-        raise UserError(f"There is no --shape {name}. {suggest(name, SHAPES)}")
-    if (sparsity, activation_sparsity) != (None, None) and nonzeros is not None:
+
+    shape_name = shape_name or ("13b" if device.type == "cuda" else "tiny")
+    shape = SHAPES.get(shape_name.lower())
+    if shape is None:
+        raise UserError(f"There is no --shape {shape_name}. {suggest(shape_name, SHAPES)}")
+    if is_pruned_or_thresholded and nonzeros is not None:
         raise UserError("Give a sparsity, or --nonzeros for a ReLU model, not both.")
-    if (sparsity, nonzeros, activation_sparsity) == (None,) * 3:
-        sparsity, nonzeros = (None, 30.0) if shape.relu else (0.5, None)
+    if not is_pruned_or_thresholded and nonzeros is None:
+        if shape.relu:
+            nonzeros = _DEFAULT_NONZEROS
+        else:
+            sparsity = _DEFAULT_SPARSITY
+
     if sparsity is not None and not 0.5 <= sparsity <= 0.99:
         raise UserError(f"--sparsity is the share of zeros, from 0.5 to 0.99, not {sparsity:g}.")
     if nonzeros is not None and not 1 <= nonzeros < shape.neurons:
         raise UserError(
-            f"--nonzeros must be at least 1 and under the {shape.neurons} neurons, not {nonzeros:g}."
+            f"--nonzeros must be at least 1 and under the {shape.neurons} neurons, "
+            f"not {nonzeros:g}."
         )
     if activation_sparsity is not None:
         if not 0 < activation_sparsity < 1:
             raise UserError(
                 f"--activation-sparsity is a share between 0 and 1, not {activation_sparsity:g}."
             )
-        shape = shape._replace(batch=1)
-    return RandomModel(
-        shape._replace(layers=layers or shape.layers), sparsity, nonzeros, activation_sparsity
-    )
+        shape = shape._replace(batch=1)  # Thresholds gain the most at batch 1.
+    shape = shape._replace(layers=layers or shape.layers)
+    return RandomModel(shape, sparsity, nonzeros, activation_sparsity)
+
+
+choose_subject = choose_model  # ALIAS

@@ -1,45 +1,307 @@
-"""Arrange a `transformers` model for decoding: pack what is pruned, and skip what a ReLU or a threshold silences."""
+"""Swap a `transformers` model's layers for ones that skip zeros in decoding.
 
+Pruned layers are packed, layers with a threshold become column-major, ReLU FFNs become sparse, and
+layers that read the same input are fused. The public `pack` and `load_packed` are here.
+"""
+
+import logging
+import numbers
+import warnings
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from sparsetrain.atlas.formats import DENSE, RLC_CSC, THREE_LAYER
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import explaining_out_of_memory
-from sparsetrain.common.errors import UserError
-from sparsetrain.formats import RlcCsc, ThreeLayer
-from sparsetrain.inference.packing.fused_linear import Joint, JointPart
+from sparsetrain.common.devices import choose_device, choose_dtype, explaining_out_of_memory
+from sparsetrain.common.errors import FallbackWarning, UserError
+from sparsetrain.formats.packed import PackedWeight
+from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearPart
 from sparsetrain.inference.packing.plan import (
-    LEAST_ZEROS,
-    Plan,
-    choose_form,
-    holds_matrices,
+    MIN_PRUNED_ZEROS,
+    PackingPlan,
+    choose_format,
+    group_layers,
     is_hooked,
-    is_packed,
+    is_linear_or_experts,
     make_plan,
-    matrix,
-    products,
+    weight_matrix,
 )
 from sparsetrain.models.padding import Padding
 from sparsetrain.models.patching import relu_blocks
+from sparsetrain.models.thresholds import applicable_thresholds, sparse_ffn_layers
 from sparsetrain.nn import SparseFFN
-from sparsetrain.nn.packed_linear import PackedLinear
+from sparsetrain.nn.packed_linear import ColumnMajorLinear, PackedLinear
 from sparsetrain.nn.report import PatchReport, explain
-from sparsetrain.nn.thresholded import ColumnLinear
+from sparsetrain.ops.packed import WeightFormat, kernel_unsupported_reason
+from sparsetrain.runs.opening import open_model
 
-NO_GAIN = "it is too small to gain from packing, or the batch too large"
-_USUAL_BATCH = 16  # of a model without thresholds
-_NO_SKIPPING = "that takes a single prompt, and outputs that are a multiple of 8"
-_UNPRUNED = "it is not pruned"
-_REASONS = "_sparsetrain_left_dense"  # an attribute of the model
+log = logging.getLogger(__name__)
+
+PackMode = Literal["always", "if_faster", "never"]
+
+_DEFAULT_BATCH = 16
+_DEFAULT_BATCH_WITH_THRESHOLDS = 1
+_NO_GAIN = "it is too small to gain from packing, or the batch too large"
+_CANNOT_SKIP = "that takes a single prompt, and outputs that are a multiple of 8"
+# The attribute in which a model keeps the reason why each dense layer is dense.
+_DENSE_REASONS = "_sparsetrain_left_dense"
 
 
-class _SavedAsConv1D(nn.Module):
-    """GPT-2's checkpoints hold a weight as [inputs, outputs]."""
+def pack(
+    model: PreTrainedModel, *, device: torch.device | str | None = None, batch: int | None = None
+) -> PatchReport:
+    """Pack a model's pruned layers and make its ReLU FFNs sparse, in place and for inference only.
+
+    A model with no pruned layer, ReLU FFN or threshold is refused, and then stays unchanged.
+
+    Args:
+        model: A `transformers` model.
+        device: If given, each layer is packed there, and the rest of the model follows.
+        batch: The number of prompts to expect. Each layer gets the format that is fastest for it.
+            The default is 1 for a model with thresholds, and otherwise 16.
+
+    Returns:
+        The names of the swapped layers, and the reason why each other layer was skipped.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise UserError(
+            f"pack takes a transformers model, not a {type(model).__name__}. "
+            "load_packed takes a name."
+        )
+    target = None if device is None else choose_device(str(device))
+    _check_batch(batch)
+    return prepare_for_decode(model, target, batch=batch, strict=True).logged()
+
+
+def load_packed(
+    source: str | Path,
+    *,
+    device: torch.device | str = "auto",
+    dtype: torch.dtype | str = "auto",
+    batch: int | None = None,
+) -> PreTrainedModel:
+    """Load a model and `pack` it. The device holds only one dense matmul's weight at a time.
+
+    Args:
+        source: A model folder, a Hub name, a run or a checkpoint.
+        device: `auto` is the first GPU if there is one.
+        dtype: `auto` is bf16 on a GPU that has it, and otherwise fp32.
+        batch: The number of prompts to expect, as for `pack`.
+    """
+    if not isinstance(source, str | Path):
+        raise UserError(
+            f"load_packed takes a name, not a {type(source).__name__}. "
+            "pack takes a model in memory."
+        )
+    device, dtype = resolve_device_and_dtype(device, dtype)
+    _check_batch(batch)
+    model = _load_on_cpu(source, dtype)
+    report = prepare_for_decode(model, device, batch=batch, strict=True)
+    log.info("%s", report)
+    return model
+
+
+def load_for_generate(
+    source: str | Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    pack: PackMode,
+    batch: int,
+    thresholds: bool,
+) -> PreTrainedModel:
+    """Load and prepare a model for `generate`, and warn if it runs dense against expectation."""
+    model = _load_on_cpu(source, dtype)
+    if pack == "never":
+        prepare_for_decode(model, device, pack=pack)
+        return model
+    report = prepare_for_decode(
+        model, device, pack=pack, strict=pack == "always", batch=batch, thresholds=thresholds
+    )
+
+    no_packing_reason = _no_packing_reason(model, device, pack)
+    pruned_but_dense = list(report.skipped.values()).count(no_packing_reason or _NO_GAIN)
+    if pruned_but_dense:
+        reason = no_packing_reason or (
+            "they are too small to gain from packing, or the batch too large"
+        )
+        message = (
+            f"{pruned_but_dense} pruned layers of {source} run dense, which is faster here: "
+            f"{reason}."
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    elif report.swapped:
+        return model
+    elif thresholds and applicable_thresholds(model, log_skipped=False):
+        reason = no_packing_reason or "skipping needs batch 1"
+        message = f"The thresholds of {source} apply, but skip no weights: {reason}."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    elif getattr(model.config, "quantization_config", None):
+        log.warning(
+            "%s is quantized, and the sparse kernels take no such layers, so it runs dense.", source
+        )
+    else:
+        log.warning("%s has no pruned layer and no ReLU FFN, so it runs dense.", source)
+    return model
+
+
+def resolve_device_and_dtype(
+    device: torch.device | str, dtype: torch.dtype | str
+) -> tuple[torch.device, torch.dtype]:
+    """Check a device and a dtype that a user gave as objects or by name, and resolve `auto`."""
+    resolved_device = choose_device(str(device))
+    return resolved_device, choose_dtype(str(dtype).removeprefix("torch."), resolved_device)
+
+
+def _check_batch(batch: int | None) -> None:
+    if batch is not None and (not isinstance(batch, numbers.Integral) or batch < 1):
+        raise UserError(f"batch is the number of prompts to expect, 1 or more, not {batch!r}.")
+
+
+def _load_on_cpu(source: str | Path, dtype: torch.dtype) -> PreTrainedModel:
+    """Load the dense model on the CPU, from where its layers move to the device one at a time."""
+    model = open_model(source, "cpu", dtype)
+    # `generate` finds the tokenizer by this name, even if the working directory has changed.
+    model.name_or_path = str(Path(source).absolute()) if Path(source).exists() else str(source)
+    return model
+
+
+@torch.inference_mode(False)  # Inference tensors could not be cast or moved later.
+@torch.no_grad()
+@explaining_out_of_memory("The model does not fit on the device, even packed.")
+def prepare_for_decode(
+    model: Any,
+    device: torch.device | None,
+    *,
+    pack: PackMode = "always",
+    strict: bool = False,
+    batch: int | None = None,
+    thresholds: bool = True,
+) -> PatchReport:
+    """Swap the model's layers in place, move it to `device`, and freeze it.
+
+    Args:
+        model: A `transformers` model.
+        device: Where the model is to run. None leaves each layer where it is.
+        pack: `always` packs every pruned layer. `if_faster` packs only those that gain from it.
+            `never` keeps everything dense, ReLU FFNs included. Siblings are fused in any case.
+        strict: Whether to refuse a model that has nothing to skip, before changing it.
+        batch: The number of prompts to expect.
+        thresholds: Whether the model's activation thresholds play a part in choosing formats.
+    """
+    plan = make_plan(model, thresholds)
+    if strict:
+        require_something_to_skip(model, plan)
+    batch = batch or (_DEFAULT_BATCH_WITH_THRESHOLDS if plan.thresholds else _DEFAULT_BATCH)
+    no_packing_reason = _no_packing_reason(model, device, pack)
+
+    # Decide which FFNs become sparse, and the format of every other layer.
+    ffns: dict[str, Any] = {}
+    ffn_layers: set[str] = set()
+    if pack != "never":
+        ffns, ffn_layers = _choose_sparse_ffns(model, plan, can_pack=not no_packing_reason)
+    names = [name for name in plan.zeros if name not in ffn_layers]
+    groups = group_layers(model, plan, names)
+    formats: dict[str, WeightFormat | None] = dict.fromkeys(names)
+    if not no_packing_reason:
+        for group in groups:
+            chosen = choose_format(model, plan, group, batch, always_pack=pack == "always")
+            formats.update(dict.fromkeys(group, chosen))
+
+    # Swap the linear layers. A single layer that stays dense needs no swap.
+    groups = [group for group in groups if len(group) > 1 or formats[group[0]]]
+    if groups:
+        # A pre-hook refuses before any weight has been overwritten.
+        model.register_load_state_dict_pre_hook(_refuse_new_weights)
+    with progress("Packing", len(groups)) as bar:
+        for done, group in enumerate(groups):
+            bar.update(done)
+            _swap_group(model, group, formats[group[0]], device)
+
+    # Swap the FFNs. No controller reads their statistics, so they need not track the padding.
+    for ffn in ffns.values():
+        ffn.replace(Padding(nn.Module(), []))
+    model.to(device).eval().requires_grad_(False)
+    if pack != "never":
+        for module in model.modules():
+            if isinstance(module, SparseFFN) and not module.silu_share:
+                module.prepare_for_decoding()
+
+    swapped = [name for name in names if formats[name]] + list(ffns)
+    skipped = {
+        name: _dense_reason(plan, name, no_packing_reason) for name in names if not formats[name]
+    }
+    skipped |= plan.unsupported
+    setattr(model, _DENSE_REASONS, getattr(model, _DENSE_REASONS, {}) | skipped)
+    return PatchReport(swapped, skipped, "layers", _summarize(model, len(ffns)))
+
+
+def require_something_to_skip(model: nn.Module, plan: PackingPlan | None = None) -> None:
+    """Raise unless the model has a pruned or packed layer, a ReLU FFN, or a threshold."""
+    plan = plan or make_plan(model)
+    relu_ffns, _ = _choose_sparse_ffns(model, plan, can_pack=False)
+    if (
+        any(plan.is_pruned(name) for name in plan.zeros)
+        or plan.thresholds
+        or relu_ffns
+        or any(isinstance(module, PackedLinear | SparseFFN) for module in model.modules())
+    ):
+        return
+    model_name = getattr(model, "name_or_path", "") or type(model).__name__
+    if not plan.zeros:
+        reasons = " ".join(explain(plan.unsupported))
+        raise UserError(f"No layer of {model_name} can be packed. {reasons}")
+    raise UserError(
+        f"{model_name} is not pruned: packing needs {MIN_PRUNED_ZEROS:.0%} zeros in a layer, and "
+        f"its sparsest has {max(plan.zeros.values()):.0%}. Prune it with `sparsetrain prune`, or "
+        "run it as it is."
+    )
+
+
+def _no_packing_reason(model: Any, device: torch.device | None, pack: PackMode) -> str | None:
+    """Return why no layer at all gets another format, or None if layers may."""
+    if pack == "never":
+        return "packing is turned off"
+    if pack == "if_faster":
+        return kernel_unsupported_reason(device or model.device, model.dtype)
+    return None
+
+
+def _choose_sparse_ffns(
+    model: nn.Module, plan: PackingPlan, can_pack: bool
+) -> tuple[dict[str, Any], set[str]]:
+    """Choose the ReLU FFNs that will read only the neurons that fire.
+
+    Returns:
+        Those of `relu_blocks(model)`, and the names of the linear layers in them.
+    """
+    layer_names = {layer: name for name, layer in model.named_modules()}
+    ffns = {}
+    ffn_layers = set()
+    for name, ffn in relu_blocks(model).items():
+        layers = {layer_names[layer] for layer in ffn.linears if layer is not None}
+        # An inline FFN has no module of its own that is replaced, so it loses no hooks.
+        if not layers <= plan.zeros.keys() or (is_hooked(ffn.module) and not ffn.inline):
+            continue
+        # A `SparseFFN` applies no threshold.
+        if any(plan.thresholds.get(layer) for layer in layers):
+            continue
+        # A gated FFN reads one of its three matrices, which is less than all three packed. Without
+        # a gate, a pruned FFN reads about as much either way, so it is packed to save memory.
+        is_gated = ffn.linears[0] is not None
+        if is_gated or not (can_pack and any(plan.is_pruned(layer) for layer in layers)):
+            ffns[name] = ffn
+            ffn_layers |= layers
+    return ffns, ffn_layers
+
+
+class _SavesAsConv1D(nn.Module):
+    """A mixin that saves the weight as [inputs, outputs], which is how GPT-2's `Conv1D` has it."""
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -48,181 +310,112 @@ class _SavedAsConv1D(nn.Module):
         destination[f"{prefix}weight"] = destination[f"{prefix}weight"].T.contiguous()
 
 
-class PackedConv1D(_SavedAsConv1D, PackedLinear):
-    pass
+class PackedConv1D(_SavesAsConv1D, PackedLinear):
+    """A `PackedLinear` that replaces a `Conv1D`."""
 
 
-class ColumnConv1D(_SavedAsConv1D, ColumnLinear):
-    pass
+class ColumnMajorConv1D(_SavesAsConv1D, ColumnMajorLinear):
+    """A `ColumnMajorLinear` that replaces a `Conv1D`."""
 
 
-def _product(weight: Tensor, bias: Tensor | None, form: str, conv: bool) -> nn.Module:
-    if form in (THREE_LAYER, RLC_CSC):
-        packed = ThreeLayer.from_dense(weight) if form == THREE_LAYER else RlcCsc.from_dense(weight)
-        return (PackedConv1D if conv else PackedLinear)(packed, bias)
-    kind = nn.Linear if form == DENSE else ColumnConv1D if conv else ColumnLinear
-    layer = kind(weight.shape[1], len(weight), bias is not None, "meta")
-    layer.weight = nn.Parameter(weight if form == DENSE else weight.T.contiguous().T, False)
+def _make_linear(
+    dense: Tensor, bias: Tensor | None, weight_format: WeightFormat | None, was_conv1d: bool
+) -> nn.Module:
+    """Return a frozen layer that holds `dense` [outputs, inputs] in the given format."""
+    weight = dense if weight_format is None else weight_format.pack(dense)
+    if isinstance(weight, PackedWeight):
+        return PackedConv1D(weight, bias) if was_conv1d else PackedLinear(weight, bias)
+
+    # A weight that is still one tensor stays an ordinary parameter.
+    layer_class = nn.Linear
+    if weight_format is not None:
+        layer_class = ColumnMajorConv1D if was_conv1d else ColumnMajorLinear
+    outputs, inputs = weight.shape
+    layer = layer_class(inputs, outputs, bias=bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
-        layer.bias = nn.Parameter(bias, False)
+        layer.bias = nn.Parameter(bias, requires_grad=False)
     return layer
 
 
-def _replace(model: nn.Module, names: list[str], form: str, device: torch.device | None) -> None:
-    """Only these layers are ever dense on `device`."""
+def _swap_group(
+    model: nn.Module,
+    names: list[str],
+    weight_format: WeightFormat | None,
+    device: torch.device | None,
+) -> None:
+    """Replace the named layers by one matmul. Only they are dense on `device` meanwhile."""
     layers: list[Any] = [model.get_submodule(name) for name in names]
-    weight = torch.cat([matrix(layer).to(device) for layer in layers])
-    bias = (
-        None
-        if layers[0].bias is None
-        else torch.cat([layer.bias.detach().to(device) for layer in layers])
-    )
-    product = _product(weight, bias, form, isinstance(layers[0], Conv1D))
+    dense = torch.cat([weight_matrix(layer).to(device) for layer in layers])
+    bias = None
+    if layers[0].bias is not None:
+        bias = torch.cat([layer.bias.detach().to(device) for layer in layers])
+    linear = _make_linear(dense, bias, weight_format, was_conv1d=isinstance(layers[0], Conv1D))
     if len(names) == 1:
-        model.set_submodule(names[0], product)
+        model.set_submodule(names[0], linear)
         return
-    joint = Joint(product, [layer.out_features for layer in layers])
+    fused = FusedLinear(linear, [layer.out_features for layer in layers])
     for part, name in enumerate(names):
-        model.set_submodule(name, JointPart(joint, part))
+        model.set_submodule(name, FusedLinearPart(fused, part))
 
 
-def _split(model: nn.Module, plan: Plan, pruned: set[str]) -> tuple[dict[str, Any], list[str]]:
-    """Return the ReLU blocks that will skip what is silent, and the layers that are in none of them.
-
-    A gated block then reads one matrix of its three, which is less than all three packed. Without a gate, a pruned
-    block reads about as much either way, so it is packed. A `SparseFFN` applies no threshold.
-    """
-    names = {layer: name for name, layer in model.named_modules()}
-    sites, free = {}, list(plan.zeros)
-    for name, site in relu_blocks(model).items():
-        inner = {names[layer] for layer in site.linears if layer is not None}
-        gains = site.linears[0] is not None or not inner & pruned
-        gains &= not any(plan.thresholds.get(layer) for layer in inner)
-        if gains and inner <= plan.zeros.keys() and (site.inline or not is_hooked(site.module)):
-            sites[name], free = site, [other for other in free if other not in inner]
-    return sites, free
-
-
-def require_something_to_skip(model: nn.Module, plan: Plan | None = None) -> None:
-    plan = plan or make_plan(model)
-    if (
-        any(map(plan.is_pruned, plan.zeros))
-        or _split(model, plan, set())[0]
-        or is_packed(model)
-        or plan.thresholds
-    ):
-        return
-    what = getattr(model, "name_or_path", "") or type(model).__name__
-    if not plan.zeros:
-        raise UserError(f"No layer of {what} can be packed. {' '.join(explain(plan.obstacles))}")
-    raise UserError(
-        f"{what} is not pruned: packing needs {LEAST_ZEROS:.0%} zeros in a layer, and its sparsest has "
-        f"{max(plan.zeros.values()):.0%}. Prune it with `sparsetrain prune`, or run it as it is."
-    )
-
-
-def _note(model: nn.Module, blocks: int) -> str:
-    notes = (
-        [f"{blocks} of them are whole ReLU blocks, which read only the neurons that fire."]
-        if blocks
-        else []
-    )
-    if packed := [layer.packed for layer in model.modules() if isinstance(layer, PackedLinear)]:
-        size, dense = (
-            sum(w.nbytes for w in packed),
-            sum(w.shape.numel() * w.dtype.itemsize for w in packed),
-        )
-        notes.append(
-            f"The packed weights take {size / 2**20:,.1f} MiB, {size / dense:.0%} of their dense size."
-        )
-    return " ".join(notes)
-
-
-def _refuse_weights(*_: Any) -> None:
+def _refuse_new_weights(*_: Any) -> None:
     raise UserError(
         "A packed model takes no new weights. Load them into a stock model, and pack that."
     )
 
 
-@torch.inference_mode(False)  # so that the model can still be cast and moved
-@torch.no_grad()
-@explaining_out_of_memory("The model does not fit on the device, even packed.")
-def arrange(
-    model: Any,
-    device: torch.device | None,
-    *,
-    dense_because: str | None = None,
-    only_gains: bool = False,
-    batch: int | None = None,
-    thresholds: bool = True,
-    relu: bool = True,
-    insist: bool = False,
-) -> PatchReport:
-    """Layers that read the same input come to share a product, whether they are packed or not.
+def _dense_reason(plan: PackingPlan, name: str, no_packing_reason: str | None) -> str:
+    """Return why a layer that could have been swapped is still dense."""
+    if plan.is_pruned(name):
+        return no_packing_reason or _NO_GAIN
+    if name in plan.thresholds:
+        return f"it skips no columns, since {no_packing_reason or _CANNOT_SKIP}"
+    return "it is not pruned"
 
-    `dense_because` is a reason to pack nothing. With `only_gains`, a product is packed only where that is faster.
-    `batch` is the one to expect. Without `thresholds`, the model's own play no part.
-    `insist` refuses a model with nothing to skip.
-    """
-    plan = make_plan(model, thresholds)
-    batch = batch or (1 if plan.thresholds else _USUAL_BATCH)
-    if insist:
-        require_something_to_skip(model, plan)
-    pruned = set() if dense_because else {name for name in plan.zeros if plan.is_pruned(name)}
-    sites, free = _split(model, plan, pruned) if relu else ({}, list(plan.zeros))
-    forms, groups = dict[str, str](), products(model, plan, free)
-    for group in groups:
-        forms |= dict.fromkeys(
-            group, DENSE if dense_because else choose_form(model, plan, group, batch, only_gains)
+
+def _summarize(model: nn.Module, ffn_count: int) -> str:
+    """Return the report's sentences about the sparse FFNs and the size of the packed weights."""
+    sentences = []
+    if ffn_count:
+        sentences.append(
+            f"{ffn_count} of them are whole ReLU FFNs, which read only the neurons that fire."
         )
-    groups = [group for group in groups if len(group) > 1 or forms[group[0]] != DENSE]
-    if groups:  # before it could have overwritten anything
-        model.register_load_state_dict_pre_hook(_refuse_weights)
-    with progress("Packing", len(groups)) as bar:
-        for done, group in enumerate(groups):
-            bar.update(done)
-            _replace(model, group, forms[group[0]], device)
-    for site in sites.values():
-        site.replace(Padding(nn.Module(), []))  # no controller counts the padding
-    model.to(device).eval().requires_grad_(False)
-    for block in model.modules():
-        if isinstance(block, SparseFFN) and not block.silu_share and relu:
-            block.prepare_for_decoding()
-    reasons = dict.fromkeys(
-        plan.thresholds, f"it skips no columns, since {dense_because or _NO_SKIPPING}"
-    )
-    reasons |= dict.fromkeys(filter(plan.is_pruned, free), dense_because or NO_GAIN)
-    skipped = {name: reasons.get(name, _UNPRUNED) for name in free if forms[name] == DENSE}
-    skipped |= plan.obstacles
-    setattr(model, _REASONS, getattr(model, _REASONS, {}) | skipped)
-    return PatchReport(
-        [*(name for name in free if forms[name] != DENSE), *sites],
-        skipped,
-        "layers",
-        _note(model, len(sites)),
-    )
+    weights = [layer.packed for layer in model.modules() if isinstance(layer, PackedLinear)]
+    if weights:
+        packed_bytes = sum(weight.nbytes for weight in weights)
+        dense_bytes = sum(weight.shape.numel() * weight.dtype.itemsize for weight in weights)
+        sentences.append(
+            f"The packed weights take {packed_bytes / 2**20:,.1f} MiB, "
+            f"{packed_bytes / dense_bytes:.0%} of their dense size."
+        )
+    return " ".join(sentences)
 
 
 def describe_layers(
     model: nn.Module, tokens: int, thresholded: Collection[str] = ()
 ) -> dict[str, str]:
-    """What computes each layer, or each sparse block, in a step of this many tokens."""
-    reasons, found = getattr(model, _REASONS, {}), {}
-    inner: set[nn.Module | None] = set()
-    for module in model.modules():
-        if isinstance(module, SparseFFN):
-            inner.update(module._layers())
-        elif isinstance(module, Joint):
-            inner.add(module.product)
+    """Return what computes each linear layer and sparse FFN in a decode step, by module name.
+
+    Args:
+        model: Any model, prepared or not.
+        tokens: The number of tokens in a step, which is the batch size.
+        thresholded: The names of the layers whose thresholds are in force.
+    """
+    dense_reasons = getattr(model, _DENSE_REASONS, {})
+    # These are described under the name of their FFN, or under the names of their parts.
+    inner_layers = sparse_ffn_layers(model)
+    inner_layers |= {module.linear for module in model.modules() if isinstance(module, FusedLinear)}
+
+    descriptions = {}
     for name, module in model.named_modules():
-        product = module.joint.product if isinstance(module, JointPart) else module
-        if module in inner:
+        if module in inner_layers:
             continue
-        skips = isinstance(product, ColumnLinear) and name in thresholded and not is_hooked(product)
-        if isinstance(product, PackedLinear | SparseFFN) or skips:
-            found[name] = product.describe(tokens)
-        elif isinstance(product, ColumnLinear):
-            found[name] = "dense: its threshold is turned off, or it has hooks"
-        elif holds_matrices(product):
-            found[name] = f"dense: {reasons.get(name, 'the model is not packed')}"
-    return found
+        layer = module.fused.linear if isinstance(module, FusedLinearPart) else module
+        if isinstance(layer, ColumnMajorLinear) and (name not in thresholded or is_hooked(layer)):
+            descriptions[name] = "dense: its threshold is turned off, or it has hooks"
+        elif isinstance(layer, PackedLinear | ColumnMajorLinear | SparseFFN):
+            descriptions[name] = layer.describe(tokens)
+        elif is_linear_or_experts(layer):
+            descriptions[name] = f"dense: {dense_reasons.get(name, 'the model is not packed')}"
+    return descriptions
