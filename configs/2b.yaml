@@ -1,4 +1,5 @@
-# The 2B model of the TwELL paper: the 0.5B with more layers and more tokens. Needs data.path.
+# The 2B model of the TwELL paper: the 0.5b preset with more layers and more steps.
+# Give it text with data.path.
 extends: 0.5b
 run:
   dir: runs/2b
@@ -6,4 +7,5 @@ model:
   layers: 38
 train:
   steps: 40000
-  micro_batch_size: 4 # by estimate, eight sequences would not fit 80 GB while the blocks are dense
+  # By estimate, eight sequences would not fit in 80 GB while the FFNs are still dense.
+  micro_batch_size: 4

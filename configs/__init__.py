@@ -1,1 +1,1 @@
-"""Presets: the YAML files beside this one."""
+"""The presets: each YAML file in this folder is a config that `sparsetrain train NAME` takes."""

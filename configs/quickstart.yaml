@@ -1,4 +1,4 @@
-# A small model on Python's standard library: a few minutes on two CPU cores.
+# A small model that trains on Python's standard library, in a few minutes on two CPU cores.
 run:
   dir: runs/quickstart
   log_every: 10

@@ -1,4 +1,5 @@
-# Takes seconds on a CPU, with no network. Logs every step and saves often.
+# A tiny run that checks an installation. It takes seconds on a CPU and needs no network.
+# It logs every step and saves often.
 run:
   dir: runs/smoke
   log_every: 1

@@ -1,7 +1,8 @@
-"""A new user's walk, through the built wheel and away from the checkout."""
+"""Build and install the wheel, and run a new user's commands from it, outside the checkout."""
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,19 +14,25 @@ from training_cases import column, rows
 
 ROOT = Path(__file__).parents[1]
 TRAIN = "train smoke data.path=text.txt run.dir=runs/first train.accelerator=cpu"
-SMALL = "--data text.txt --samples 4 --device cpu"
+SMALL_JOB = "--data text.txt --samples 4 --device cpu"
 CHAIN = {
     "resume": TRAIN,
     "export": "export runs/first --out models/first",
-    "eval": f"eval models/first {SMALL} --json",
-    "hessians": f"hessians models/first {SMALL} --out hessians --json",
-    "quantize": f"quantize models/first {SMALL} --hessians hessians --out models/int4 --eval-samples 2",
-    "eval int4": f"eval models/int4 {SMALL} --json",
-    "prune": f"prune models/first {SMALL} --out models/half --eval-samples 2 --json",
-    "generate": "generate models/half --prompt The --max-new-tokens 4 --ignore-end --pack --device cpu --json",
+    "eval": f"eval models/first {SMALL_JOB} --json",
+    "hessians": f"hessians models/first {SMALL_JOB} --out hessians --json",
+    "quantize": (
+        f"quantize models/first {SMALL_JOB} --hessians hessians --out models/int4 --eval-samples 2"
+    ),
+    "eval int4": f"eval models/int4 {SMALL_JOB} --json",
+    "prune": f"prune models/first {SMALL_JOB} --out models/half --eval-samples 2 --json",
+    "generate": (
+        "generate models/half --prompt The --max-new-tokens 4 --ignore-end --pack "
+        "--device cpu --json"
+    ),
     "atlas": "atlas --json",
 }
-# The commands share a process, since its imports take longer than all of them.
+# The commands share one process, because its imports take longer than all of them together.
+# The script prints the output of each command, and the file of each of our modules that was loaded.
 IN_ONE_PROCESS = """
 import contextlib, io, json, sys
 from sparsetrain.cli.main import main
@@ -39,32 +46,36 @@ for name, line in json.loads(sys.argv[1]).items():
         except SystemExit as end:
             assert not end.code, line
     printed[name] = out.getvalue()
-files = [module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "sparsetrain"]
-print(json.dumps([printed, files]))
+names = [name for name in sys.modules if name.partition(".")[0] == "sparsetrain"]
+print(json.dumps([printed, [sys.modules[name].__file__ for name in names]]))
 """
 
 
 def files_in(folder):
-    """Through the links to callbacks/, configs/ and csrc/."""
-    found = (
+    """Return the files below `folder`, following the links to callbacks/, configs/ and csrc/."""
+    paths = (
         Path(parent, name)
         for parent, _, names in os.walk(folder, followlinks=True)
         for name in names
     )
     return {
         path.relative_to(folder)
-        for path in found
+        for path in paths
         if path.suffix != ".pyc" and not path.name.startswith(".")
     }
 
 
 def pip(command, *arguments):
-    alone = "--no-deps", "--no-index", "--no-cache-dir", "--disable-pip-version-check", "--quiet"
-    subprocess.run([sys.executable, "-m", "pip", command, *alone, *arguments], check=True)
+    flags = ["--no-deps", "--no-index", "--no-cache-dir", "--disable-pip-version-check", "--quiet"]
+    subprocess.run([sys.executable, "-m", "pip", command, *flags, *arguments], check=True)
 
 
 def install(folder):
-    """Built from a copy, since setuptools leaves files in its source, and packs those of an earlier build."""
+    """Build the wheel, install it below `folder`, and return the folder that holds the package.
+
+    It is built from a copy of the tree, because setuptools leaves files in its source, and would
+    pack those of an earlier build.
+    """
     source = folder / "source"
     for name in ("sparsetrain", "callbacks", "configs", "csrc", "tests", "docs"):
         shutil.copytree(
@@ -78,12 +89,17 @@ def install(folder):
     return folder / "site"
 
 
-def interrupt(program, run, **where):
-    def reset():  # a suite started in the background passes on an ignored SIGINT
+def train_until_interrupted(program, run, **process_options):
+    """Start training, send Ctrl-C after the first checkpoint, and return standard error."""
+
+    def restore_sigint():
+        # A test suite that was started in the background ignores SIGINT, and children inherit that.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     endless = [sys.executable, program, *TRAIN.split(), "train.steps=100000"]
-    with subprocess.Popen(endless, stderr=subprocess.PIPE, preexec_fn=reset, **where) as process:
+    with subprocess.Popen(
+        endless, stderr=subprocess.PIPE, preexec_fn=restore_sigint, **process_options
+    ) as process:
         while process.poll() is None and not list(run.glob("checkpoints/*.ckpt")):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
@@ -93,38 +109,43 @@ def interrupt(program, run, **where):
 
 
 def test_the_whole_chain_runs_from_the_wheel(tmp_path):
-    site, home = install(tmp_path), tmp_path / "home"
-    assert {path.name for path in site.iterdir() if not path.match("sparsetrain-*.dist-info")} == {
-        "bin",
-        "sparsetrain",
-    }
+    # The wheel holds the program and the whole package, and nothing else.
+    site = install(tmp_path)
+    installed = {path.name for path in site.iterdir() if not path.match("sparsetrain-*.dist-info")}
+    assert installed == {"bin", "sparsetrain"}
     assert [path.name for path in (site / "bin").iterdir()] == ["sparsetrain"]
     shipped = files_in(site / "sparsetrain")
     assert shipped == files_in(ROOT / "sparsetrain")
-    assert {
-        *map(Path, ("configs/smoke.yaml", "callbacks/loss.py", "atlas/h100.json", "csrc/spmm.cu"))
-    } <= shipped
+    for name in ("configs/smoke.yaml", "callbacks/loss.py", "atlas/h100.json", "csrc/spmm.cu"):
+        assert Path(name) in shipped
 
+    # Start a run with the installed program, and interrupt it.
+    home = tmp_path / "home"
     home.mkdir()
     (home / "text.txt").write_bytes(Path(os.__file__).read_bytes())
     paths = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
-    where = {"cwd": home, "env": os.environ | {"PYTHONPATH": paths}, "text": True}
-    told = interrupt(site / "bin/sparsetrain", home / "runs/first", **where)
-    stopped = rows(home / "runs/first")[-1]["step"]
-    assert f"Saved step {stopped} and stopped. Repeat the command" in told
-
-    chain = CHAIN | {"resume": f"{TRAIN} train.steps={stopped + 3}"}
-    done = subprocess.run(
-        [sys.executable, "-c", IN_ONE_PROCESS, json.dumps(chain)], capture_output=True, **where
+    process_options = {"cwd": home, "env": os.environ | {"PYTHONPATH": paths}, "text": True}
+    first_stderr = train_until_interrupted(
+        site / "bin/sparsetrain", home / "runs/first", **process_options
     )
-    assert done.returncode == 0, done.stderr
-    printed, modules = json.loads(done.stdout)
+    last_step = rows(home / "runs/first")[-1]["step"]
+    assert re.search(rf"Saved.* step {last_step}\b", first_stderr)
+
+    # Resume it, and take its model through the other commands.
+    chain = CHAIN | {"resume": f"{TRAIN} train.steps={last_step + 3}"}
+    result = subprocess.run(
+        [sys.executable, "-c", IN_ONE_PROCESS, json.dumps(chain)],
+        capture_output=True,
+        **process_options,
+    )
+    assert result.returncode == 0, result.stderr
+    printed, modules = json.loads(result.stdout)
     assert {Path(file).is_relative_to(site) for file in modules} == {True}
-    assert "warning" not in (told + done.stderr).lower()
-    assert f"Continuing from step {stopped}." in done.stderr
-    assert column(rows(home / "runs/first"), "step") == list(range(1, stopped + 4))
-    assert f"Wrote step {stopped + 3} of runs/first to models/first" in printed["export"]
-    assert "Groups have 64 inputs" in done.stderr
+    assert "warning" not in (first_stderr + result.stderr).lower()
+    assert re.search(rf"from step {last_step}\b", result.stderr)
+    assert column(rows(home / "runs/first"), "step") == list(range(1, last_step + 4))
+    assert re.search(f"step {last_step + 3} .*runs/first.*models/first", printed["export"])
+    assert re.search(r"(?i)group.* 64\b", result.stderr)
     results = {name: json.loads(printed[name]) for name, line in CHAIN.items() if "--json" in line}
     assert 1 < results["eval"]["perplexity"] < 512  # the size of the vocabulary
     assert abs(results["eval int4"]["perplexity"] / results["eval"]["perplexity"] - 1) < 0.05

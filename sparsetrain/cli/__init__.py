@@ -1,1 +1,1 @@
-"""The command line. Commands import their work only when they run, so that --help is quick."""
+"""The command line. A command imports torch only when it runs, so that --help is quick."""

@@ -1,1 +1,1 @@
-"""Errors, files, progress and timing, shared by everything else. Internal."""
+"""Utilities that every other package uses: errors, files, console, devices and timing. Internal."""

@@ -1,4 +1,4 @@
-"""CUDA graphs, which spare the host a model's launches."""
+"""Capture a function in a CUDA graph, so that each later call is one launch and not hundreds."""
 
 import contextlib
 import functools
@@ -10,63 +10,83 @@ import torch
 from torch import Tensor
 
 Inputs = dict[str, Tensor]
+"""The tensors that a captured function takes, by name."""
 
 
 @contextlib.contextmanager
 def forbid_host_sync() -> Iterator[None]:
-    """Raise where the host would wait for the GPU. Inside a capture, that would leave the stream in a broken state."""
-    mode = torch.cuda.get_sync_debug_mode()
+    """Raise an error at any host sync inside the `with` block.
+
+    Use this for a trial run before a capture: a host sync during the capture itself would leave the
+    stream in a broken state.
+    """
+    previous_mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.set_sync_debug_mode(previous_mode)
 
 
 @contextlib.contextmanager
-def _no_collecting() -> Iterator[None]:
-    """Destroying an old graph would spoil the capture of a new one."""
-    enabled = gc.isenabled()
+def _pause_garbage_collection() -> Iterator[None]:
+    """Keep the collector from destroying an old graph, which would spoil a capture in progress."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()
 
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch's own lies on whichever device captured first, and cuBLAS keeps a workspace for each new one."""
+    """Return the one stream on which `device` captures graphs.
+
+    torch's default capture stream belongs to whichever device captured first. A new stream for each
+    capture would leak memory, because cuBLAS keeps a workspace for every stream.
+    """
     return torch.cuda.Stream(device)
 
 
-def replayed(function: Callable[[Inputs], Tensor], example: Inputs) -> Callable[[Inputs], Tensor]:
-    """Capture `function`, which must have run before, for inputs shaped like `example`. A CPU just calls it."""
+def capture_graph(
+    function: Callable[[Inputs], Tensor], example: Inputs
+) -> Callable[[Inputs], Tensor]:
+    """Capture `function` in a CUDA graph, and return a function that replays the graph.
+
+    Args:
+        function: What to capture. It must have run once already, so that nothing compiles during
+            the capture.
+        example: Inputs with the shapes and dtypes of all later ones. Unless they are all on a GPU,
+            `function` is returned as it is.
+    """
     if not all(tensor.is_cuda for tensor in example.values()):
         return function
-    inputs, graph = (
-        {name: tensor.clone() for name, tensor in example.items()},
-        torch.cuda.CUDAGraph(),
-    )
-    device = next(iter(inputs.values())).device
-    usual = torch.cuda.stream(
-        torch.cuda.current_stream(device)
-    )  # a capture that fails does not return to it
+
+    # A graph reads and writes fixed addresses, so each call copies its tensors in and out.
+    static_inputs = {name: tensor.clone() for name, tensor in example.items()}
+    graph = torch.cuda.CUDAGraph()
+    device = next(iter(static_inputs.values())).device
+    # A capture that fails does not switch back to the current stream by itself.
+    restore_stream = torch.cuda.stream(torch.cuda.current_stream(device))
     with (
         torch.cuda.device(device),
-        usual,
-        _no_collecting(),
+        restore_stream,
+        _pause_garbage_collection(),
         torch.cuda.graph(graph, stream=_capture_stream(device)),
     ):
-        output = function(inputs)
+        static_output = function(static_inputs)
 
-    def replay(given: Inputs) -> Tensor:
-        for name, tensor in inputs.items():
-            tensor.copy_(given[name])
+    def replay(inputs: Inputs) -> Tensor:
+        for name, tensor in static_inputs.items():
+            tensor.copy_(inputs[name])
         graph.replay()
-        return output.clone()
+        return static_output.clone()
 
     return replay
+
+
+replayed = capture_graph  # ALIAS

@@ -1,4 +1,4 @@
-"""What a device is called, whether our kernels run on it, how to launch on it, and running out of its memory."""
+"""Choose a device and a dtype, check that our kernels run there, and report a lack of memory."""
 
 import contextlib
 import functools
@@ -11,15 +11,61 @@ import torch
 from sparsetrain.common.dtype_names import short_dtype
 from sparsetrain.common.errors import UserError, suggest
 
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+# The --device and --dtype flags
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device for a `--device` of auto, cpu, gpu, cuda or cuda:N."""
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and gpu_count == 0):
+        return torch.device("cpu")
+    match = re.fullmatch(r"auto|gpu|cuda(?::(?P<index>\d+))?", name)
+    if not match:
+        raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    index = int(match["index"] or 0)
+    if index >= gpu_count:
+        raise UserError(f"--device is {name}, but torch finds {gpu_count} CUDA device(s).")
+    return torch.device("cuda", index)
+
+
+def use_device(name: str) -> torch.device:
+    """Choose a device and make it the current one, which CUDA events and streams default to."""
+    device = choose_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Return the dtype for a `--dtype` of auto, fp32, bf16 or fp16.
+
+    `auto` is bf16 on a GPU that supports it natively, and otherwise fp32. It is never fp16, in
+    which models that were trained in bf16 can overflow.
+    """
+    if name == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        name = "bf16" if has_bf16 else "fp32"
+    name = short_dtype(name)
+    if name not in _DTYPES:
+        raise UserError(f"There is no --dtype {name}. {suggest(name, ['auto', *_DTYPES])}")
+    return _DTYPES[name]
+
 
 @functools.cache
 def device_name(device: torch.device) -> str:
+    """Return a GPU's model name, or the type of any other device in capitals, such as "CPU"."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+
+
+# Running kernels
 
 
 @functools.cache
 def triton_unsupported_reason(device: torch.device) -> str | None:
-    """Say why Triton kernels cannot run, or return None if they can."""
+    """Return why Triton kernels cannot run on `device`, or None if they can."""
     if device.type != "cuda" or torch.version.hip:
         return "the kernels need an NVIDIA GPU"
     if torch.cuda.get_device_capability(device)[0] < 8:
@@ -30,66 +76,44 @@ def triton_unsupported_reason(device: torch.device) -> str | None:
 
 
 def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
-    """The same for those that take only 16-bit numbers."""
-    if (why := triton_unsupported_reason(device)) or dtype in (torch.bfloat16, torch.float16):
-        return why
-    return f"the kernels take only bfloat16 or float16, not {str(dtype).removeprefix('torch.')}"
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """The CPU's allocator has no error class of its own."""
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-@contextlib.contextmanager
-def explaining_out_of_memory(advice: str) -> Iterator[None]:
-    """Turn it into a `UserError` that gives `advice`, and how much was asked for."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(f"Out of memory. {advice} ({str(error).partition('. GPU ')[0]})") from error
+    """Return why our bf16 and fp16 kernels cannot run on `device` in `dtype`, or None."""
+    if reason := triton_unsupported_reason(device):
+        return reason
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"the kernels take only bfloat16 or float16, not {str(dtype).removeprefix('torch.')}"
+    return None
 
 
 @contextlib.contextmanager
 def device_guard(device: torch.device) -> Iterator[None]:
-    """Launch there, and in the very types given."""
+    """Make `device` the current one and turn autocast off, so that tensors keep their dtypes."""
     with (
-        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.cuda.device(device if device.type == "cuda" else -1),  # -1 changes nothing
         torch.autocast(device.type, enabled=False),
     ):
         yield
 
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Running out of memory
 
 
-def choose_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    found = re.fullmatch(r"auto|gpu|cuda(?::(\d+))?", name)
-    if not found:
-        raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    index = int(found[1] or 0)
-    if index >= gpus:
-        raise UserError(f"--device is {name}, but torch finds {gpus} CUDA device(s).")
-    return torch.device("cuda", index)
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Return whether `error` says that a GPU or the host ran out of memory."""
+    # The CPU allocator raises a plain RuntimeError, which only its message identifies.
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-def use_device(name: str) -> torch.device:
-    """Also make it the current one, for a command whose timers and streams follow that."""
-    if (device := choose_device(name)).type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+@contextlib.contextmanager
+def explain_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn an out-of-memory error into a `UserError` with `advice` and the size that was needed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        # torch's message gives the size first, and then a paragraph that starts "GPU 0 has ...".
+        failed_allocation = str(error).partition(". GPU ")[0]
+        raise UserError(f"Out of memory. {advice} ({failed_allocation})") from error
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` never means fp16, in which models trained in bf16 can overflow."""
-    if name == "auto":
-        name = "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
-    name = short_dtype(name)
-    if name not in _DTYPES:
-        raise UserError(f"There is no --dtype {name}. {suggest(name, ['auto', *_DTYPES])}")
-    return _DTYPES[name]
+explaining_out_of_memory = explain_out_of_memory  # ALIAS

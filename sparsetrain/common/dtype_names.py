@@ -1,8 +1,8 @@
-"""Other spellings that flags and config keys take for the same thing."""
+"""The names of dtypes in flags and config keys. This is apart from `devices` to avoid torch."""
 
-_DTYPES = {"float64": "fp64", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_SHORT_NAMES = {"float64": "fp64", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def short_dtype(name: str) -> str:
-    """Our name for one of torch's. Any other stays as it is."""
-    return _DTYPES.get(name, name)
+    """Shorten torch's name for a dtype, such as "bfloat16" to "bf16". Other names are unchanged."""
+    return _SHORT_NAMES.get(name, name)

@@ -1,35 +1,46 @@
-"""What the product raises and warns with when the cause lies in its input or its machine."""
+"""The error and the warning for problems with a user's input or machine, and their wording."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The command line prints it without a traceback."""
+    """A mistake that the user can fix. The command line prints it without a traceback."""
 
 
 class FallbackWarning(UserWarning):
-    """A slower path ran in place of the one asked for. The result is still exact."""
+    """A slower implementation ran in place of the one asked for. The result is still exact."""
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's error says, without the advice and traces that follow."""
+    """Return the first line of a library's error, without the advice and traces that follow it."""
     return str(error).strip().partition("\n")[0]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the choice nearest to `word`, or all of them if none is near."""
-    known = sorted(choices)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def require(section: object, prefix: str, **rules: tuple[bool, str]) -> None:
-    """Raise for the first field of `section` whose rule, a pair (holds, what it must be), is broken."""
-    for name, (holds, rule) in rules.items():
-        if not holds:
-            raise UserError(f"{prefix}.{name} must be {rule}, not {getattr(section, name)!r}.")
+    """Validate the fields of a config section, and raise a `UserError` for the first bad one.
+
+    For example, `require(self, "data", seq_len=(self.seq_len > 0, "positive"))` can raise
+    "data.seq_len must be positive, not 0."
+
+    Args:
+        section: The object that holds the fields.
+        prefix: The section's name in a config.
+        rules: For each field, whether its value is valid, and the words for a valid value.
+    """
+    for name, (is_valid, expected) in rules.items():
+        if not is_valid:
+            raise UserError(f"{prefix}.{name} must be {expected}, not {getattr(section, name)!r}.")
 
 
 def one_of(value: str, choices: tuple[str, ...]) -> tuple[bool, str]:
+    """Return the rule, for `require`, that `value` is among `choices`."""
     return value in choices, f"one of {', '.join(choices)}"

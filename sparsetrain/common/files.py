@@ -1,4 +1,8 @@
-"""Writing that leaves either the old thing or the whole new one."""
+"""Check the paths that a user gives, and write or delete files and folders atomically.
+
+A writer works under a hidden temporary name, `.NAME.RANDOM.partial`, and renames its result when it
+is complete. So a process that is killed leaves either the old content or all of the new.
+"""
 
 import contextlib
 import json
@@ -11,21 +15,33 @@ from typing import TYPE_CHECKING, Any
 
 from sparsetrain.common.errors import UserError
 
-_PARTIAL = ".partial"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PARTIAL_SUFFIX = ".partial"
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+# Paths
 
 
 def user_path(name: str | Path) -> Path:
-    """Expand `~`. Unlike `Path.expanduser`, leave an unknown user's name as it is."""
+    """Return `name` with `~` expanded. Unlike `Path.expanduser`, an unknown `~user` is no error."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def nearest_existing(path: Path) -> Path:
-    """`path` itself, or the first of its parents that exists."""
-    return next(place for place in (path, *path.parents) if place.exists())
+    """Return `path` if it exists, or else the closest of its parents that does."""
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
 def require_writable(folder: Path, out: str | Path) -> None:
-    """Refuse a `folder` that can be neither made nor written to. `out` is what the user named."""
+    """Raise a `UserError` unless `folder` can be written to, or created.
+
+    Args:
+        folder: The folder to check.
+        out: The path as the user gave it, for the message.
+    """
     nearest = nearest_existing(folder)
     if not nearest.is_dir():
         raise UserError(f"Cannot create files in {out}: {nearest} is a file.")
@@ -35,65 +51,87 @@ def require_writable(folder: Path, out: str | Path) -> None:
         )
 
 
-def _remove(path: Path) -> None:
+def check_plot_path(path: Path, option: str) -> None:
+    """Raise a `UserError` that names the flag `option` unless a plot can be written to `path`."""
+    if path.suffix.lower() not in _PLOT_SUFFIXES or path.is_dir():
+        suffixes = ", ".join(_PLOT_SUFFIXES)
+        raise UserError(f"{option} takes a file that ends in {suffixes}, not {path}.")
+    require_writable(path.parent, path.parent)
+
+
+# Atomic writes
+
+
+def _temporary_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}")
+
+
+def _flush_to_disk(path: Path) -> None:
+    """Call fsync on a file, or on every file below a folder."""
+    candidates = path.rglob("*") if path.is_dir() else [path]
+    for file in candidates:
+        if file.is_file():
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, at which the caller creates a file or a folder.
+
+    If the `with` block succeeds, the result is flushed to disk and renamed to `path`. Otherwise it
+    is deleted. A file replaces an existing file, but a folder can replace only an empty folder.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = _temporary_path(path)
+    try:
+        yield temporary
+        _flush_to_disk(temporary)
+        temporary.replace(path)
+    finally:
+        _delete(temporary)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write an indented JSON file atomically."""
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_plot(figure: "Figure", path: Path) -> None:
+    """Save a matplotlib figure atomically, in the format that the suffix of `path` names."""
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
+
+
+# Deleting
+
+
+def _delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
 
 
-def _temporary_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
-
-
 def remove(path: Path) -> None:
-    """Delete a file or a folder. A kill cannot leave half of it under its name."""
-    _remove(path.replace(_temporary_name(path)))
-
-
-@contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or a new folder, which becomes `path` if all goes well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = _temporary_name(path)
-    try:
-        yield temporary
-        for file in temporary.rglob("*") if temporary.is_dir() else [temporary]:
-            if file.is_file():
-                with file.open("rb+") as stream:
-                    os.fsync(stream.fileno())
-        temporary.replace(path)
-    finally:
-        _remove(temporary)
+    """Delete a file or a folder. It is renamed first, so a kill cannot leave half of it behind."""
+    _delete(path.replace(_temporary_path(path)))
 
 
 def remove_partial(folder: Path, name: str = "*") -> None:
-    """Delete what a killed writer left of `name`. The caller makes sure that none is at work."""
-    for path in folder.glob(f".{name}.*{_PARTIAL}"):
-        _remove(path)
+    """Delete the temporary files that killed writers of `name` (a glob) left in `folder`.
+
+    The caller must make sure that no such writer is still running.
+    """
+    for path in folder.glob(f".{name}.*{_PARTIAL_SUFFIX}"):
+        _delete(path)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def check_picture_path(path: Path, option: str) -> None:
-    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
-        raise UserError(f"{option} takes a file that ends in {', '.join(_SUFFIXES)}, not {path}.")
-    require_writable(path.parent, path.parent)
-
-
-def write_picture(figure: "Figure", path: Path) -> None:
-    with atomic(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=110)
+check_picture_path = check_plot_path  # ALIAS
+write_picture = write_plot  # ALIAS

@@ -1,4 +1,4 @@
-"""A package's public names, each imported when it is first used."""
+"""Import a package's public names on first use, so that importing the package itself is quick."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -6,11 +6,16 @@ from typing import Any
 
 
 def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return the package's `__getattr__`. `modules` maps each name to the submodule that defines it."""
+    """Return a module-level `__getattr__` for a package.
 
-    def find(name: str) -> Any:
-        if name in modules:
-            return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    Args:
+        package: The package's `__name__`.
+        modules: For each public name, the submodule that defines it.
+    """
 
-    return find
+    def import_name(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+
+    return import_name

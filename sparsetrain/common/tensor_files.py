@@ -1,4 +1,4 @@
-"""Write a safetensors file whole or not at all."""
+"""Write a safetensors file atomically. This is apart from `files`, which must not import torch."""
 
 import json
 from collections.abc import Mapping
@@ -15,19 +15,30 @@ from sparsetrain.common.files import atomic
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: Any) -> None:
-    """`note` goes into the file's metadata as JSON, under the key `sparsetrain`."""
-    copies, seen = {}, set()
-    for name, tensor in tensors.items():  # the library refuses tensors that share memory
-        storage = tensor.device, tensor.untyped_storage().data_ptr()
-        copies[name] = tensor.to(
-            "cpu", copy=storage in seen, memory_format=torch.contiguous_format
-        ).contiguous()
-        seen.add(storage)
+    """Write tensors to a safetensors file.
+
+    Args:
+        path: The file.
+        tensors: The tensors by name. They may be on any device, and may share memory.
+        note: A value that is stored as JSON in the file's metadata, under the key `sparsetrain`.
+    """
+    cpu_tensors = {}
+    seen_storages = set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory, so all but the first of them are copied.
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        is_shared = storage in seen_storages
+        seen_storages.add(storage)
+        on_cpu = tensor.to("cpu", copy=is_shared, memory_format=torch.contiguous_format)
+        cpu_tensors[name] = on_cpu.contiguous()
+
+    metadata = {"format": "pt", "sparsetrain": json.dumps(note)}
     with atomic(path) as temporary:
+        # safetensors makes a file that only its owner can read. Give it the mode of any new file.
         temporary.touch()
-        mode = temporary.stat().st_mode
+        default_mode = temporary.stat().st_mode
         try:
-            save_file(copies, temporary, {"format": "pt", "sparsetrain": json.dumps(note)})
+            save_file(cpu_tensors, temporary, metadata)
         except SafetensorError as error:
             raise UserError(f"Cannot write {path}: {error}.") from error
-        temporary.chmod(mode)  # the library writes for the owner alone
+        temporary.chmod(default_mode)

@@ -1,4 +1,8 @@
-"""Open text as people save it: compressed or not, with a BOM, in UTF-16, with any line ending."""
+"""Read text files as people save them, and refuse files that are not text.
+
+A file may be compressed, may have any line ending, and may be UTF-8, or UTF-16 or UTF-32 with a
+byte order mark (BOM).
+"""
 
 import codecs
 import contextlib
@@ -14,87 +18,120 @@ from typing import Any, TextIO
 from sparsetrain.common.errors import UserError
 
 COMPRESSIONS = (".gz", ".xz", ".zst")
-_MARKS = {
+
+_COMPRESSION_BY_MAGIC = {b"\x1f\x8b": ".gz", b"\xfd7zX": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
+# UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
+_ENCODING_BY_BOM = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_SIGNATURES = {b"\x1f\x8b": ".gz", b"\xfd7zX": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
 _LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"
-_CHUNK = 2**18  # characters
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # bytes that do not decode arrive as lone surrogates
+_CHUNK_CHARACTERS = 2**18
+# A NUL, or a lone surrogate, which is what `open_text` makes of a byte that does not decode.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def _open_bytes(path: Path) -> Any:
+def _open_decompressed(path: Path) -> Any:
+    """Open a file as a stream of bytes, which is decompressed if the file's suffix says so."""
     suffix = path.suffix.lower()
+    if suffix == ".gz":
+        return gzip.open(path, "rb")
+    if suffix == ".xz":
+        return lzma.open(path, "rb")
     if suffix == ".zst":
         import pyarrow
 
         return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
-    return {".gz": gzip.open, ".xz": lzma.open}.get(suffix, open)(path, "rb")  # type: ignore[operator]
+    return path.open("rb")
+
+
+def _detect_encoding(first_bytes: bytes, path: Path) -> str:
+    """Return the encoding that a file's BOM names, or UTF-8. Refuse data that is compressed."""
+    for magic, suffix in _COMPRESSION_BY_MAGIC.items():
+        if first_bytes.startswith(magic):
+            raise UserError(
+                f"{path} holds {suffix} data, which its name does not say. Unpack it, or rename it."
+            )
+    for bom, encoding in _ENCODING_BY_BOM.items():
+        if first_bytes.startswith(bom):
+            return encoding
+    return "utf-8-sig"
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Yield the file's text with "\\n" line ends. Pass what is read through `check_text`."""
+    """Open a text file for reading, with every line ending translated to a newline.
+
+    Invalid UTF-8 raises no error here. Pass what you read to `check_text`, which names the line.
+    """
     try:
-        with io.BufferedReader(_open_bytes(path)) as raw:
-            start = raw.peek(4)
-            if suffix := next(
-                (name for mark, name in _SIGNATURES.items() if start.startswith(mark)), None
-            ):
-                raise UserError(
-                    f"{path} holds {suffix} data, which its name does not say. Unpack it, or rename it."
-                )
-            encoding = next(
-                (name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig"
-            )
-            yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        with io.BufferedReader(_open_decompressed(path)) as stream:
+            encoding = _detect_encoding(stream.peek(4), path)
+            yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-        raise UserError(
-            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
-        ) from error
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {reason}.") from error
 
 
-def check_downloaded(start: str, path: Path) -> None:
-    """Refuse what a clone without Git LFS leaves in place of a large file."""
+def check_not_lfs_pointer(start: str, path: Path) -> None:
+    """Refuse the pointer that a clone without Git LFS holds in place of a large file.
+
+    Args:
+        start: The first characters of the file.
+        path: The file, for the message.
+    """
     if start.startswith(_LFS_POINTER):
         raise UserError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+            f"{path} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository."
         )
 
 
 def check_text(text: str, path: Path, first_line: int) -> None:
-    """Refuse text, read from `first_line` of `path` on, that holds a NUL or bytes that did not decode."""
+    """Refuse text that holds a NUL or bytes that did not decode.
+
+    Args:
+        text: A part of the file, as `open_text` gave it.
+        path: The file, for the message.
+        first_line: The number of the line on which `text` starts, counted from 1.
+    """
     if first_line == 1:
-        check_downloaded(text, path)
-    if found := _NOT_TEXT.search(text):
-        if "\0" in text:
-            raise UserError(
-                f"{path} is a binary file, or UTF-16 without a byte order mark. Text must be UTF-8."
-            )
-        line = first_line + text.count("\n", 0, found.start())
+        check_not_lfs_pointer(text, path)
+    bad_character = _NOT_TEXT.search(text)
+    if bad_character is None:
+        return
+    if "\0" in text:
         raise UserError(
-            f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8, or leave it out if binary."
+            f"{path} is a binary file, or UTF-16 without a byte order mark. Text must be UTF-8."
         )
+    line = first_line + text.count("\n", 0, bad_character.start())
+    raise UserError(
+        f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8, or leave it out if binary."
+    )
 
 
 def text_chunks(path: Path) -> Iterator[str]:
-    """Yield a file of any size in checked parts."""
+    """Yield a text file of any size in chunks of bounded length, each checked by `check_text`."""
     with open_text(path) as stream:
         line = 1
-        while chunk := stream.read(_CHUNK):
+        while chunk := stream.read(_CHUNK_CHARACTERS):
             check_text(chunk, path, line)
             line += chunk.count("\n")
             yield chunk
 
 
 def read_small_text(path: Path, limit: int) -> str:
-    """Read a whole file of at most `limit` characters."""
-    chunks, length = [], 0
+    """Return the whole of a text file, or refuse it if it has more than `limit` characters."""
+    chunks = []
+    length = 0
     for chunk in text_chunks(path):
-        if (length := length + len(chunk)) > limit:
+        length += len(chunk)
+        if length > limit:
             raise UserError(f"{path} is longer than the limit of {limit:,} characters.")
         chunks.append(chunk)
     return "".join(chunks)
+
+
+check_downloaded = check_not_lfs_pointer  # ALIAS

@@ -1,4 +1,8 @@
-"""Clocks and memory gauges that know about a GPU's queue."""
+"""Measure time, peak memory and energy, on a GPU or a CPU.
+
+`now` is a clock for long stretches of work. `median_ms` compares calls one run at a time, and
+`sustained_ms` compares them under a load that lasts long enough for a GPU to throttle.
+"""
 
 import resource
 import statistics
@@ -8,41 +12,47 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-_SHORT_MS = 3.0
+_SUSTAINED_ROUNDS = 4
+# Calls shorter than this cannot keep a GPU busy when they are launched back to back.
+_MIN_SUSTAINED_MS = 3.0
+_SHORT_CALL_REPEATS = 15
+# The side of the square GEMM that `median_ms` queues ahead of each timed call.
+_FILLER_SIZE = 12288
+
+
+# Time
 
 
 def now(device: torch.device) -> float:
-    """Seconds, once the device has finished what it was given."""
+    """Wait for `device` to finish its queued work, and return the time in seconds."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
-def peak_memory(device: torch.device) -> int:
-    """Bytes: the most that tensors have taken on a GPU, or the process's peak on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
 def median_ms(
     calls: Sequence[Callable[[], object]], device: torch.device, repeats: int
 ) -> list[float]:
-    """Time each call, taking them in turns so that all meet the same clocks and heat.
+    """Return the median time of each call in milliseconds, after one run to warm it up.
 
-    On a GPU each is queued behind a large product, as inside a model: L2 is cold, and launches are hidden.
+    The calls are interleaved, so that all of them see the same clock speed and temperature. On a
+    GPU each is queued behind a large GEMM. As inside a model, the L2 cache is then cold and the
+    launch overhead is hidden.
+
+    Args:
+        calls: The functions to compare.
+        device: The device that they run on.
+        repeats: How many times each call is timed.
     """
     for call in calls:
         call()
-    if device.type != "cuda":
-        rounds = [[_wall_ms(call) for call in calls] for _ in range(repeats)]
-    else:
-        busy = torch.randn(12288, 12288, device=device, dtype=torch.bfloat16)
-        spans = [[_queue_timed(call, busy) for call in calls] for _ in range(repeats)]
+    if device.type == "cuda":
+        filler = torch.randn(_FILLER_SIZE, _FILLER_SIZE, device=device, dtype=torch.bfloat16)
+        events = [[_queue_timed_call(call, filler) for call in calls] for _ in range(repeats)]
         torch.cuda.synchronize(device)
-        rounds = [[start.elapsed_time(end) for start, end in turn] for turn in spans]
+        rounds = [[start.elapsed_time(end) for start, end in pairs] for pairs in events]
+    else:
+        rounds = [[_wall_ms(call) for call in calls] for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
@@ -52,11 +62,13 @@ def _wall_ms(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _queue_timed(
-    call: Callable[[], object], busy: torch.Tensor
+def _queue_timed_call(
+    call: Callable[[], object], filler: torch.Tensor
 ) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.mm(busy, busy)
+    """Queue a GEMM of `filler` and then `call`, and return the events before and after `call`."""
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    torch.mm(filler, filler)
     start.record()
     call()
     end.record()
@@ -66,41 +78,67 @@ def _queue_timed(
 def sustained_ms(
     calls: Sequence[Callable[[], object]], device: torch.device, seconds: float
 ) -> list[list[float]]:
-    """Return each call's time in each of four rounds, which take the calls in turns, forward and backward.
+    """Return the milliseconds of each call in each of four rounds, indexed [call][round].
 
-    A GPU lowers its clock only after some time at its power limit. So a call runs for `seconds` on end,
-    and only the second half counts. Calls too short to keep a GPU busy are timed by `median_ms`.
+    A GPU lowers its clock only after some time at its power limit. So each call is repeated without
+    a pause, and only the second half of its runs is timed. Calls that are too short to keep a GPU
+    busy are timed by `median_ms` instead.
+
+    Args:
+        calls: The functions to compare.
+        device: The device that they run on.
+        seconds: How long each call is repeated in each round.
     """
-    longest = max(guesses := median_ms(calls, device, 1))
-    if device.type == "cuda" and longest < _SHORT_MS:
-        return [
-            list(times)
-            for times in zip(*(median_ms(calls, device, 15) for _ in range(4)), strict=True)
-        ]
-    found: list[list[float]] = [[] for _ in calls]
-    for turn in range(4):
-        for index in range(len(calls))[:: -1 if turn % 2 else 1]:
-            count = max(round(500 * seconds / guesses[index]), 1)
-            for _ in range(count):
-                calls[index]()
-            start = now(device)
-            for _ in range(count):
-                calls[index]()
-            found[index].append((now(device) - start) * 1e3 / count)
-    return found
+    estimates_ms = median_ms(calls, device, 1)
+    if device.type == "cuda" and max(estimates_ms) < _MIN_SUSTAINED_MS:
+        rounds = [median_ms(calls, device, _SHORT_CALL_REPEATS) for _ in range(_SUSTAINED_ROUNDS)]
+        return [list(times) for times in zip(*rounds, strict=True)]
+
+    half_ms = 500 * seconds
+    times_ms: list[list[float]] = [[] for _ in calls]
+    order = list(range(len(calls)))
+    for _ in range(_SUSTAINED_ROUNDS):
+        for index in order:
+            count = max(round(half_ms / estimates_ms[index]), 1)
+            times_ms[index].append(_mean_ms_after_warmup(calls[index], device, count))
+        order.reverse()  # so that a drift in temperature favours no call
+    return times_ms
+
+
+def _mean_ms_after_warmup(call: Callable[[], object], device: torch.device, count: int) -> float:
+    """Run `call` `count` times untimed, and return its mean time over `count` more runs."""
+    for _ in range(count):
+        call()
+    start = now(device)
+    for _ in range(count):
+        call()
+    return (now(device) - start) * 1e3 / count
+
+
+# Memory and energy
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the peak bytes of all tensors on a GPU, or the process's peak RSS on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024  # Linux reports KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def joules(device: torch.device) -> float | None:
-    """What the whole board has used so far, or None if NVML cannot say. It moves only a few times a second."""
+    """Return the energy that the whole GPU board has used so far, or None if NVML cannot tell.
+
+    The counter is updated only a few times a second.
+    """
     if device.type != "cuda" or torch.version.hip:
         return None
     import pynvml
 
     try:
         pynvml.nvmlInit()
-        board = pynvml.nvmlDeviceGetHandleByUUID(
-            f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-        )
-        return pynvml.nvmlDeviceGetTotalEnergyConsumption(board) / 1e3
+        uuid = torch.cuda.get_device_properties(device).uuid
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        return pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3  # from millijoules
     except pynvml.NVMLError:
         return None

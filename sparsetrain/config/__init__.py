@@ -1,1 +1,1 @@
-"""The config of a training run: its schema, YAML files and overrides, and DeepSpeed's JSON. Internal."""
+"""The config of a training run: its schema, YAML files, overrides and DeepSpeed JSON. Internal."""

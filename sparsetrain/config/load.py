@@ -1,11 +1,17 @@
-"""Presets, YAML files and overrides, merged onto the typed schema."""
+"""Load a training config from a preset or a YAML file, and apply `key=value` overrides to it.
+
+The files and the overrides are first turned into one list of assignments to dotted keys, such as
+`optim.lr`: those of an extended file, then those of the file that extends it, then the overrides.
+OmegaConf applies each to the schema's defaults, converts the value from text to the key's type, and
+at the end resolves interpolations such as `${model.ffn}`.
+"""
 
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -18,28 +24,35 @@ from sparsetrain.common.text import read_small_text
 from sparsetrain.config.plain_yaml import parse_yaml
 from sparsetrain.config.schema import Config
 
-_MAX_CHARACTERS, _MAX_FILES, _MAX_INTERPOLATIONS = 2**20, 32, 32
-_LISTS = ("data.weights", "optim.betas", "wandb.tags")
-_KEYS_OF_FLAGS = {
+_MAX_CHARACTERS = 2**20  # in one file
+_MAX_FILES = 32  # in one chain of `extends`
+_MAX_INTERPOLATIONS = 32  # in one value
+
+# The keys that always hold a list. Their value may also be written as text, such as `3,1`.
+_LIST_KEYS = ("data.weights", "optim.betas", "wandb.tags")
+# data.path holds one name or a list. A name may contain commas, so only brackets make it a list.
+_KEYS_THAT_TAKE_LISTS = (*_LIST_KEYS, "data.path")
+# The key that does the job of another command's flag, where their names differ.
+_KEY_BY_FLAG = {
     "data": "data.path",
     "out": "run.dir",
     "device": "train.accelerator",
     "dtype": "train.precision",
 }
+_SCIENTIFIC_NOTATION = re.compile(r"\d{1,9}(\.\d+)?e\+?\d{1,2}")
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """Return {"section.key": value}."""
-    sections = dataclasses.asdict(config)
+    """Return a config's values by dotted key, as in `{"optim.lr": 0.001}`."""
     return {
         f"{section}.{key}": value
-        for section, values in sections.items()
+        for section, values in dataclasses.asdict(config).items()
         for key, value in values.items()
     }
 
 
 _KEYS = tuple(flatten(Config()))
-_INTEGERS = {
+_INTEGER_KEYS = {
     f"{section.name}.{key.name}"
     for section in dataclasses.fields(Config)
     for key in dataclasses.fields(section.type)  # type: ignore[arg-type]
@@ -47,13 +60,72 @@ _INTEGERS = {
 }
 
 
+class _Assignment(NamedTuple):
+    """A value for one dotted key, with the file that holds it, or None for an override."""
+
+    key: str
+    value: Any
+    file: Path | None = None
+
+    def error(self, message: str) -> UserError:
+        return UserError(message if self.file is None else f"{self.file}: {message}")
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Return a resolved and validated config, or raise a `UserError` that names what is wrong.
+
+    Args:
+        source: The name of a preset, or the path of a YAML file.
+        overrides: Assignments written as `key=value`, which are applied last.
+    """
+    assignments = list(_read_assignments(_find_config(str(source), Path())))
+    assignments += [_parse_override(override) for override in overrides]
+    merged = OmegaConf.structured(Config)
+    for assignment in assignments:
+        _apply(merged, assignment)
+    try:
+        config = OmegaConf.to_object(merged)
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"Cannot resolve {error.full_key}: {reason}.") from error
+    assert isinstance(config, Config)
+
+    # These two keys also accept the spellings of other commands' --device and --dtype.
+    if config.train.accelerator == "cuda":
+        config.train.accelerator = "gpu"
+    config.train.precision = short_dtype(config.train.precision)
+    config.check()
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    """Return a resolved config as YAML that `load_config` reads back to the same values."""
+    return OmegaConf.to_yaml(_escape_interpolations(dataclasses.asdict(config)))
+
+
+def _escape_interpolations(value: Any) -> Any:
+    """Escape each `${` in the strings of `value`, and double any backslashes in front of it."""
+    if isinstance(value, dict):
+        return {key: _escape_interpolations(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape_interpolations(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
+
+
+# Presets and files
+
+
 def presets() -> dict[str, Path]:
+    """Return the file of each preset, by name."""
     folder = Path(str(resources.files("sparsetrain.configs")))
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def _locate(name: str, beside: Path) -> Path:
-    path = beside / user_path(name)
+def _find_config(name: str, base: Path) -> Path:
+    """Return the file `name`, relative to the folder `base`, or else the preset of that name."""
+    path = base / user_path(name)
     if path.is_file():
         return path
     if name.lower() in presets():
@@ -65,128 +137,119 @@ def _locate(name: str, beside: Path) -> Path:
     raise UserError(f"{name} is neither a file nor a preset. {suggest(name, presets())}")
 
 
-def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping) and name not in _KEYS:
-            yield from _leaves(value, f"{name}.")
-        elif value is not None or not any(
-            known.startswith(f"{name}.") for known in _KEYS
-        ):  # else an empty section
-            yield name, value
+def _read_assignments(path: Path, extended_by: tuple[Path, ...] = ()) -> Iterator[_Assignment]:
+    """Yield the assignments of a YAML file, after those of the file that it extends.
 
-
-def _file_values(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[str, Any, str]]:
-    """Yield (key, value, origin), those of the file that this one extends first."""
-    if path.resolve() in children:
+    Args:
+        path: The file.
+        extended_by: The files whose `extends` led to this one, starting with the user's.
+    """
+    if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself.")
-    if len(children) == _MAX_FILES:
+    if len(extended_by) == _MAX_FILES:
         raise UserError(
-            f"{children[0]} starts a chain of extends longer than the limit of {_MAX_FILES} files."
+            f"{extended_by[0]} starts a chain of extends longer than the limit of "
+            f"{_MAX_FILES} files."
         )
     tree = parse_yaml(read_small_text(path, _MAX_CHARACTERS), str(path)) or {}
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold sections such as 'train:', each with its keys.")
-    if (parent := tree.pop("extends", None)) is not None:
+
+    parent = tree.pop("extends", None)
+    if parent is not None:
         if not isinstance(parent, str):
             raise UserError(f"{path}: extends takes one preset or file.")
-        yield from _file_values(_locate(parent, path.parent), (*children, path.resolve()))
-    yield from ((key, value, f"{path}: ") for key, value in _leaves(tree))
+        parent_path = _find_config(parent, path.parent)
+        yield from _read_assignments(parent_path, (*extended_by, path.resolve()))
+    for key, value in _dotted_items(tree):
+        yield _Assignment(key, value, path)
+
+
+def _dotted_items(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested mappings with their dotted keys, and skip empty sections."""
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in _KEYS:
+            yield from _dotted_items(value, f"{key}.")
+            continue
+        is_empty_section = value is None and any(known.startswith(f"{key}.") for known in _KEYS)
+        if not is_empty_section:
+            yield key, value
+
+
+# Overrides
 
 
 def refuse_flags(arguments: Sequence[str]) -> None:
-    """Answer what is written like another command's flag with the key that it stands for."""
-    for flag in (argument.partition("=")[0] for argument in arguments if argument.startswith("-")):
+    """Refuse an argument that is written as a flag, and name the config key to use instead."""
+    for argument in arguments:
+        if not argument.startswith("-"):
+            continue
+        flag = argument.partition("=")[0]
         name = flag.lstrip("-").replace("-", "_")
-        keys = [key for key in _KEYS if f".{key}".endswith(f".{_KEYS_OF_FLAGS.get(name, name)}")]
-        hint = (
-            " or ".join(f"{key}=VALUE" for key in keys)
-            or "key=value, as in train.steps=100. See --help"
-        )
+        name = _KEY_BY_FLAG.get(name, name)
+        if keys := [key for key in _KEYS if key == name or key.endswith(f".{name}")]:
+            hint = " or ".join(f"{key}=VALUE" for key in keys)
+        else:
+            hint = "key=value, as in train.steps=100. See --help"
         raise UserError(f"There is no option {flag} here. Write {hint}.")
 
 
-def _override(text: str) -> tuple[str, Any, str]:
-    """A value means what was typed, but for `null`, and brackets where a list may stand."""
+def _parse_override(text: str) -> _Assignment:
+    """Parse `key=value`. The value stays text, except for `null` and for a list in brackets."""
     key, equals, value = text.partition("=")
     if not equals:
         raise UserError(f"An override is written key=value, as in train.steps=100, not {text!r}.")
-    if key in (*_LISTS, "data.path") and value.startswith("[") and value.endswith("]"):
-        return key, parse_yaml(value, key), ""
-    return key, None if value == "null" else value, ""
+    if key in _KEYS_THAT_TAKE_LISTS and value.startswith("[") and value.endswith("]"):
+        return _Assignment(key, parse_yaml(value, key))
+    return _Assignment(key, None if value == "null" else value)
 
 
-def _apply(config: DictConfig, key: str, value: Any, origin: str) -> None:
-    element = re.fullmatch(r"(.+)\.\d+", key)
-    if key not in _KEYS and not (element and element[1] in (*_LISTS, "data.path")):
-        elsewhere = [
-            known
-            for known in _KEYS
-            if known.endswith("." + key.rpartition(".")[2]) or known.startswith(key + ".")
-        ]
-        hint = (
-            f"Did you mean {' or '.join(elsewhere)}?"
-            if elsewhere
-            else suggest(key, (*_KEYS, "extends"))
+# Applying an assignment
+
+
+def _apply(config: DictConfig, assignment: _Assignment) -> None:
+    """Set one key of `config`, or one element of a list, such as `optim.betas.1`."""
+    key = assignment.key
+    element = re.fullmatch(r"(?P<list_key>.+)\.\d+", key)
+    list_key = element["list_key"] if element else None
+    if key not in _KEYS and list_key not in _KEYS_THAT_TAKE_LISTS:
+        raise assignment.error(f"There is no key {key}. {_suggest_key(key)}")
+
+    items = assignment.value if isinstance(assignment.value, list) else [assignment.value]
+    if any(str(item).count("${") > _MAX_INTERPOLATIONS for item in items):
+        raise assignment.error(
+            f"{key} has more than the limit of {_MAX_INTERPOLATIONS} interpolations in one value."
         )
-        raise UserError(f"{origin}There is no key {key}. {hint}")
-    if any(
-        str(item).count("${") > _MAX_INTERPOLATIONS
-        for item in (value if isinstance(value, list) else [value])
-    ):
-        raise UserError(
-            f"{origin}{key} has more than the limit of {_MAX_INTERPOLATIONS} interpolations in one value."
-        )
-    if key in _LISTS and isinstance(value, str) and "${" not in value:
-        value = value.split(",")
-    if (
-        isinstance(value, str)
-        and key in _INTEGERS
-        and re.fullmatch(r"\d{1,9}(\.\d+)?e\+?\d{1,2}", value)
-    ):
-        value = int(number) if (number := float(value)).is_integer() else value  # 1e6 steps
+
+    value = _expand_shorthand(key, assignment.value)
     if key == "data.path":
-        config.data.path = None  # it may change between one name and a list
+        config.data.path = None  # so that a list can replace a name, and a name a list
     try:
-        if element and not OmegaConf.is_list(OmegaConf.select(config, element[1])):
-            raise UserError(f"{origin}Cannot set {key}: {element[1]} is not a list yet.")
+        if list_key and not OmegaConf.is_list(OmegaConf.select(config, list_key)):
+            raise assignment.error(f"Cannot set {key}: {list_key} is not a list yet.")
         OmegaConf.update(config, key, value, merge=False)
     except (OmegaConfBaseException, IndexError) as error:
-        raise UserError(
-            f"{origin}Cannot set {key} to {value!r}: {str(error).splitlines()[0]}."
-        ) from error
+        reason = str(error).splitlines()[0]
+        raise assignment.error(f"Cannot set {key} to {value!r}: {reason}.") from error
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a preset's name or a YAML file. Raises `UserError` for anything out of place."""
-    config = OmegaConf.structured(Config)
-    for key, value, origin in [
-        *_file_values(_locate(str(source), Path())),
-        *map(_override, overrides),
-    ]:
-        _apply(config, key, value, origin)
-    try:
-        loaded = OmegaConf.to_object(config)
-    except OmegaConfBaseException as error:
-        raise UserError(
-            f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}."
-        ) from error
-    assert isinstance(loaded, Config)
-    settings = loaded.train  # these two also take the words of --device and --dtype
-    settings.accelerator = "gpu" if settings.accelerator == "cuda" else settings.accelerator
-    settings.precision = short_dtype(settings.precision)
-    loaded.check()
-    return loaded
+def _expand_shorthand(key: str, value: Any) -> Any:
+    """Convert the spellings that OmegaConf does not take: `3,1` for a list and `1e6` for an int."""
+    if not isinstance(value, str):
+        return value
+    if key in _LIST_KEYS and "${" not in value:
+        return value.split(",")
+    if key in _INTEGER_KEYS and _SCIENTIFIC_NOTATION.fullmatch(value) and float(value).is_integer():
+        return int(float(value))
+    return value
 
 
-def to_yaml(config: Config) -> str:
-    """The resolved config, as a file that `load_config` reads back to the same values."""
-
-    def escaped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escaped(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [escaped(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-    return OmegaConf.to_yaml(escaped(dataclasses.asdict(config)))
+def _suggest_key(unknown: str) -> str:
+    """Return a sentence that names the keys which the user may have meant."""
+    last_part = unknown.rpartition(".")[2]
+    # First look for the same name in another section, or for the keys of a section of that name.
+    keys = [key for key in _KEYS if key.endswith(f".{last_part}") or key.startswith(f"{unknown}.")]
+    if keys:
+        return f"Did you mean {' or '.join(keys)}?"
+    return suggest(unknown, (*_KEYS, "extends"))

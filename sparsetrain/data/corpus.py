@@ -1,6 +1,12 @@
-"""From the `data` section of a config to a tokenizer and two streams of sequences."""
+"""The two ways to get tokens from the names of sources. They share the token cache.
 
+`prepare_corpus` gives a training run its tokenizer, and shuffled training and validation sequences.
+`TextStream` gives calibration and evaluation the tokens of one source, in order.
+"""
+
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,27 +16,42 @@ from transformers import PreTrainedTokenizerFast
 
 from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.versions import NewerFormatError
 from sparsetrain.data.mixture import Mixture, count_sequences
 from sparsetrain.data.settings import DataSettings
-from sparsetrain.data.sources import find_source
+from sparsetrain.data.sources import DataSource, find_source
 from sparsetrain.data.tokenizer import load_tokenizer, train_tokenizer
-from sparsetrain.data.tokens import Encoder, cached_tokens, open_tokens
+from sparsetrain.data.tokens import DocumentEncoder
 
-_TOKENIZER_SAMPLE = 2**26  # characters
+# These bound the text that a tokenizer is trained on. That bound is a part of its cache key.
+_TOKENIZER_SAMPLE_CHARACTERS = 2**26
+_CHARACTERS_PER_TOKEN = 4
+
+
+# Training
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The tokenized text of a training run.
+
+    Attributes:
+        tokenizer: The tokenizer, whether it was given, loaded or trained.
+        vocab_size: One more than the tokenizer's largest id.
+        train: The sequences to train on.
+        validation: The held-out sequences.
+        caches: The cache folder of each source's tokens.
+        tokens: The number of tokens in each source.
+        fingerprint: A digest of all tokens. A run stores it, to notice other text when it resumes.
+    """
+
     tokenizer: PreTrainedTokenizerFast
     vocab_size: int
     train: Mixture
     validation: Mixture
     caches: list[Path]
-    """One folder for each source."""
     tokens: list[int]
-    """Each source's count."""
     fingerprint: str
-    """Changes when any token does."""
 
 
 def prepare_corpus(
@@ -39,61 +60,133 @@ def prepare_corpus(
     batch_size: int,
     tokenizer: PreTrainedTokenizerFast | None = None,
 ) -> Corpus:
-    """Tokenize whatever is not cached yet, and hold out the end of each source. `tokenizer` replaces the settings'."""
+    """Tokenize whatever is not cached yet, and hold out the end of each source.
+
+    Args:
+        settings: The config's `data` section.
+        seed: The seed for the order of the training sequences.
+        batch_size: The sequences in an optimizer step. The text must fill at least one batch.
+        tokenizer: A replacement for `settings.tokenizer`, such as a pretrained model's own.
+    """
     if not settings.paths:
         raise UserError(
             "No text given. Add data.path=FILE, a folder, a glob or a Hugging Face dataset's name."
         )
-    cache, limit, seq_len = Cache(settings.cache_dir), settings.max_tokens, settings.seq_len
+    cache = Cache(settings.cache_dir)
     sources = [find_source(name, settings.text_field) for name in settings.paths]
+    # A named tokenizer is loaded first, so that a wrong name fails before the text is hashed.
     if tokenizer is None and settings.tokenizer is not None:
         tokenizer = load_tokenizer(settings.tokenizer)
-    contents = [source.fingerprint(cache) for source in sources]
+    fingerprints = [source.fingerprint(cache) for source in sources]
     if tokenizer is None:
-        sample = min(_TOKENIZER_SAMPLE, 4 * limit * len(sources)) if limit else _TOKENIZER_SAMPLE
-        build = partial(train_tokenizer, sources, settings.vocab_size, sample)
-        tokenizer = load_tokenizer(
-            cache.folder("tokenizers", digest(contents, settings.vocab_size, sample), build)
-        )
-    encoder = Encoder(tokenizer)
-    caches = [
-        cached_tokens(cache, *found, encoder, limit)
-        for found in zip(sources, contents, strict=True)
+        tokenizer = _trained_tokenizer(sources, fingerprints, settings, cache)
+
+    encoder = DocumentEncoder(tokenizer)
+    arrays = [
+        source.tokens(cache, fingerprint, encoder, settings.max_tokens)
+        for source, fingerprint in zip(sources, fingerprints, strict=True)
     ]
-    arrays, fingerprints = zip(*map(open_tokens, caches), strict=True)
-    train, held_out = _split(list(arrays), settings, batch_size)
-    weights = settings.weights or [count_sequences(len(tokens), seq_len) for tokens in train]
+    train, held_out = _split_off_validation([array.ids for array in arrays], settings, batch_size)
+    weights = settings.weights or [count_sequences(len(ids), settings.seq_len) for ids in train]
     return Corpus(
         tokenizer=tokenizer,
-        vocab_size=encoder.size,
-        train=Mixture(train, weights, seq_len, seed),
-        validation=Mixture(held_out, weights, seq_len, seed=0),
-        caches=caches,
-        tokens=[len(tokens) for tokens in arrays],
-        fingerprint=digest(fingerprints),
+        vocab_size=encoder.vocab_size,
+        train=Mixture(train, weights, settings.seq_len, seed),
+        validation=Mixture(held_out, weights, settings.seq_len, seed=0),
+        caches=[array.folder for array in arrays],
+        tokens=[len(array.ids) for array in arrays],
+        fingerprint=digest([array.checksum for array in arrays]),
     )
 
 
-def _split(
-    arrays: list[np.ndarray], settings: DataSettings, batch_size: int
+def _trained_tokenizer(
+    sources: list[DataSource], fingerprints: list[str], settings: DataSettings, cache: Cache
+) -> PreTrainedTokenizerFast:
+    """Return a tokenizer that was trained on `sources`, training it only if the cache lacks it."""
+    characters = _TOKENIZER_SAMPLE_CHARACTERS
+    if settings.max_tokens:
+        characters = min(characters, _CHARACTERS_PER_TOKEN * settings.max_tokens * len(sources))
+    key = digest(fingerprints, settings.vocab_size, characters)
+    build = partial(train_tokenizer, sources, settings.vocab_size, characters)
+    return load_tokenizer(cache.folder("tokenizers", key, build))
+
+
+def _split_off_validation(
+    sources: list[np.ndarray], settings: DataSettings, batch_size: int
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Each source must give a sequence to train on and one to hold out, and all together one batch."""
-    seq_len, fraction = settings.seq_len, settings.validation_fraction
-    sizes = [int(count_sequences(len(tokens), seq_len) * (1 - fraction)) for tokens in arrays]
-    sizes = [
-        min(size, count_sequences(len(tokens), seq_len) - 1)
-        for size, tokens in zip(sizes, arrays, strict=True)
-    ]
-    for name, tokens, size in zip(settings.paths, arrays, sizes, strict=True):
-        others = sum(max(other, 0) for other in sizes) - max(size, 0)
-        wanted = max(batch_size - others, 1)
-        if size < wanted:
-            needed = max(math.ceil(wanted / (1 - fraction)), wanted + 1) * seq_len + 1
-            more = "Raise data.max_tokens" if len(tokens) == settings.max_tokens else "Add text"
-            raise UserError(
-                f"Too little text in {name}: found {len(tokens):,} tokens, need {needed:,} to fill a batch of "
-                f"{batch_size} × {seq_len} and a held-out split. {more}, or lower data.seq_len or train.batch_size."
-            )
-    cuts = [size * seq_len for size in sizes]
-    pairs = list(zip(arrays, cuts, strict=True))
-    return [tokens[: cut + 1] for tokens, cut in pairs], [tokens[cut:] for tokens, cut in pairs]
+    """Return the training ids and the held-out ids of each source.
+
+    Each source must give at least one sequence to train on and one to hold out. Together, the
+    sources must fill one training batch.
+    """
+    train_counts = []
+    for ids in sources:
+        total = count_sequences(len(ids), settings.seq_len)
+        count = min(int(total * (1 - settings.validation_fraction)), total - 1)
+        train_counts.append(max(count, 0))
+
+    train = []
+    held_out = []
+    for name, ids, count in zip(settings.paths, sources, train_counts, strict=True):
+        from_other_sources = sum(train_counts) - count
+        required = max(batch_size - from_other_sources, 1)
+        if count < required:
+            raise _too_little_text_error(name, len(ids), required, settings, batch_size)
+        # The token at the cut is the last training label, and also the first held-out input.
+        cut = count * settings.seq_len
+        train.append(ids[: cut + 1])
+        held_out.append(ids[cut:])
+    return train, held_out
+
+
+def _too_little_text_error(
+    name: str, token_count: int, train_sequences: int, settings: DataSettings, batch_size: int
+) -> UserError:
+    """Return the error for a source that is too short to give `train_sequences` for training."""
+    with_held_out = math.ceil(train_sequences / (1 - settings.validation_fraction))
+    needed = max(with_held_out, train_sequences + 1) * settings.seq_len + 1
+    remedy = "Raise data.max_tokens" if token_count == settings.max_tokens else "Add text"
+    return UserError(
+        f"Too little text in {name}: found {token_count:,} tokens, need {needed:,} to fill a batch "
+        f"of {batch_size} × {settings.seq_len} and a held-out split. "
+        f"{remedy}, or lower data.seq_len or train.batch_size."
+    )
+
+
+# Calibration and evaluation
+
+
+class TextStream:
+    """The source that `--data` names, as one sequence of tokens with nothing held out.
+
+    Creating it reads the first document, so that a wrong path or field stops a command early.
+
+    Args:
+        name: A file, a folder, a glob or a Hub dataset.
+        field: The field or column that holds the text.
+    """
+
+    def __init__(self, name: str, field: str = "text") -> None:
+        self.name = name
+        self._source = find_source(name, field)
+        self._cache = Cache()
+        self._fingerprint = self._source.fingerprint(self._cache)
+        with _name_flag_in_errors():
+            if next(self._source.pieces(), None) is None:
+                raise UserError(f"No text found in {name}: its documents are empty.")
+
+    def tokens(self, encoder: DocumentEncoder, limit: int | None = None) -> np.ndarray:
+        """Return the first `limit` token ids, or all of them, with EOS after each document."""
+        with _name_flag_in_errors():
+            return self._source.tokens(self._cache, self._fingerprint, encoder, limit).ids
+
+
+@contextlib.contextmanager
+def _name_flag_in_errors() -> Iterator[None]:
+    """Reword the readers' errors, which name a config key, for commands that take a flag."""
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except UserError as error:
+        raise UserError(str(error).replace("data.text_field", "--text-field")) from error

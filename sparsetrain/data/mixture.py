@@ -1,7 +1,7 @@
-"""An endless, shuffled, weighted stream of packed sequences, addressed by position.
+"""An endless, shuffled, weighted stream of packed sequences, with random access.
 
-Sequence `i` depends only on the seed and on `i`. So batches may be split in any way, and a run
-finds its place again from its step alone.
+The sequence at a position depends only on the seed and on that position. So a batch can be split
+among ranks and micro-batches in any way, and a resumed run finds its place from its step alone.
 """
 
 import hashlib
@@ -11,63 +11,92 @@ from fractions import Fraction
 import numpy as np
 import torch
 
+from sparsetrain.common.arithmetic import ceil_div
 
-def shuffled(index: int, size: int, key: str) -> int:
-    """Where `index` goes in a permutation of range(size), which is never stored.
+_FEISTEL_ROUNDS = 4
 
-    A Feistel network permutes the next power of four; repeating it until the result is in range
-    permutes the range. Unlike a library's generator, it cannot change under a stored run.
+
+def permute_index(index: int, size: int, key: str) -> int:
+    """Return where `index` goes in the pseudo-random permutation of `range(size)` for `key`.
+
+    The permutation is never stored. A Feistel network permutes the integers below the next power of
+    four, and is applied again until its result is below `size` (cycle walking). Unlike a library's
+    generator, this cannot change between versions, which would reorder a stored run's data.
     """
-    half = max((size - 1).bit_length() + 1, 2) // 2
+    half_bits = max(ceil_div((size - 1).bit_length(), 2), 1)
+    half_range = 1 << half_bits
     while True:
-        left, right = divmod(index, 1 << half)
-        for turn in range(4):
-            noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise) % (1 << half))
-        index = (left << half) + right
+        left, right = divmod(index, half_range)
+        for round_number in range(_FEISTEL_ROUNDS):
+            message = f"{key}/{round_number}/{right}".encode()
+            noise = int.from_bytes(hashlib.blake2b(message, digest_size=8).digest())
+            left, right = right, left ^ (noise % half_range)
+        index = left * half_range + right
         if index < size:
             return index
 
 
 def count_sequences(tokens: int, seq_len: int) -> int:
-    """A sequence needs one token more than its length, for its last label."""
+    """Return how many sequences fit in `tokens` tokens. The last needs one more, for its label."""
     return max(tokens - 1, 0) // seq_len
 
 
 class Mixture:
+    """The sequences of several sources, interleaved by weight and shuffled anew in every epoch.
+
+    Args:
+        sources: Each source's token ids, as a flat array.
+        weights: Each source's relative share of the positions.
+        seq_len: The tokens in a sequence.
+        seed: The seed of the shuffle.
+
+    Attributes:
+        sizes: The number of sequences in each source.
+        shares: The weights, normalized so that they sum to 1.
+    """
+
     def __init__(
         self, sources: Sequence[np.ndarray], weights: Sequence[float], seq_len: int, seed: int
     ) -> None:
-        self._sources, self._seq_len, self._seed = sources, seq_len, seed
+        self._sources = sources
+        self._seq_len = seq_len
+        self._seed = seed
         self.sizes = [count_sequences(len(tokens), seq_len) for tokens in sources]
+        # With exact fractions, no rounding error can skip or repeat a sequence.
         exact = [Fraction(weight) for weight in weights]
         self.shares = [float(weight / sum(exact)) for weight in exact]
-        self._takes = [weight / sum(exact[at:]) for at, weight in enumerate(exact)]
+        # Each source's share of the positions that the sources before it leave. The last is 1.
+        self._shares_of_rest = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
 
     def locate(self, position: int) -> tuple[int, int]:
-        """Return the source at `position`, and how many sequences it gave before.
+        """Return the index of the source at `position`, and how many sequences it gave before.
 
-        Each source takes its share, evenly spaced, of the positions that earlier sources left.
+        The first source takes its share of the positions, evenly spaced. The other positions are
+        numbered anew, the second source takes its share of those, and so on.
         """
-        for source, take in enumerate(self._takes):
-            taken = int(position * take)
-            if int((position + 1) * take) > taken:
-                return source, taken
-            position -= taken
+        for source, share in enumerate(self._shares_of_rest):
+            taken_before = int(position * share)
+            if int((position + 1) * share) > taken_before:
+                return source, taken_before
+            position -= taken_before
         raise AssertionError("the last source takes every position left")
 
     def sequence(self, position: int) -> np.ndarray:
-        """Every pass over a source visits each of its sequences once, in a new order."""
-        source, drawn = self.locate(position)
-        epoch, index = divmod(drawn, self.sizes[source])
-        start = (
-            shuffled(index, self.sizes[source], f"{self._seed}/{source}/{epoch}") * self._seq_len
-        )
+        """Return the `seq_len + 1` token ids at `position`.
+
+        Each epoch of a source visits all of its sequences once, in a new order.
+        """
+        source, taken_before = self.locate(position)
+        size = self.sizes[source]
+        epoch, index = divmod(taken_before, size)
+        start = permute_index(index, size, f"{self._seed}/{source}/{epoch}") * self._seq_len
         return self._sources[source][start : start + self._seq_len + 1]
 
     def batch(self, positions: Iterable[int]) -> dict[str, torch.Tensor]:
-        """`labels` are already shifted: each is the token that follows its input."""
-        tokens = torch.from_numpy(
-            np.stack([self.sequence(position) for position in positions]).astype(np.int64)
-        )
+        """Return `input_ids` and `labels`, each an int64 tensor of [len(positions), seq_len].
+
+        The labels are already shifted: each is the token that follows its input.
+        """
+        sequences = np.stack([self.sequence(position) for position in positions])
+        tokens = torch.from_numpy(sequences.astype(np.int64))
         return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}

@@ -1,4 +1,4 @@
-"""The `data` section of a config."""
+"""The `data` section of a config. Loading a config imports this, so it must not import torch."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,26 @@ from typing import Any
 
 from sparsetrain.common.errors import UserError, require
 
-SMALLEST_VOCABULARY = 257  # every byte, and the end token
+MIN_VOCAB_SIZE = 257  # a token for every byte, and EOS
 
 
 @dataclass(kw_only=True)
 class DataSettings:
+    """Which text a run trains on, and how it becomes sequences.
+
+    Attributes:
+        path: The name of one source, or a list of names.
+        weights: Each source's share of the sequences. None means in proportion to their sizes.
+        text_field: The field or column that holds a document.
+        tokenizer: A folder or a Hub name. None trains a byte-level BPE on the text.
+        vocab_size: The size of a trained tokenizer's vocabulary.
+        seq_len: The tokens in a sequence.
+        validation_fraction: The share of each source, at its end, that is held out.
+        max_tokens: The most tokens to take from the start of each source.
+        cache_dir: Where tokens are cached. None means the default of `common.cache.Cache`.
+    """
+
     path: Any = None
-    """One source, or a list of them."""
     weights: list[float] | None = None
     text_field: str = "text"
     tokenizer: str | None = None
@@ -24,26 +37,26 @@ class DataSettings:
 
     @property
     def paths(self) -> list[str]:
-        return (
-            [] if self.path is None else self.path if isinstance(self.path, list) else [self.path]
-        )
+        """The names of the sources, as a list even if `path` is one name or None."""
+        if self.path is None:
+            return []
+        return self.path if isinstance(self.path, list) else [self.path]
 
     def check(self) -> None:
-        """A missing path passes here, so that a config can be looked at without one."""
+        """Raise a `UserError` for an invalid value. `path` may be unset, as in a dry run."""
+        paths_are_names = all(isinstance(path, str) and path for path in self.paths)
         require(
             self,
             "data",
-            path=(
-                all(isinstance(path, str) and path for path in self.paths),
-                "a name or a list of names",
-            ),
+            path=(paths_are_names, "a name or a list of names"),
             weights=(all(0 < weight < math.inf for weight in self.weights or ()), "positive"),
-            vocab_size=(self.vocab_size >= SMALLEST_VOCABULARY, f"at least {SMALLEST_VOCABULARY}"),
+            vocab_size=(self.vocab_size >= MIN_VOCAB_SIZE, f"at least {MIN_VOCAB_SIZE}"),
             seq_len=(self.seq_len > 0, "positive"),
             validation_fraction=(0 < self.validation_fraction < 1, "between 0 and 1"),
             max_tokens=(self.max_tokens is None or self.max_tokens > 0, "positive"),
         )
         if self.weights is not None and len(self.weights) != len(self.paths):
             raise UserError(
-                f"data.weights has {len(self.weights)} entries, but data.path has {len(self.paths)}."
+                f"data.weights has {len(self.weights)} entries, "
+                f"but data.path has {len(self.paths)}."
             )

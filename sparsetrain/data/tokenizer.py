@@ -1,6 +1,6 @@
 """Load a named tokenizer, or train a byte-level BPE on the user's text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
@@ -9,53 +9,62 @@ from transformers import PreTrainedTokenizerFast
 from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.data.sources import Source
+from sparsetrain.data.sources import DataSource
 from sparsetrain.models.tokenizer import read_tokenizer
 
-END_TOKEN = "<|endoftext|>"
+EOS_TOKEN = "<|endoftext|>"
+"""The only special token of a tokenizer that we train. It also serves as BOS."""
 
 
 def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
-    """`name` is a folder or a Hub name."""
+    """Load a tokenizer from a folder or the Hub, and refuse one that has no EOS token."""
     tokenizer = read_tokenizer(
         user_path(name), f"Cannot load the tokenizer {name} from a folder or the Hub"
     )
     if tokenizer.eos_token_id is None:
-        raise UserError(
-            f"The tokenizer {name} has no end token, and documents are separated by it."
-        )
+        raise UserError(f"The tokenizer {name} has no EOS token, which must separate documents.")
     return tokenizer
 
 
 def train_tokenizer(
-    sources: Sequence[Source], vocab_size: int, characters: int, folder: Path
+    sources: Sequence[DataSource], vocab_size: int, characters: int, folder: Path
 ) -> None:
-    """Train on at most `characters` of text, taken equally from the start of each source, and save."""
+    """Train a byte-level BPE tokenizer, and save it.
 
-    def sample() -> Iterator[str]:
-        with progress("Training a tokenizer") as bar:
-            for source in sources:
-                taken = 0
-                for piece in source.pieces():
-                    yield piece.text
-                    taken += len(piece.text)
-                    bar.update(0, f"{source.name}: {taken:,} characters")
-                    if taken * len(sources) >= characters:
-                        break
-                if not taken:
-                    raise UserError(f"No text found in {source.name}: its documents are empty.")
-
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    Args:
+        sources: The text to train on.
+        vocab_size: The most tokens that the vocabulary may have, counting EOS.
+        characters: About how much text to use. It is taken equally from the start of each source.
+        folder: Where to save the tokenizer.
+    """
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[END_TOKEN],
+        special_tokens=[EOS_TOKEN],
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(list(sample()), trainer)
-    wrapped = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token=END_TOKEN, eos_token=END_TOKEN
+    backend.train_from_iterator(_sample_text(sources, characters), trainer)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=EOS_TOKEN, eos_token=EOS_TOKEN
     )
-    wrapped.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _sample_text(sources: Sequence[DataSource], characters: int) -> list[str]:
+    """Return the first pieces of each source, until it has given its share of `characters`."""
+    texts = []
+    with progress("Training a tokenizer") as bar:
+        for source in sources:
+            taken = 0
+            for piece in source.pieces():
+                texts.append(piece.text)
+                taken += len(piece.text)
+                bar.update(0, f"{source.name}: {taken:,} characters")
+                if taken * len(sources) >= characters:
+                    break
+            if taken == 0:
+                raise UserError(f"No text found in {source.name}: its documents are empty.")
+    return texts

@@ -1,1 +1,4 @@
-"""A training run on disk: its folder, checkpoints, metrics, report and export. Internal, and free of Lightning."""
+"""A training run on disk: its folder, checkpoints, metrics, report and export.
+
+This package is internal, and does not import Lightning.
+"""

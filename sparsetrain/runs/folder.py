@@ -1,4 +1,9 @@
-"""A run's folder: whose it is, and what is in it."""
+"""A run's folder: read it, create it, and decide whether a config may resume the run in it.
+
+Repeating a training command resumes its run. So before anything is written, the config, the text
+and the model are compared with what the folder recorded, and a different run is refused. The names
+of the folder's files are in `common.run_files`.
+"""
 
 import contextlib
 import json
@@ -7,17 +12,17 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic, remove_partial, user_path, write_json, write_text
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.text import open_text
-from sparsetrain.common.versions import read_stamped, stamp
+from sparsetrain.common.versions import format_header, read_versioned_json
 from sparsetrain.config.deepspeed_json import own_settings
 from sparsetrain.config.load import flatten, load_config, to_yaml
 from sparsetrain.config.schema import Config
@@ -26,44 +31,77 @@ from sparsetrain.models.failures import explaining, naming_the_file
 from sparsetrain.runs.checkpoint_checks import check_belongs, check_continues
 from sparsetrain.runs.checkpoint_files import list_checkpoints, open_checkpoint
 
-_FORMAT, _VERSION = "run", 1
-# Keys that may differ when a run continues. Text and architecture are compared by content instead.
-_MAY_CHANGE = (
-    "run.dir", "run.log_every", "run.save_every", "run.keep_checkpoints", "model.config",
-    "data.path", "data.tokenizer", "data.cache_dir", "sparsity.path", "wandb.",
-    "train.steps", "train.micro_batch_size", "train.accelerator", "train.precision", "train.compile",
-    "train.activation_checkpointing", "train.validate_every", "train.validation_sequences",
-    "train.strategy", "train.devices", "train.nodes", "train.offload", "train.deepspeed", "optim.root_every",
-)  # fmt: skip
-# Keys that may differ between the nodes of one start.
-_MAY_DIFFER = ("run.dir", "model.config", "data.path", "data.tokenizer", "data.cache_dir", "wandb.")
+_FORMAT = "run"
+_VERSION = 1
+
+# The prefixes of the config keys that may differ between the nodes of one job. The text and the
+# model are compared by content instead of by path.
+_MAY_DIFFER_BETWEEN_NODES = (
+    "run.dir",
+    "model.config",
+    "data.path",
+    "data.tokenizer",
+    "data.cache_dir",
+    "wandb.",
+)
+# The prefixes of the config keys that may change when a run resumes.
+_MAY_CHANGE_ON_RESUME = (
+    *_MAY_DIFFER_BETWEEN_NODES,
+    "run.log_every",
+    "run.save_every",
+    "run.keep_checkpoints",
+    "train.steps",
+    "train.micro_batch_size",
+    "train.accelerator",
+    "train.precision",
+    "train.compile",
+    "train.activation_checkpointing",
+    "train.validate_every",
+    "train.validation_sequences",
+    "train.strategy",
+    "train.devices",
+    "train.nodes",
+    "train.offload",
+    "train.deepspeed",
+    "optim.root_every",
+    "sparsity.path",
+)
 
 log = logging.getLogger(__name__)
 
 
 class RunFolder:
+    """The folder `run.dir`, which need not exist or hold a run yet."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path)
 
-    def facts(self) -> dict[str, Any] | None:
-        """None if no run has started here."""
+    # Reading
+
+    def metadata(self) -> dict[str, Any] | None:
+        """Return the content of the run's marker file, or None if no run has started here.
+
+        Its keys are `id`, `tokens` (the corpus's fingerprint) and `deepspeed` (what the user's
+        DeepSpeed JSON set).
+        """
         marker = self.path / run_files.MARKER
-        return (
-            read_stamped(marker, _FORMAT, _VERSION, id=str, tokens=str)
-            if marker.is_file()
-            else None
-        )
+        if not marker.is_file():
+            return None
+        return read_versioned_json(marker, _FORMAT, _VERSION, id=str, tokens=str)
 
     @property
     def id(self) -> str:
-        return str((self.facts() or {})["id"])
+        """The random id that ties checkpoints and W&B runs to this run, which must have started."""
+        return str((self.metadata() or {})["id"])
 
     def config(self, overrides: list[str] | None = None) -> Config:
-        if self.facts() is None:
+        """Return the config of the run's last start, with any `key=value` overrides applied."""
+        if self.metadata() is None:
             raise UserError(f"{self.path} holds no sparsetrain run.")
         return load_config(self.path / run_files.CONFIG, overrides or [])
 
     def architecture(self) -> PreTrainedConfig:
+        """Return the Hugging Face config of the run's model."""
         folder = self.path / run_files.MODEL
         with (
             naming_the_file(folder, ("config.json",)),
@@ -72,179 +110,260 @@ class RunFolder:
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def last_checkpoint(self) -> tuple[int, Path | None]:
+        """Return the step and the path of the latest checkpoint, or (0, None) if there is none."""
         return max(list_checkpoints(self.path).items(), default=(0, None))
 
     def rows(self) -> list[dict[str, Any]]:
-        """The metrics, without a last line that a kill cut short."""
-        file, rows = self.path / run_files.METRICS, []
-        with open_text(file) if file.is_file() else contextlib.nullcontext(()) as lines:
+        """Return the rows of metrics. Lines with no step, or cut short by a kill, are skipped."""
+        file = self.path / run_files.METRICS
+        if not file.is_file():
+            return []
+        rows = []
+        with open_text(file) as lines:
             for line in lines:
-                with contextlib.suppress(ValueError, RecursionError):
-                    rows.append(json.loads(line))
-        return [
-            row
-            for row in rows
-            if isinstance(row, dict) and isinstance(row.get("step"), int | float)
-        ]
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(row, dict) and isinstance(row.get("step"), int | float):
+                    rows.append(row)
+        return rows
 
     def _has_results(self) -> bool:
+        """Return whether a step was saved or logged. Until then, any config may take the folder."""
         return bool(list_checkpoints(self.path) or self.rows())
 
-    def _refusal(self, why: str) -> UserError:
-        return UserError(f"{self.path} {why}. Nothing was changed. Choose another run.dir.")
+    # Checking a config, without writing anything
 
-    def _another_run(self, difference: str) -> UserError:
-        return self._refusal(f"holds another run: {difference}")
+    def resolve_revival(self, config: Config) -> None:
+        """Replace `sparsity.revive=null` in `config` with true or false.
 
-    def settle(self, config: Config) -> None:
-        """Decide what `config` leaves open. A run goes on as it began, and pretrained neurons are not drawn anew."""
-        if config.sparsity.revive is None:
-            begun = self.facts() is not None and self._has_results()
-            config.sparsity.revive = (
-                self.config().sparsity.revive if begun else config.model.pretrained is None
-            )
+        A run that resumes keeps its value. A new run revives dead neurons only if it starts from
+        scratch, since a pretrained neuron that is silent on this text may be useful on another.
+        """
+        if config.sparsity.revive is not None:
+            return
+        if self.metadata() is not None and self._has_results():
+            config.sparsity.revive = self.config().sparsity.revive
+        else:
+            config.sparsity.revive = config.model.pretrained is None
 
     def check(self, config: Config) -> list[str]:
-        """Refuse a folder that `config` may not continue in, and return the changes that it may make."""
+        """Raise a `UserError` unless `config` may start or resume a run in this folder.
+
+        Returns:
+            A description of each permitted change from the config of the last start.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run.dir is {self.path}, which is a file.")
-        if self.facts() is None:
-            if foreign := [
-                name
-                for name in (*run_files.WRITTEN_BY_US, "config.json")
-                if (self.path / name).exists()
-            ]:
-                raise self._refusal(f"has {', '.join(foreign)}, which no run wrote there")
+        if self.metadata() is None:
+            self._check_no_foreign_files()
             return []
         if not self._has_results():
             return []
-        old, new = flatten(self.config()), flatten(config)
+
+        old = flatten(self.config())
         changes = {
-            key: f"{key} was {_shown(old[key])}, now {_shown(new[key])}"
-            for key in new
-            if old[key] != new[key]
+            key: f"{key} was {_format_value(old[key])}, now {_format_value(value)}"
+            for key, value in flatten(config).items()
+            if old[key] != value
         }
-        if fixed := [change for key, change in changes.items() if not key.startswith(_MAY_CHANGE)]:
-            raise self._another_run("; ".join(fixed))
-        if (done := self.last_checkpoint()[0]) > config.train.steps:
-            raise self._refusal(f"has reached step {done}, past train.steps={config.train.steps}")
+        forbidden = [changes[key] for key in changes if not key.startswith(_MAY_CHANGE_ON_RESUME)]
+        if forbidden:
+            raise self._another_run_error("; ".join(forbidden))
+        last_step, _ = self.last_checkpoint()
+        if last_step > config.train.steps:
+            raise self._refusal_error(
+                f"has reached step {last_step}, past train.steps={config.train.steps}"
+            )
         return list(changes.values())
 
+    def _check_no_foreign_files(self) -> None:
+        """Refuse a folder that is a Hugging Face model, or has files that a run would overwrite."""
+        names = (*run_files.CONTENTS, "config.json")
+        if foreign := [name for name in names if (self.path / name).exists()]:
+            raise self._refusal_error(f"has {', '.join(foreign)}, which no run wrote there")
+
+    def _check_resumable(
+        self,
+        metadata: dict[str, Any],
+        config: Config,
+        corpus: Corpus,
+        architecture: PreTrainedConfig,
+    ) -> None:
+        """Refuse to resume with other tokens or another model, or from an unfit checkpoint."""
+        if metadata["tokens"] != corpus.fingerprint:
+            raise self._another_run_error("it was trained on other text, or with another tokenizer")
+        if keys := _differing_keys(self.architecture(), architecture):
+            raise self._another_run_error(f"its model differs in {', '.join(keys)}")
+        step, path = self.last_checkpoint()
+        if path is not None and step < config.train.steps:
+            checkpoint = open_checkpoint(path)
+            check_belongs(checkpoint, path, self.id, architecture)
+            check_continues(checkpoint, path, step, config.optim.name)
+
+    def _refusal_error(self, reason: str) -> UserError:
+        return UserError(f"{self.path} {reason}. Nothing was changed. Choose another run.dir.")
+
+    def _another_run_error(self, difference: str) -> UserError:
+        return self._refusal_error(f"holds another run: {difference}")
+
+    # Training in the folder
+
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
+        """Hold the folder's lock, or raise a `UserError` at once if another process holds it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
+        file_lock = filelock.FileLock(self.path / ".lock")
         try:
-            lock.acquire(blocking=False)
+            file_lock.acquire(blocking=False)
         except filelock.Timeout as error:
-            raise self._refusal("is in use: a process is training in it now") from error
+            raise self._refusal_error("is in use: a process is training in it now") from error
         try:
             yield
         finally:
-            lock.release()
+            file_lock.release()
 
     @contextlib.contextmanager
-    def opened(
+    def open_for_training(
         self, config: Config, corpus: Corpus, architecture: PreTrainedConfig, ranks: Ranks
     ) -> Iterator[None]:
-        """Rank 0 holds the folder and makes it ready. The others make sure that they are in the same run."""
+        """Create or resume the run, and hold its lock during the `with` block.
+
+        Every rank must call this. Rank 0 takes the lock and writes the folder. Then all ranks check
+        that they see that same folder, and have the same config and tokens.
+        """
         with contextlib.ExitStack() as stack:
-            with ranks.together():
+            with ranks.fail_together():
                 if ranks.is_rank_zero:
-                    stack.enter_context(self.locked())
-                    self._start(config, corpus, architecture)
-            with ranks.together():
+                    stack.enter_context(self.lock())
+                    self._create_or_resume(config, corpus, architecture)
+            with ranks.fail_together():
                 if self.path.is_dir():
-                    list(self.path.iterdir())  # makes a network file system look again
-                seen = (self.facts() or {}).get("id"), self.last_checkpoint()[0]
-            _check_alike(ranks.gather((seen, corpus.fingerprint, flatten(config))))
+                    list(self.path.iterdir())  # makes a network file system refresh its cache
+                view = _RankView(
+                    run_id=(self.metadata() or {}).get("id"),
+                    last_step=self.last_checkpoint()[0],
+                    token_fingerprint=corpus.fingerprint,
+                    config=flatten(config),
+                )
+            _check_ranks_agree(ranks.gather(view))
             yield
 
-    def _start(self, config: Config, corpus: Corpus, architecture: PreTrainedConfig) -> None:
-        """Set the folder up, or make it ready to continue from its last checkpoint."""
-        changes, facts, deepspeed = self.check(config), self.facts(), own_settings(config.train)
-        if facts is not None and self._has_results():
-            if facts["tokens"] != corpus.fingerprint:
-                raise self._another_run("it was trained on other text, or with another tokenizer")
-            if differing := _differences(self.architecture(), architecture):
-                raise self._another_run(f"its model differs in {', '.join(differing)}")
-            step, last = self.last_checkpoint()
-            if last is not None and step < config.train.steps:
-                check_belongs(checkpoint := open_checkpoint(last), last, self.id, architecture)
-                check_continues(checkpoint, last, step, config.optim.name)
-            if facts.get("deepspeed", {}) != deepspeed:
-                changes.append(
-                    f"DeepSpeed's JSON held {facts.get('deepspeed', {})}, now {deepspeed}"
-                )
-                write_json(self.path / run_files.MARKER, facts | {"deepspeed": deepspeed})
-            for change in changes:
-                log.warning("Changed since the last start: %s.", change)
-            self._rewind_metrics()
+    def _create_or_resume(
+        self, config: Config, corpus: Corpus, architecture: PreTrainedConfig
+    ) -> None:
+        changes = self.check(config)
+        metadata = self.metadata()
+        deepspeed = own_settings(config.train)
+        if metadata is not None and self._has_results():
+            self._check_resumable(metadata, config, corpus, architecture)
+            self._resume(metadata, deepspeed, changes)
         else:
-            facts = stamp(_FORMAT, _VERSION) | {
-                "id": uuid.uuid4().hex[:12],
-                "tokens": corpus.fingerprint,
-            }
-            write_json(self.path / run_files.MARKER, facts | {"deepspeed": deepspeed})
-            for name, part in {
-                run_files.MODEL: architecture,
-                run_files.TOKENIZER: corpus.tokenizer,
-            }.items():
-                shutil.rmtree(self.path / name, ignore_errors=True)  # of a start that took no step
-                with atomic(self.path / name) as folder:
-                    part.save_pretrained(folder)
+            self._create(corpus, architecture, deepspeed)
         write_text(self.path / run_files.CONFIG, to_yaml(config))
         remove_partial(self.path)
         remove_partial(self.path / run_files.CHECKPOINTS)
 
+    def _create(
+        self, corpus: Corpus, architecture: PreTrainedConfig, deepspeed: dict[str, Any]
+    ) -> None:
+        metadata = format_header(_FORMAT, _VERSION) | {
+            "id": uuid.uuid4().hex[:12],
+            "tokens": corpus.fingerprint,
+            "deepspeed": deepspeed,
+        }
+        write_json(self.path / run_files.MARKER, metadata)
+        self._save_subfolder(run_files.MODEL, architecture)
+        self._save_subfolder(run_files.TOKENIZER, corpus.tokenizer)
+
+    def _save_subfolder(
+        self, name: str, content: PreTrainedConfig | PreTrainedTokenizerFast
+    ) -> None:
+        # An earlier start that took no step may have left this subfolder.
+        shutil.rmtree(self.path / name, ignore_errors=True)
+        with atomic(self.path / name) as temporary:
+            content.save_pretrained(temporary)
+
+    def _resume(
+        self, metadata: dict[str, Any], deepspeed: dict[str, Any], changes: list[str]
+    ) -> None:
+        """Report what changed since the last start, and rewind the metrics to the checkpoint."""
+        old_deepspeed = metadata.get("deepspeed", {})
+        if old_deepspeed != deepspeed:
+            changes = [*changes, f"DeepSpeed's JSON held {old_deepspeed}, now {deepspeed}"]
+            write_json(self.path / run_files.MARKER, metadata | {"deepspeed": deepspeed})
+        for change in changes:
+            log.warning("Changed since the last start: %s.", change)
+        self._rewind_metrics()
+
     def _rewind_metrics(self) -> None:
-        """Set aside the rows past the last checkpoint, whose steps will be taken and logged again."""
-        done, rows = self.last_checkpoint()[0], self.rows()
-        if dropped := [json.dumps(row) + "\n" for row in rows if row["step"] > done]:
-            aside = self.path / run_files.DROPPED_METRICS
-            write_text(
-                aside,
-                (aside.read_text(encoding="utf-8") if aside.exists() else "") + "".join(dropped),
-            )
+        """Set aside the rows after the last checkpoint, since those steps will be logged again."""
+        last_step, _ = self.last_checkpoint()
+        rows = self.rows()
+        if dropped := [row for row in rows if row["step"] > last_step]:
+            file = self.path / run_files.DROPPED_METRICS
+            earlier = file.read_text(encoding="utf-8") if file.exists() else ""
+            write_text(file, earlier + _to_jsonl(dropped))
             log.warning(
                 "No checkpoint lies past step %d, so %d later row(s) move to %s.",
-                done,
+                last_step,
                 len(dropped),
-                aside,
+                file,
             )
-        write_text(
-            self.path / run_files.METRICS,
-            "".join(json.dumps(r) + "\n" for r in rows if r["step"] <= done),
-        )
+        kept = [row for row in rows if row["step"] <= last_step]
+        write_text(self.path / run_files.METRICS, _to_jsonl(kept))
+
+    facts = metadata  # ALIAS
+    settle = resolve_revival  # ALIAS
+    opened = open_for_training  # ALIAS
 
 
-def _check_alike(views: list[tuple[Any, str, dict[str, Any]]]) -> None:
-    """Each rank's view is of the folder, the tokens and the config."""
-    folder, tokens, config = views[0]
-    for rank, (its_folder, its_tokens, its_config) in enumerate(views):
-        if its_folder != folder:
+class _RankView(NamedTuple):
+    """What one rank sees in the folder, and what it is about to train on."""
+
+    run_id: str | None
+    last_step: int
+    token_fingerprint: str
+    config: dict[str, Any]
+
+
+def _check_ranks_agree(views: list[_RankView]) -> None:
+    """Raise a `UserError` if any rank's view differs from that of rank 0."""
+    expected = views[0]
+    for rank, view in enumerate(views):
+        if view.run_id != expected.run_id or view.last_step != expected.last_step:
             raise UserError(
                 f"Rank {rank} does not see rank 0's run.dir. All nodes must share that folder."
             )
-        if keys := [
+        keys = [
             key
-            for key in config
-            if config[key] != its_config[key] and not key.startswith(_MAY_DIFFER)
-        ]:
+            for key, value in expected.config.items()
+            if view.config[key] != value and not key.startswith(_MAY_DIFFER_BETWEEN_NODES)
+        ]
+        if keys:
             raise UserError(
                 f"Rank {rank} and rank 0 were started with different {', '.join(keys)}."
             )
-        if its_tokens != tokens:
+        if view.token_fingerprint != expected.token_fingerprint:
             raise UserError(f"Rank {rank} has other text than rank 0, or another tokenizer.")
 
 
-def _shown(value: object) -> str:
-    """As a config spells it."""
+def _differing_keys(old: PreTrainedConfig, new: PreTrainedConfig) -> list[str]:
+    """Return the public keys of `new` that have another value in `old`, compared as JSON."""
+    old_values = json.loads(old.to_json_string(use_diff=False))
+    new_values = json.loads(new.to_json_string(use_diff=False))
+    return [
+        key
+        for key, value in new_values.items()
+        if not key.startswith("_") and old_values.get(key) != value
+    ]
+
+
+def _format_value(value: object) -> str:
+    """Return a value for a message, with `null`, `true` and `false` spelled as in a config."""
     return json.dumps(value) if value is None or isinstance(value, bool) else repr(value)
 
 
-def _differences(old: PreTrainedConfig, new: PreTrainedConfig) -> list[str]:
-    before, after = (json.loads(config.to_json_string(use_diff=False)) for config in (old, new))
-    return [
-        key for key, value in after.items() if not key.startswith("_") and before.get(key) != value
-    ]
+def _to_jsonl(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)

@@ -1,4 +1,8 @@
-"""A run's metrics as curves over its steps."""
+"""Read a run's metrics.jsonl as curves over its steps, for `sparsetrain report` to plot.
+
+The file may belong to a run that is still training, was killed or was resumed, so unfinished lines
+and repeated steps are expected.
+"""
 
 import json
 import logging
@@ -8,55 +12,58 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.text import open_text
 
-LOSS, VALIDATION, NONZEROS, THROUGHPUT = (
-    "train/loss",
-    "val/loss",
-    "sparsity/nonzeros",
-    "throughput/tokens_per_s",
-)
+# The metrics that are read. All others are ignored.
+LOSS = "train/loss"
+VALIDATION_LOSS = "val/loss"
+MEAN_NONZEROS = "sparsity/nonzeros"
+THROUGHPUT = "throughput/tokens_per_s"
+_LAYER_NONZEROS = re.compile(r"nonzeros/layer_([0-9]{1,4})")
 
-_LAYER = re.compile(r"nonzeros/layer_([0-9]{1,4})")
-_LONGEST_LINE = 2**20
-_LARGEST = 1e100  # beyond it, an axis's own arithmetic may overflow
+_MAX_LINE_CHARACTERS = 2**20
+_MAX_MAGNITUDE = 1e100  # beyond this, matplotlib's arithmetic on an axis may overflow
 
 log = logging.getLogger(__name__)
 
-Curve = tuple[list[int], list[float]]
-"""Steps and values. A value that was logged but is not a finite number is NaN."""
+
+class MetricCurve(NamedTuple):
+    """One metric's values at increasing steps. A value that is not a finite number is NaN."""
+
+    steps: list[int]
+    values: list[float]
 
 
 @dataclass
-class History:
-    file: Path
-    curves: dict[str, Curve]
-    """By metric. None is empty."""
+class RunHistory:
+    """The curves of one run, by the name of their metric. No curve is empty."""
+
+    curves: dict[str, MetricCurve]
 
     @property
-    def layers(self) -> dict[int, Curve]:
-        """Each layer's non-zeros. A dense run has none."""
-        found = {
-            int(match[1]): curve
-            for key, curve in self.curves.items()
-            if (match := _LAYER.fullmatch(key))
-        }
-        return dict(sorted(found.items()))
+    def layers(self) -> dict[int, MetricCurve]:
+        """The non-zeros of each layer, in the order of the layers. A dense run has none."""
+        by_layer = {}
+        for metric, curve in self.curves.items():
+            if match := _LAYER_NONZEROS.fullmatch(metric):
+                by_layer[int(match[1])] = curve
+        return dict(sorted(by_layer.items()))
 
     @property
-    def span(self) -> tuple[int, int]:
-        """The first and the last step."""
-        return min(steps[0] for steps, _ in self.curves.values()), max(
-            steps[-1] for steps, _ in self.curves.values()
-        )
+    def step_range(self) -> tuple[int, int]:
+        """The first and the last step that were logged."""
+        first = min(curve.steps[0] for curve in self.curves.values())
+        last = max(curve.steps[-1] for curve in self.curves.values())
+        return first, last
 
 
-def metrics_file(run: str) -> Path:
+def find_metrics_file(run: str) -> Path:
+    """Return the metrics file that `run` names: the one in a run's folder, or the file itself."""
     path = user_path(run)
     if not path.exists():
         raise UserError(f"There is no run at {run}.")
@@ -65,63 +72,83 @@ def metrics_file(run: str) -> Path:
         return file
     if (path / run_files.MARKER).is_file():
         raise UserError(f"{run} has logged no step yet.")
-    inside = min(path.glob(f"*/{run_files.METRICS}"), default=None)
-    advice = f" Did you mean {inside.parent}?" if inside else ""
+    nested = min(path.glob(f"*/{run_files.METRICS}"), default=None)
+    advice = f" Did you mean {nested.parent}?" if nested else ""
     raise UserError(f"{run} is not a run: it has no {run_files.METRICS}.{advice}")
 
 
-def _number(value: Any) -> float:
-    return float(value) if type(value) in (int, float) and abs(value) < _LARGEST else math.nan
+def read_history(file: Path) -> RunHistory:
+    """Read a metrics file. If a step was logged more than once, its last row counts."""
+    curves: dict[str, MetricCurve] = {}
+    previous_step = -1
+    for row in _read_rows(file):
+        step = int(row["step"])
+        if step <= previous_step:
+            # The run was resumed here. Discard everything that it had logged from this step on.
+            for curve in curves.values():
+                kept = bisect_left(curve.steps, step)
+                del curve.steps[kept:]
+                del curve.values[kept:]
+        previous_step = step
+        for metric, value in row.items():
+            if _is_plotted(metric):
+                curve = curves.setdefault(metric, MetricCurve([], []))
+                curve.steps.append(step)
+                curve.values.append(_number_or_nan(value))
+
+    curves = {metric: curve for metric, curve in curves.items() if curve.steps}
+    if not curves:
+        raise UserError(
+            f"{file} holds no logged step: no line of JSON with `step` and a metric such as "
+            f"`{LOSS}`."
+        )
+    return RunHistory(curves)
 
 
-def _row(line: str) -> dict[str, Any] | None:
+def _is_plotted(metric: str) -> bool:
+    if metric in (LOSS, VALIDATION_LOSS, MEAN_NONZEROS, THROUGHPUT):
+        return True
+    return _LAYER_NONZEROS.fullmatch(metric) is not None
+
+
+def _read_rows(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows that have a step, and warn about the lines that are skipped."""
+    damaged_lines = []
+    has_rows = False
+    with open_text(file) as stream:
+        number = 0
+        while line := stream.readline(_MAX_LINE_CHARACTERS + 1):
+            number += 1
+            if len(line) > _MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{file}, line {number}: longer than the limit of "
+                    f"{_MAX_LINE_CHARACTERS:,} characters."
+                )
+            if row := _parse_row(line):
+                has_rows = True
+                yield row
+            # A last line without a newline is still being written, or was cut short by a kill.
+            elif line.strip() and line.endswith("\n"):
+                damaged_lines.append(number)
+    # A file with no rows at all gets an error from the caller instead.
+    if damaged_lines and has_rows:
+        log.warning(
+            "%s: skipped %d line(s) that hold no step, from line %d on.",
+            file,
+            len(damaged_lines),
+            damaged_lines[0],
+        )
+
+
+def _parse_row(line: str) -> dict[str, Any] | None:
+    """Return the JSON object on a line, or None unless it is one with a step of at least 0."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return row if isinstance(row, dict) and _number(row.get("step")) >= 0 else None
+    return row if isinstance(row, dict) and _number_or_nan(row.get("step")) >= 0 else None
 
 
-def _rows(file: Path) -> Iterator[dict[str, Any]]:
-    """A last line without its end is still being written, or was cut by a kill, so that one goes unmentioned."""
-    damaged, found = [], False
-    with open_text(file) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(_LONGEST_LINE + 1), ""), 1):
-            if len(line) > _LONGEST_LINE:
-                raise UserError(
-                    f"{file}, line {number}: longer than the limit of {_LONGEST_LINE:,} characters."
-                )
-            if row := _row(line):
-                found = True
-                yield row
-            elif line.strip() and line.endswith("\n"):
-                damaged.append(number)
-    if damaged and found:
-        log.warning(
-            "%s: skipped %d line(s) that hold no step, from line %d on.",
-            file,
-            len(damaged),
-            damaged[0],
-        )
-
-
-def read_history(file: Path) -> History:
-    """Where the steps go back, the run was resumed, and what it had logged from that step on is void."""
-    curves: dict[str, Curve] = {}
-    last = -1
-    for row in _rows(file):
-        if (step := int(row["step"])) <= last:
-            for steps, values in curves.values():
-                kept = bisect_left(steps, step)
-                del steps[kept:], values[kept:]
-        last = step
-        for key, value in row.items():
-            if key in (LOSS, VALIDATION, NONZEROS, THROUGHPUT) or _LAYER.fullmatch(key):
-                steps, values = curves.setdefault(key, ([], []))
-                steps.append(step)
-                values.append(_number(value))
-    if not (curves := {key: curve for key, curve in curves.items() if curve[0]}):
-        raise UserError(
-            f"{file} holds no logged step: no line of JSON with `step` and a metric such as `{LOSS}`."
-        )
-    return History(file, curves)
+def _number_or_nan(value: Any) -> float:
+    is_number = type(value) in (int, float)  # isinstance would also let a bool through
+    return float(value) if is_number and abs(value) < _MAX_MAGNITUDE else math.nan

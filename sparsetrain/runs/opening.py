@@ -1,4 +1,8 @@
-"""One way to open whatever a user calls a model: a run, a checkpoint, a Hugging Face folder or a Hub name."""
+"""Open whatever a user calls a model: a run, a checkpoint, a Hugging Face folder or a Hub name.
+
+A run stands for its last checkpoint, and is opened as a stock `transformers` model. Anything that
+is neither a run nor a checkpoint is passed on to `models.load`.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,91 +32,115 @@ from sparsetrain.runs.checkpoint_files import (
 from sparsetrain.runs.folder import RunFolder
 
 
-class Saved(NamedTuple):
+class RunCheckpoint(NamedTuple):
+    """One checkpoint, with the run that holds its architecture and tokenizer."""
+
     folder: RunFolder
     path: Path
     step: int
 
     def weights(self) -> dict[str, Any]:
-        """As the trainer names them. Those of a sharded checkpoint still need `joined`."""
+        """Return the `state_dict`, whose names are the Hugging Face ones with `model.` in front.
+
+        The tensors of a sharded checkpoint are still in pieces, one for each rank.
+        """
         checkpoint = open_checkpoint(self.path)
         check_belongs(checkpoint, self.path, self.folder.id, self.folder.architecture())
         return dict(checkpoint["state_dict"])
 
 
-def _named_checkpoint(folder: RunFolder, path: Path) -> tuple[int, Path]:
-    """Its number may lack the leading zeros."""
-    if folder.facts() is None or path.absolute().parent.name != run_files.CHECKPOINTS:
-        raise UserError(
-            f"{path} is not among a run's checkpoints. The run holds its architecture and tokenizer."
-        )
-    saved, step = list_checkpoints(folder.path), checkpoint_step(path)
-    if step is None or step not in saved:
-        raise UserError(
-            f"{path} is not among a run's checkpoints. That run has the steps {list(saved)}."
-        )
-    return step, saved[step]
+def open_model(
+    source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """Load a model as a stock `transformers` one.
+
+    Args:
+        source: A run, a checkpoint, a Hugging Face folder or a Hub name.
+        device: Where to put the weights.
+        dtype: The dtype of the weights, or None for the stored one, which is fp32 for a run.
+    """
+    if checkpoint := find_checkpoint(source):
+        return _load_stock_model(checkpoint, dtype).to(device)  # type: ignore[arg-type]
+    return load_model(source, device=device, dtype=dtype)
 
 
-def find_saved(source: str | Path) -> Saved | None:
-    """A run stands for its last checkpoint. Returns None for anything that is not ours."""
-    if not run_files.is_trained_model(path := user_path(source)):
+def open_architecture(source: str | Path) -> PreTrainedConfig:
+    """Return the Hugging Face config of a model, without loading its weights."""
+    if checkpoint := find_checkpoint(source):
+        return checkpoint.folder.architecture()
+    return load_architecture(source)
+
+
+def open_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
+    """Return the tokenizer of a model."""
+    if checkpoint := find_checkpoint(source):
+        return load_tokenizer(checkpoint.folder.path / run_files.TOKENIZER)
+    return load_model_tokenizer(source)
+
+
+def find_checkpoint(source: str | Path) -> RunCheckpoint | None:
+    """Return the checkpoint that `source` names, or None if it is neither a run nor a checkpoint.
+
+    A checkpoint from the middle of a change from SiLU to ReLU is refused.
+    """
+    path = user_path(source)
+    if not run_files.is_trained_model(path):
         return None
-    if (folder := RunFolder(path)).facts() is None:
-        folder = RunFolder(path.absolute().parent.parent)
-        step, path = _named_checkpoint(folder, path)
+    folder = RunFolder(path)
+    if folder.metadata() is None:
+        checkpoint = _find_named_checkpoint(path)
     else:
         step, last = folder.last_checkpoint()
         if last is None:
             raise UserError(f"{source} has no checkpoint yet.")
-        path = last
-    if step < (needed := folder.config().sparsity.relu_steps or 0):
+        checkpoint = RunCheckpoint(folder, last, step)
+
+    relu_steps = checkpoint.folder.config().sparsity.relu_steps or 0
+    if checkpoint.step < relu_steps:
         raise UserError(
-            f"{source} is between SiLU and ReLU, at step {step} of sparsity.relu_steps={needed}, and no stock model "
-            f"computes that. Train it to step {needed} first."
+            f"{source} is between SiLU and ReLU, at step {checkpoint.step} of "
+            f"sparsity.relu_steps={relu_steps}, and no stock model computes that. "
+            f"Train it to step {relu_steps} first."
         )
-    return Saved(folder, path, step)
+    return checkpoint
 
 
-def _stock_model(saved: Saved, dtype: torch.dtype | None) -> PreTrainedModel:
-    config, stored = saved.folder.architecture(), saved.weights()
-    skipped = "model.lm_head.weight" if config.tie_word_embeddings else None
-    weights = {
-        name.removeprefix("model."): joined(tensor)
-        for name, tensor in stored.items()
-        if name != skipped
-    }
-    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    with explaining(f"{saved.path} does not fit its run's model"):
-        model: PreTrainedModel = kind.from_pretrained(
+def _find_named_checkpoint(path: Path) -> RunCheckpoint:
+    """Return the checkpoint `RUN/checkpoints/step-N.ckpt`, where N may lack its leading zeros."""
+    parent = path.absolute().parent
+    folder = RunFolder(parent.parent)
+    if folder.metadata() is None or parent.name != run_files.CHECKPOINTS:
+        raise UserError(
+            f"{path} is not among a run's checkpoints. A checkpoint needs its run, which holds "
+            "the architecture and the tokenizer."
+        )
+    paths_by_step = list_checkpoints(folder.path)
+    step = checkpoint_step(path)
+    if step is None or step not in paths_by_step:
+        raise UserError(
+            f"{path} is not among a run's checkpoints. "
+            f"That run has the steps {list(paths_by_step)}."
+        )
+    return RunCheckpoint(folder, paths_by_step[step], step)
+
+
+def _load_stock_model(checkpoint: RunCheckpoint, dtype: torch.dtype | None) -> PreTrainedModel:
+    config = checkpoint.folder.architecture()
+    stored = checkpoint.weights()
+    if config.tie_word_embeddings:
+        stored.pop("model.lm_head.weight", None)  # `transformers` ties it to the embeddings again
+    weights = {name.removeprefix("model."): joined(tensor) for name, tensor in stored.items()}
+
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with explaining(f"{checkpoint.path} does not fit its run's model"):
+        model: PreTrainedModel = model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=dtype or torch.float32
         )
-    if (saved.folder.path / run_files.MODEL / "generation_config.json").is_file():
-        model.generation_config = generation_config(saved.folder.path / run_files.MODEL)
+    # A run that began from a pretrained model keeps that model's generation config.
+    model_folder = checkpoint.folder.path / run_files.MODEL
+    if (model_folder / "generation_config.json").is_file():
+        model.generation_config = generation_config(model_folder)
     return model
 
 
-def open_architecture(source: str | Path) -> PreTrainedConfig:
-    return (
-        saved.folder.architecture() if (saved := find_saved(source)) else load_architecture(source)
-    )
-
-
-def open_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
-    saved = find_saved(source)
-    return (
-        load_tokenizer(saved.folder.path / run_files.TOKENIZER)
-        if saved
-        else load_model_tokenizer(source)
-    )
-
-
-def open_model(
-    source: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype | None = None
-) -> PreTrainedModel:
-    saved = find_saved(source)
-    return (
-        _stock_model(saved, dtype).to(device)
-        if saved
-        else load_model(source, device=device, dtype=dtype)
-    )  # type: ignore[arg-type]
+find_saved = find_checkpoint  # ALIAS

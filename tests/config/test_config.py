@@ -1,3 +1,5 @@
+"""Loading a config: presets, YAML files, overrides, and their errors and limits."""
+
 import re
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from sparsetrain.training.dry_run import describe as dry_run
 from sparsetrain.training.optimizer import lr_factor
 
 
-def from_file(tmp_path, text, encoding="utf-8"):
+def load_from_text(tmp_path, text, encoding="utf-8"):
     (tmp_path / "my config.YAML").write_bytes(text.encode(encoding))
     return load_config(tmp_path / "my config.YAML")
 
@@ -21,40 +23,43 @@ def test_a_dry_run_is_itself_a_config_and_writes_nothing(tmp_path, monkeypatch, 
     config = load_config(name)
     printed = dry_run(config)
     assert not list(tmp_path.iterdir())
-    assert from_file(tmp_path, printed) == config
+    assert load_from_text(tmp_path, printed) == config
 
 
 @pytest.mark.parametrize(
     ("name", "millions"),
     [("0.5b", "511.7"), ("1B", "1,025.6"), ("1.5b", "1,539.4"), ("2b", "2,053.3")],
 )
-def test_the_papers_sizes(name, millions):
-    assert f"{millions}M parameters" in dry_run(
-        load_config(name, ["data.tokenizer=null", "data.vocab_size=49152"])
-    )
+def test_presets_have_the_parameter_counts_of_the_twell_paper(name, millions):
+    config = load_config(name, ["data.tokenizer=null", "data.vocab_size=49152"])
+    assert f"{millions}M parameters" in dry_run(config)
 
 
 def test_files_extend_presets_and_each_other(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: 1b\noptim: {lr: 5e-4}\nwandb:\n")
-    config = from_file(
-        tmp_path, "extends: base.yaml\r\n\r\ntrain:\r\n  steps: 1e3\r\n", "utf-8-sig"
-    )
-    assert (config.model.hidden_size, config.model.layers, config.optim.lr, config.train.steps) == (
-        2048,
-        18,
-        5e-4,
-        1000,
-    )
+    text = "extends: base.yaml\r\n\r\ntrain:\r\n  steps: 1e3\r\n"
+    config = load_from_text(tmp_path, text, "utf-8-sig")
+    assert config.model.hidden_size == 2048  # from 0.5b, which 1b extends
+    assert config.model.layers == 18
+    assert config.optim.lr == 5e-4
+    assert config.train.steps == 1000
+
+
+def test_aliases_repeat_a_value_and_null_unsets_one(tmp_path):
+    text = "extends: smoke\nrun: {log_every: &n 7, save_every: *n}\ndata: {max_tokens: null}\n"
+    config = load_from_text(tmp_path, text)
+    assert config.run.log_every == config.run.save_every == 7
+    assert config.data.max_tokens is None
 
 
 @pytest.mark.parametrize("typed", ["2:4", "off", "no", "010", "1e3", "2026-01-02", "1_000", "é"])
-def test_values_mean_what_was_typed(tmp_path, typed):
-    assert from_file(tmp_path, f"wandb:\n  name: {typed}\n").wandb.name == typed
+def test_values_stay_as_they_were_typed(tmp_path, typed):
+    assert load_from_text(tmp_path, f"wandb:\n  name: {typed}\n").wandb.name == typed
     config = load_config(
         "smoke", [f"wandb.name={typed}", f"wandb.tags=[{typed}]", f"data.path={typed}"]
     )
     assert (config.wandb.name, config.wandb.tags, config.data.path) == (typed, [typed], typed)
-    assert from_file(tmp_path, to_yaml(config)) == config
+    assert load_from_text(tmp_path, to_yaml(config)) == config
 
 
 def test_overrides(tmp_path):
@@ -63,86 +68,88 @@ def test_overrides(tmp_path):
         "sparsity.revive=on",
         "data.max_tokens=null",
         "data.path=[a, b c]",
+        "data.weights=3,1",
+        "run.dir=runs/${model.ffn}",
+        r"wandb.name=a: #b=\${c}",
     ]
-    overrides += ["data.weights=3,1", "run.dir=runs/${model.ffn}", r"wandb.name=a: #b=\${c}"]
     config = load_config("smoke", overrides)
-    assert (config.optim.betas, config.sparsity.revive, config.data.max_tokens) == (
-        [0.9, 0.99],
-        True,
-        None,
-    )
-    assert (config.data.paths, config.data.weights) == (["a", "b c"], [3, 1])
-    assert (config.run.dir, config.wandb.name) == ("runs/sparse", "a: #b=${c}")
-    assert from_file(tmp_path, to_yaml(config)) == config
+    assert config.optim.betas == [0.9, 0.99]
+    assert config.sparsity.revive is True
+    assert config.data.max_tokens is None
+    assert config.data.paths == ["a", "b c"]
+    assert config.data.weights == [3, 1]
+    assert config.run.dir == "runs/sparse"
+    assert config.wandb.name == "a: #b=${c}"
+    assert load_from_text(tmp_path, to_yaml(config)) == config
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("override", "pattern"),
     [
-        ("optim.lrr=1e-3", "no key optim.lrr. Did you mean optim.lr?"),
-        ("trian.steps=1", "Did you mean train.steps?"),
-        ("lr=1", "Did you mean optim.lr?"),
+        ("optim.lrr=1e-3", r"optim\.lrr.* optim\.lr\?"),
+        ("trian.steps=1", r"trian\.steps.* train\.steps\?"),
+        ("lr=1", r" lr\b.* optim\.lr\?"),
         ("train.steps", "key=value"),
-        ("train.steps=many", "Cannot set train.steps to 'many'"),
-        ("train.steps=0", "train.steps must be positive"),
-        ("train.micro_batch_size=3", "a divisor of train.batch_size=8"),
-        ("optim.lr=nan", "optim.lr must be"),
-        ("optim.betas.2=0.5", "Cannot set optim.betas.2"),
-        ("sparsity.path=off", "one of auto, dense, sparse, not 'off'"),
-        ("sparsity.target=256", "only 256 neurons"),
-        ("model.heads=3", "model.heads must be"),
-        ("data.weights=[1,2]", "2 entries, but data.path has 1"),
-        ("run.dir=${nothing}", "Cannot resolve run.dir"),
+        ("train.steps=many", r"train\.steps .*'many'"),
+        ("train.steps=0", r"train\.steps .*positive"),
+        ("train.micro_batch_size=3", r"micro_batch_size.*train\.batch_size=8"),
+        ("optim.lr=nan", r"optim\.lr .*nan"),
+        ("optim.betas.2=0.5", r"set optim\.betas\.2"),
+        ("sparsity.path=off", "auto, dense, sparse.*'off'"),
+        ("sparsity.target=256", "256 neurons"),
+        ("model.heads=3", r"model\.heads .*\b3\b"),
+        ("data.weights=[1,2]", r"data\.weights .*2.*data\.path .*1"),
+        ("run.dir=${nothing}", r"run\.dir.*nothing"),
     ],
 )
-def test_bad_overrides(override, message):
-    with pytest.raises(UserError, match=re.escape(message)):
+def test_bad_overrides(override, pattern):
+    with pytest.raises(UserError, match=pattern):
         load_config("smoke", [override])
 
 
+# Ten short lines whose aliases expand to 9^9 values.
+NESTED_ALIASES = "k0: &k0 x\n" + "".join(
+    f"k{level + 1}: &k{level + 1} [{f'*k{level},' * 9}]\n" for level in range(9)
+)
+
+
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "pattern"),
     [
-        ("optim:\n  lrr: 1\n", "YAML: There is no key optim.lrr. Did you mean optim.lr?"),
-        ("optim:\n  lr: 1\n  lr: 2\n", "line 3: broken YAML: lr is given twice"),
-        ("optim: [\n", "broken YAML"),
-        ("- a\n", "must hold sections"),
+        ("optim:\n  lrr: 1\n", r"config\.YAML: .*optim\.lrr.* optim\.lr\?"),
+        ("optim:\n  lr: 1\n  lr: 2\n", "line 3: .*lr .*twice"),
+        ("optim: [\n", "line 2: broken YAML"),
+        ("- a\n", "sections"),
         ("extends: my config.YAML\n", "extends itself"),
-        ("extends: smok\n", "Did you mean smoke?"),
-        ("a: " + "[" * 5000 + "]" * 5000, "nests deeper"),
-        ("a: &a [*a]\n", "nests deeper"),
-        (
-            "k0: &k0 x\n" + "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i},' * 9}]\n" for i in range(9)),
-            "more than the limit",
-        ),
-        (
-            "a: [" + "1," * 500_000,
-            "limit of 100,000 values",
-        ),  # before the end shows that it is broken
-        ("run:\n  dir: " + "${" * 2000, "limit of 32 interpolations"),
-        ("optim:\n\xa0\xa0lr: 1\n", "line 2: broken YAML: it is indented with no-break spaces"),
-        ("optim:\n  lr: 1\n\x1a", "line 3: YAML cannot hold the character U+001A"),
-        ("#" * 2**21, "longer than the limit"),
-        ("run: !!python/object:os.system {}\n", "broken YAML"),
+        ("extends: smok\n", r"smok .*smoke\?"),
+        ("a: " + "[" * 5000 + "]" * 5000, "16 levels"),
+        ("a: &a [*a]\n", "16 levels"),
+        (NESTED_ALIASES, "100,000 values"),
+        # The limit must stop the parser before it finds that the list is never closed.
+        ("a: [" + "1," * 500_000, "100,000 values"),
+        ("run:\n  dir: " + "${" * 2000, "32 interpolations"),
+        ("optim:\n\xa0\xa0lr: 1\n", "line 2: .*no-break spaces"),
+        ("optim:\n  lr: 1\n\x1a", r"line 3: .*U\+001A"),
+        ("#" * 2**21, "1,048,576 characters"),
+        ("run: !!python/object:os.system {}\n", "broken YAML.*python/object"),
     ],
     ids=lambda value: value[:20],
 )
-def test_bad_files(tmp_path, text, message):
-    with pytest.raises(UserError, match=re.escape(message)):
-        from_file(tmp_path, text)
+def test_bad_files(tmp_path, text, pattern):
+    with pytest.raises(UserError, match=pattern):
+        load_from_text(tmp_path, text)
 
 
-def test_a_chain_of_files_has_a_limit(tmp_path):
-    for number in range(33):
-        (tmp_path / f"{number}.yaml").write_text(
-            f"extends: {number + 1}.yaml" if number < 32 else "train.steps: 7"
-        )
+def test_a_chain_of_extends_has_a_limit(tmp_path):
+    for number in range(32):
+        (tmp_path / f"{number}.yaml").write_text(f"extends: {number + 1}.yaml")
+    (tmp_path / "32.yaml").write_text("train.steps: 7")
     assert load_config(tmp_path / "1.yaml").train.steps == 7
-    with pytest.raises(UserError, match="limit of 32 files"):
+    with pytest.raises(UserError, match="32 files"):
         load_config(tmp_path / "0.yaml")
 
 
-def test_schedules():
+def test_learning_rate_schedules():
     def curve(schedule):
         settings = OptimSettings(
             schedule=schedule, warmup_steps=2, decay_fraction=0.2, final_lr_fraction=0.2

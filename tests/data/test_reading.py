@@ -1,9 +1,8 @@
-"""Files, as people save them, and as they break."""
+"""Reading documents from files, folders and globs, and the errors for bad ones."""
 
 import gzip
 import json
 import lzma
-import re
 
 import pyarrow
 import pyarrow.parquet
@@ -24,17 +23,23 @@ COMPRESS = {
 
 
 def read(path, field="text"):
-    found = [""]
+    """Return the documents of a source, each joined from its pieces."""
+    texts = []
+    current = ""
     for piece in find_source(str(path), field).pieces():
-        found[-1] += piece.text
-        found += [""] * piece.last
-    return found[:-1]
+        current += piece.text
+        if piece.ends_document:
+            texts.append(current)
+            current = ""
+    return texts
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_ordinary_files_read_like_clean_ones(tmp_path, compression, encoding, newline):
+def test_compression_encoding_and_line_endings_make_no_difference(
+    tmp_path, compression, encoding, newline
+):
     cases = {
         "a b.TXT": (TEXT, [TEXT]),
         "a.md": (TEXT, [TEXT]),
@@ -51,16 +56,15 @@ def test_parquet(tmp_path):
         pyarrow.table({"body": [TEXT, None, " ", "last"]}), tmp_path / "a.parquet"
     )
     assert read(tmp_path / "a.parquet", "body") == [TEXT, "last"]
-    with pytest.raises(UserError, match=r"a\.parquet: there is no field 'text'.*body"):
+    with pytest.raises(UserError, match=r"a\.parquet: .*'text'.*body"):
         read(tmp_path / "a.parquet")
 
 
 def test_a_long_document_comes_in_bounded_pieces(tmp_path):
     text = "some words here " * 50_000 + "x" * 100_000
     (tmp_path / "a.txt").write_text(text)
-    assert (
-        max(len(piece.text) for piece in documents.read_pieces(tmp_path / "a.txt", "text")) <= 2**15
-    )
+    pieces = find_source(str(tmp_path / "a.txt"), "text").pieces()
+    assert max(len(piece.text) for piece in pieces) <= 2**15
     assert read(tmp_path / "a.txt") == [text]
 
 
@@ -87,48 +91,38 @@ def test_folders_and_globs(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "pattern"),
     [
-        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0", "a.txt is a binary file"),
-        (
-            "a.txt",
-            b"fine\n" * 100_000 + "café".encode("latin-1"),
-            "a.txt, line 100001: not valid UTF-8",
-        ),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3: broken JSON"),
-        ("a.jsonl", b"[" * 100_000, "a.jsonl, line 1: broken JSON"),
-        (
-            "a.jsonl",
-            b'{"texts": "a"}\n',
-            "line 1: there is no field 'text'. Set data.text_field. Did you mean texts?",
-        ),
-        ("a.jsonl", b'{"text": 5}\n', "line 1: the field 'text' is of type int"),
-        ("a.jsonl", b'"a"\n', "line 1: expected an object"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0", "binary file"),
+        ("a.txt", b"fine\n" * 100_000 + "café".encode("latin-1"), "line 100001: .*UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "line 3: .*JSON"),
+        ("a.jsonl", b"[" * 100_000, "line 1: .*JSON"),
+        ("a.jsonl", b'{"texts": "a"}\n', r"line 1: .*'text'.*data\.text_field.* texts\?"),
+        ("a.jsonl", b'{"text": 5}\n', r"line 1: .*'text'.*\bint\b"),
+        ("a.jsonl", b'"a"\n', r"line 1: .*object.*\bstr\b"),
         ("a.txt.gz", gzip.compress(b"words " * 999)[:-12], "Cannot read"),
         ("a.txt.xz", b"not compressed", "Cannot read"),
         ("a.txt.zst", b"not compressed", "Cannot read"),
         ("a.parquet", b"not a table", "as Parquet"),
-        ("a.txt", gzip.compress(b"words"), "a.txt holds .gz data"),
-        (
-            "a.txt",
-            b"version https://git-lfs.github.com/spec/v1\nsize 9\n",
-            "a.txt is a Git LFS pointer",
-        ),
-        ("a.jsonl", b'[\n {"text": "a"}\n]', "one whole object on each line"),
-        ("a.docx", b"words", "No text found"),
+        ("a.txt", gzip.compress(b"words"), r"\.gz data"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "Git LFS"),
+        ("a.jsonl", b'[\n {"text": "a"}\n]', "line 1: .*JSONL"),
+        ("a.docx", b"words", r"extension.*\.jsonl.*\.parquet"),
+        ("a.parquet.gz", gzip.compress(b"table"), "extension"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_files(tmp_path, name, content, message):
+def test_bad_files(tmp_path, name, content, pattern):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=re.escape(message)):
+    with pytest.raises(UserError, match=pattern) as error:
         read(tmp_path / name)
+    assert name in str(error.value)
 
 
 def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_LINE", 50)
+    monkeypatch.setattr(documents, "MAX_LINE_CHARACTERS", 50)
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": "a" * 99}))
-    with pytest.raises(UserError, match="line 1: longer than the limit"):
+    with pytest.raises(UserError, match=r"line 1: .*50 characters"):
         read(tmp_path / "a.jsonl")
 
 
