@@ -1,9 +1,11 @@
-"""The `sparsetrain` program: its commands, its messages, and its errors without tracebacks."""
+"""The `sparsetrain` program: its list of commands, its --help, and its entry point."""
 
+import inspect
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from sparsetrain import __version__
 from sparsetrain.cli import (
@@ -18,41 +20,67 @@ from sparsetrain.cli import (
     simulate,
     train,
 )
-from sparsetrain.cli.options import warn_of_repeated_text
-from sparsetrain.common.console import print_always, route_messages
+from sparsetrain.cli.options import warn_of_repeated_data_flags
+from sparsetrain.common.console import configure_logging, print_always
 from sparsetrain.common.errors import UserError
 
+
+class CommandsByTask(TyperGroup):
+    """A command group whose --help lists its commands under headings, as plain text.
+
+    A command's heading is its `rich_help_panel`. Typer itself shows those only through Rich, which
+    takes brackets in help texts for markup. Its plain list also cuts long summaries short.
+    """
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        name_width = max(map(len, self.commands))
+        rows_by_heading: dict[str, list[tuple[str, str]]] = {}
+        for name, command in self.commands.items():
+            heading = getattr(command, "rich_help_panel", None) or "Commands"
+            first_paragraph = inspect.cleandoc(command.help or "").partition("\n\n")[0]
+            summary = " ".join(first_paragraph.split())
+            rows_by_heading.setdefault(heading, []).append((name.ljust(name_width), summary))
+        for heading, rows in rows_by_heading.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
 app = typer.Typer(
+    cls=CommandsByTask,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"]},
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
 )
-app.command(context_settings=train.TAKES_KEYS)(train.train)
-app.command(context_settings=train.TAKES_KEYS)(train.prepare)
-app.command()(report.report)
-app.command()(export.export)
-app.command("eval")(evaluate.evaluate)
-app.command()(generate.generate)
-app.command()(compress.hessians)
-app.command()(compress.quantize)
-app.command()(compress.prune)
-app.command()(compress.thresholds)
-app.command()(doctor.doctor)
-app.command()(atlas.probe)
-app.command()(atlas.atlas)
-app.command()(simulate.simulate)
-app.add_typer(bench.app, name="bench")
 
-for _command in (*app.registered_commands, *bench.app.registered_commands):
-    _command.short_help = (_command.callback.__doc__ or "").partition("\n")[
-        0
-    ]  # or the list cuts it short
+# --help lists the commands in this order.
+_TRAIN = "Train"
+app.command("train", rich_help_panel=_TRAIN, context_settings=train.TAKES_KEYS)(train.train)
+app.command("prepare", rich_help_panel=_TRAIN, context_settings=train.TAKES_KEYS)(train.prepare)
+app.command("report", rich_help_panel=_TRAIN)(report.report)
+app.command("export", rich_help_panel=_TRAIN)(export.export)
+
+_COMPRESS = "Compress"
+app.command("quantize", rich_help_panel=_COMPRESS)(compress.quantize)
+app.command("prune", rich_help_panel=_COMPRESS)(compress.prune)
+app.command("thresholds", rich_help_panel=_COMPRESS)(compress.thresholds)
+app.command("hessians", rich_help_panel=_COMPRESS)(compress.hessians)
+
+_RUN = "Run a model"
+app.command("generate", rich_help_panel=_RUN)(generate.generate)
+app.command("eval", rich_help_panel=_RUN)(evaluate.evaluate)
+
+_MEASURE = "Measure and check a machine"
+app.command("doctor", rich_help_panel=_MEASURE)(doctor.doctor)
+app.command("probe", rich_help_panel=_MEASURE)(atlas.probe)
+app.command("atlas", rich_help_panel=_MEASURE)(atlas.atlas)
+app.command("simulate", rich_help_panel=_MEASURE)(simulate.simulate)
+app.add_typer(bench.app, name="bench", rich_help_panel=_MEASURE, cls=CommandsByTask)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(__version__)
         raise typer.Exit
 
@@ -63,12 +91,13 @@ def _root(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    """Train sparse LLMs faster than dense ones, exactly."""
+    """Train, compress and run sparse LLMs."""
 
 
 def main() -> None:
-    route_messages()
-    warn_of_repeated_text(sys.argv)
+    """Run the command in `sys.argv`, and report a user's mistake without a traceback."""
+    configure_logging()
+    warn_of_repeated_data_flags(sys.argv)
     try:
         app()
     except (UserError, OSError) as error:

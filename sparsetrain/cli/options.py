@@ -1,4 +1,7 @@
-"""Arguments that mean the same in every command that takes them."""
+"""The arguments and flags that several commands share, as annotated types for Typer.
+
+A flag takes its name from the command's parameter: `seq_len: SeqLen` becomes `--seq-len`.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -14,44 +17,29 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+# Models and text
+
+
 def not_empty(name: str | None) -> str | None:
-    """An unset shell variable would otherwise stand for the working folder."""
+    """Refuse an empty path. An unset shell variable would otherwise mean the working folder."""
     if name == "":
         raise typer.BadParameter("It is empty.")
     return name
 
 
-def warn_of_repeated_text(arguments: Sequence[str]) -> None:
+def warn_of_repeated_data_flags(arguments: Sequence[str]) -> None:
+    """Warn if --data or --eval-data is given twice, since Typer silently keeps the last value."""
     flags = [argument.partition("=")[0] for argument in arguments]
     for flag in ("--data", "--eval-data"):
         if flags.count(flag) > 1:
             log.warning(
-                "Warning: only the last %s is read. For several files, give a folder or a quoted glob.",
+                "Warning: only the last %s is read. "
+                "For several files, give a folder or a quoted glob.",
                 flag,
             )
 
 
-def given_dtype(name: str | None) -> str | None:
-    """`auto` is the same as no choice."""
-    return None if name in (None, "auto") else short_dtype(str(name))
-
-
-def usual_dtype(given: str | None, device: "torch.device") -> str:
-    return given or ("bf16" if device.type == "cuda" else "fp32")
-
-
-def sparsity_points(
-    weights: list[float] | None, inputs: list[float] | None
-) -> list[tuple[float, float]]:
-    """Every pair of a share of zeros among the weights and one among the inputs."""
-    return [
-        (zeros, silent) for zeros in weights or USUAL_SPARSITIES for silent in inputs or [zeros]
-    ]
-
-
 DATA_HELP = "A file, a folder, a glob or a Hugging Face dataset."
-_DTYPE_HELP = "auto (bf16 on a GPU, fp32 on a CPU), bf16, fp16, fp32, tf32, fp64, fp8 or int8. [default: auto]"
-USUAL_SPARSITIES = (0.5, 0.7)
 
 Model = Annotated[
     str,
@@ -60,24 +48,87 @@ Model = Annotated[
     ),
 ]
 Data = Annotated[str, typer.Option(metavar="PATH", help=DATA_HELP, callback=not_empty)]
-SeqLen = Annotated[
-    int | None, typer.Option(min=1, help="[default: 2048, or the model's positions]")
-]
 TextField = Annotated[str, typer.Option(help="The field or column that holds the text.")]
+SeqLen = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="Tokens in a sequence. [default: 2048, or the model's context if shorter]"
+    ),
+]
+
+
+# Running a model
+
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[
     str, typer.Option(help="auto (bf16 on a GPU, fp32 on a CPU), fp32, bf16 or fp16.")
 ]
 Compile = Annotated[
-    bool | None, typer.Option(help="Compile the blocks for decoding. [default: on a GPU]")
+    bool | None, typer.Option(help="Compile the decoder layers for decoding. [default: on a GPU]")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-Dtype = Annotated[str | None, typer.Option(help=_DTYPE_HELP, callback=given_dtype)]
+
+
+# Measuring single ops
+
+
+def parse_dtype(name: str | None) -> str | None:
+    """Return the short name of a --dtype, or None if it is `auto` or was not given."""
+    if name is None or name == "auto":
+        return None
+    return short_dtype(name)
+
+
+def dtype_or_default(name: str | None, device: "torch.device") -> str:
+    """Return `name`, or if none was given, bf16 on a GPU and fp32 on a CPU."""
+    if name:
+        return name
+    return "bf16" if device.type == "cuda" else "fp32"
+
+
+DEFAULT_SPARSITIES = (0.5, 0.7)
+
+
+def sparsity_points(
+    weights: list[float] | None, inputs: list[float] | None
+) -> list[tuple[float, float]]:
+    """Return each pair of a weight sparsity and an activation sparsity to measure.
+
+    Args:
+        weights: The weight sparsities. They default to `DEFAULT_SPARSITIES`.
+        inputs: The activation sparsities. By default, each weight sparsity is paired with itself.
+    """
+    return [
+        (weight_sparsity, activation_sparsity)
+        for weight_sparsity in weights or DEFAULT_SPARSITIES
+        for activation_sparsity in inputs or [weight_sparsity]
+    ]
+
+
+# A single op can be measured in more dtypes than `Precision` offers for a whole model.
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        help="auto (bf16 on a GPU, fp32 on a CPU), bf16, fp16, fp32, tf32, fp64, fp8 or int8. "
+        "[default: auto]",
+        callback=parse_dtype,
+    ),
+]
 Seconds = Annotated[
     float,
-    typer.Option(min=0, max=60, help="How long each path runs on end, in each of four rounds."),
+    typer.Option(min=0, max=60, help="How long each path runs nonstop, in each of four rounds."),
 ]
-Sparsities = Annotated[list[float] | None, typer.Option(help="Repeatable. [default: 0.5 and 0.7]")]
+Sparsities = Annotated[
+    list[float] | None,
+    typer.Option(help="The share of weights that are zero. Repeatable. [default: 0.5 and 0.7]"),
+]
 ActivationSparsities = Annotated[
-    list[float] | None, typer.Option(help="Repeatable. [default: that of the weights]")
+    list[float] | None,
+    typer.Option(
+        help="The share of inputs that are zero. Repeatable. [default: that of the weights]"
+    ),
 ]
+
+given_dtype = parse_dtype  # ALIAS
+usual_dtype = dtype_or_default  # ALIAS
+USUAL_SPARSITIES = DEFAULT_SPARSITIES  # ALIAS
