@@ -1,4 +1,4 @@
-"""`sparsetrain export`."""
+"""The command `sparsetrain export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ def export(
         str,
         typer.Argument(
             metavar="RUN",
-            help="A run, one of its checkpoints, or a model of the TwELL authors.",
+            help="A run, one of its checkpoints, a quantized model or one of the TwELL authors'.",
             callback=not_empty,
         ),
     ],
@@ -23,12 +23,15 @@ def export(
         str, typer.Option(help="auto (as stored: fp32 for a run), fp32, bf16 or fp16.")
     ] = "auto",
 ) -> None:
-    """Write a stock Hugging Face folder, tokenizer included. Needs no GPU."""
+    """Write a run's model as a stock Hugging Face folder.
+
+    The folder includes the tokenizer. No GPU is needed.
+    """
     announce_loading()
     import torch
 
     from sparsetrain.common.devices import choose_dtype
-    from sparsetrain.runs import export as exporting
+    from sparsetrain.runs.export import export_model
 
-    precision = None if dtype == "auto" else choose_dtype(dtype, torch.device("cpu"))
-    print(exporting.export(source, out, precision))
+    weight_dtype = None if dtype == "auto" else choose_dtype(dtype, torch.device("cpu"))
+    print(export_model(source, out, weight_dtype))

@@ -1,42 +1,47 @@
-"""From a run to a folder that stock transformers loads."""
+"""`sparsetrain export`: from a run to a folder that stock transformers loads."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 from compress_cases import TEXT, saved
+from models.tiny import tiny_config, tiny_model, tiny_tokenizer
 from rank_cases import twisted, under
 from training_cases import contents, smoke
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
 from sparsetrain import UserError, compress
-from sparsetrain.runs.export import export
+from sparsetrain.cli.main import app
+from sparsetrain.runs.export import export_model, llama_cpp_warning
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_model
 from sparsetrain.training.origin import Origin
 
-WITHOUT_US = """
+GENERATE_WITHOUT_SPARSETRAIN = """
 import sys, transformers
 sys.modules["sparsetrain"] = sys.modules["deepspeed"] = None
-print(transformers.pipeline("text-generation", "model")("import", max_new_tokens=2)[0]["generated_text"])
+generate = transformers.pipeline("text-generation", "model")
+print(generate("import", max_new_tokens=2)[0]["generated_text"])
 """
 
 
-def assert_computes_the_logged_loss(out, run, table):
-    model, found = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
-    assert not any(found.values())
+def assert_computes_the_logged_loss(out, run, metrics):
+    """Check the export in `out` against its run's last validation, and return its model."""
+    model, loading_info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(loading_info.values())
     corpus = Origin(RunFolder(run).config()).corpus()
     batch = corpus.validation.batch(range(min(16, sum(corpus.validation.sizes))))
     logits = model(batch["input_ids"]).logits
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"])
-    assert table[-1]["val/loss"] == pytest.approx(loss.item(), rel=1e-6)
+    assert metrics[-1]["val/loss"] == pytest.approx(loss.item(), rel=1e-6)
     assert torch.equal(open_model(run)(batch["input_ids"]).logits, logits)
     text = "def f(x):\n    return 12345 + x  # It's café"
-    assert (
-        AutoTokenizer.from_pretrained(out)(text)["input_ids"] == corpus.tokenizer(text)["input_ids"]
-    )
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    assert tokenizer(text)["input_ids"] == corpus.tokenizer(text)["input_ids"]
     return model
 
 
@@ -49,21 +54,21 @@ def test_any_strategy_with_and_without_tied_embeddings(tmp_path, pair, strategy,
         "sparsity.path=sparse",
         "train.steps=3",
     ]
-    table, _ = pair(twisted, tmp_path / "run", *overrides)
-    assert "step 3" in export(str(tmp_path / "run"), tmp_path / "out", None)
-    model = assert_computes_the_logged_loss(tmp_path / "out", tmp_path / "run", table)
+    metrics, _ = pair(twisted, tmp_path / "run", *overrides)
+    assert "step 3" in export_model(str(tmp_path / "run"), tmp_path / "out", None)
+    model = assert_computes_the_logged_loss(tmp_path / "out", tmp_path / "run", metrics)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
 
 
 @pytest.mark.parametrize(
-    ("override", "kind", "activation"),
+    ("override", "class_name", "activation"),
     [
         ("model.gated=false", "ArceeForCausalLM", "relu"),
         ("model.ffn=silu", "LlamaForCausalLM", "silu"),
         ("model.config={}", "Qwen2ForCausalLM", "relu"),
     ],
 )
-def test_the_class_and_activation_are_the_true_ones(tmp_path, override, kind, activation):
+def test_the_class_and_activation_are_the_true_ones(tmp_path, override, class_name, activation):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -73,10 +78,11 @@ def test_the_class_and_activation_are_the_true_ones(tmp_path, override, kind, ac
     (tmp_path / "config.json").write_text(
         json.dumps(sizes | {"model_type": "qwen2", "num_key_value_heads": 1})
     )
-    table = smoke(tmp_path / "run", override.format(tmp_path))
-    export(str(tmp_path / "run"), tmp_path / "out", None)
-    config = assert_computes_the_logged_loss(tmp_path / "out", tmp_path / "run", table).config
-    assert (config.architectures, config.hidden_act) == ([kind], activation)
+    metrics = smoke(tmp_path / "run", override.format(tmp_path))
+    export_model(str(tmp_path / "run"), tmp_path / "out", None)
+    config = assert_computes_the_logged_loss(tmp_path / "out", tmp_path / "run", metrics).config
+    assert config.architectures == [class_name]
+    assert config.hidden_act == activation
 
 
 @pytest.fixture(scope="module")
@@ -86,42 +92,70 @@ def run(tmp_path_factory):
     return folder
 
 
-def test_the_commands_and_then_transformers_alone(tmp_path, run):
-    def call(*arguments):
+def test_the_command_writes_a_model_that_runs_without_sparsetrain(tmp_path, run):
+    def python(*arguments):
         return subprocess.run(
             [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, check=True
         )
 
-    call("-m", "sparsetrain", "export", run, "--out", "model")
-    assert call("-c", WITHOUT_US).stdout.startswith("import")
+    python("-m", "sparsetrain", "export", run, "--out", "model")
+    assert python("-c", GENERATE_WITHOUT_SPARSETRAIN).stdout.startswith("import")
     (tmp_path / "text.txt").write_text("import os\n" * 50)
-    result = json.loads(
-        call("-m", "sparsetrain", "eval", run, "--data", "text.txt", "--json").stdout
-    )
-    assert 1 < result["perplexity"] < 512
+    evaluation = python("-m", "sparsetrain", "eval", run, "--data", "text.txt", "--json")
+    assert 1 < json.loads(evaluation.stdout)["perplexity"] < 512
 
 
-def test_an_earlier_checkpoint_in_16_bits(tmp_path, run):
-    assert "step 5 of" in export(
-        str(run / "checkpoints/step-00000005.ckpt"), tmp_path, torch.bfloat16
-    )
+def test_an_earlier_checkpoint_in_bf16(tmp_path, run):
+    checkpoint = run / "checkpoints/step-00000005.ckpt"
+    assert "step 5 " in export_model(str(checkpoint), tmp_path, torch.bfloat16)
     head = AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight
-    assert torch.equal(
-        head, open_model(run / "checkpoints/step-00000005.ckpt").lm_head.weight.bfloat16()
-    )
+    assert torch.equal(head, open_model(checkpoint).lm_head.weight.bfloat16())
     assert not torch.equal(head, open_model(run).lm_head.weight.bfloat16())
+
+
+def test_the_last_line_warns_that_llama_cpp_would_run_a_relu_model_as_silu(tmp_path, run):
+    result = CliRunner().invoke(app, ["export", str(run), "--out", str(tmp_path / "out")])
+    assert result.exit_code == 0
+    *_, written, warning = result.stdout.splitlines()
+    assert "step 6 " in written
+    assert re.match(r"Warning: llama\.cpp .* ReLU .* SiLU.* ruins", warning)
+
+
+@pytest.mark.parametrize(
+    ("family", "activation", "runs_as"),
+    [
+        ("mistral", "relu", "SiLU"),
+        ("qwen2", "relu", "SiLU"),
+        ("qwen3", "relu", "SiLU"),
+        ("llama", "relu2", "SiLU"),
+        ("arcee", "relu", "squared ReLU"),
+    ],
+)
+def test_the_warning_names_the_activation_that_llama_cpp_uses(family, activation, runs_as):
+    assert f" as {runs_as}" in llama_cpp_warning(tiny_config(family, activation))
+
+
+@pytest.mark.parametrize(
+    ("family", "activation"), [("llama", "silu"), ("opt", "relu"), ("arcee", "relu2")]
+)
+def test_a_model_that_is_not_affected_gets_no_llama_cpp_warning(tmp_path, family, activation):
+    tiny_model(family, activation).save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    message = export_model(str(tmp_path / "model"), tmp_path / "out", None)
+    assert len(message.splitlines()) == 1
+    assert "llama.cpp" not in message
 
 
 def test_refusals_change_nothing(tmp_path, run):
     before = contents(run)
     (tmp_path / "step-00000001.ckpt").touch()
-    for source, out, message in [
-        (run, run, "not an empty folder"),
-        (tmp_path / "nowhere", tmp_path / "out", "does not exist"),
-        (tmp_path / "step-00000001.ckpt", tmp_path / "out", "not among a run's checkpoints"),
+    for source, out, pattern in [
+        (run, run, "empty folder"),
+        (tmp_path / "nowhere", tmp_path / "out", "nowhere.* exist"),
+        (tmp_path / "step-00000001.ckpt", tmp_path / "out", r"step-00000001\.ckpt .*checkpoints"),
     ]:
-        with pytest.raises(UserError, match=message):
-            export(str(source), out, None)
+        with pytest.raises(UserError, match=pattern):
+            export_model(str(source), out, None)
     assert contents(run) == before
     assert not (tmp_path / "out").exists()
 
@@ -138,11 +172,14 @@ def test_a_quantized_model_becomes_a_plain_one(tmp_path, family, symmetric):
         symmetric=symmetric,
         allow_rounding=True,
     )
-    export(str(tmp_path / "q"), tmp_path / "out", None)
-    plain, found = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
-    assert not any(found.values())
+    export_model(str(tmp_path / "q"), tmp_path / "out", None)
+    plain, loading_info = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not any(loading_info.values())
     assert "quantization" not in (tmp_path / "out/config.json").read_text()
-    ids, quantized = torch.arange(8)[None], open_model(tmp_path / "q")
+    ids = torch.arange(8)[None]
+    quantized = open_model(tmp_path / "q")
     assert all(
         torch.equal(weight, quantized.get_parameter(name))
         for name, weight in plain.named_parameters()
@@ -151,16 +188,17 @@ def test_a_quantized_model_becomes_a_plain_one(tmp_path, family, symmetric):
 
 
 def test_paths_that_nearly_name_a_model(tmp_path):
-    smoke(run := tmp_path / "runs/first", "train.steps=2")
-    assert "step 2" in export(str(run / "checkpoints/step-2.ckpt"), tmp_path / "out", None)
-    for source, message in [
-        (run / "checkpoints/step-3.ckpt", r"has the steps \[2\]"),
-        (run / "model", f"only a part of a run. Name {run}"),
-        (run / "checkpoints", "only a part of a run"),
-        (run.parent, f"Did you mean {run}"),
+    run = tmp_path / "runs/first"
+    smoke(run, "train.steps=2")
+    assert "step 2" in export_model(str(run / "checkpoints/step-2.ckpt"), tmp_path / "out", None)
+    for source, pattern in [
+        (run / "checkpoints/step-3.ckpt", r"steps \[2\]"),
+        (run / "model", rf"part of a run.* {run}\."),
+        (run / "checkpoints", "part of a run"),
+        (run.parent, f" {run}"),
     ]:
-        with pytest.raises(UserError, match=message):
+        with pytest.raises(UserError, match=pattern):
             open_model(source)
     next(run.glob("checkpoints/*")).write_bytes(b"cut")
-    with pytest.raises(UserError, match=r"damaged.*The run has no other"):
+    with pytest.raises(UserError, match=r"damaged.*no other"):
         open_model(run)
