@@ -1,4 +1,4 @@
-"""A W&B logger that never stops a run to ask for a login."""
+"""Create a Weights & Biases (W&B) logger that never stops a run to ask for a login."""
 
 import logging
 import os
@@ -10,19 +10,22 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from sparsetrain.compat import lightning_internals
+
 log = logging.getLogger(__name__)
 
 
-def sync_command(folder: str | Path) -> str:
+def wandb_sync_command(folder: str | Path) -> str:
+    """Return the shell command that uploads the offline W&B runs in `folder`."""
     return f"wandb sync {shlex.quote(str(Path(folder) / 'wandb'))}/offline-run-*"
 
 
 def resolve_mode(mode: str) -> str:
-    """`auto` follows WANDB_MODE if that is set, and is otherwise online exactly when there is a login."""
+    """Replace `auto` with WANDB_MODE if that is set, or else with `online` if there is a login."""
     if mode != "auto":
         return mode
-    if chosen := os.environ.get("WANDB_MODE"):
-        return "offline" if chosen == "dryrun" else chosen
+    if environment_mode := os.environ.get("WANDB_MODE"):
+        return "offline" if environment_mode == "dryrun" else environment_mode
     import wandb
 
     return "online" if wandb.login(prompt=False, verify=False) else "offline"
@@ -39,10 +42,16 @@ def wandb_logger(
     mode: str = "auto",
     run_id: str | None = None,
 ) -> WandbLogger:
-    """Return a Lightning logger for W&B that keeps its files in `folder`, and is offline without a login.
+    """Return a Lightning logger for W&B, which is offline if there is no login.
 
-    Online, the same `run_id` continues the same run. Offline, W&B would let a later part replace
-    an earlier one on sync, so each start gets an id of its own and `run_id` names their group.
+    Args:
+        folder: Where W&B keeps its files.
+        project, entity, name, tags, config: As in `wandb.init`.
+        mode: `online`, `offline`, `disabled` or `auto`. `auto` follows WANDB_MODE if that is set,
+            and is otherwise online exactly when there is a login.
+        run_id: Online, the same id continues the same W&B run. Offline, each start gets an id of
+            its own and `run_id` names their group, because on upload W&B would let a later start
+            replace an earlier one with the same id.
     """
     import wandb
 
@@ -51,7 +60,9 @@ def wandb_logger(
     if not online:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     if mode == "offline" and getattr(rank_zero_only, "rank", 0) == 0:
-        log.warning("W&B is offline. To upload the run, log in and call: %s", sync_command(folder))
+        command = wandb_sync_command(folder)
+        log.warning("W&B is offline. To upload the run, log in and call: %s", command)
+
     Path(folder).mkdir(parents=True, exist_ok=True)
     logger = WandbLogger(
         save_dir=folder,
@@ -66,7 +77,6 @@ def wandb_logger(
         group=run_id,
         settings=wandb.Settings(silent=not online, console="off"),
     )
-    logger._wandb_init.pop(
-        "anonymous", None
-    )  # Lightning always passes it, and W&B warns that it is obsolete
+    # Lightning always passes this argument, and W&B warns that it is obsolete.
+    lightning_internals.remove_wandb_init_argument(logger, "anonymous")
     return logger

@@ -1,4 +1,8 @@
-"""What tests ask of a `RankGroup`. Each twist patches the product for one run."""
+"""Functions that tests run on every rank of a `RankGroup`, and patches for `train_patched`.
+
+A patch is a function `(monkeypatch, ranks, records)` that changes the product for one run. What it
+appends to the list `records` is returned to the test.
+"""
 
 import json
 import os
@@ -13,187 +17,231 @@ from training_cases import smoke
 
 from sparsetrain.common.ranks import SINGLE_PROCESS, _hosts
 from sparsetrain.nn import controller
-from sparsetrain.training import module
-from sparsetrain.training.distributed.strategies import _Started
+from sparsetrain.training import module as training_module
+from sparsetrain.training.distributed.strategies import RunningRanksEnvironment
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.zero.setup import import_deepspeed
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3"]
-SHORT = "data.seq_len=16"
 
 
-def under(strategy, folder, **zero):
-    """Overrides under which even these tiny weights are really sharded, and gradients fill many buckets."""
+def strategy_overrides(strategy, folder, **zero_options):
+    """Return the overrides that choose `strategy`, and write its DeepSpeed JSON into `folder`.
+
+    With this JSON even tiny weights are really sharded, and the gradients fill many buckets.
+    """
     if strategy == "ddp":
         return ["train.strategy=ddp"]
-    small = {
+    small_sizes = {
         "reduce_bucket_size": 20000,
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
+        "stage3_prefetch_bucket_size": 0,
     }
     file = folder / f"{strategy}.json"
-    file.write_text(
-        json.dumps({"zero_optimization": small | {"stage3_prefetch_bucket_size": 0} | zero})
-    )
+    file.write_text(json.dumps({"zero_optimization": small_sizes | zero_options}))
     return [f"train.strategy={strategy}", f"train.deepspeed={file}"]
 
 
-def twisted(folder, *overrides, twists=(), ranks=SINGLE_PROCESS):
-    """Returns the metrics, and what the twists noted."""
-    notes = []
-    with pytest.MonkeyPatch.context() as patch:
-        for twist in twists:
-            twist(patch, ranks, notes)
-        return smoke(folder, SHORT, *overrides, ranks=ranks), notes
+def train_patched(folder, *overrides, patches=(), ranks=SINGLE_PROCESS):
+    """Train the smoke preset on short sequences. Return its metrics and the patches' records."""
+    records = []
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for patch in patches:
+            patch(monkeypatch, ranks, records)
+        return smoke(folder, "data.seq_len=16", *overrides, ranks=ranks), records
 
 
-def before_each_batch(patch, action):
-    start = LanguageModel.on_train_batch_start
-    patch.setattr(
-        LanguageModel,
-        "on_train_batch_start",
-        lambda self, *rest: (action(self, rest[0]), start(self, *rest))[1],
-    )
+def before_each_batch(monkeypatch, action):
+    """Call `action(module, batch)` at the start of every micro-batch."""
+    original = LanguageModel.on_train_batch_start
+
+    def on_train_batch_start(self, batch, batch_idx):
+        action(self, batch)
+        original(self, batch, batch_idx)
+
+    monkeypatch.setattr(LanguageModel, "on_train_batch_start", on_train_batch_start)
 
 
-def plain_sgd(patch, ranks, notes):
-    patch.setattr(
-        module,
-        "build_optimizer",
-        lambda model, settings, _: torch.optim.SGD(model.parameters(), settings.lr),
-    )
+# Patches
 
 
-def sparse_wins(patch, ranks, notes):
-    """The controller moves every block after the second step."""
+def use_sgd(monkeypatch, ranks, records):
+    """Train with plain SGD, whose update shows any error in the gradients' scale."""
+
+    def build_optimizer(model, settings, hardware):
+        return torch.optim.SGD(model.parameters(), settings.lr)
+
+    monkeypatch.setattr(training_module, "build_optimizer", build_optimizer)
+
+
+def make_sparse_path_win(monkeypatch, ranks, records):
+    """Make the controller move every FFN to the sparse path after the second step."""
+
+    def no_cost(per_layer, *_):
+        return torch.zeros(len(per_layer), device=per_layer.device)
+
     for cost in ("sparse_cost", "launch_cost"):
-        patch.setattr(
-            controller, cost, lambda first, *_: torch.zeros(len(first), device=first.device)
-        )
+        monkeypatch.setattr(controller, cost, no_cost)
 
 
-def ranks_disagree(patch, ranks, notes):
-    def flip(self, batch):
-        for index, layer in enumerate(self.model.model.layers):
-            layer.mlp.path = ["dense", "sparse"][(ranks.rank + index + self.global_step // 2) % 2]
+def mix_paths_across_ranks(monkeypatch, ranks, records):
+    """Put neighbouring layers and ranks on different paths, and swap them every second step."""
 
-    before_each_batch(patch, flip)
+    def set_paths(module, batch):
+        for index, layer in enumerate(module.model.model.layers):
+            parity = (ranks.rank + index + module.global_step // 2) % 2
+            layer.mlp.path = ["dense", "sparse"][parity]
 
-
-def note_sequences(patch, ranks, notes):
-    before_each_batch(
-        patch, lambda self, batch: notes.extend(map(tuple, batch["input_ids"].tolist()))
-    )
+    before_each_batch(monkeypatch, set_paths)
 
 
-def note_dtypes(patch, ranks, notes):
-    def note(self, batch):
-        notes.append((self.model.lm_head.weight.dtype, self.model.model.rotary_emb.inv_freq.dtype))
+def record_sequences(monkeypatch, ranks, records):
+    def record(module, batch):
+        records.extend(tuple(sequence) for sequence in batch["input_ids"].tolist())
 
-    before_each_batch(patch, note)
+    before_each_batch(monkeypatch, record)
 
 
-def note_weights_alive(patch, ranks, notes):
-    """How many of the layers' gathered weights are still in memory when a forward pass ends."""
-    storages, forward = [], LanguageModel.forward
+def record_dtypes(monkeypatch, ranks, records):
+    """Record the dtypes of the head and of the RoPE frequencies."""
 
-    def remember(layer, *_):
-        storages.extend(
-            weakref.ref(p.untyped_storage()) for p in layer.parameters() if p.dim() == 2
-        )
+    def record(module, batch):
+        model = module.model
+        records.append((model.lm_head.weight.dtype, model.model.rotary_emb.inv_freq.dtype))
 
-    def watched(self, batch):
-        hooks = [layer.register_forward_pre_hook(remember) for layer in self.model.model.layers]
+    before_each_batch(monkeypatch, record)
+
+
+def record_live_weights(monkeypatch, ranks, records):
+    """Record how many gathered matrices are still in memory after a forward pass, of how many."""
+    storages = []
+    original = LanguageModel.forward
+
+    def watch_matrices(layer, *_):
+        matrices = [p for p in layer.parameters() if p.dim() == 2]
+        storages.extend(weakref.ref(matrix.untyped_storage()) for matrix in matrices)
+
+    def forward(self, batch):
+        layers = self.model.model.layers
+        hooks = [layer.register_forward_pre_hook(watch_matrices) for layer in layers]
         storages.clear()
-        loss = forward(self, batch)
-        notes.append((sum(storage() is not None for storage in storages), len(storages)))
+        loss = original(self, batch)
+        records.append((sum(storage() is not None for storage in storages), len(storages)))
         for hook in hooks:
             hook.remove()
         return loss
 
-    patch.setattr(LanguageModel, "forward", watched)
+    monkeypatch.setattr(LanguageModel, "forward", forward)
 
 
-def sigterm_to_last_rank(patch, ranks, notes):
-    def send(self, batch):
-        if self.global_step == 2 and ranks.rank == ranks.size - 1:
+def sigterm_to_last_rank(monkeypatch, ranks, records):
+    """Send SIGTERM to the last rank during step 3."""
+
+    def send(module, batch):
+        if module.global_step == 2 and ranks.rank == ranks.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    before_each_batch(patch, send)
+    before_each_batch(monkeypatch, send)
 
 
-def nan_on_last_rank(patch, ranks, notes):
-    def poisoned(self, batch, batch_idx):
-        bad = self.global_step == 7 and ranks.rank == ranks.size - 1
-        return self.forward(batch) + (torch.nan if bad else 0)
+def nan_loss_on_last_rank(monkeypatch, ranks, records):
+    """Make the last rank's loss NaN in step 8."""
 
-    patch.setattr(LanguageModel, "training_step", poisoned)
+    def training_step(self, batch, batch_idx):
+        is_nan = self.global_step == 7 and ranks.rank == ranks.size - 1
+        return self.forward(batch) + (torch.nan if is_nan else 0)
+
+    monkeypatch.setattr(LanguageModel, "training_step", training_step)
 
 
-def disk_full_on(rank, patch, ranks, notes):
-    def fail(checkpoint, stream, save=torch.save, **options):
-        if not isinstance(checkpoint, dict):  # a message between ranks
-            return save(checkpoint, stream, **options)
+def disk_full_on(rank, monkeypatch, ranks, records):
+    """Make `rank` fail halfway through writing a checkpoint. Bind `rank` to get a patch."""
+    original = torch.save
+
+    def save(value, stream, **options):
+        # Collectives on objects call `torch.save` too.
+        if not isinstance(value, dict):
+            return original(value, stream, **options)
         stream.write(b"half")
         raise OSError("No space left on device")
 
     if ranks.rank == rank:
-        patch.setattr(torch, "save", fail)
+        monkeypatch.setattr(torch, "save", save)
 
 
-def kernels_only(patch, ranks, notes):
+def require_kernels(monkeypatch, ranks, records):
+    """Fail if the sparse FFN runs its PyTorch reference, and record each backward's dtype."""
     from sparsetrain.ops.ffn.backends import hopper, reference, triton
 
-    patch.setattr(reference, "forward", lambda *_: pytest.fail("fell back to plain torch"))
-    for passes in (hopper, triton):
-        patch.setattr(
-            passes,
-            "backward",
-            lambda x, *rest, to=passes.backward: notes.append(x.dtype) or to(x, *rest),
-        )
+    def recording(backward):
+        def record_and_run(x, *args, **kwargs):
+            records.append(x.dtype)
+            return backward(x, *args, **kwargs)
+
+        return record_and_run
+
+    monkeypatch.setattr(reference, "forward", lambda *_: pytest.fail("the PyTorch reference ran"))
+    for backend in (hopper, triton):
+        monkeypatch.setattr(backend, "backward", recording(backend.backward))
 
 
-def one_each(folders, overrides, ranks):
-    """Each rank has its own idea of the run."""
+# Other functions to run on every rank
+
+
+def train_with_per_rank_configs(folders, overrides, ranks):
+    """Train with this rank's own entry of `folders` and of `overrides`."""
     return smoke(folders[ranks.rank], *overrides[ranks.rank], ranks=ranks)
 
 
-def own_module_under_zero(folder, stage, ranks):
+def fit_own_module_under_zero(folder, stage, ranks):
+    """Train a user's module under Lightning's own DeepSpeed strategy, and return its weights."""
     deepspeed = import_deepspeed(torch.device("cpu"))
 
-    class OnCpu(DeepSpeedStrategy):
+    class DeepSpeedOnCpu(DeepSpeedStrategy):
         def setup_environment(self):
             self.parallel_devices = [torch.device("cpu", 0)]
             DDPStrategy.setup_environment(self)
 
-    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     config = {
-        "zero_optimization": zero,
+        "zero_optimization": {
+            "stage": stage,
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+        },
         "zero_allow_untested_optimizer": True,
         "train_micro_batch_size_per_gpu": 4,
     }
-    where = {
-        "num_nodes": ranks.size,
-        "plugins": [_Started(ranks)],
-        "use_distributed_sampler": False,
-    }
-    trained = own_module.fit(folder, batch_size=4, strategy=OnCpu(config=config), **where)
+    trained = own_module.fit(
+        folder,
+        batch_size=4,
+        strategy=DeepSpeedOnCpu(config=config),
+        num_nodes=ranks.size,
+        plugins=[RunningRanksEnvironment(ranks)],
+        use_distributed_sampler=False,
+    )
     return {
         name: deepspeed.utils.safe_get_full_fp32_param(p) for name, p in trained.named_parameters()
     }
 
 
 def count_graphs(folder, *overrides, ranks):
-    """Returns how many graphs were compiled, and why any was broken."""
+    """Train with compilation. Return the number of graphs, and the reasons for any graph breaks."""
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    twisted(folder, "train.compile=true", *overrides, twists=[sparse_wins], ranks=ranks)
+    train_patched(
+        folder, "train.compile=true", *overrides, patches=[make_sparse_path_win], ranks=ranks
+    )
     return counters["stats"]["unique_graphs"], list(counters["graph_break"])
 
 
-def gather_between_hosts(ranks):
-    """One rank alone skips these messages."""
-    found = [None]
-    torch.distributed.all_gather_object(found, "word", _hosts(torch.distributed.group.WORLD))
-    return found
+def gather_over_cpu_group(ranks):
+    """Use the gloo group directly, because `Ranks.gather` skips it when there is only one rank."""
+    gathered = [None]
+    torch.distributed.all_gather_object(gathered, "word", _hosts(torch.distributed.group.WORLD))
+    return gathered
+
+
+twisted = train_patched  # ALIAS
+under = strategy_overrides  # ALIAS

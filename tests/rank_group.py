@@ -1,4 +1,4 @@
-"""Ranks that stay up for many cases, since starting them takes longer than any one case."""
+"""Rank processes that stay up for many tests, since starting them takes longer than any test."""
 
 import gc
 import multiprocessing
@@ -10,41 +10,48 @@ import torch
 from sparsetrain import UserError
 from sparsetrain.common.ranks import Ranks
 
-SECONDS = 240  # after which a case counts as deadlocked
+# A call that takes longer than this counts as deadlocked.
+TIMEOUT_SECONDS = 240
 
 
 def _serve(ranks, device, pipe):
+    """Run the functions that arrive on `pipe`, and answer each with (status, result)."""
     os.environ.update(RANK=str(ranks.rank), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     with ranks.process_group(torch.device(device)):
         while True:
-            case, arguments, keywords = pipe.recv()
+            function, args, kwargs = pipe.recv()
+            # ZeRO-3 collects garbage whenever it starts. Unless the libraries' objects are frozen,
+            # that takes as long as a test.
             gc.collect()
-            gc.freeze()  # ZeRO-3 collects whenever it starts, which takes as long as a case if it walks the libraries
+            gc.freeze()
             try:
-                pipe.send(("value", case(*arguments, ranks=ranks, **keywords)))
+                pipe.send(("returned", function(*args, ranks=ranks, **kwargs)))
             except (UserError, SystemExit) as error:
-                pipe.send(("refusal", error))
+                pipe.send(("raised", error))
             except BaseException:
-                pipe.send(("crash", traceback.format_exc()))
+                pipe.send(("crashed", traceback.format_exc()))
 
 
 class RankGroup:
-    def __init__(self, size, folders, device="cpu"):
-        self._size, self._folders, self._device, self._workers = size, folders, device, []
+    """`size` processes in one process group. They start at the first call, and after a crash."""
+
+    def __init__(self, size, tmp_path_factory, device="cpu"):
+        self._size = size
+        self._tmp_path_factory = tmp_path_factory
+        self._device = device
+        self._workers = []
 
     def _start(self):
-        context, meeting = (
-            multiprocessing.get_context("spawn"),
-            f"file://{self._folders.mktemp('ranks')}/meeting",
-        )
+        context = multiprocessing.get_context("spawn")
+        init_method = f"file://{self._tmp_path_factory.mktemp('ranks')}/rendezvous"
         for rank in range(self._size):
-            ours, theirs = context.Pipe()
-            ranks = Ranks(rank, self._size, rank, self._size, meeting)
-            process = context.Process(target=_serve, args=(ranks, self._device, theirs))
+            parent_end, child_end = context.Pipe()
+            ranks = Ranks(rank, self._size, rank, self._size, init_method)
+            process = context.Process(target=_serve, args=(ranks, self._device, child_end))
             process.start()
-            theirs.close()
-            self._workers.append((process, ours))
+            child_end.close()
+            self._workers.append((process, parent_end))
 
     def close(self):
         for process, _ in self._workers:
@@ -52,23 +59,32 @@ class RankGroup:
             process.join()
         self._workers = []
 
-    def each(self, case, *arguments, **keywords):
-        """Call `case(..., ranks=)` on every rank. Returns their values, or raises the refusal that they all gave."""
+    def each(self, function, *args, **kwargs):
+        """Call `function(*args, ranks=..., **kwargs)` on every rank, and return all results.
+
+        A `UserError` or `SystemExit` must be the same on all ranks, and is then raised here.
+        """
         if not self._workers:
             self._start()
         for _, pipe in self._workers:
-            pipe.send((case, arguments, keywords))
-        answers = []
-        for rank, (_, pipe) in enumerate(self._workers):
-            answers.append(pipe.recv() if pipe.poll(SECONDS) else ("crash", "no answer"))
-            if answers[-1][0] == "crash":
-                self.close()
-                raise AssertionError(f"rank {rank}: {answers[-1][1]}")
-        assert len({kind for kind, _ in answers}) == 1, answers
-        if answers[0][0] == "refusal":
-            assert len({str(error) for _, error in answers}) == 1, answers
-            raise answers[0][1]
-        return [value for _, value in answers]
+            pipe.send((function, args, kwargs))
 
-    def __call__(self, case, *arguments, **keywords):
-        return self.each(case, *arguments, **keywords)[0]
+        statuses = []
+        results = []
+        for rank, (_, pipe) in enumerate(self._workers):
+            status, result = pipe.recv() if pipe.poll(TIMEOUT_SECONDS) else ("crashed", "no answer")
+            if status == "crashed":
+                self.close()
+                raise AssertionError(f"rank {rank}: {result}")
+            statuses.append(status)
+            results.append(result)
+
+        assert len(set(statuses)) == 1, results
+        if statuses[0] == "raised":
+            assert len({str(error) for error in results}) == 1, results
+            raise results[0]
+        return results
+
+    def __call__(self, function, *args, **kwargs):
+        """Call `function` on every rank, as `each` does, and return rank 0's result."""
+        return self.each(function, *args, **kwargs)[0]

@@ -63,6 +63,9 @@ def test_imports_point_up(layer):
         ):
             library, package, *_ = [*name.split("."), ""]
             assert library != "sparsetrain" or package in allowed, f"{path} imports {name}"
-            assert "callbacks" in allowed or not name.startswith(("lightning", "deepspeed")), (
-                f"{path} imports {name}"
-            )
+            if name.startswith(("lightning", "deepspeed")) and "callbacks" not in allowed:
+                # A library's own module in compat/ may import it, but only inside functions.
+                is_its_module = layer == "compat" and path.name == f"{library}_internals.py"
+                assert is_its_module, f"{path} imports {name}"
+                assert f"\nimport {library}" not in path.read_text()
+                assert f"\nfrom {library}" not in path.read_text()

@@ -1,10 +1,11 @@
-"""Helpers for tests that train."""
+"""Helpers that train the smoke preset, and that read what a run leaves in its folder."""
 
 import json
 import struct
 from pathlib import Path
 from unittest import mock
 
+import torch
 from wandb.proto.wandb_internal_pb2 import Record
 
 from sparsetrain.common.ranks import SINGLE_PROCESS
@@ -13,23 +14,37 @@ from sparsetrain.data.sources import STDLIB, Files
 from sparsetrain.runs.checkpoint_files import read_checkpoint
 from sparsetrain.training.run import train
 
+# An offline W&B run is a file header, followed by blocks of record fragments. A fragment's header
+# holds a checksum of 4 bytes, its length in 2 bytes, and its type in 1.
+WANDB_HEADER_BYTES = 7
+WANDB_BLOCK_BYTES = 32768
+WANDB_WHOLE_RECORD = 1
+WANDB_LAST_FRAGMENT = 4
+
+_compute_fingerprint = Files.fingerprint
 _stdlib_fingerprints = {}
 
 
-def _fingerprint(files, cache, compute=Files.fingerprint):
-    """Hashing the standard library is a sixth of a short run, and it does not change."""
+def _cached_fingerprint(files, cache):
+    """Hash the standard library only once, since that is a sixth of the time of a short run."""
     if files.name != STDLIB:
-        return compute(files, cache)
-    if (key := tuple(files.paths)) not in _stdlib_fingerprints:
-        _stdlib_fingerprints[key] = compute(files, cache)
+        return _compute_fingerprint(files, cache)
+    key = tuple(files.paths)
+    if key not in _stdlib_fingerprints:
+        _stdlib_fingerprints[key] = _compute_fingerprint(files, cache)
     return _stdlib_fingerprints[key]
 
 
 def smoke(folder, *overrides, ranks=SINGLE_PROCESS):
-    """Train the smoke preset, on the CPU unless told otherwise, and return its metrics."""
-    usual = [f"run.dir={folder}", "train.accelerator=cpu", "train.steps=6", "wandb.mode=disabled"]
-    with mock.patch.object(Files, "fingerprint", _fingerprint):
-        train(load_config("smoke", [*usual, *overrides]), ranks)
+    """Train the smoke preset, by default for six steps on the CPU, and return its metrics."""
+    defaults = [
+        f"run.dir={folder}",
+        "train.accelerator=cpu",
+        "train.steps=6",
+        "wandb.mode=disabled",
+    ]
+    with mock.patch.object(Files, "fingerprint", _cached_fingerprint):
+        train(load_config("smoke", [*defaults, *overrides]), ranks)
     return rows(folder)
 
 
@@ -37,15 +52,23 @@ def last_checkpoint(folder):
     return read_checkpoint(max(Path(folder, "checkpoints").glob("*.ckpt")))
 
 
-def weights(folder):
+def saved_weights(folder):
+    """Return the weights in a run's last checkpoint."""
     return dict(last_checkpoint(folder)["state_dict"])
 
 
-def moments(folder):
+def saved_optimizer_state(folder):
+    """Return each parameter's optimizer state in a run's last checkpoint."""
     return last_checkpoint(folder)["optimizer_states"][0]["state"]
 
 
+def assert_same_weights(folder, other, atol=0):
+    """Compare the weights in two runs' last checkpoints, by default bit for bit."""
+    torch.testing.assert_close(saved_weights(folder), saved_weights(other), rtol=0, atol=atol)
+
+
 def contents(folder):
+    """Return {path: bytes} for every file under `folder` except a lock file."""
     return {
         path: path.read_bytes()
         for path in folder.rglob("*")
@@ -54,26 +77,32 @@ def contents(folder):
 
 
 def rows(folder):
+    """Return a run's metrics, as one dict for each logged step."""
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def column(table, name):
-    return [row[name] for row in table if name in row]
+def column(metrics, name):
+    """Return the values of one metric, from the rows that have it."""
+    return [row[name] for row in metrics if name in row]
 
 
 def wandb_records(path):
-    """Parse an offline run: a 7-byte header, then 32 KiB blocks of checksummed record fragments."""
-    data, pending = Path(path).read_bytes(), b""
-    for block in range(0, len(data), 32768):
-        at, end = max(block, 7), min(block + 32768, len(data))
-        while end - at >= 7:
-            length, kind = struct.unpack_from("<HB", data, at + 4)
-            pending += data[at + 7 : at + 7 + length]
-            at += 7 + length
-            if kind in (1, 4):  # a whole record, or its last fragment
-                yield Record.FromString(pending)
-                pending = b""
+    """Yield the records in the file of an offline W&B run."""
+    data = Path(path).read_bytes()
+    record = b""
+    for block_start in range(0, len(data), WANDB_BLOCK_BYTES):
+        position = max(block_start, WANDB_HEADER_BYTES)
+        block_end = min(block_start + WANDB_BLOCK_BYTES, len(data))
+        while block_end - position >= WANDB_HEADER_BYTES:
+            length, fragment_type = struct.unpack_from("<HB", data, position + 4)
+            position += WANDB_HEADER_BYTES
+            record += data[position : position + length]
+            position += length
+            if fragment_type in (WANDB_WHOLE_RECORD, WANDB_LAST_FRAGMENT):
+                yield Record.FromString(record)
+                record = b""
 
 
 def wandb_values(items):
+    """Return the items of a W&B history or config record as a dict."""
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}

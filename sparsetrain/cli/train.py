@@ -1,4 +1,7 @@
-"""`sparsetrain train` and `sparsetrain prepare`."""
+"""The commands `sparsetrain train` and `sparsetrain prepare`.
+
+Each imports what it needs only when it runs, so that `--help` and config errors are quick.
+"""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +12,8 @@ from sparsetrain.common.console import announce_loading
 if TYPE_CHECKING:
     from sparsetrain.config.schema import Config
 
-TAKES_KEYS = {"ignore_unknown_options": True}  # so that a flag can be answered with its key
+# An unknown flag reaches the command, whose error can then name the config key to use instead.
+ACCEPT_UNKNOWN_FLAGS = {"ignore_unknown_options": True}
 
 ConfigName = Annotated[
     str,
@@ -21,19 +25,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[KEY=VALUE]...",
-        help="Such as data.path=books/ train.steps=500.",
+        help="Config keys to override, such as data.path=books/ train.steps=500.",
         show_default=False,
     ),
 ]
-
-
-def _load(config: str, overrides: list[str]) -> "Config":
-    from sparsetrain.config.load import load_config, refuse_flags
-
-    refuse_flags([config, *overrides])
-    loaded = load_config(config, overrides)
-    announce_loading()
-    return loaded
 
 
 def train(
@@ -43,12 +38,12 @@ def train(
         bool, typer.Option("--dry-run", help="Only print the config and a memory estimate.")
     ] = False,
 ) -> None:
-    """Train a model, or continue the one in run.dir."""
-    loaded = _load(config, overrides or [])
+    """Train a model, or continue the run in run.dir."""
+    loaded = _load_config(config, overrides or [])
     if dry_run:
-        from sparsetrain.training.dry_run import describe
+        from sparsetrain.training.dry_run import describe_run
 
-        print(describe(loaded))
+        print(describe_run(loaded))
         return
     from sparsetrain.training.distributed.launch import launch
 
@@ -58,9 +53,21 @@ def train(
 
 def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Tokenize a config's text into the cache, ahead of training."""
-    loaded = _load(config, overrides or [])
-    from sparsetrain.training.origin import Origin
+    loaded = _load_config(config, overrides or [])
+    from sparsetrain.training.inputs import RunInputs
 
-    corpus = Origin(loaded).corpus()
+    corpus = RunInputs(loaded).corpus()
     for name, tokens, folder in zip(loaded.data.paths, corpus.tokens, corpus.caches, strict=True):
         print(f"{name}: {tokens:,} tokens in {folder}")
+
+
+def _load_config(source: str, overrides: list[str]) -> "Config":
+    from sparsetrain.config.load import load_config, refuse_flags
+
+    refuse_flags([source, *overrides])
+    config = load_config(source, overrides)
+    announce_loading()
+    return config
+
+
+TAKES_KEYS = ACCEPT_UNKNOWN_FLAGS  # ALIAS

@@ -1,4 +1,8 @@
-"""The config that DeepSpeed gets: ours, with the user's own JSON laid over it."""
+"""Build DeepSpeed's config from our `train` keys and the user's own JSON in `train.deepspeed`.
+
+A dotted key such as `bf16.enabled` names a value inside DeepSpeed's nested JSON. This module does
+not import DeepSpeed.
+"""
 
 import difflib
 import json
@@ -6,9 +10,10 @@ from typing import Any
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.config.schema import TrainSettings
+from sparsetrain.optim.registry import is_matrix_optimizer
 
-# What a file may not contradict, and the keys of ours that set it.
-_OURS = {
+# The user's file may repeat these keys, but not contradict the config keys that set them.
+_SET_BY_CONFIG = {
     "zero_optimization.stage": "train.strategy",
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
@@ -17,6 +22,8 @@ _OURS = {
     "bf16.enabled": "train.precision",
     "fp16.enabled": "train.precision",
 }
+
+# The user's file may not set these keys. Each comes with what to do instead.
 _REFUSED = {
     "optimizer": "The optim keys set it.",
     "scheduler": "The optim keys set it.",
@@ -24,146 +31,173 @@ _REFUSED = {
     "zero_optimization.cpu_offload": "Set train.offload=true.",
     "torch_autocast": "train.precision sets it.",
 }
-# What Shampoo needs, and the settings that take it away.
-_AGAINST_SHAMPOO = {
+
+# A matrix optimizer cannot work with these values. Each comes with what the optimizer needs.
+_REFUSED_WITH_MATRIX_OPTIMIZER = {
     "zero_optimization.offload_optimizer.device": ("cpu", "its state on the device"),
     "zero_optimization.offload_param.device": ("cpu", "the weights on the device"),
-    "zero_optimization.compute_grad_norm": (
-        False,
-        "the norm to find gradients that are not finite",
-    ),
+    "zero_optimization.compute_grad_norm": (False, "the norm to detect non-finite gradients"),
     "bf16.bf16_master_weights_and_grads": (True, "fp32 weights"),
     "fp16.fp16_master_weights_and_grads": (True, "fp32 weights"),
 }
-# Left out: it reorders the flat weights, but not the map by which checkpoints, revival and Shampoo find them.
-ROUND_ROBIN = "round_robin_gradients"
-# DeepSpeed ignores what it does not know at the top level.
-_OFTEN_WRITTEN = {key.partition(".")[0] for key in (*_OURS, *_REFUSED)} | {
+
+# This key of `zero_optimization` is dropped. It reorders ZeRO's flat weights, but not the mapping
+# through which checkpoints, revival and matrix optimizers find them.
+ROUND_ROBIN_KEY = "round_robin_gradients"
+
+# DeepSpeed silently ignores an unknown top-level key, so we look for misspellings of these.
+_COMMON_TOP_LEVEL_KEYS = {
+    *(key.partition(".")[0] for key in (*_SET_BY_CONFIG, *_REFUSED)),
     "communication_data_type",
     "data_types",
 }
 
 
-def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:
-    """Files written for `transformers` leave values to the trainer with "auto"."""
-    return {
-        k: _without_auto(v) if isinstance(v, dict) else v
-        for k, v in tree.items()
-        if v not in ("auto", None)
-    }
+def deepspeed_config(settings: TrainSettings, precision: str, world_size: int) -> dict[str, Any]:
+    """Return the config to give DeepSpeed: our defaults, with the user's JSON merged over them."""
+    defaults = _default_config(settings, precision, world_size)
+    user_config = user_deepspeed_config(settings)
 
-
-def _find(tree: Any, key: str) -> Any:
-    for part in key.split("."):
-        tree = tree.get(part) if isinstance(tree, dict) else None
-    return tree
-
-
-def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    both = {
-        k: _merged(base[k], v)
-        for k, v in over.items()
-        if isinstance(v, dict) and isinstance(base.get(k), dict)
-    }
-    return base | over | both
-
-
-def own_settings(settings: TrainSettings) -> dict[str, Any]:
-    """What the user's file sets."""
-    if settings.deepspeed is None:
-        return {}
-    path, stored = settings.deepspeed, settings.deepspeed_json
-    own = _without_auto(stored) if isinstance(stored, dict) else None
-    if own is None or not all(
-        isinstance(own.get(key, {}), dict) for key in ("zero_optimization", "bf16", "fp16")
-    ):
-        raise UserError(
-            f"train.deepspeed: {path} must hold an object, and so must its zero_optimization, bf16, fp16."
-        )
-    for key, advice in _REFUSED.items():
-        if _find(own, key) not in (None, False):
-            raise UserError(f"train.deepspeed: remove {key} from {path}. {advice}")
-    for key in own.keys() - _OFTEN_WRITTEN:
-        if nearest := difflib.get_close_matches(key, _OFTEN_WRITTEN, 1, 0.9):
+    set_by_config = dict(_SET_BY_CONFIG)
+    if settings.offload:
+        set_by_config["zero_optimization.offload_optimizer.device"] = "train.offload"
+    for key, config_key in set_by_config.items():
+        user_value = _lookup(user_config, key)
+        config_value = _lookup(defaults, key)
+        if user_value not in (None, config_value):
             raise UserError(
-                f"train.deepspeed: DeepSpeed has no key {key}. Did you mean {nearest[0]}?"
-            )
-    if any(
-        _find(own, f"zero_optimization.offload_{what}.device") == "nvme"
-        for what in ("optimizer", "param")
-    ):
-        raise UserError(
-            f"train.deepspeed: {path} offloads to NVMe, which our checkpoints cannot follow. Use cpu."
-        )
-    return own
-
-
-def check_for_shampoo(settings: TrainSettings) -> None:
-    own = own_settings(settings)
-    for key, (value, need) in _AGAINST_SHAMPOO.items():
-        if _find(own, key) == value:
-            raise UserError(
-                f"train.deepspeed: {key} is {json.dumps(value)} in {settings.deepspeed}, but optim.name=shampoo needs "
-                f"{need}. Remove it, or use optim.name=adamw."
+                f"train.deepspeed: {key} is {json.dumps(user_value)} in {settings.deepspeed}, but "
+                f"{json.dumps(config_value)} according to {config_key}. Make them agree, or write "
+                '"auto" in the file.'
             )
 
-
-def zero_stage(settings: TrainSettings) -> int:
-    """0 if DeepSpeed is not used."""
-    own = own_settings(
-        settings
-    )  # under any strategy, so that a launcher hands its ranks what it read
-    if settings.strategy.startswith("zero"):
-        return int(settings.strategy[-1])
-    if not settings.offload and settings.deepspeed is None:
-        return 0
-    stage = _find(own, "zero_optimization.stage")
-    if stage not in (None, 1, 2, 3):
-        raise UserError(
-            f"train.deepspeed: the stage must be 1, 2 or 3, not {stage!r}. For none, use train.strategy=ddp."
-        )
-    return int(stage or 2)
+    merged = _merge(defaults, user_config)
+    merged["zero_optimization"].pop(ROUND_ROBIN_KEY, None)
+    return merged
 
 
-def deepspeed_config(settings: TrainSettings, precision: str, ranks: int) -> dict[str, Any]:
-    (micro_batch, accumulation), stage = settings.split(ranks), zero_stage(settings)
-    ours: dict[str, Any] = {
+def _default_config(settings: TrainSettings, precision: str, world_size: int) -> dict[str, Any]:
+    micro_batches = settings.micro_batches(world_size)
+    stage = zero_stage(settings)
+    config: dict[str, Any] = {
         "train_batch_size": settings.batch_size,
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_accumulation_steps": accumulation,
+        "train_micro_batch_size_per_gpu": micro_batches.size,
+        "gradient_accumulation_steps": micro_batches.per_step,
         "gradient_clipping": settings.clip,
         "bf16": {"enabled": precision == "bf16"},
         "fp16": {"enabled": precision == "fp16"},
         "zero_optimization": {
             "stage": stage,
-            "overlap_comm": ranks > 1,
-            "reduce_bucket_size": 200_000_000,  # the default holds a whole small model, so nothing would overlap
-            "contiguous_gradients": stage < 3,  # stage 3 copies them into one message anyway
-            "memory_efficient_linear": False,  # it would replace F.linear in the whole process, and break graphs
+            "overlap_comm": world_size > 1,
+            # DeepSpeed's default bucket holds all of a small model, so nothing would overlap.
+            "reduce_bucket_size": 200_000_000,
+            # Stage 3 copies the gradients into one buffer anyway.
+            "contiguous_gradients": stage < 3,
+            # This option would replace F.linear in the whole process, and cause graph breaks.
+            "memory_efficient_linear": False,
         },
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler on the user's machine
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice a micro-batch
+        # Unlike DeepSpeed's CPU Adam, torch's fused AdamW needs no compiler on the user's machine.
+        "zero_force_ds_cpu_optimizer": False,
+        # The throughput timer causes two host syncs in every micro-batch.
+        "timers": {"throughput": {"enabled": False}},
     }
-    if accumulation > 1:
-        ours["data_types"] = {"grad_accum_dtype": "fp32"}
+    if micro_batches.per_step > 1:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
     if settings.offload:
-        ours["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
-    own = own_settings(settings)
-    rules = _OURS | (
-        {"zero_optimization.offload_optimizer.device": "train.offload"} if settings.offload else {}
-    )
-    for key, source in rules.items():
-        if (theirs := _find(own, key)) not in (None, _find(ours, key)):
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
+    return config
+
+
+def user_deepspeed_config(settings: TrainSettings) -> dict[str, Any]:
+    """Return what the user's JSON sets, after refusing anything in it that can never work."""
+    if settings.deepspeed is None:
+        return {}
+    path = settings.deepspeed
+    parsed = settings.deepspeed_json
+    config = _drop_auto_values(parsed) if isinstance(parsed, dict) else None
+    sections = ("zero_optimization", "bf16", "fp16")
+    if config is None or not all(isinstance(config.get(key, {}), dict) for key in sections):
+        raise UserError(
+            f"train.deepspeed: {path} must hold an object, and its zero_optimization, bf16 and "
+            "fp16 must be objects too."
+        )
+
+    for key, advice in _REFUSED.items():
+        if _lookup(config, key) not in (None, False):
+            raise UserError(f"train.deepspeed: remove {key} from {path}. {advice}")
+    for key in config.keys() - _COMMON_TOP_LEVEL_KEYS:
+        if nearest := difflib.get_close_matches(key, _COMMON_TOP_LEVEL_KEYS, n=1, cutoff=0.9):
             raise UserError(
-                f"train.deepspeed: {key} is {json.dumps(theirs)} in {settings.deepspeed}, but "
-                f'{json.dumps(_find(ours, key))} by {source}. Change that, or write "auto" in the file.'
+                f"train.deepspeed: DeepSpeed has no key {key}. Did you mean {nearest[0]}?"
             )
-    merged = _merged(ours, own)
-    merged["zero_optimization"].pop(ROUND_ROBIN, None)
+    if "nvme" in (offload_device(config, "optimizer"), offload_device(config, "param")):
+        raise UserError(
+            f"train.deepspeed: {path} offloads to NVMe, which our checkpoints do not support. "
+            "Offload to cpu instead."
+        )
+    return config
+
+
+def check_optimizer_support(settings: TrainSettings, optimizer_name: str) -> None:
+    """Refuse a user's JSON under which the named optimizer cannot work."""
+    if not is_matrix_optimizer(optimizer_name):
+        return
+    user_config = user_deepspeed_config(settings)
+    for key, (value, requirement) in _REFUSED_WITH_MATRIX_OPTIMIZER.items():
+        if _lookup(user_config, key) == value:
+            raise UserError(
+                f"train.deepspeed: {key} is {json.dumps(value)} in {settings.deepspeed}, but "
+                f"optim.name={optimizer_name} needs {requirement}. Remove that key, or use "
+                "optim.name=adamw."
+            )
+
+
+def zero_stage(settings: TrainSettings) -> int:
+    """Return the ZeRO stage that the settings ask for, or 0 if they do not use DeepSpeed."""
+    # Read the file under any strategy, so that a launcher passes its ranks the cached contents.
+    user_config = user_deepspeed_config(settings)
+    if settings.strategy.startswith("zero"):
+        return int(settings.strategy[-1])
+    if not settings.offload and settings.deepspeed is None:
+        return 0
+    stage = _lookup(user_config, "zero_optimization.stage")
+    if stage not in (None, 1, 2, 3):
+        raise UserError(
+            f"train.deepspeed: the stage must be 1, 2 or 3, not {stage!r}. To train without ZeRO, "
+            "use train.strategy=ddp."
+        )
+    return int(stage or 2)
+
+
+def offload_device(config: dict[str, Any], target: str) -> Any:
+    """Return the device to which a DeepSpeed config offloads `optimizer` or `param`, or None."""
+    return _lookup(config, f"zero_optimization.offload_{target}.device")
+
+
+def _lookup(tree: Any, dotted_key: str) -> Any:
+    """Return the value under a dotted key, or None if there is none."""
+    for key in dotted_key.split("."):
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def _drop_auto_values(tree: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy without nulls and "auto", which files for `transformers` use for "unset"."""
+    return {
+        key: _drop_auto_values(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value not in ("auto", None)
+    }
+
+
+def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Merge nested dicts. Where both have a value, that of `overrides` wins."""
+    merged = base | overrides
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merge(base[key], value)
     return merged
 
 
-def offloads(config: dict[str, Any], what: str) -> bool:
-    """`what` is `optimizer` or `param`."""
-    return bool(_find(config, f"zero_optimization.offload_{what}.device") == "cpu")
+own_settings = user_deepspeed_config  # ALIAS

@@ -1,9 +1,9 @@
-"""Bring dead neurons back by drawing their gate rows anew."""
+"""Revive an FFN's dead neurons by moving their gate rows toward a fresh random initialization."""
 
 import torch
 from torch import Tensor
 
-from sparsetrain.nn.shards import inner_optimizer, shard_of, whole_shape
+from sparsetrain.nn.shards import full_shape, local_shard, unwrap_optimizer
 from sparsetrain.nn.sparse_ffn import SparseFFN
 from sparsetrain.ops.dtypes import accumulator_dtype
 
@@ -12,33 +12,54 @@ _INIT_STD = 0.02
 
 @torch.no_grad()
 def revive(
-    block: SparseFFN,
+    ffn: SparseFFN,
     dead: Tensor,
     strength: float,
     seed: int,
     optimizer: torch.optim.Optimizer | None,
 ) -> None:
-    """Move the rows that `dead` marks `strength` of the way to fresh noise, and clear their optimizer state.
+    """Move the dead neurons' gate rows toward fresh noise, and clear their optimizer state.
 
-    A partial move, repeated while the neuron stays silent, stops once it just fires again. A whole
-    new row would fire on half of all tokens. Equal seeds keep ranks equal.
+    A wholly new row would fire on half of all tokens. A partial move, repeated for as long as the
+    neuron stays silent, stops as soon as the neuron just fires again.
+
+    Args:
+        ffn: The FFN whose gate is changed in place.
+        dead: A bool mask [neurons] of the rows to move.
+        strength: The fraction of the way to move, where 1 replaces the row.
+        seed: The seed of the noise. All ranks must pass the same one, so that their weights agree.
+        optimizer: The optimizer whose state is cleared, if there is one.
     """
-    gate = block._relu_proj
+    gate = ffn._relu_proj
     generator = torch.Generator(dead.device).manual_seed(seed)
-    fresh = torch.empty(
-        whole_shape(gate.weight), dtype=accumulator_dtype(gate.weight.dtype), device=dead.device
+    noise = torch.empty(
+        full_shape(gate.weight), dtype=accumulator_dtype(gate.weight.dtype), device=dead.device
     )
-    rows = [(gate.weight, fresh.normal_(0.0, _INIT_STD, generator=generator), dead[:, None])]
+    noise.normal_(0.0, _INIT_STD, generator=generator)
+
+    _move_toward(gate.weight, noise, dead[:, None], strength, optimizer)
     if gate.bias is not None:
-        rows.append((gate.bias, fresh.new_zeros(len(dead)), dead))
-    for parameter, goal, where in rows:
-        shard = shard_of(parameter, optimizer)
-        where, dtype = shard.take(where), shard.weights.dtype
-        shard.weights.lerp_(shard.take(goal).to(dtype), where.to(dtype) * strength)
-        for moment in shard.moments.values():
-            moment.masked_fill_(where, 0)
-        shard.publish()
-    if clear_rows := getattr(
-        inner_optimizer(optimizer), "_clear_rows", None
-    ):  # Shampoo keeps moments by block
-        clear_rows(gate.weight, dead)
+        _move_toward(gate.bias, noise.new_zeros(len(dead)), dead, strength, optimizer)
+
+    # A `MatrixOptimizer` keeps a matrix's state in blocks, which it has to clear itself. This
+    # package lies below `optim`, so it cannot test for the class.
+    inner = unwrap_optimizer(optimizer)
+    if hasattr(inner, "clear_rows"):
+        inner.clear_rows(gate.weight, dead)
+
+
+def _move_toward(
+    parameter: Tensor,
+    target: Tensor,
+    mask: Tensor,
+    strength: float,
+    optimizer: torch.optim.Optimizer | None,
+) -> None:
+    """Move the masked elements of `parameter` toward `target`, and zero their moments."""
+    shard = local_shard(parameter, optimizer)
+    mask = shard.select(mask)
+    dtype = shard.weights.dtype
+    shard.weights.lerp_(shard.select(target).to(dtype), mask.to(dtype) * strength)
+    for moment in shard.moments.values():
+        moment.masked_fill_(mask, 0)
+    shard.sync_to_model()

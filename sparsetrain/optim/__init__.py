@@ -1,6 +1,9 @@
-"""Optimizers, free of any trainer.
+"""Optimizers that work with any trainer.
 
-Names load on first use, so that reading a config does not import torch.
+`MatrixOptimizer`, in matrix_optimizer.py, is the base class of the optimizers that update a weight
+matrix as a whole. Its docstring says how to add one. registry.py lists the values of `optim.name`.
+
+The public names load on first use, so that reading a config does not import torch.
 """
 
 from typing import TYPE_CHECKING

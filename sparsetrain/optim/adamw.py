@@ -1,4 +1,8 @@
-"""AdamW, for what Shampoo does not precondition: torch's fused kernel, with fp32 state whatever the weights' type."""
+"""The AdamW step that a matrix optimizer takes for embeddings and vectors.
+
+It runs torch's fused kernel. The moments are fp32, or fp64 for fp64 weights, even if the weights
+are bf16 or fp16.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,43 +14,61 @@ from torch.optim.adamw import adamw
 from sparsetrain.ops.dtypes import accumulator_dtype
 
 
-def adamw_state(parameter: Tensor) -> dict[str, Tensor]:
-    def zeros() -> Tensor:
-        return parameter.new_zeros(parameter.shape, dtype=accumulator_dtype(parameter.dtype))
-
+def new_adamw_state(parameter: Tensor) -> dict[str, Tensor]:
+    """Return a zeroed step count and zeroed moments for `parameter`."""
+    dtype = accumulator_dtype(parameter.dtype)
     return {
         "step": parameter.new_zeros((), dtype=torch.float32),
-        "exp_avg": zeros(),
-        "exp_avg_sq": zeros(),
+        "exp_avg": parameter.new_zeros(parameter.shape, dtype=dtype),
+        "exp_avg_sq": parameter.new_zeros(parameter.shape, dtype=dtype),
     }
-
-
-def _as_state(tensor: Tensor) -> Tensor:
-    """The kernel wants one type and one layout."""
-    return tensor.to(accumulator_dtype(tensor.dtype)).contiguous()
 
 
 def adamw_step(
-    states: Mapping[Tensor, Mapping[str, Tensor]], sound: Tensor, group: Mapping[str, Any]
+    states: Mapping[Tensor, Mapping[str, Tensor]], is_valid: Tensor, group: Mapping[str, Any]
 ) -> None:
-    """Step the parameters that are the keys of `states`. Nothing changes unless `sound`, on the device, is true."""
-    direct = {
-        p: None for p in states if p.dtype == accumulator_dtype(p.dtype) and p.is_contiguous()
-    }
-    for parameters in filter(
-        None, [list(direct), *([p] for p in states if p not in direct)]
-    ):  # one copy at a time
-        weights = [_as_state(parameter) for parameter in parameters]
-        gradients = [
-            _as_state(parameter.grad) for parameter in parameters if parameter.grad is not None
-        ]
-        means, squares, steps = (
-            [states[p][name] for p in parameters] for name in ("exp_avg", "exp_avg_sq", "step")
-        )
+    """Update parameters and their AdamW state in place.
+
+    Args:
+        states: The state of each parameter to update. Each of them must have a gradient.
+        is_valid: A bool scalar on the device. If it is false, the kernel changes nothing.
+        group: The parameter group that holds the hyperparameters.
+    """
+
+    def run_kernel(parameters: list[Tensor], weights: list[Tensor]) -> None:
         adamw(
-            weights, gradients, means, squares, [], steps, fused=True, found_inf=(~sound).float(),
-            beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"], weight_decay=group["weight_decay"],
-            eps=group["eps"], amsgrad=False, maximize=False,
-        )  # fmt: skip
-        if parameters[0] not in direct:
-            parameters[0].copy_(weights[0])
+            params=weights,
+            grads=[_to_kernel_format(p.grad) for p in parameters if p.grad is not None],
+            exp_avgs=[states[p]["exp_avg"] for p in parameters],
+            exp_avg_sqs=[states[p]["exp_avg_sq"] for p in parameters],
+            max_exp_avg_sqs=[],
+            state_steps=[states[p]["step"] for p in parameters],
+            fused=True,
+            found_inf=(~is_valid).float(),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+    if in_place := [parameter for parameter in states if _has_kernel_format(parameter)]:
+        run_kernel(in_place, in_place)
+
+    # The other parameters are updated through a copy, one at a time to save memory.
+    for parameter in states:
+        if not _has_kernel_format(parameter):
+            weights = _to_kernel_format(parameter)
+            run_kernel([parameter], [weights])
+            parameter.copy_(weights)
+
+
+def _has_kernel_format(tensor: Tensor) -> bool:
+    """Return whether `tensor` has the moments' dtype and layout, as the fused kernel requires."""
+    return tensor.dtype == accumulator_dtype(tensor.dtype) and tensor.is_contiguous()
+
+
+def _to_kernel_format(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator_dtype(tensor.dtype)).contiguous()

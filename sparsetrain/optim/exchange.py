@@ -1,4 +1,8 @@
-"""How a block's gradient reaches the rank that owns it, and how its update reaches the weights."""
+"""Bring each block's gradient to the rank that owns the block, and its update to the weights.
+
+`ReplicatedExchange` serves one process and DDP, and `ShardedExchange` serves ZeRO. blocks.py
+explains blocks, batches and rounds.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -7,173 +11,220 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsetrain.optim.blocks import Block, Round, matrix_shape
+from sparsetrain.optim.blocks import BlockRound, MatrixBlock, matrix_shape
 
 
-class Exchange(Protocol):
-    """Every rank calls each method, for the same rounds in the same order."""
+class BlockExchange(Protocol):
+    """The communication of a step. Every rank calls it for the same rounds in the same order."""
 
-    def has_gradient(self, parameter: Tensor) -> bool: ...
+    def has_gradient(self, parameter: Tensor) -> bool:
+        """Return whether `parameter` takes part in this step. All ranks give the same answer."""
 
-    def gradients(self, round_: Round) -> Tensor:
-        """A new stack, for this rank's batch."""
+    def collect_gradients(self, round_: BlockRound) -> Tensor:
+        """Return the gradients of this rank's batch as a new tensor [blocks, rows, columns]."""
 
-    def apply(self, round_: Round, updates: Tensor, decay: Tensor) -> None:
-        """Multiply the round's weights by `decay`, and add every rank's `updates`."""
+    def apply_updates(self, round_: BlockRound, updates: Tensor, decay: Tensor) -> None:
+        """Multiply the weights of all the round's blocks by `decay`, and add their updates.
+
+        `updates` [blocks, rows, columns] holds those of this rank's batch.
+        """
 
 
-class Replicas(NamedTuple):
-    """Every rank has all weights and the same gradients: one process, or DDP."""
+class ReplicatedExchange(NamedTuple):
+    """The exchange for one process or DDP, where every rank has all weights and gradients."""
 
     rank: int
-    ranks: Any
-    """The process group, or None."""
+    process_group: Any
+    """None if this process computes all updates itself."""
 
     def has_gradient(self, parameter: Tensor) -> bool:
         return parameter.grad is not None
 
-    def gradients(self, round_: Round) -> Tensor:
-        blocks = round_.batches[self.rank]
-        parts = [
-            round_.empty().zero_() if (g := b.parameter.grad) is None else b.of(g) for b in blocks
-        ]
-        return torch.stack(parts).to(round_.dtype) if parts else round_.empty(0)
+    def collect_gradients(self, round_: BlockRound) -> Tensor:
+        gradients = []
+        for block in round_.batches[self.rank]:
+            if block.parameter.grad is None:
+                gradients.append(round_.new_empty().zero_())
+            else:
+                gradients.append(block.select(block.parameter.grad))
+        return torch.stack(gradients).to(round_.dtype) if gradients else round_.new_empty(0)
 
-    def apply(self, round_: Round, updates: Tensor, decay: Tensor) -> None:
-        stacks = [updates]
-        if self.ranks is not None:
-            stacks = list(round_.empty(len(round_.batches), max(map(len, round_.batches))))
-            stacks[self.rank][: len(updates)] = updates
-            dist.all_gather(stacks, stacks[self.rank], self.ranks)
-        for blocks, stack in zip(round_.batches, stacks, strict=True):
-            for block, update in zip(blocks, stack.unbind(), strict=False):
+    def apply_updates(self, round_: BlockRound, updates: Tensor, decay: Tensor) -> None:
+        updates_by_rank = [updates]
+        if self.process_group is not None:
+            # All-gather needs equal sizes, so every batch is padded to the longest.
+            longest = max(map(len, round_.batches))
+            updates_by_rank = list(round_.new_empty(len(round_.batches), longest))
+            updates_by_rank[self.rank][: len(updates)] = updates
+            dist.all_gather(updates_by_rank, updates_by_rank[self.rank], self.process_group)
+        for batch, padded_updates in zip(round_.batches, updates_by_rank, strict=True):
+            for block, update in zip(batch, padded_updates.unbind(), strict=False):
                 if self.has_gradient(block.parameter):
-                    weights = block.of(block.parameter)
+                    weights = block.select(block.parameter)
                     torch.addcmul(update, weights, decay, out=weights)
 
 
-class Span(NamedTuple):
-    """The entries of a flattened parameter that one rank holds."""
+class ShardSpan(NamedTuple):
+    """The elements `start:stop` of a flattened parameter, which one ZeRO rank holds."""
 
     start: int
     stop: int
-    offset: int
-    """Where they begin in that rank's flat tensor."""
+    flat_offset: int
+    """Where these elements begin in that rank's flat partition."""
 
 
-class _Patch(NamedTuple):
-    """A rectangle in a flat tensor, as `as_strided` takes it."""
+class _FlatRectangle(NamedTuple):
+    """A rectangle of a matrix inside a flat partition, described as `as_strided` takes it."""
 
     shape: tuple[int, int]
     strides: tuple[int, int]
     offset: int
 
-    def of(self, flat: Tensor) -> Tensor:
+    @property
+    def numel(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def select(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
 
-def _overlap(block: Block, span: Span) -> range:
-    """Which of a block's entries, counted row by row, lie in `span`. They follow each other."""
+def _overlap(block: MatrixBlock, span: ShardSpan) -> range:
+    """Return which elements of the flattened block lie in `span`.
 
-    def before(entry: int) -> int:
-        row, column = divmod(entry, matrix_shape(block.parameter)[1])
-        in_row = min(max(column - block.columns.start, 0), width)
-        return min(max((row - block.rows.start) * width + in_row, 0), height * width)
-
+    The block and the span are both in row-major order, so these elements are consecutive.
+    """
     height, width = block.shape
-    return range(before(span.start), before(span.stop))
+    matrix_width = matrix_shape(block.parameter)[1]
+
+    def count_before(matrix_index: int) -> int:
+        """Return how many of the block's elements precede an element of the flattened matrix."""
+        row, column = divmod(matrix_index, matrix_width)
+        in_same_row = min(max(column - block.columns.start, 0), width)
+        return min(max((row - block.rows.start) * width + in_same_row, 0), height * width)
+
+    return range(count_before(span.start), count_before(span.stop))
 
 
-def _patches(block: Block, span: Span) -> Iterator[_Patch]:
-    """The overlap: at most the end of a row, whole rows, and the start of a row."""
-    entries, width, stride = _overlap(block, span), block.shape[1], matrix_shape(block.parameter)[1]
-    at = entries.start
-    while left := entries.stop - at:
-        row, column = divmod(at, width)
-        shape = (1, min(width - column, left)) if column or left < width else (left // width, width)
-        first = (block.rows.start + row) * stride + block.columns.start + column
-        yield _Patch(shape, (stride, 1), span.offset + first - span.start)
-        at += shape[0] * shape[1]
+def _overlap_rectangles(block: MatrixBlock, span: ShardSpan) -> Iterator[_FlatRectangle]:
+    """Yield where the overlap of a block and a span lies in the flat partition.
+
+    There are at most three rectangles: the end of a row, some whole rows, and the start of a row.
+    """
+    overlap = _overlap(block, span)
+    width = block.shape[1]
+    matrix_width = matrix_shape(block.parameter)[1]
+    position = overlap.start
+    while position < overlap.stop:
+        remaining = overlap.stop - position
+        row, column = divmod(position, width)
+        if column == 0 and remaining >= width:
+            shape = (remaining // width, width)
+        else:
+            shape = (1, min(width - column, remaining))
+        matrix_index = (block.rows.start + row) * matrix_width + block.columns.start + column
+        offset = span.flat_offset + matrix_index - span.start
+        rectangle = _FlatRectangle(shape, strides=(matrix_width, 1), offset=offset)
+        yield rectangle
+        position += rectangle.numel
 
 
-class _Route(NamedTuple):
-    """One rank's part in a round's two messages."""
+class _RoundRoute(NamedTuple):
+    """What this rank sends and receives in a round.
 
-    patches: list[_Patch]
-    """What it holds of the blocks, owner by owner."""
-    held: list[int]
-    """How many numbers that is for each owner."""
-    runs: list[slice]
-    """Its own flattened batch, holder by holder."""
-    owned: list[int]
-    """How many numbers that is for each holder."""
+    Gradients travel from `shard_parts` to the owners' `batch_parts`, and updates travel back.
+    """
+
+    shard_parts: list[_FlatRectangle]
+    """The parts of this rank's flat partition that lie in the round's blocks, sorted by owner."""
+    shard_counts: list[int]
+    """How many elements of `shard_parts` belong to each rank's batch."""
+    batch_parts: list[slice]
+    """The parts of this rank's flattened batch, sorted by the rank whose partition holds them."""
+    batch_counts: list[int]
+    """How many elements of `batch_parts` lie in each rank's partition."""
 
 
-class Partitions:
-    """Each rank has a flat tensor with its part of the weights, and that part's gradient: ZeRO.
+class ShardedExchange:
+    """The exchange for ZeRO, where each rank has a flat partition of the weights and gradients.
 
-    Only one round's gradients travel at a time, each number to the one rank that needs it.
+    A round takes two all-to-all collectives. Only that round's gradients are in flight, and each
+    element goes only to the rank that needs it.
+
+    Args:
+        flat: This rank's fp32 partition. Its `.grad` holds the same part of the gradients.
+        spans: For each parameter in the partition, its span on every rank.
+        rank: This process's rank in `process_group`.
+        process_group: The ranks that hold the partitions.
     """
 
     def __init__(
-        self, flat: Tensor, spans: Mapping[Tensor, list[Span]], rank: int, ranks: Any
+        self, flat: Tensor, spans: Mapping[Tensor, list[ShardSpan]], rank: int, process_group: Any
     ) -> None:
-        """`spans` has each parameter's span on every rank."""
-        self._flat, self._spans, self._rank, self._ranks = flat, spans, rank, ranks
-        self._routes: dict[int, _Route] = {}
-
-    def _route(self, round_: Round) -> _Route:
-        if id(round_) not in self._routes:
-            route = self._routes[id(round_)] = _Route([], [], [], [])
-            size, mine = round_.shape[0] * round_.shape[1], round_.batches[self._rank]
-            for other, blocks in enumerate(round_.batches):
-                patches = [
-                    patch
-                    for b in blocks
-                    for patch in _patches(b, self._spans[b.parameter][self._rank])
-                ]
-                route.patches.extend(patches)
-                route.held.append(sum(patch.shape[0] * patch.shape[1] for patch in patches))
-                runs = [_overlap(block, self._spans[block.parameter][other]) for block in mine]
-                route.runs.extend(
-                    slice(i * size + run.start, i * size + run.stop)
-                    for i, run in enumerate(runs)
-                    if run
-                )
-                route.owned.append(sum(map(len, runs)))
-        return self._routes[id(round_)]
-
-    def _send(self, parts: list[Tensor], sent: list[int], received: list[int]) -> Tensor:
-        message, answer = self._flat.new_empty(sum(sent)), self._flat.new_empty(sum(received))
-        for part, place in zip(parts, message.split([part.numel() for part in parts]), strict=True):
-            place.view_as(part).copy_(part)
-        dist.all_to_all_single(answer, message, received, sent, self._ranks)
-        return answer
+        self._flat = flat
+        self._spans = spans
+        self._rank = rank
+        self._process_group = process_group
+        self._routes: dict[int, _RoundRoute] = {}
 
     def has_gradient(self, parameter: Tensor) -> bool:
-        return True  # ZeRO fills in zeros
+        # ZeRO fills in zeros for a missing gradient.
+        return True
 
-    def gradients(self, round_: Round) -> Tensor:
-        route, stack, gradient = (
-            self._route(round_),
-            round_.empty(len(round_.batches[self._rank])),
-            self._flat.grad,
-        )
-        assert gradient is not None
-        answer = self._send(
-            [patch.of(gradient) for patch in route.patches], route.held, route.owned
-        )
-        for run, part in zip(
-            route.runs, answer.split([run.stop - run.start for run in route.runs]), strict=True
-        ):
-            stack.view(-1)[run] = part
-        return stack
-
-    def apply(self, round_: Round, updates: Tensor, decay: Tensor) -> None:
+    def collect_gradients(self, round_: BlockRound) -> Tensor:
         route = self._route(round_)
-        answer = self._send([updates.view(-1)[run] for run in route.runs], route.owned, route.held)
-        parts = [patch.of(self._flat) for patch in route.patches]
-        for weights, update in zip(
-            parts, answer.split([part.numel() for part in parts]), strict=True
-        ):
+        gradients = round_.new_empty(len(round_.batches[self._rank]))
+        flat_gradient = self._flat.grad
+        assert flat_gradient is not None
+        outgoing = [rectangle.select(flat_gradient) for rectangle in route.shard_parts]
+        received = self._all_to_all(outgoing, route.shard_counts, route.batch_counts)
+        sizes = [part.stop - part.start for part in route.batch_parts]
+        for part, values in zip(route.batch_parts, received.split(sizes), strict=True):
+            gradients.view(-1)[part] = values
+        return gradients
+
+    def apply_updates(self, round_: BlockRound, updates: Tensor, decay: Tensor) -> None:
+        route = self._route(round_)
+        outgoing = [updates.view(-1)[part] for part in route.batch_parts]
+        received = self._all_to_all(outgoing, route.batch_counts, route.shard_counts)
+        sizes = [rectangle.numel for rectangle in route.shard_parts]
+        for rectangle, update in zip(route.shard_parts, received.split(sizes), strict=True):
+            weights = rectangle.select(self._flat)
             torch.addcmul(update.view_as(weights), weights, decay, out=weights)
+
+    def _route(self, round_: BlockRound) -> _RoundRoute:
+        if id(round_) not in self._routes:
+            self._routes[id(round_)] = self._plan_route(round_)
+        return self._routes[id(round_)]
+
+    def _plan_route(self, round_: BlockRound) -> _RoundRoute:
+        route = _RoundRoute(shard_parts=[], shard_counts=[], batch_parts=[], batch_counts=[])
+        block_numel = round_.shape[0] * round_.shape[1]
+        for peer, peer_batch in enumerate(round_.batches):
+            # Find what this rank's partition holds of the peer's blocks.
+            rectangles: list[_FlatRectangle] = []
+            for block in peer_batch:
+                rectangles += _overlap_rectangles(block, self._spans[block.parameter][self._rank])
+            route.shard_parts.extend(rectangles)
+            route.shard_counts.append(sum(rectangle.numel for rectangle in rectangles))
+
+            # Find what the peer's partition holds of this rank's blocks.
+            count = 0
+            for index, block in enumerate(round_.batches[self._rank]):
+                if overlap := _overlap(block, self._spans[block.parameter][peer]):
+                    start = index * block_numel + overlap.start
+                    route.batch_parts.append(slice(start, start + len(overlap)))
+                    count += len(overlap)
+            route.batch_counts.append(count)
+        return route
+
+    def _all_to_all(
+        self, parts: list[Tensor], send_counts: list[int], receive_counts: list[int]
+    ) -> Tensor:
+        """Pack `parts` into one buffer, exchange it, and return the flat buffer received."""
+        outgoing = self._flat.new_empty(sum(send_counts))
+        incoming = self._flat.new_empty(sum(receive_counts))
+        destinations = outgoing.split([part.numel() for part in parts])
+        for part, destination in zip(parts, destinations, strict=True):
+            destination.view_as(part).copy_(part)
+        dist.all_to_all_single(incoming, outgoing, receive_counts, send_counts, self._process_group)
+        return incoming

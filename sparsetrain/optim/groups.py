@@ -1,67 +1,97 @@
-"""Which parameters Shampoo preconditions, and which it refuses."""
+"""Which parameters get a matrix optimizer's update, which get AdamW, and which are refused.
+
+In the checks, `optimizer_name` is how an error message names the optimizer, such as `Shampoo`.
+"""
 
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import deepspeed_internals
 from sparsetrain.ops.dtypes import is_plain
-from sparsetrain.optim.blocks import check_count, is_matrix
-from sparsetrain.optim.settings import check_settings
+from sparsetrain.optim.blocks import count_blocks, is_matrix
 
-_MARKS_OF_SHARDING = ("ds_id", "_hp_mapping", "_is_flat_param", "_fsdp_flattened")
-SHARDED = (
-    "Shampoo needs whole matrices, but its parameters are sharded or flattened, as by ZeRO, FSDP or DTensor. "
-    "Use DDP with process_group=, or `sparsetrain train` with optim.name=shampoo, which follows ZeRO's shards."
-)
+_MAX_BLOCKS = 2**20
+
+# FSDP marks its parameters with the first two attributes, and a DTensor has the third.
+_TORCH_SHARDING_ATTRIBUTES = ("_is_flat_param", "_fsdp_flattened", "device_mesh")
 
 
-def model_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """Matrices; embeddings and a `transformers` model's head, which get AdamW; and vectors, which do not decay."""
-    heads = [
-        part.get_output_embeddings()  # type: ignore[operator]
-        for part in model.modules()
-        if hasattr(part, "get_output_embeddings")
-    ]
-    tables = [part for part in model.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
-    plain = {p for part in (*tables, *heads) if part is not None for p in part.parameters()}
-    plain |= {p for p in model.parameters() if not is_matrix(p)}
+def model_param_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Sort a model's parameters into up to three groups, and leave out any that is empty.
+
+    1. The hidden matrices get the matrix update.
+    2. Embeddings and the head of a `transformers` model get AdamW.
+    3. Vectors get AdamW without weight decay.
+    """
+    adamw_parameters: set[Tensor] = {p for p in model.parameters() if not is_matrix(p)}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            adamw_parameters.update(module.parameters())
+        if hasattr(module, "get_output_embeddings"):
+            head = module.get_output_embeddings()  # type: ignore[operator]
+            if head is not None:
+                adamw_parameters.update(head.parameters())
+
+    matrices = [p for p in model.parameters() if p not in adamw_parameters]
+    embeddings = [p for p in model.parameters() if p in adamw_parameters and p.dim() >= 2]
+    vectors = [p for p in model.parameters() if p.dim() < 2]
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p not in plain]},
-        {
-            "params": [p for p in model.parameters() if p in plain and p.dim() >= 2],
-            "precondition": False,
-        },
-        {
-            "params": [p for p in model.parameters() if p.dim() < 2],
-            "precondition": False,
-            "weight_decay": 0.0,
-        },
+        {"params": matrices},
+        {"params": embeddings, "precondition": False},
+        {"params": vectors, "precondition": False, "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 
 
-def matrices_of(group: Mapping[str, Any]) -> list[Tensor]:
-    return [p for p in group["params"] if group["precondition"] and is_matrix(p)]
+def group_matrices(group: Mapping[str, Any]) -> list[Tensor]:
+    """Return the parameters of a group that get the matrix update."""
+    if not group["precondition"]:
+        return []
+    return [parameter for parameter in group["params"] if is_matrix(parameter)]
 
 
-def check_group(group: Mapping[str, Any]) -> None:
-    check_settings(SimpleNamespace(**group), "Shampoo")
-    for parameter in group["params"]:
-        if any(hasattr(parameter, mark) for mark in (*_MARKS_OF_SHARDING, "device_mesh")):
-            raise UserError(SHARDED)
+def sharded_parameters_error(optimizer_name: str) -> UserError:
+    """Return the error for parameters of which this process holds only a part."""
+    return UserError(
+        f"{optimizer_name} needs whole matrices, but its parameters are sharded or flattened, as "
+        "by ZeRO, FSDP or DTensor. Use DDP with process_group=, or `sparsetrain train` with "
+        f"optim.name={optimizer_name.lower()}, which supports ZeRO."
+    )
+
+
+def check_parameters(parameters: Iterable[Tensor], optimizer_name: str) -> None:
+    """Refuse any parameter that is not a whole, dense, floating-point tensor."""
+    for parameter in parameters:
+        sharded_by_torch = any(hasattr(parameter, name) for name in _TORCH_SHARDING_ATTRIBUTES)
+        if sharded_by_torch or deepspeed_internals.is_sharded(parameter):
+            raise sharded_parameters_error(optimizer_name)
         if not (is_plain(parameter) and parameter.is_floating_point()):
-            kind = f"{type(parameter).__name__} of {parameter.dtype} in {parameter.layout}"
-            raise UserError(f"Shampoo takes plain, dense, real tensors, not a {kind}.")
-    check_count(matrices_of(group), group["block_size"])
-    check_folding(matrices_of(group))
+            raise UserError(
+                f"{optimizer_name} takes plain, dense, real tensors, not a "
+                f"{type(parameter).__name__} of {parameter.dtype} in {parameter.layout}."
+            )
 
 
-def check_folding(matrices: Iterable[Tensor]) -> None:
-    """Folding any other would copy it, and its updates would be lost with the copy."""
-    if any(p.dim() > 2 and not p.is_contiguous() for p in matrices):
+def check_block_count(matrices: list[Tensor], block_size: int | None, optimizer_name: str) -> None:
+    """Refuse a block size that gives too many blocks for a step to loop over."""
+    count = sum(count_blocks(matrix, block_size) for matrix in matrices)
+    if count > _MAX_BLOCKS:
         raise UserError(
-            "Shampoo folds a parameter of more than two dimensions into a matrix, so it must be contiguous."
+            f"{optimizer_name}'s block_size={block_size} gives {count:,} blocks, and the limit is "
+            f"{_MAX_BLOCKS:,}. Raise block_size."
+        )
+
+
+def check_foldable(matrices: Iterable[Tensor], optimizer_name: str) -> None:
+    """Refuse a parameter that cannot be viewed as a matrix.
+
+    Reshaping such a parameter would copy it, and its updates would be lost with the copy.
+    """
+    if any(matrix.dim() > 2 and not matrix.is_contiguous() for matrix in matrices):
+        raise UserError(
+            f"{optimizer_name} folds a parameter of more than two dimensions into a matrix, so the "
+            "parameter must be contiguous."
         )

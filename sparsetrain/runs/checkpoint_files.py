@@ -1,192 +1,296 @@
-"""Checkpoints on disk: one file, or a folder with a file from each rank. Either is read on any number of ranks."""
+"""Write, read and check a run's checkpoints on disk.
+
+A checkpoint is a Lightning checkpoint that holds only tensors and plain values. It is either one
+file, or a folder with one file from each rank (a *sharded* checkpoint). Under ZeRO, a rank's file
+holds a *piece* in place of each weight and moment: a slice of the flattened tensor. Both forms can
+be read on any number of ranks.
+"""
 
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.versions import check_format, stamp
+from sparsetrain.models.streamed import skeleton
+from sparsetrain.optim.registry import saved_optimizer_name
 
-_WHOLE, _SHARD = "checkpoint", "checkpoint-shard"
-_VERSIONS = {_WHOLE: 1, _SHARD: 2}  # in shards of version 1, every file has the same keys
-_NAME = re.compile(r"step-(\d+)\.ckpt")
+RUN_ID_KEY = "run_id"
+
+_HEADER_KEY = "sparsetrain"
+_FILE_FORMAT = "checkpoint"
+_SHARD_FORMAT = "checkpoint-shard"
+# In version 1 of the shard format, all ranks' files have the same keys. In version 2 they need not.
+_VERSIONS = {_FILE_FORMAT: 1, _SHARD_FORMAT: 2}
+
+_KEYS_NEEDED_TO_RESUME = ("global_step", "optimizer_states", "loops", "random")
+_NAME_PATTERN = re.compile(r"step-(\d+)\.ckpt")
+_MISMATCHED_SHARDS = "has shards that do not fit together"
 
 
-def checkpoint_path(run: Path, step: int) -> Path:
-    return run / run_files.CHECKPOINTS / f"step-{step:08d}.ckpt"
+# Paths
+
+
+def checkpoint_path(run_folder: Path, step: int) -> Path:
+    return run_folder / run_files.CHECKPOINTS / f"step-{step:08d}.ckpt"
 
 
 def checkpoint_step(path: Path) -> int | None:
-    return int(match[1]) if (match := _NAME.fullmatch(path.name)) else None
+    """Return the step in a checkpoint's name, or None if `path` is not named like one."""
+    match = _NAME_PATTERN.fullmatch(path.name)
+    return int(match[1]) if match else None
 
 
-def list_checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, oldest first."""
-    paths = (run / run_files.CHECKPOINTS).glob("*")
-    found = {step: path for path in paths if (step := checkpoint_step(path)) is not None}
-    return dict(sorted(found.items()))
-
-
-def piece(shape: torch.Size, start: int, values: Tensor) -> dict[str, Any]:
-    """What stands for a tensor in one rank's file: the flattened tensor's entries from `start` on."""
-    return {"piece_of": list(shape), "start": start, "values": values.cpu()}
-
-
-class Scattered(NamedTuple):
-    """A tensor that is still in pieces, mapped into memory."""
-
-    shape: torch.Size
-    pieces: list[tuple[int, Tensor]]
-
-    @classmethod
-    def of(cls, stored: "Scattered | Tensor") -> "Scattered":
-        return (
-            stored if isinstance(stored, Scattered) else cls(stored.shape, [(0, stored.flatten())])
-        )
-
-    def read_into(self, out: Tensor, start: int) -> None:
-        """Fill `out` with the flattened tensor's entries from `start` on."""
-        for at, values in self.pieces:
-            low, high = max(at, start), min(at + len(values), start + len(out))
-            if low < high:
-                out[low - start : high - start].copy_(values[low - at : high - at])
-
-    def whole(self) -> Tensor:
-        return torch.cat([values for _, values in self.pieces]).view(self.shape)
-
-
-def _damaged(path: Path, how: str) -> UserError:
-    others = len(list_checkpoints(path.parent.parent)) > 1
-    advice = "Delete it to go back to the one before." if others else "The run has no other."
-    return UserError(f"The checkpoint {path} {how}. {advice}")
-
-
-def _load(file: Path, name: str, checkpoint: Path) -> dict[str, Any]:
-    try:
-        stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except FileNotFoundError as error:
-        raise _damaged(checkpoint, f"lacks {file.name}") from error
-    except Exception as error:  # torch raises whatever its zip reader or its unpickler met
-        where = "" if file == checkpoint else f", in {file.name}"
-        raise _damaged(checkpoint, f"is damaged or holds more than tensors{where}") from error
-    check_format(
-        stored.get("sparsetrain") if isinstance(stored, dict) else None,
-        name,
-        _VERSIONS[name],
-        str(file),
-    )
-    if not isinstance(stored.get("state_dict"), dict):
-        raise _damaged(checkpoint, "holds no weights")
-    return dict(stored)
-
-
-def _merge(parts: list[Any], path: Path) -> Any:
-    """Join the same place in each rank's file. All but pieces is the same on every rank that has it."""
-    first = parts[0]
-    if isinstance(first, dict) and "piece_of" in first:
-        pieces = sorted(
-            ((part["start"], part["values"]) for part in parts if len(part["values"])),
-            key=lambda p: p[0],
-        )
-        shape, ends = torch.Size(first["piece_of"]), [at + len(values) for at, values in pieces]
-        if [0, *ends] != [*(at for at, _ in pieces), shape.numel()]:
-            raise _damaged(path, "has shards that do not fit together")
-        return Scattered(shape, pieces)
-    if isinstance(first, dict):
-        keys = dict.fromkeys(key for part in parts for key in part)
-        return {key: _merge([part[key] for part in parts if key in part], path) for key in keys}
-    return first
+def list_checkpoints(run_folder: Path) -> dict[int, Path]:
+    """Return a run's checkpoints by step, oldest first."""
+    paths = (run_folder / run_files.CHECKPOINTS).glob("*")
+    by_step = {step: path for path in paths if (step := checkpoint_step(path)) is not None}
+    return dict(sorted(by_step.items()))
 
 
 def _shard_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05d}.pt"
 
 
-def _open_shards(path: Path) -> dict[str, Any]:
-    first = _load(_shard_file(path, 0), _SHARD, path)
-    shards = [
-        first,
-        *(
-            _load(_shard_file(path, rank), _SHARD, path)
-            for rank in range(1, first["sparsetrain"]["ranks"])
-        ),
-    ]
-    if any(
-        shard["sparsetrain"] != first["sparsetrain"] | {"rank": rank}
-        for rank, shard in enumerate(shards)
-    ):
-        raise _damaged(path, "has shards that do not fit together")
-    return first | {
-        "state_dict": _merge([shard["state_dict"] for shard in shards], path),
-        "optimizer_states": [_merge([shard["optimizer_states"][0] for shard in shards], path)],
-    }
+# Writing
 
 
-def open_checkpoint(path: Path) -> dict[str, Any]:
-    """Return a Lightning checkpoint, in which ZeRO's tensors are `Scattered`. No code is unpickled."""
-    if not path.is_dir():
-        return _load(path, _WHOLE, path)
-    try:
-        return _open_shards(path)
-    except (LookupError, TypeError) as error:
-        raise _damaged(path, "has shards that do not fit together") from error
+def stored_piece(shape: torch.Size, start: int, values: Tensor) -> dict[str, Any]:
+    """Return what a rank stores for its `values` of a flattened tensor, which begin at `start`."""
+    return {"piece_of": list(shape), "start": start, "values": values.cpu()}
 
 
-def joined(stored: Any) -> Any:
-    """Any part of an opened checkpoint, with whole tensors in it."""
-    if isinstance(stored, Scattered):
-        return stored.whole()
-    if type(stored) is dict:
-        return {key: joined(value) for key, value in stored.items()}
-    return [joined(value) for value in stored] if isinstance(stored, list) else stored
+def write_checkpoint(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
+    """Write rank 0's `checkpoint` as one file, atomically. Every rank must call it."""
+    header = stamp(_FILE_FORMAT, _VERSIONS[_FILE_FORMAT])
+    with ranks.together():
+        if ranks.is_rank_zero:
+            with atomic(path) as temporary:
+                _save_file(checkpoint | {_HEADER_KEY: header}, temporary, path)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    return dict(joined(open_checkpoint(path)))
+def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
+    """Write every rank's `checkpoint` into one folder. Every rank must call it.
+
+    The folder has a temporary name until all ranks' files are on disk.
+    """
+    with contextlib.ExitStack() as pending_rename:
+        temporary_name = ""
+        with ranks.together():
+            if ranks.is_rank_zero:
+                temporary_name = pending_rename.enter_context(atomic(path)).name
+        temporary = path.with_name(ranks.gather(temporary_name)[0])
+
+        # The temporary name is unique, so a reader can tell if files of two saves were mixed.
+        header = stamp(_SHARD_FORMAT, _VERSIONS[_SHARD_FORMAT])
+        header |= {"rank": ranks.rank, "ranks": ranks.size, "save": temporary.name}
+        with ranks.together():
+            _save_file(checkpoint | {_HEADER_KEY: header}, _shard_file(temporary, ranks.rank), path)
+        with ranks.together():
+            pending_rename.close()
 
 
-def _save(checkpoint: dict[str, Any], file: Path, path: Path) -> None:
+def _save_file(contents: dict[str, Any], file: Path, checkpoint_path: Path) -> None:
+    """Write `file` through to the disk. An error names `checkpoint_path`, not a temporary file."""
     try:
         file.parent.mkdir(exist_ok=True)
         with file.open("wb") as stream:
-            torch.save(checkpoint, stream)
+            torch.save(contents, stream)
             stream.flush()
             os.fsync(stream.fileno())
     except (OSError, RuntimeError) as error:
         raise UserError(
-            f"Cannot write {path}; is the disk full? Earlier checkpoints stay. ({error})"
+            f"Cannot write {checkpoint_path}. Is the disk full? Earlier checkpoints are unchanged. "
+            f"({error})"
         ) from error
 
 
-def write_whole(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
-    with ranks.together():
-        if ranks.is_rank_zero:
-            with atomic(path) as temporary:
-                _save(
-                    checkpoint | {"sparsetrain": stamp(_WHOLE, _VERSIONS[_WHOLE])}, temporary, path
-                )
+# Reading
 
 
-def write_shards(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
-    """The folder gets its name only once every rank's file is on disk."""
-    with contextlib.ExitStack() as renaming:
-        with ranks.together():
-            name = renaming.enter_context(atomic(path)).name if ranks.is_rank_zero else ""
-        temporary = path.with_name(ranks.gather(name)[0])
-        facts = stamp(_SHARD, _VERSIONS[_SHARD]) | {
-            "rank": ranks.rank,
-            "ranks": ranks.size,
-            "save": temporary.name,
-        }
-        with ranks.together():
-            _save(checkpoint | {"sparsetrain": facts}, _shard_file(temporary, ranks.rank), path)
-        with ranks.together():
-            renaming.close()
+class TensorPieces(NamedTuple):
+    """A stored tensor as memory-mapped pieces, so that a rank reads only the part that it needs."""
+
+    shape: torch.Size
+    pieces: list[tuple[int, Tensor]]
+    """The (start, values) of each slice of the flattened tensor, in order."""
+
+    def assemble(self) -> Tensor:
+        return torch.cat([values for _, values in self.pieces]).view(self.shape)
+
+
+def read_slice_into(out: Tensor, stored: TensorPieces | Tensor, start: int) -> None:
+    """Fill the 1-D tensor `out` with the elements of the flattened `stored` from `start` on."""
+    pieces = stored.pieces if isinstance(stored, TensorPieces) else [(0, stored.flatten())]
+    for piece_start, values in pieces:
+        low = max(piece_start, start)
+        high = min(piece_start + len(values), start + len(out))
+        if low < high:
+            out[low - start : high - start].copy_(values[low - piece_start : high - piece_start])
+
+
+def assemble_tensors(tree: Any) -> Any:
+    """Return any part of an opened checkpoint with a whole tensor for each `TensorPieces`."""
+    if isinstance(tree, TensorPieces):
+        return tree.assemble()
+    # A module's state dict is an OrderedDict with metadata. It holds no pieces, and stays as it is.
+    if type(tree) is dict:
+        return {key: assemble_tensors(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [assemble_tensors(value) for value in tree]
+    return tree
+
+
+def open_checkpoint(path: Path) -> dict[str, Any]:
+    """Memory-map a checkpoint, with ZeRO's tensors as `TensorPieces`. No code is unpickled."""
+    if not path.is_dir():
+        return _load_file(path, _FILE_FORMAT, path)
+    try:
+        return _open_shards(path)
+    except (LookupError, TypeError) as error:
+        raise _damaged_checkpoint_error(path, _MISMATCHED_SHARDS) from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Return a checkpoint with whole tensors, whether or not it is sharded."""
+    return dict(assemble_tensors(open_checkpoint(path)))
+
+
+def _open_shards(path: Path) -> dict[str, Any]:
+    first = _load_file(_shard_file(path, 0), _SHARD_FORMAT, path)
+    header = first[_HEADER_KEY]
+    shards = [first]
+    for rank in range(1, header["ranks"]):
+        shards.append(_load_file(_shard_file(path, rank), _SHARD_FORMAT, path))
+    if any(shard[_HEADER_KEY] != header | {"rank": rank} for rank, shard in enumerate(shards)):
+        raise _damaged_checkpoint_error(path, _MISMATCHED_SHARDS)
+
+    weights = _merge_shards([shard["state_dict"] for shard in shards], path)
+    optimizer_state = _merge_shards([shard["optimizer_states"][0] for shard in shards], path)
+    return first | {"state_dict": weights, "optimizer_states": [optimizer_state]}
+
+
+def _merge_shards(values: list[Any], path: Path) -> Any:
+    """Merge the values that the ranks' files hold under the same key.
+
+    Pieces are collected, and dicts are merged key by key. Any other value is the same on every rank
+    that has it.
+    """
+    first = values[0]
+    if not isinstance(first, dict):
+        return first
+    if "piece_of" in first:
+        return _collect_pieces(values, path)
+    keys = dict.fromkeys(key for value in values for key in value)
+    return {
+        key: _merge_shards([value[key] for value in values if key in value], path) for key in keys
+    }
+
+
+def _collect_pieces(stored: list[dict[str, Any]], path: Path) -> TensorPieces:
+    """Sort the ranks' pieces of one tensor, and check that they cover it exactly once."""
+    shape = torch.Size(stored[0]["piece_of"])
+    pieces = [(piece["start"], piece["values"]) for piece in stored if len(piece["values"])]
+    pieces.sort(key=lambda piece: piece[0])
+    starts = [start for start, _ in pieces]
+    stops = [start + len(values) for start, values in pieces]
+    if [0, *stops] != [*starts, shape.numel()]:
+        raise _damaged_checkpoint_error(path, _MISMATCHED_SHARDS)
+    return TensorPieces(shape, pieces)
+
+
+def _load_file(file: Path, format_name: str, checkpoint_path: Path) -> dict[str, Any]:
+    """Memory-map one file of the checkpoint at `checkpoint_path`, and check its format header."""
+    try:
+        contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except FileNotFoundError as error:
+        raise _damaged_checkpoint_error(checkpoint_path, f"lacks {file.name}") from error
+    except Exception as error:
+        # torch passes on whatever its zip reader or its unpickler raised.
+        problem = "is damaged or holds more than tensors"
+        if file != checkpoint_path:
+            problem += f", in {file.name}"
+        raise _damaged_checkpoint_error(checkpoint_path, problem) from error
+
+    header = contents.get(_HEADER_KEY) if isinstance(contents, dict) else None
+    check_format(header, format_name, _VERSIONS[format_name], str(file))
+    if not isinstance(contents.get("state_dict"), dict):
+        raise _damaged_checkpoint_error(checkpoint_path, "holds no weights")
+    return dict(contents)
+
+
+def _damaged_checkpoint_error(path: Path, problem: str) -> UserError:
+    if len(list_checkpoints(path.parent.parent)) > 1:
+        advice = "Delete it to go back to the previous checkpoint."
+    else:
+        advice = "The run has no other checkpoint."
+    return UserError(f"The checkpoint {path} {problem}. {advice}")
+
+
+# Checking a checkpoint against its run
+
+
+def check_belongs_to_run(
+    checkpoint: Mapping[str, Any], path: Path, run_id: str, architecture: PreTrainedConfig
+) -> None:
+    """Refuse a checkpoint with another run's id, or with weights that do not fit the run's model.
+
+    Only the weights' shapes are read. A checkpoint without a run id is judged by them alone.
+    """
+    if checkpoint.get(RUN_ID_KEY, run_id) != run_id:
+        raise UserError(
+            f"{path} comes from another run. Move it back. To start a run from another run's "
+            "weights, use model.pretrained."
+        )
+    if mismatch := _find_weight_mismatch(checkpoint["state_dict"], architecture):
+        raise UserError(f"{path} does not fit its run's model: {mismatch}.")
+
+
+def check_resumable(
+    checkpoint: Mapping[str, Any], path: Path, step: int, optimizer_name: str
+) -> None:
+    """Refuse a checkpoint from which training cannot resume at `step` with the named optimizer."""
+    for key in _KEYS_NEEDED_TO_RESUME:
+        if key not in checkpoint:
+            raise UserError(
+                f"{path} lacks {key}. It can be exported, but the run cannot continue from it."
+            )
+    if checkpoint["global_step"] != step:
+        raise UserError(
+            f"{path} holds step {checkpoint['global_step']}. Give it its original name back."
+        )
+    if saved_optimizer_name(checkpoint["optimizer_states"][0]) != optimizer_name:
+        raise UserError(f"{path} comes from another run: its optimizer is not {optimizer_name}.")
+
+
+def _find_weight_mismatch(weights: Mapping[str, Any], architecture: PreTrainedConfig) -> str | None:
+    """Describe the first difference between stored weights and an architecture, if there is one."""
+    model = skeleton(architecture, torch.float32)
+    expected_shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    stored_shapes = {
+        name.removeprefix("model."): tuple(getattr(tensor, "shape", ()))
+        for name, tensor in weights.items()
+    }
+    for name, shape in stored_shapes.items():
+        if name not in expected_shapes:
+            return f"the model has no {name}"
+        if shape != expected_shapes[name]:
+            return f"{name} has shape {shape}, not {expected_shapes[name]}"
+    # `named_parameters` lists a tied weight once, so it need only be stored under its first name.
+    for name, _ in model.named_parameters():
+        if name not in stored_shapes:
+            return f"it lacks {name}"
+    return None
+
+
+joined = assemble_tensors  # ALIAS

@@ -1,131 +1,234 @@
-"""When a run saves, never with a NaN in it, and what it needs besides tensors to continue exactly."""
+"""When a run saves, how it avoids saving a diverged model, and what it needs to resume exactly.
+
+runs/checkpoint_files.py reads and writes the files themselves.
+"""
 
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor, nn
 
+from sparsetrain.callbacks.loss import deepspeed_engine
 from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, user_path
+from sparsetrain.common.ranks import Ranks
+from sparsetrain.compat import lightning_internals
 from sparsetrain.config.schema import Config
-from sparsetrain.runs.checkpoint_checks import RUN_KEY
+from sparsetrain.nn.shards import local_shard, unwrap_optimizer
+from sparsetrain.optim.matrix_optimizer import BLOCKS_KEY, MatrixOptimizer
+from sparsetrain.optim.registry import is_matrix_optimizer
 from sparsetrain.runs.checkpoint_files import (
+    RUN_ID_KEY,
     checkpoint_path,
     list_checkpoints,
     read_checkpoint,
-    write_shards,
-    write_whole,
+    write_checkpoint,
+    write_sharded_checkpoint,
 )
 from sparsetrain.runs.folder import RunFolder
-from sparsetrain.training.distributed.stopping import Stop
+from sparsetrain.training.distributed.stopping import StopOnSignal
 from sparsetrain.training.hardware import Hardware
-from sparsetrain.training.health import Health
 
-_SUSPECT_SKIPS, _HOPELESS_SKIPS = 2, 10  # in a row. A single one may be a bad batch's.
+# One skipped step may be due to a bad batch. After this many in a row, regular saves are put off,
+# and a run that has reached its last step fails.
+_SKIPS_TO_SUSPEND_SAVING = 2
+# After this many in a row, the run fails at the next logged step.
+_SKIPS_TO_FAIL = 10
 
 
 class CheckpointReader(TorchCheckpointIO):
+    """A Lightning plugin that loads both single-file and sharded checkpoints."""
+
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         return read_checkpoint(user_path(path))
 
 
-class Checkpoints(Reporter):
-    """Save every so often and keep the last few. Stop a run that has diverged, before it overwrites anything."""
+class CheckpointSaver(Reporter):
+    """A callback that saves at intervals, at the last step and on a signal, and deletes old saves.
 
-    def __init__(self, config: Config, hardware: Hardware, stop: Stop) -> None:
-        self._config, self._run, self._stop = config, config.run.folder, stop
-        self._hardware, self._ranks = hardware, hardware.ranks
-        self._health, self._saves = Health(hardware.ranks), False
-        self._step = 0
+    It stops a run that has diverged with a `UserError`, before a good checkpoint is replaced.
+    """
+
+    def __init__(self, config: Config, hardware: Hardware, stop: StopOnSignal) -> None:
+        self._config = config
+        self._run_folder = config.run.folder
+        self._hardware = hardware
+        self._ranks = hardware.ranks
+        self._stop = stop
+        self._monitor = _DivergenceMonitor(hardware.ranks)
+        self._running_step = 0
+        self._should_save = False
+
+    def _is_save_due(self, step: int) -> bool:
+        is_last = step == self._config.train.steps
+        return step % self._config.run.save_every == 0 or is_last or bool(self._stop.signal)
 
     def _wants_row(self, step: int) -> bool:
-        return (
-            step % self._config.run.save_every == 0
-            or step == self._config.train.steps
-            or bool(self._stop.signal)
-        )
+        return self._is_save_due(step)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._step = trainer.global_step + 1
+        self._running_step = trainer.global_step + 1
 
     def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
-        self._health.note_loss(outputs["loss"], self._step)
-        if trainer.global_step == self._step:
-            self._health.note_step(trainer)
+        self._monitor.record_loss(outputs["loss"], self._running_step)
+        # `global_step` advances after a step's last micro-batch.
+        if trainer.global_step == self._running_step:
+            self._monitor.record_optimizer_step(trainer)
 
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
-        step, due = trainer.global_step, self._wants_row(trainer.global_step)
-        if bad := self._health.first_bad_step():
-            raise self._diverged(f"The loss turned NaN or infinite at step {bad}")
-        # Weights whose gradients overflow on every batch never change again, and their loss may stay finite.
-        skips = self._health.skips_in_a_row()
-        if skips >= (_SUSPECT_SKIPS if step == self._config.train.steps else _HOPELESS_SKIPS):
-            steps = f"every step from {step - skips + 1} to {step}"
-            raise self._diverged(
-                f"The run has diverged: {steps} was skipped, since its gradients overflowed"
+        """Check for divergence, and decide whether to save. This adds no metrics."""
+        step = trainer.global_step
+        if bad_step := self._monitor.first_nonfinite_loss_step():
+            raise self._divergence_error(f"The loss turned NaN or infinite at step {bad_step}")
+
+        # If the gradients overflow on every batch, the weights never change again, although the
+        # loss may stay finite.
+        skips = self._monitor.consecutive_skips()
+        is_last = step == self._config.train.steps
+        if skips >= (_SKIPS_TO_SUSPEND_SAVING if is_last else _SKIPS_TO_FAIL):
+            raise self._divergence_error(
+                f"The run has diverged: every step from {step - skips + 1} to {step} was skipped, "
+                "because its gradients overflowed"
             )
-        if due and not self._health.has_finite_weights(module):
-            raise self._diverged(f"The weights turned NaN or infinite at step {step}")
-        self._saves = due and (skips < _SUSPECT_SKIPS or bool(self._stop.signal))
+
+        is_due = self._is_save_due(step)
+        if is_due and not self._monitor.has_finite_weights(module):
+            raise self._divergence_error(f"The weights turned NaN or infinite at step {step}")
+        self._should_save = is_due and (skips < _SKIPS_TO_SUSPEND_SAVING or bool(self._stop.signal))
         return {}
 
     def _after_row(self, trainer: Trainer, row: Row) -> None:
-        if not self._saves:
-            return
-        # Not Trainer.save_checkpoint, in whose barrier the others would wait for a rank that failed to write.
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        divided = self._config.optim.name == "shampoo" and self._hardware.strategy == "ddp"
-        if divided and not self._ranks.is_rank_zero:  # all but its blocks is in rank 0's file
-            blocks = {
-                i: state
-                for i, state in checkpoint["optimizer_states"][0]["state"].items()
-                if "blocks" in state
-            }
-            checkpoint = {"state_dict": {}, "optimizer_states": [{"state": blocks}]}
-        write = write_shards if self._hardware.zero_stage or divided else write_whole
-        write(checkpoint, checkpoint_path(self._run, trainer.global_step), self._ranks)
+        if self._should_save:
+            self._save(trainer)
+            self._delete_old_checkpoints()
+
+    def _save(self, trainer: Trainer) -> None:
+        # `Trainer.save_checkpoint` ends in a barrier, where the other ranks would wait forever for
+        # a rank that failed to write.
+        checkpoint = lightning_internals.dump_checkpoint(trainer)
+        path = checkpoint_path(self._run_folder, trainer.global_step)
+        if self._hardware.zero_stage:
+            write_sharded_checkpoint(checkpoint, path, self._ranks)
+        elif self._hardware.strategy == "ddp" and is_matrix_optimizer(self._config.optim.name):
+            # Each rank owns some of the optimizer's blocks. All the rest is in rank 0's file.
+            if not self._ranks.is_rank_zero:
+                checkpoint = _only_optimizer_blocks(checkpoint)
+            write_sharded_checkpoint(checkpoint, path, self._ranks)
+        else:
+            write_checkpoint(checkpoint, path, self._ranks)
+
+    def _delete_old_checkpoints(self) -> None:
         with self._ranks.together():
             if self._ranks.is_rank_zero:
-                for old in list(list_checkpoints(self._run).values())[
-                    : -self._config.run.keep_checkpoints
-                ]:
-                    remove(old)
+                paths = list(list_checkpoints(self._run_folder).values())
+                for path in paths[: -self._config.run.keep_checkpoints]:
+                    remove(path)
 
-    def _diverged(self, what: str) -> UserError:
-        saved = list(list_checkpoints(self._run).values())
-        kept = (
-            f"The last good checkpoint stays: {saved[-1]}."
-            if saved
-            else "No checkpoint had been saved."
-        )
+    def _divergence_error(self, problem: str) -> UserError:
+        paths = list(list_checkpoints(self._run_folder).values())
+        if paths:
+            saved = f"The last good checkpoint is {paths[-1]}."
+        else:
+            saved = "No checkpoint had been saved."
         return UserError(
-            f"{what}. {kept} Try a lower optim.lr or a longer optim.warmup_steps, in a new run.dir."
+            f"{problem}. {saved} Try a lower optim.lr or a longer optim.warmup_steps, in a new "
+            "run.dir."
         )
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        gpu = pl_module.device.type == "cuda"
-        mine = {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state() if gpu else None}
-        checkpoint["random"], *checkpoint["random_of_other_ranks"] = self._ranks.gather(mine)
-        checkpoint[RUN_KEY] = RunFolder(self._run).id
+        """Add every rank's random state, and the run's id."""
+        on_gpu = pl_module.device.type == "cuda"
+        rng_state = {
+            "cpu": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state() if on_gpu else None,
+        }
+        rng_states = self._ranks.gather(rng_state)
+        checkpoint["random"] = rng_states[0]
+        checkpoint["random_of_other_ranks"] = rng_states[1:]
+        checkpoint[RUN_ID_KEY] = RunFolder(self._run_folder).id
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # Lightning finds a step's end by counting micro-batches, and their number may have changed since.
-        batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
-        counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
-        counts.update(ready=batches, started=batches, processed=batches, completed=batches - 1)
-        states = [checkpoint["random"], *checkpoint.get("random_of_other_ranks", ())]
-        if self._ranks.rank < len(states):  # a new rank keeps its own seed
-            state = states[self._ranks.rank]
-            torch.set_rng_state(state["cpu"])
-            if state["cuda"] is not None and self._hardware.device.type == "cuda":
-                torch.cuda.set_rng_state(state["cuda"])
+        """Restore this rank's random state, and adapt the checkpoint to this micro-batch size."""
+        # Lightning finds the end of a step by counting micro-batches, and the number of them in a
+        # step may have changed since the save.
+        micro_batches = checkpoint["global_step"] * trainer.accumulate_grad_batches
+        lightning_internals.set_finished_batches(checkpoint, micro_batches)
+
+        rng_states = [checkpoint["random"], *checkpoint.get("random_of_other_ranks", ())]
+        # A rank that did not exist at the time of the save keeps its own seed.
+        if self._ranks.rank < len(rng_states):
+            rng_state = rng_states[self._ranks.rank]
+            torch.set_rng_state(rng_state["cpu"])
+            if rng_state["cuda"] is not None and self._hardware.device.type == "cuda":
+                torch.cuda.set_rng_state(rng_state["cuda"])
+
+
+def _only_optimizer_blocks(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint that holds nothing but the state of a matrix optimizer's blocks."""
+    states = checkpoint["optimizer_states"][0]["state"]
+    block_states = {index: state for index, state in states.items() if BLOCKS_KEY in state}
+    return {"state_dict": {}, "optimizer_states": [{"state": block_states}]}
+
+
+class _DivergenceMonitor:
+    """Collects the signs that a run has diverged.
+
+    The `record_*` methods work on the device, with no host sync. The other methods sync and are
+    collectives: every rank must call them, and all get the same answer.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._first_nonfinite_step: Tensor | None = None  # It is 0 while every loss is finite.
+        self._consecutive_skips: Tensor | int = 0
+        self._seen_zero_skips = 0
+
+    def record_loss(self, loss: Tensor, step: int) -> None:
+        current = torch.where(loss.isfinite(), 0, step)
+        first = self._first_nonfinite_step
+        if first is None:
+            self._first_nonfinite_step = current
+        else:
+            self._first_nonfinite_step = torch.where(first > 0, first, current)
+
+    def record_optimizer_step(self, trainer: Trainer) -> None:
+        """Note whether ZeRO or a matrix optimizer skipped the step for gradients that overflow."""
+        engine = deepspeed_engine(trainer)
+        optimizer = unwrap_optimizer(trainer.optimizers[0])
+        skipped: Tensor | bool = False
+        if engine is not None and engine.skipped_steps > self._seen_zero_skips:
+            self._seen_zero_skips = engine.skipped_steps
+            # Under fp16, ZeRO skips steps as a matter of course while it finds the loss scale.
+            skipped = not engine.fp16_enabled()
+        elif isinstance(optimizer, MatrixOptimizer):
+            skipped = optimizer.last_step_skipped
+        # Multiplying resets the count after a step that was taken. A branch would be a host sync.
+        self._consecutive_skips = (self._consecutive_skips + 1) * skipped
+
+    def first_nonfinite_loss_step(self) -> int:
+        """Return the first step whose loss was not finite on some rank, or 0 if there was none."""
+        steps = self._ranks.gather(int(self._first_nonfinite_step or 0))
+        return min((step for step in steps if step), default=0)
+
+    def consecutive_skips(self) -> int:
+        """Return how many of the latest steps were skipped in a row."""
+        return self._ranks.all_reduce_max(int(self._consecutive_skips))
+
+    def has_finite_weights(self, module: nn.Module) -> bool:
+        """Return whether the master weights on all ranks are finite."""
+        shards = [local_shard(parameter).weights for parameter in module.parameters()]
+        weights = [shard.detach() for shard in shards if shard.numel()]
+        largest = torch.nn.utils.get_total_norm(weights, norm_type=float("inf"))
+        any_nonfinite = self._ranks.all_reduce_max(0 if largest.isfinite() else 1)
+        return not any_nonfinite

@@ -1,4 +1,4 @@
-"""The machine under a run: what `auto` means on it, its attention kernel, and running out of its memory."""
+"""Resolve the `train` keys that depend on the machine: device, precision, compilation, strategy."""
 
 import contextlib
 import os
@@ -13,12 +13,13 @@ from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.deepspeed_json import zero_stage
 from sparsetrain.config.schema import TrainSettings
 
-_LIGHTNING: dict[str, Literal["bf16-mixed", "16-mixed", "32-true"]] = {
+_LightningPrecision = Literal["bf16-mixed", "16-mixed", "32-true"]
+_LIGHTNING_PRECISIONS: dict[str, _LightningPrecision] = {
     "bf16": "bf16-mixed",
     "fp16": "16-mixed",
     "fp32": "32-true",
 }
-_FASTEST_ATTENTION_FIRST = [
+_ATTENTION_BACKENDS_FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
@@ -27,8 +28,11 @@ _FASTEST_ATTENTION_FIRST = [
 
 
 class Hardware(NamedTuple):
+    """Where and how one rank computes, with every `auto` resolved."""
+
     device: torch.device
     precision: str
+    """`bf16`, `fp16` or `fp32`."""
     compile: bool
     strategy: str
     """`single`, `ddp`, `zero1`, `zero2` or `zero3`."""
@@ -36,74 +40,83 @@ class Hardware(NamedTuple):
 
     @property
     def zero_stage(self) -> int:
+        """The ZeRO stage, or 0 without ZeRO."""
         return int(self.strategy[-1]) if self.strategy.startswith("zero") else 0
 
-    def process_group(self) -> contextlib.AbstractContextManager[None]:
-        return (
-            contextlib.nullcontext()
-            if self.strategy == "single"
-            else self.ranks.process_group(self.device)
-        )
-
     @property
-    def fused_optimizer(self) -> bool:
-        """Under torch's fp16 scaler, a fused one would unscale the gradients only after they were clipped."""
+    def allows_fused_adamw(self) -> bool:
+        """False under torch's fp16 scaler, where fused AdamW would unscale only after clipping."""
         return self.precision != "fp16" or self.zero_stage > 0
 
     @property
-    def lightning_precision(self) -> Literal["bf16-mixed", "16-mixed", "32-true"]:
-        return _LIGHTNING[self.precision]
+    def lightning_precision(self) -> _LightningPrecision:
+        return _LIGHTNING_PRECISIONS[self.precision]
+
+    def process_group(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which torch's process group is open, if the strategy needs one."""
+        if self.strategy == "single":
+            return contextlib.nullcontext()
+        return self.ranks.process_group(self.device)
 
 
-def strategy_for(settings: TrainSettings, ranks: int) -> str:
+def choose_hardware(settings: TrainSettings, ranks: Ranks = SINGLE_PROCESS) -> Hardware:
+    """Return the hardware of one rank, or raise if this machine cannot run the settings."""
+    use_gpu = settings.accelerator != "cpu" and torch.cuda.is_available()
+    if settings.accelerator == "gpu" and not use_gpu:
+        raise UserError("train.accelerator=gpu, but torch finds no CUDA device.")
+    precision = _choose_precision(settings.precision, use_gpu)
+    return Hardware(
+        device=_choose_gpu(ranks) if use_gpu else torch.device("cpu"),
+        precision=precision,
+        compile=use_gpu if settings.compile is None else settings.compile,
+        strategy=choose_strategy(settings, ranks.size),
+        ranks=ranks,
+    )
+
+
+def choose_strategy(settings: TrainSettings, world_size: int) -> str:
+    """Return `single`, `ddp`, `zero1`, `zero2` or `zero3`."""
     if stage := zero_stage(settings):
         return f"zero{stage}"
-    return "ddp" if ranks > 1 or settings.strategy == "ddp" else "single"
+    return "ddp" if world_size > 1 or settings.strategy == "ddp" else "single"
 
 
-def _gpu_of(ranks: Ranks) -> torch.device:
-    count = torch.cuda.device_count()
-    if (
-        count == 1
-        and {"SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"} & set(os.environ)
-        and ranks.init_method[:3] == "tcp"
-    ):
-        return torch.device("cuda", 0)  # each task sees only its own
-    if count < ranks.local_size:
+def _choose_precision(requested: str, use_gpu: bool) -> str:
+    if requested == "fp16" and not use_gpu:
+        raise UserError("train.precision=fp16 needs a GPU. On a CPU, use fp32 or bf16.")
+    if requested != "auto":
+        return requested
+    if not use_gpu:
+        return "fp32"
+    # GPUs have had bf16 since Ampere, which is compute capability 8.
+    major, _ = torch.cuda.get_device_capability()
+    return "bf16" if major >= 8 else "fp16"
+
+
+def _choose_gpu(ranks: Ranks) -> torch.device:
+    gpu_count = torch.cuda.device_count()
+    # When srun binds GPUs to tasks, each rank sees only its own GPU, as device 0.
+    binds_gpus = "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_TRES_PER_TASK" in os.environ
+    if gpu_count == 1 and binds_gpus and ranks.init_method.startswith("tcp"):
+        return torch.device("cuda", 0)
+    if gpu_count < ranks.local_size:
         raise UserError(
-            f"{ranks.local_size} ranks on this node need a GPU each, but torch finds {count}. "
+            f"{ranks.local_size} ranks on this node need a GPU each, but torch finds {gpu_count}. "
             "Lower train.devices, or set train.accelerator=cpu."
         )
     return torch.device("cuda", ranks.local_rank)
 
 
-def choose_hardware(settings: TrainSettings, ranks: Ranks = SINGLE_PROCESS) -> Hardware:
-    gpu = settings.accelerator != "cpu" and torch.cuda.is_available()
-    if settings.accelerator == "gpu" and not gpu:
-        raise UserError("train.accelerator=gpu, but torch finds no CUDA device.")
-    precision = settings.precision
-    if precision == "auto":
-        precision = (
-            "fp32" if not gpu else "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
-        )
-    if precision == "fp16" and not gpu:
-        raise UserError("train.precision=fp16 needs a GPU. On a CPU, use fp32 or bf16.")
-    device, compiles = _gpu_of(ranks) if gpu else torch.device("cpu"), settings.compile
-    return Hardware(
-        device,
-        precision,
-        gpu if compiles is None else compiles,
-        strategy_for(settings, ranks.size),
-        ranks,
-    )
-
-
 def fastest_attention() -> contextlib.AbstractContextManager[None]:
-    """Must span backward too: activation checkpointing has to recompute with the same kernel."""
-    return sdpa_kernel(_FASTEST_ATTENTION_FIRST, set_priority=True)
+    """Return a context in which attention runs on the fastest backend that supports it.
+
+    It must span backward too, because activation checkpointing must recompute with the same kernel.
+    """
+    return sdpa_kernel(_ATTENTION_BACKENDS_FASTEST_FIRST, set_priority=True)
 
 
-def explaining_memory_errors() -> contextlib.AbstractContextManager[None]:
+def out_of_memory_advice() -> contextlib.AbstractContextManager[None]:
+    """Return a context that turns running out of memory into a `UserError` with keys to change."""
     return explaining_out_of_memory(
         "Lower train.micro_batch_size, set train.activation_checkpointing=true, "
         "shard over more GPUs with train.strategy, or choose a smaller model."

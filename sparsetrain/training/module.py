@@ -1,13 +1,15 @@
-"""The LightningModule: a causal language model, its loss, its optimizer and its batches."""
+"""The LightningModule: a causal language model with its loss, batches, optimizer and schedule."""
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedConfig
@@ -19,74 +21,96 @@ from sparsetrain.models.build import build_model
 from sparsetrain.nn.cast_cache import enable_cast_cache
 from sparsetrain.ops import cast_cache
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
-from sparsetrain.training.hardware import Hardware, explaining_memory_errors
-from sparsetrain.training.optimizer import build_optimizer, changeable_options, lr_factor
+from sparsetrain.optim.registry import matrix_optimizer_class
+from sparsetrain.optim.settings import OptimSettings
+from sparsetrain.training.hardware import Hardware, out_of_memory_advice
+from sparsetrain.training.zero.optimizer import zero_optimizer_class
 
-Batch = dict[str, Tensor]
-
-
-class _Batches(IterableDataset[Batch]):
-    """The ranks take turns, a micro-batch each. So a step reads the same sequences on any number of them."""
-
-    def __init__(self, mixture: Mixture, start: int, size: int, ranks: Ranks) -> None:
-        self._mixture, self._size = mixture, size
-        self._first, self._stride = start + ranks.rank * size, ranks.size * size
-
-    def __iter__(self) -> Iterator[Batch]:
-        for position in itertools.count(self._first, self._stride):
-            yield self._mixture.batch(range(position, position + self._size))
+TokenBatch = dict[str, Tensor]
+"""`input_ids` and `labels`, each [sequences, seq_len]."""
 
 
 class LanguageModel(LightningModule):
-    """Sparse and dense models differ only in their FFN modules. The L1 term is `SparsityControl`'s."""
+    """A `transformers` causal language model that trains on the next-token cross-entropy.
+
+    Sparse and dense models differ only in their FFN modules. The L1 term of a sparse model is added
+    by the `SparsityControl` callback.
+
+    Args:
+        config: The run's config.
+        architecture: The `transformers` config of the model, which starts with random weights.
+        data: The training sequences.
+        hardware: The device, the precision and the strategy.
+    """
 
     def __init__(
         self, config: Config, architecture: PreTrainedConfig, data: Mixture, hardware: Hardware
     ) -> None:
         super().__init__()
-        self._config, self._data, self._hardware = config, data, hardware
-        torch.manual_seed(config.run.seed)
-        with explaining_memory_errors():
-            self.model: Any = build_model(
-                architecture, config.model.ffn == "sparse", hardware.device
-            )
-        if not hardware.ranks.is_rank_zero:  # the same weights, but dropout of its own
-            torch.manual_seed(hash((config.run.seed, hardware.ranks.rank)) % 2**32)
-        if config.model.ffn == "sparse" and config.sparsity.relu_steps is not None:
-            for layer in self.model.model.layers:
-                layer.mlp.start_from_silu()
-        # ZeRO's weights are 16-bit already, and whoever recomputes activations has no memory to spare.
-        casts = (
-            hardware.precision != "fp32"
-            and not hardware.zero_stage
-            and not config.train.activation_checkpointing
-        )
-        holds = casts and config.train.split(hardware.ranks.size)[1] > 1
-        self._held = enable_cast_cache(self.model.model.layers) if holds else []
-        if hardware.compile:
-            # Block by block: all layers share one graph for each path, so depth costs no compile time.
-            # ZeRO-3's hooks lie around `forward`, and so stay outside.
-            for part in (*self.model.model.layers, self.model.model.norm):
-                part.forward = torch.compile(part.forward, dynamic=False)
-        # Around the compiled graph. That of `transformers` would lie inside it, and keep it from compiling.
-        for layer in self.model.model.layers if config.train.activation_checkpointing else ():
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        self._config = config
+        self._data = data
+        self._hardware = hardware
+        is_sparse = config.model.ffn == "sparse"
 
-    def forward(self, batch: Batch) -> Tensor:
+        # All ranks draw the same initial weights, and then each gets its own seed for dropout.
+        torch.manual_seed(config.run.seed)
+        with out_of_memory_advice():
+            self.model: Any = build_model(architecture, is_sparse, hardware.device)
+        if not hardware.ranks.is_rank_zero:
+            torch.manual_seed(hash((config.run.seed, hardware.ranks.rank)) % 2**32)
+
+        layers = self.model.model.layers
+        if is_sparse and config.sparsity.relu_steps is not None:
+            for layer in layers:
+                layer.mlp.start_from_silu()
+        self._cached_weights = enable_cast_cache(layers) if self._should_cache_casts() else []
+
+        # Layers are compiled one by one. They share one graph for each FFN path, so depth costs no
+        # compile time. ZeRO-3's hooks run around `forward`, and so stay outside the graphs.
+        if hardware.compile:
+            for module in (*layers, self.model.model.norm):
+                module.forward = torch.compile(module.forward, dynamic=False)
+        # Checkpointing wraps the compiled graph. The checkpointing of `transformers` would lie
+        # inside the graph and keep it from compiling.
+        if config.train.activation_checkpointing:
+            for layer in layers:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def _should_cache_casts(self) -> bool:
+        """Return whether to cast the weights to bf16 or fp16 once a step, not each micro-batch."""
+        settings = self._config.train
+        hardware = self._hardware
+        # ZeRO's weights are in low precision already, and a run that recomputes its activations has
+        # no memory to spare.
+        if hardware.precision == "fp32" or hardware.zero_stage or settings.activation_checkpointing:
+            return False
+        return settings.micro_batches(hardware.ranks.size).per_step > 1
+
+    def forward(self, batch: TokenBatch) -> Tensor:
+        """Return the mean cross-entropy of a batch, without holding all its logits at once."""
         hidden = self.model.model(input_ids=batch["input_ids"], use_cache=False).last_hidden_state
         head = self.model.lm_head.weight
         return linear_cross_entropy(hidden, head, batch["labels"], compiled=self._hardware.compile)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self.forward(batch)  # under ZeRO this module's hooks have run already
+    def training_step(self, batch: TokenBatch, batch_idx: int) -> Tensor:
+        # `self(batch)` would run this module's hooks, which ZeRO has already run for this batch.
+        return self.forward(batch)
 
-    def train_dataloader(self) -> DataLoader[Batch]:
-        settings, ranks = self._config.train, self._hardware.ranks
-        start = self.trainer.global_step * settings.batch_size
-        batches = _Batches(self._data, start, settings.split(ranks.size)[0], ranks)
-        # Its own generator, or making the loader would move torch's random state.
+    def train_dataloader(self) -> DataLoader[TokenBatch]:
+        settings = self._config.train
+        ranks = self._hardware.ranks
+        dataset = _MicroBatchStream(
+            self._data,
+            start=self.trainer.global_step * settings.batch_size,
+            micro_batch_size=settings.micro_batches(ranks.size).size,
+            ranks=ranks,
+        )
         return DataLoader(
-            batches, None, pin_memory=self.device.type == "cuda", generator=torch.Generator()
+            dataset,
+            batch_size=None,
+            pin_memory=self.device.type == "cuda",
+            # Without a generator of its own, the loader would advance torch's random state.
+            generator=torch.Generator(),
         )
 
     def configure_optimizers(self) -> Any:
@@ -94,17 +118,16 @@ class LanguageModel(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for group in checkpoint["optimizer_states"][0]["param_groups"]:
-            group.update(changeable_options(self._config.optim, self._hardware))
+            group.update(_changeable_options(self._config.optim, self._hardware))
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        """The schedule is a function of the step, with no state of its own to save."""
+    def on_train_batch_start(self, batch: TokenBatch, batch_idx: int) -> None:
+        # The schedule is a function of the step, so there is no scheduler with state to save.
         settings = self._config.optim
+        lr = settings.lr * lr_factor(settings, self._config.train.steps, self.global_step)
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = settings.lr * lr_factor(
-                settings, self._config.train.steps, self.global_step
-            )
-        if self._held:
-            cast_cache.hold(self._held)
+            group["lr"] = lr
+        if self._cached_weights:
+            cast_cache.hold(self._cached_weights)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         cast_cache.release()
@@ -112,16 +135,96 @@ class LanguageModel(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any
     ) -> None:
-        """Lightning's own refuses a fused optimizer under any autocast. DeepSpeed clips by itself."""
-        clip = self._config.train.clip
-        if not clip or self._hardware.zero_stage:
+        """Clip the gradients' total norm to `train.clip`. DeepSpeed does that by itself.
+
+        Lightning's own clipping refuses a fused optimizer under any autocast.
+        """
+        max_norm = self._config.train.clip
+        if not max_norm or self._hardware.zero_stage:
             return
-        norm = torch.nn.utils.get_total_norm(
-            [p.grad for p in self.parameters() if p.grad is not None]
-        )
-        if optimizer.defaults.get(
-            "fused"
-        ):  # it divides as it reads, which saves a pass over the gradients
-            optimizer.grad_scale = ((norm + 1e-6) / clip).clamp(min=1)  # type: ignore[attr-defined]
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if optimizer.defaults.get("fused"):
+            # The fused kernel divides each gradient by `grad_scale` as it reads it, which saves a
+            # pass over the gradients.
+            scale = ((norm + 1e-6) / max_norm).clamp(min=1)
+            optimizer.grad_scale = scale  # type: ignore[attr-defined]
         else:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters(), clip, norm)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+
+
+class _MicroBatchStream(IterableDataset[TokenBatch]):
+    """One rank's endless stream of micro-batches, from sequence number `start` on.
+
+    The ranks take the micro-batches in turn, so a step reads the same sequences on any number of
+    ranks.
+    """
+
+    def __init__(self, mixture: Mixture, start: int, micro_batch_size: int, ranks: Ranks) -> None:
+        self._mixture = mixture
+        self._size = micro_batch_size
+        self._first = start + ranks.rank * micro_batch_size
+        self._stride = ranks.size * micro_batch_size
+
+    def __iter__(self) -> Iterator[TokenBatch]:
+        for position in itertools.count(self._first, self._stride):
+            yield self._mixture.batch(range(position, position + self._size))
+
+
+def build_optimizer(
+    model: nn.Module, settings: OptimSettings, hardware: Hardware
+) -> torch.optim.Optimizer:
+    """Create the optimizer that `optim.name` chooses. Norms and biases get no weight decay."""
+    beta1, beta2 = settings.betas
+    options = _changeable_options(settings, hardware)
+    optimizer_class = matrix_optimizer_class(settings.name)
+    if optimizer_class is None:
+        matrices = [p for p in model.parameters() if p.dim() >= 2]
+        vectors = [p for p in model.parameters() if p.dim() < 2]
+        groups = [
+            {"params": matrices, "weight_decay": settings.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, settings.lr, (beta1, beta2), settings.eps, **options)
+
+    options |= optimizer_class.fixed_options(settings)
+    if hardware.zero_stage:
+        optimizer_class = zero_optimizer_class(optimizer_class)
+    return optimizer_class(
+        model,
+        lr=settings.lr,
+        betas=(beta1, beta2),
+        eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        process_group=None if hardware.strategy == "single" else dist.group.WORLD,
+        **options,
+    )
+
+
+def _changeable_options(settings: OptimSettings, hardware: Hardware) -> dict[str, Any]:
+    """Return the optimizer's options that a resumed run does not take from its checkpoint."""
+    optimizer_class = matrix_optimizer_class(settings.name)
+    if optimizer_class is None:
+        # None lets torch choose among its other implementations.
+        return {"fused": True if hardware.allows_fused_adamw else None}
+    return optimizer_class.changeable_options(settings, hardware.precision)
+
+
+def lr_factor(settings: OptimSettings, total_steps: int, finished_steps: int) -> float:
+    """Return the fraction of the peak learning rate for the step after `finished_steps`.
+
+    After a linear warm-up, `cosine` decays at once. `wsd` stays at the peak and decays linearly
+    over the last `decay_fraction` of the steps. Both end at `final_lr_fraction`.
+    """
+    step = finished_steps + 1
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+
+    is_wsd = settings.schedule == "wsd"
+    decay_start = settings.warmup_steps
+    if is_wsd:
+        decay_start = max(decay_start, total_steps - round(total_steps * settings.decay_fraction))
+    progress = (step - decay_start) / max(total_steps - decay_start, 1)
+    progress = min(max(progress, 0.0), 1.0)
+    remaining = 1 - progress if is_wsd else (1 + math.cos(math.pi * progress)) / 2
+    return settings.final_lr_fraction + (1 - settings.final_lr_fraction) * remaining

@@ -1,4 +1,4 @@
-"""One rank's part in a training run, from start to end."""
+"""What each rank does in a training run, from checking the config to the closing summary."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import signal
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -28,35 +28,152 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.ops import cast_cache
 from sparsetrain.runs.folder import RunFolder
-from sparsetrain.training.checkpoints import Checkpoints
-from sparsetrain.training.display import TrainingBar, describe_hardware, describe_model, summary
-from sparsetrain.training.distributed.cluster import requeue, slurm_job
-from sparsetrain.training.distributed.stopping import Stop
+from sparsetrain.training.checkpoints import CheckpointSaver
+from sparsetrain.training.display import (
+    TrainingProgressBar,
+    describe_hardware,
+    describe_model,
+    summarize_run,
+)
+from sparsetrain.training.distributed.cluster import requeue_slurm_job, slurm_job_id
+from sparsetrain.training.distributed.stopping import StopOnSignal
 from sparsetrain.training.distributed.strategies import trainer_options
 from sparsetrain.training.hardware import (
     Hardware,
     choose_hardware,
-    explaining_memory_errors,
     fastest_attention,
+    out_of_memory_advice,
 )
+from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.origin import Origin
-from sparsetrain.training.validation import Validation
-from sparsetrain.training.zero.setup import check_zero, restoring_local_rank
+from sparsetrain.training.validation import ValidationLogger
+from sparsetrain.training.zero.setup import check_deepspeed_config, preserve_local_rank
 
-_NEEDLESS_ADVICE = (
-    ".*does not have many workers",  # batches are slices of a memory map
+# These warnings of Lightning and torch do not apply to our runs.
+_IGNORED_WARNINGS = (
+    # Batches are slices of a memory map, so they need no workers.
+    ".*does not have many workers",
     ".*resuming from a checkpoint that ended",
     "GPU available but",
     "Since DeepSpeed handles gradient clipping",
     "The `srun` command is available",
-    r"`torch\.distributed\.\w+` is deprecated",  # DeepSpeed's calls, in every step
+    # DeepSpeed makes such calls in every step.
+    r"`torch\.distributed\.\w+` is deprecated",
 )
 
 log = logging.getLogger(__name__)
 
 
-@restoring_local_rank()
+class _TrainingResult(NamedTuple):
+    stop_signal: int = 0
+    """The signal that stopped the run before its last step, or 0."""
+    wandb_url: str | None = None
+    """The run's page in W&B, if W&B is online."""
+
+
+def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
+    """Train the run in `config.run.dir`, or continue it from its last checkpoint.
+
+    Returns:
+        The closing summary on rank 0, and an empty string on the other ranks.
+
+    Raises:
+        SystemExit: A signal stopped the run. The exit code is 128 plus the signal's number.
+    """
+    if not ranks.is_rank_zero:
+        silence_console()
+
+    # Make every cheap check first, so that a mistake is refused before the text is tokenized.
+    hardware = choose_hardware(config.train, ranks)
+    folder = RunFolder(config.run.dir)
+    config.train.micro_batches(ranks.size)
+    check_deepspeed_config(config, hardware, ranks.size)
+    folder.settle(config)
+    folder.check(config)
+    inputs = RunInputs(config)
+    inputs.architecture()
+
+    corpus = inputs.corpus()
+    architecture = inputs.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
+
+    # Ranks that rendezvous through a file were all started by us, so none of them can be missing.
+    if ranks.size > 1 and not ranks.init_method.startswith("file:"):
+        log.info(
+            "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
+            ranks.size,
+        )
+    with hardware.process_group(), folder.opened(config, corpus, architecture, ranks):
+        result = _train_remaining_steps(folder, config, hardware, inputs, corpus, architecture)
+        with ranks.together():
+            if result.stop_signal:
+                _report_stop_and_requeue(folder, result.stop_signal, ranks)
+    if result.stop_signal:
+        raise SystemExit(128 + result.stop_signal)
+    return summarize_run(folder, result.wandb_url) if ranks.is_rank_zero else ""
+
+
+def _train_remaining_steps(
+    folder: RunFolder,
+    config: Config,
+    hardware: Hardware,
+    inputs: RunInputs,
+    corpus: Corpus,
+    architecture: PreTrainedConfig,
+) -> _TrainingResult:
+    """Build the model and the callbacks, and train from the last checkpoint in `folder`, if any."""
+    ranks = hardware.ranks
+    saved_step, checkpoint = folder.last_checkpoint()
+    if saved_step == config.train.steps:
+        log.info(
+            "This run is complete. Raise train.steps to continue it, or choose another run.dir."
+        )
+        return _TrainingResult()
+
+    model_line = f"Model: {describe_model(config, architecture, ranks.size)}."
+    log.info("%s", " ".join([model_line, *inputs.model_notes(architecture)]))
+    log.info(describe_hardware(hardware))
+    if checkpoint:
+        log.info("Continuing from step %d.", saved_step)
+
+    stop = StopOnSignal(ranks)
+    callbacks = _build_callbacks(config, hardware, corpus, stop)
+    with contextlib.ExitStack() as cleanup:
+        logger = None
+        with ranks.together():
+            module = LanguageModel(config, architecture, corpus.train, hardware)
+            inputs.load_pretrained_weights(module.model, ranks)
+            if ranks.is_rank_zero:
+                logger = cleanup.enter_context(_wandb_run(config, folder.id))
+        fit(module, config, hardware, callbacks, logger, checkpoint)
+        wandb_url = None if logger is None else _online_url(logger)
+
+    stopped_early = module.global_step < config.train.steps
+    return _TrainingResult(stop.signal if stopped_early else 0, wandb_url)
+
+
+def _build_callbacks(
+    config: Config, hardware: Hardware, corpus: Corpus, stop: StopOnSignal
+) -> list[Callback]:
+    """Return a run's callbacks, in the order in which they add their metrics to a logged step.
+
+    The order matters. The throughput clock must stop before anything slow happens, and the saver's
+    check for NaN must come before validation.
+    """
+    callbacks: list[Callback] = [
+        stop,
+        ThroughputLogger(),
+        CheckpointSaver(config, hardware, stop),
+        LossLogger(),
+    ]
+    if config.model.ffn == "sparse":
+        callbacks.append(SparsityControl(config.sparsity, seed=config.run.seed))
+        callbacks.append(SparsityLogger())
+    callbacks.append(ValidationLogger(corpus.validation, config.train, hardware.ranks))
+    callbacks.append(TrainingProgressBar())
+    return callbacks
+
+
+@preserve_local_rank()
 def fit(
     module: LanguageModel,
     config: Config,
@@ -65,12 +182,21 @@ def fit(
     logger: WandbLogger | None = None,
     checkpoint: Path | None = None,
 ) -> None:
-    """The ranks must have met."""
-    # Each layer is a graph of its own, so DDP overlaps its messages without cutting graphs up.
+    """Run Lightning's training loop up to `train.steps`, inside `hardware.process_group()`.
+
+    Args:
+        module: The model to train.
+        config: The run's config.
+        hardware: The device, the precision and the strategy.
+        callbacks: All callbacks. Lightning's own checkpointing and progress bar are off.
+        logger: The W&B logger, if there is one.
+        checkpoint: The checkpoint to resume from, if there is one.
+    """
+    # Each layer is compiled by itself, so DDP overlaps its all-reduces without splitting graphs.
     whole_graphs = torch_internals.dynamo_options(optimize_ddp=False)
-    with warnings.catch_warnings(), whole_graphs, fastest_attention(), explaining_memory_errors():
-        for advice in _NEEDLESS_ADVICE:
-            warnings.filterwarnings("ignore", advice)
+    with warnings.catch_warnings(), whole_graphs, fastest_attention(), out_of_memory_advice():
+        for pattern in _IGNORED_WARNINGS:
+            warnings.filterwarnings("ignore", pattern)
         trainer = Trainer(
             **trainer_options(config.train, hardware),
             max_steps=config.train.steps,
@@ -84,127 +210,58 @@ def fit(
         )
         try:
             trainer.fit(module, ckpt_path=checkpoint)
-        except (
-            SystemExit
-        ):  # Lightning's answer to Ctrl-C, and to SIGTERM where no `Stop` has taken it over
-            log.warning("Stopped at once. Repeat the command to go on from the last checkpoint.")
-            raise SystemExit(
-                128 + (signal.SIGTERM if trainer.received_sigterm else signal.SIGINT)
-            ) from None
+        except SystemExit:
+            # Lightning exits on a KeyboardInterrupt, and on SIGTERM if no `StopOnSignal` took it.
+            log.warning(
+                "Stopped without saving. Repeat the command to continue from the last checkpoint."
+            )
+            stop_signal = signal.SIGTERM if trainer.received_sigterm else signal.SIGINT
+            raise SystemExit(128 + stop_signal) from None
         finally:
-            cast_cache.release()  # a step may have been cut short
+            # A step that was cut short would leave its cached casts behind.
+            cast_cache.release()
+
+
+def _report_stop_and_requeue(folder: RunFolder, stop_signal: int, ranks: Ranks) -> None:
+    """Say where a stopped run was saved, and requeue its job if SLURM's time limit stopped it."""
+    saved_step, _ = folder.last_checkpoint()
+    log.warning("Saved step %d and stopped. Repeat the command to continue.", saved_step)
+    job_id = slurm_job_id()
+    if stop_signal == signal.SIGUSR1 and ranks.is_rank_zero and job_id:
+        requeue_slurm_job(job_id)
+        log.warning("SLURM job %s is queued again.", job_id)
 
 
 @contextlib.contextmanager
-def _logging_to_wandb(config: Config, run_id: str) -> Iterator[WandbLogger]:
+def _wandb_run(config: Config, run_id: str) -> Iterator[WandbLogger]:
+    """Start a W&B run, yield its logger, and finish it with an exit code that shows any failure."""
     import wandb
 
-    settings = dataclasses.asdict(config)
+    sections = dataclasses.asdict(config)
     try:
         logger = wandb_logger(
-            config.run.folder, **settings["wandb"], config=settings, run_id=run_id
+            config.run.folder, **sections["wandb"], config=sections, run_id=run_id
         )
-        run = logger.experiment
+        wandb_run = logger.experiment
     except wandb.Error as error:
         raise UserError(
             f"W&B could not start: {error} Run `wandb login`, or set wandb.mode=offline."
         ) from error
+
     exit_code = 1
     try:
         yield logger
         exit_code = 0
     finally:
         try:
-            run.finish(exit_code)
-        except (
-            Exception
-        ):  # its service is gone, which has been said; its exit hook would only fail again
+            wandb_run.finish(exit_code)
+        except Exception:
+            # W&B's service process is gone, and the user has been told. Tear W&B down now, or its
+            # exit hook would fail once more.
             with contextlib.suppress(Exception):
                 wandb.teardown(exit_code)
 
 
-def _train_in(
-    folder: RunFolder,
-    config: Config,
-    hardware: Hardware,
-    origin: Origin,
-    corpus: Corpus,
-    architecture: PreTrainedConfig,
-) -> tuple[int, str | None]:
-    """Returns the signal that stopped the run, or 0, and its address in W&B, if it is online."""
-    ranks, stop = hardware.ranks, Stop(hardware.ranks)
-    done, checkpoint = folder.last_checkpoint()
-    if done == config.train.steps:
-        log.info(
-            "This run is complete. Raise train.steps to continue it, or choose another run.dir."
-        )
-        return 0, None
-    log.info(
-        "%s",
-        " ".join(
-            [
-                f"Model: {describe_model(config, architecture, ranks.size)}.",
-                *origin.remarks(architecture),
-            ]
-        ),
-    )
-    log.info(describe_hardware(hardware))
-    if checkpoint:
-        log.info("Continuing from step %d.", done)
-    # A row's parts are gathered in this order: the clock stops first, and validation comes after the NaN check.
-    callbacks: list[Callback] = [
-        stop,
-        ThroughputLogger(),
-        Checkpoints(config, hardware, stop),
-        LossLogger(),
-    ]
-    if config.model.ffn == "sparse":
-        callbacks += [SparsityControl(config.sparsity, seed=config.run.seed), SparsityLogger()]
-    callbacks += [Validation(corpus.validation, config.train, ranks), TrainingBar()]
-    with contextlib.ExitStack() as stack:
-        with ranks.together():
-            module = LanguageModel(config, architecture, corpus.train, hardware)
-            origin.load_weights(module.model, ranks)
-            logger = (
-                stack.enter_context(_logging_to_wandb(config, folder.id))
-                if ranks.is_rank_zero
-                else None
-            )
-        fit(module, config, hardware, callbacks, logger, checkpoint)
-        run: Any = logger and logger.experiment
-        url = run.url if run and run.settings.mode == "online" else None
-    return stop.signal if module.global_step < config.train.steps else 0, url
-
-
-def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
-    """Train, or continue, the run in `config.run.dir`. Returns its summary on rank 0, and nothing on the others."""
-    if not ranks.is_rank_zero:
-        silence_console()
-    hardware, folder = choose_hardware(config.train, ranks), RunFolder(config.run.dir)
-    config.train.split(ranks.size)
-    check_zero(config, hardware, ranks.size)
-    folder.settle(config)
-    folder.check(config)
-    origin = Origin(config)
-    origin.architecture()  # a bad model is refused before the text is read
-    corpus = origin.corpus()
-    architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
-    if ranks.size > 1 and not ranks.init_method.startswith("file:"):
-        log.info(
-            "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
-            ranks.size,
-        )
-    with hardware.process_group(), folder.opened(config, corpus, architecture, ranks):
-        stopped, url = _train_in(folder, config, hardware, origin, corpus, architecture)
-        with ranks.together():
-            if stopped:
-                log.warning(
-                    "Saved step %d and stopped. Repeat the command to go on.",
-                    folder.last_checkpoint()[0],
-                )
-            if stopped == signal.SIGUSR1 and ranks.is_rank_zero and (job := slurm_job()):
-                requeue(job)
-                log.warning("SLURM job %s is queued again.", job)
-    if stopped:
-        raise SystemExit(128 + stopped)
-    return summary(folder, url) if ranks.is_rank_zero else ""
+def _online_url(logger: WandbLogger) -> str | None:
+    wandb_run: Any = logger.experiment
+    return wandb_run.url if wandb_run and wandb_run.settings.mode == "online" else None

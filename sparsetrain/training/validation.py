@@ -1,4 +1,4 @@
-"""The loss on the held-out split."""
+"""A callback that logs the loss on the held-out split."""
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -9,11 +9,16 @@ from sparsetrain.config.schema import TrainSettings
 from sparsetrain.data.mixture import Mixture
 
 
-class Validation(Reporter):
-    """Runs inside a step's row. Lightning's own loop counts its interval in micro-batches."""
+class ValidationLogger(Reporter):
+    """Add the held-out loss to a step's metrics every `train.validate_every` steps and at the end.
+
+    Lightning's own validation loop is not used, because it counts its interval in micro-batches.
+    """
 
     def __init__(self, held_out: Mixture, settings: TrainSettings, ranks: Ranks) -> None:
-        self._held_out, self._settings, self._ranks = held_out, settings, ranks
+        self._held_out = held_out
+        self._settings = settings
+        self._ranks = ranks
 
     def _wants_row(self, step: int) -> bool:
         return step % self._settings.validate_every == 0 or step == self._settings.steps
@@ -21,24 +26,28 @@ class Validation(Reporter):
     def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
         if not self._wants_row(trainer.global_step):
             return {}
-        ranks, count = (
-            self._ranks,
-            min(self._settings.validation_sequences, sum(self._held_out.sizes)),
-        )
-        size = self._settings.split(ranks.size)[0]
-        total = torch.zeros((), dtype=torch.float64, device=module.device)
+        ranks = self._ranks
+        sequence_count = min(self._settings.validation_sequences, sum(self._held_out.sizes))
+        batch_size = self._settings.micro_batches(ranks.size).size
+        loss_sum = torch.zeros((), dtype=torch.float64, device=module.device)
+
         module.eval()
-        # A few batches do not repay compiling a second graph, and a third for the last one's size.
+        # A few batches are not worth compiling a second graph, and a third for the last one's size.
         with (
             torch.no_grad(),
             torch.compiler.set_stance("eager_on_recompile"),
             trainer.precision_plugin.forward_context(),
         ):
-            for turn in range(0, count, size * ranks.size):
-                positions = range(count)[turn + ranks.rank * size :][:size]
-                # A rank with nothing left still runs, unweighted: ZeRO-3 needs its shards.
+            for offset in range(0, sequence_count, batch_size * ranks.size):
+                start = offset + ranks.rank * batch_size
+                positions = range(start, min(start + batch_size, sequence_count))
+                # A rank with no sequences left still runs one, with a weight of zero, because under
+                # ZeRO-3 the other ranks need its shards.
                 batch = trainer.strategy.batch_to_device(self._held_out.batch(positions or [0]))
-                total += module(batch).double() * len(positions)
+                loss_sum += module(batch).double() * len(positions)
         module.train()
-        loss = torch.tensor(sum(ranks.gather(total.item())) / count, dtype=torch.float64)
-        return {"val/loss": loss.item(), "val/perplexity": loss.exp().item()}
+
+        mean_loss = sum(ranks.gather(loss_sum.item())) / sequence_count
+        # torch's exp overflows to infinity, whereas `math.exp` would raise.
+        perplexity = torch.tensor(mean_loss, dtype=torch.float64).exp().item()
+        return {"val/loss": mean_loss, "val/perplexity": perplexity}

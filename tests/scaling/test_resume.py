@@ -1,19 +1,29 @@
-"""Continuing under every strategy, on any number of ranks, and after what can go wrong on one of them."""
+"""Resuming under every strategy, on any number of ranks, and after a failure on one of them."""
 
 import functools
 import json
+import re
 import shutil
 import signal
 
 import pytest
 import rank_cases as cases
 import torch
-from rank_cases import STRATEGIES, twisted, under
+from rank_cases import STRATEGIES, strategy_overrides, train_patched
 from rank_group import RankGroup
-from training_cases import column, contents, last_checkpoint, moments, rows, weights
+from training_cases import (
+    assert_same_weights,
+    column,
+    contents,
+    last_checkpoint,
+    rows,
+    saved_optimizer_state,
+    saved_weights,
+)
 
 from sparsetrain import UserError
 
+# With so few tokens neurons die and are revived, so the controller has state to resume too.
 STATEFUL = [
     "train.steps=10",
     "sparsity.revive=true",
@@ -22,19 +32,27 @@ STATEFUL = [
 ]
 
 
-def without_clocks(table):
-    return [{key: value for key, value in row.items() if "throughput" not in key} for row in table]
+def without_throughput(metrics):
+    return [
+        {key: value for key, value in row.items() if "throughput" not in key} for row in metrics
+    ]
 
 
-def cut_at_5(whole, folder):
-    shutil.copytree(whole, folder)
+def checkpoint_names(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def copy_at_step_5(uninterrupted, folder):
+    """Copy a run of ten steps as if it had been killed during its last save."""
+    shutil.copytree(uninterrupted, folder)
     (folder / "checkpoints/step-00000010.ckpt").rename(
         folder / "checkpoints/.step-00000010.ckpt.ab.partial"
     )
     return folder
 
 
-def assert_five_plus_five_is_ten(group, tmp_path, *overrides):
+def assert_resumes_exactly(group, tmp_path, *overrides):
+    """Check that 5 + 5 steps equal 10 bit for bit, with dropout. Return the last checkpoint."""
     sizes = {
         "hidden_size": 30,
         "intermediate_size": 177,
@@ -45,35 +63,33 @@ def assert_five_plus_five_is_ten(group, tmp_path, *overrides):
         json.dumps(sizes | {"model_type": "llama", "attention_dropout": 0.3})
     )
     overrides = [*STATEFUL, f"model.config={tmp_path}", *overrides]
-    whole, _ = group(twisted, tmp_path / "whole", *overrides, twists=[cases.sparse_wins])
-    cut = cut_at_5(tmp_path / "whole", tmp_path / "cut")
-    continued, _ = group(twisted, cut, *overrides, twists=[cases.sparse_wins])
-    assert without_clocks(continued) == without_clocks(whole)
-    assert max(column(whole[:5], "sparsity/dead")) > 0
-    for part in (weights, moments):
-        torch.testing.assert_close(part(cut), part(tmp_path / "whole"), rtol=0, atol=0)
-    assert sorted(path.name for path in (cut / "checkpoints").iterdir()) == [
-        "step-00000005.ckpt",
-        "step-00000010.ckpt",
-    ]
-    return last_checkpoint(cut)
+    patches = [cases.make_sparse_path_win]
+    uninterrupted, _ = group(train_patched, tmp_path / "uninterrupted", *overrides, patches=patches)
+    resumed = copy_at_step_5(tmp_path / "uninterrupted", tmp_path / "resumed")
+    resumed_metrics, _ = group(train_patched, resumed, *overrides, patches=patches)
+    assert without_throughput(resumed_metrics) == without_throughput(uninterrupted)
+    assert max(column(uninterrupted[:5], "sparsity/dead")) > 0
+    for read in (saved_weights, saved_optimizer_state):
+        torch.testing.assert_close(read(resumed), read(tmp_path / "uninterrupted"), rtol=0, atol=0)
+    assert checkpoint_names(resumed) == ["step-00000005.ckpt", "step-00000010.ckpt"]
+    return last_checkpoint(resumed)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_five_plus_five_is_ten(tmp_path, pair, strategy, precision):
+def test_a_run_resumes_exactly(tmp_path, pair, strategy, precision):
     overrides = [
-        *under(strategy, tmp_path),
+        *strategy_overrides(strategy, tmp_path),
         "train.micro_batch_size=2",
         f"train.precision={precision}",
     ]
-    saved = assert_five_plus_five_is_ten(pair, tmp_path, *overrides)
+    saved = assert_resumes_exactly(pair, tmp_path, *overrides)
     assert not torch.equal(saved["random"]["cpu"], saved["random_of_other_ranks"][0]["cpu"])
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
-def test_five_plus_five_is_ten_with_offload(tmp_path, pair, strategy):
-    assert_five_plus_five_is_ten(
+def test_a_run_resumes_exactly_with_offload(tmp_path, pair, strategy):
+    assert_resumes_exactly(
         pair, tmp_path, f"train.strategy={strategy}", "train.offload=true", "train.precision=bf16"
     )
 
@@ -86,8 +102,10 @@ def trio(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_five_plus_five_is_ten_on_three_ranks(tmp_path, trio, strategy):
-    assert_five_plus_five_is_ten(trio, tmp_path, *under(strategy, tmp_path), "train.batch_size=6")
+def test_a_run_resumes_exactly_on_three_ranks(tmp_path, trio, strategy):
+    assert_resumes_exactly(
+        trio, tmp_path, *strategy_overrides(strategy, tmp_path), "train.batch_size=6"
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,137 +119,124 @@ def test_five_plus_five_is_ten_on_three_ranks(tmp_path, trio, strategy):
         ("2 zero1", "3 ddp"),
     ],
 )
-def test_another_strategy_and_number_of_ranks(tmp_path, pair, trio, before, after):
-    def run(folder, where):
-        size, strategy = where.split()
-        start = {
-            "1": twisted,
-            "2": functools.partial(pair, twisted),
-            "3": functools.partial(trio, twisted),
-        }[size]
-        return start(
-            folder,
-            "train.steps=10",
-            "train.batch_size=6",
-            "optim.eps=1e-5",
-            f"train.strategy={strategy}",
-        )[0]
+def test_a_run_resumes_under_another_strategy_and_number_of_ranks(
+    tmp_path, pair, trio, before, after
+):
+    def train(folder, setup):
+        size, strategy = setup.split()
+        overrides = ["train.steps=10", "train.batch_size=6", "optim.eps=1e-5"]
+        overrides.append(f"train.strategy={strategy}")
+        if size == "1":
+            return train_patched(folder, *overrides)[0]
+        group = pair if size == "2" else trio
+        return group(train_patched, folder, *overrides)[0]
 
-    whole = run(tmp_path / "whole", before)
-    continued = run(cut_at_5(tmp_path / "whole", tmp_path / "cut"), after)
+    uninterrupted = train(tmp_path / "uninterrupted", before)
+    resumed_metrics = train(copy_at_step_5(tmp_path / "uninterrupted", tmp_path / "resumed"), after)
     for name in ("step", "tokens", "train/loss", "train/grad_norm", "sparsity/coefficient"):
-        assert column(continued, name) == pytest.approx(column(whole, name), rel=2e-4), name
-    torch.testing.assert_close(
-        weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5
-    )
+        expected = column(uninterrupted, name)
+        assert column(resumed_metrics, name) == pytest.approx(expected, rel=2e-4), name
+    assert_same_weights(tmp_path / "resumed", tmp_path / "uninterrupted", atol=2e-5)
 
 
 @pytest.mark.parametrize(("before", "after"), [("zero3", "ddp"), ("ddp", "zero2")])
-def test_shampoo_goes_from_three_ranks_to_two(tmp_path, pair, trio, before, after):
+def test_shampoo_resumes_on_two_ranks_after_three(tmp_path, pair, trio, before, after):
     overrides = [
         "train.steps=10",
         "train.batch_size=6",
         "optim.eps=1e-5",
         "model.layers=1",
         "sparsity.path=dense",
+        "optim.name=shampoo",
+        "optim.block_size=64",
+        "optim.damping=1e-3",
     ]
-    overrides += ["optim.name=shampoo", "optim.block_size=64", "optim.damping=1e-3"]
-    trio(twisted, tmp_path / "whole", *overrides, f"train.strategy={before}")
-    pair(
-        twisted,
-        cut_at_5(tmp_path / "whole", tmp_path / "cut"),
-        *overrides,
-        f"train.strategy={after}",
-    )
-    torch.testing.assert_close(
-        weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=2e-5
-    )
+    trio(train_patched, tmp_path / "uninterrupted", *overrides, f"train.strategy={before}")
+    resumed = copy_at_step_5(tmp_path / "uninterrupted", tmp_path / "resumed")
+    pair(train_patched, resumed, *overrides, f"train.strategy={after}")
+    assert_same_weights(tmp_path / "resumed", tmp_path / "uninterrupted", atol=2e-5)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero3"])
 def test_a_signal_to_one_rank_stops_all_after_a_whole_step(tmp_path, pair, strategy):
     overrides = [
-        *under(strategy, tmp_path),
+        *strategy_overrides(strategy, tmp_path),
         "train.micro_batch_size=2",
         "run.log_every=100",
         "run.save_every=100",
     ]
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
-        pair(twisted, tmp_path / "cut", *overrides, twists=[cases.sigterm_to_last_rank])
-    assert (
-        last_checkpoint(tmp_path / "cut")["global_step"] == rows(tmp_path / "cut")[-1]["step"] == 3
-    )
-    for name in ("cut", "whole"):
-        pair(twisted, tmp_path / name, *overrides)
-    torch.testing.assert_close(
-        weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0
-    )
+        pair(train_patched, tmp_path / "resumed", *overrides, patches=[cases.sigterm_to_last_rank])
+    assert last_checkpoint(tmp_path / "resumed")["global_step"] == 3
+    assert rows(tmp_path / "resumed")[-1]["step"] == 3
+    for name in ("resumed", "uninterrupted"):
+        pair(train_patched, tmp_path / name, *overrides)
+    assert_same_weights(tmp_path / "resumed", tmp_path / "uninterrupted")
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory, pair):
+def sharded_template(tmp_path_factory, pair):
     folder = tmp_path_factory.mktemp("sharded")
-    pair(twisted, folder, "train.strategy=zero2")
+    pair(train_patched, folder, "train.strategy=zero2")
     return folder
 
 
 @pytest.fixture
-def sharded(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
+def sharded_run(sharded_template, tmp_path):
+    return shutil.copytree(sharded_template, tmp_path / "run")
 
 
 @pytest.mark.parametrize(
-    ("strategy", "twist", "message"),
+    ("strategy", "patch", "message"),
     [
         ("zero2", functools.partial(cases.disk_full_on, 1), "disk full"),
         ("zero3", functools.partial(cases.disk_full_on, 0), "disk full"),
         ("ddp", functools.partial(cases.disk_full_on, 0), "disk full"),
-        ("zero2", cases.nan_on_last_rank, "loss turned NaN or infinite at step 8"),
+        ("zero2", cases.nan_loss_on_last_rank, "loss .*NaN.* step 8"),
     ],
 )
-def test_one_ranks_trouble_stops_all_and_the_checkpoints_stay(
-    sharded, pair, strategy, twist, message
+def test_a_failure_on_one_rank_stops_all_and_keeps_the_checkpoints(
+    sharded_run, pair, strategy, patch, message
 ):
-    before, overrides = (
-        contents(sharded / "checkpoints"),
-        [f"train.strategy={strategy}", "train.steps=10"],
-    )
+    before = contents(sharded_run / "checkpoints")
+    overrides = [f"train.strategy={strategy}", "train.steps=10"]
     with pytest.raises(UserError, match=message):
-        pair(twisted, sharded, *overrides, twists=[twist])
-    assert contents(sharded / "checkpoints") == before
-    assert column(pair(twisted, sharded, *overrides)[0], "step") == list(range(1, 11))
-    assert sorted(path.name for path in (sharded / "checkpoints").iterdir()) == [
-        "step-00000006.ckpt",
-        "step-00000010.ckpt",
-    ]
+        pair(train_patched, sharded_run, *overrides, patches=[patch])
+    assert contents(sharded_run / "checkpoints") == before
+    assert column(pair(train_patched, sharded_run, *overrides)[0], "step") == list(range(1, 11))
+    assert checkpoint_names(sharded_run) == ["step-00000006.ckpt", "step-00000010.ckpt"]
 
 
 @pytest.mark.parametrize(
-    ("harm", "message"), [("delete", "lacks rank-00001"), ("cut", "damaged"), ("mix", "do not fit")]
+    ("damage", "message"),
+    [("delete", "lacks rank-00001"), ("truncate", "damaged"), ("mix", "do not fit")],
 )
-def test_a_harmed_shard_is_refused(sharded, harm, message):
-    shard = sharded / "checkpoints/step-00000006.ckpt/rank-00001.pt"
-    other = (sharded / "checkpoints/step-00000005.ckpt/rank-00001.pt").read_bytes()
-    shard.unlink() if harm == "delete" else shard.write_bytes(
-        other[: 1000 if harm == "cut" else None]
-    )
-    with pytest.raises(UserError, match=f"{message}.*Delete it to go back"):
-        twisted(sharded, "train.steps=7")
+def test_a_damaged_shard_is_refused(sharded_run, damage, message):
+    shard = sharded_run / "checkpoints/step-00000006.ckpt/rank-00001.pt"
+    other = (sharded_run / "checkpoints/step-00000005.ckpt/rank-00001.pt").read_bytes()
+    if damage == "delete":
+        shard.unlink()
+    elif damage == "truncate":
+        shard.write_bytes(other[:1000])
+    else:
+        shard.write_bytes(other)
+    with pytest.raises(UserError, match=f"{message}.*Delete it"):
+        train_patched(sharded_run, "train.steps=7")
 
 
-def test_a_changed_config_is_named(sharded, pair, caplog):
-    with pytest.raises(UserError, match=r"train\.batch_size was 8, now 4"):
-        pair(twisted, sharded, "train.strategy=zero2", "train.batch_size=4")
-    twisted(sharded, "train.steps=7")
-    assert "train.strategy was 'zero2', now 'auto'" in caplog.text
+def test_a_changed_config_is_reported(sharded_run, pair, caplog):
+    with pytest.raises(UserError, match=r"train\.batch_size\D+8\D+4"):
+        pair(train_patched, sharded_run, "train.strategy=zero2", "train.batch_size=4")
+    train_patched(sharded_run, "train.steps=7")
+    assert re.search(r"train\.strategy.*zero2.*auto", caplog.text)
 
 
-def test_a_changed_deepspeed_file_is_named(tmp_path, pair, caplog):
+def test_a_changed_deepspeed_file_is_reported(tmp_path, pair, caplog):
     pair(
-        twisted,
+        train_patched,
         tmp_path / "run",
         "train.steps=1",
-        *under("zero1", tmp_path, reduce_bucket_size=12345),
+        *strategy_overrides("zero1", tmp_path, reduce_bucket_size=12345),
     )
-    twisted(tmp_path / "run", "train.steps=2")
-    assert "DeepSpeed's JSON held {'zero_optimization': {'reduce_bucket_size': 12345" in caplog.text
+    train_patched(tmp_path / "run", "train.steps=2")
+    assert re.search("DeepSpeed.*'reduce_bucket_size': 12345", caplog.text)

@@ -1,4 +1,4 @@
-"""Whole runs through the kernels."""
+"""Whole runs on a GPU, through the sparse kernels."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ ON_GPU = [
     ],
     ids=" ".join,
 )
-def test_both_paths_give_one_curve(tmp_path, kernel_device, overrides):
+def test_both_paths_give_the_same_loss_curve(tmp_path, kernel_device, overrides):
     torch._dynamo.utils.counters.clear()
     sparse, dense = (
         smoke(tmp_path / path, *ON_GPU, *overrides, f"sparsity.path={path}")
@@ -40,16 +40,16 @@ def test_both_paths_give_one_curve(tmp_path, kernel_device, overrides):
 
 
 @pytest.mark.parametrize("path", ["auto", "sparse"])
-def test_steps_between_rows_never_synchronise(tmp_path, kernel_device, monkeypatch, path):
-    start = LanguageModel.on_train_batch_start
+def test_steps_that_are_not_logged_cause_no_host_sync(tmp_path, kernel_device, monkeypatch, path):
+    original = LanguageModel.on_train_batch_start
 
-    def watched(self, batch, batch_idx):
+    def forbid_syncs(self, batch, batch_idx):
         torch.cuda.set_sync_debug_mode("error" if 2 <= self.global_step < 9 else "default")
-        start(self, batch, batch_idx)
+        original(self, batch, batch_idx)
 
-    monkeypatch.setattr(LanguageModel, "on_train_batch_start", watched)
+    monkeypatch.setattr(LanguageModel, "on_train_batch_start", forbid_syncs)
     try:
-        table = smoke(
+        metrics = smoke(
             tmp_path,
             *ON_GPU,
             f"sparsity.path={path}",
@@ -59,18 +59,18 @@ def test_steps_between_rows_never_synchronise(tmp_path, kernel_device, monkeypat
         )
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert column(table, "step") == [1, 10, 20]
+    assert column(metrics, "step") == [1, 10, 20]
 
 
-def test_a_run_continues_on_the_gpu(tmp_path, kernel_device):
+def test_a_run_resumes_on_the_gpu(tmp_path, kernel_device):
     overrides = [*ON_GPU, "train.compile=false", "sparsity.path=sparse"]
-    whole = smoke(tmp_path, *overrides)
+    uninterrupted = smoke(tmp_path, *overrides)
     (tmp_path / "checkpoints/step-00000020.ckpt").unlink()
     assert column(smoke(tmp_path, *overrides), "train/loss") == pytest.approx(
-        column(whole, "train/loss"), rel=1e-3
+        column(uninterrupted, "train/loss"), rel=1e-3
     )
     (tmp_path / "checkpoints/step-00000020.ckpt").unlink()
     in_fp16 = smoke(tmp_path, *overrides, "train.precision=fp16")
     assert column(in_fp16, "train/grad_norm") == pytest.approx(
-        column(whole, "train/grad_norm"), rel=0.05
+        column(uninterrupted, "train/grad_norm"), rel=0.05
     )

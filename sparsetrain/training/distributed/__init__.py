@@ -1,1 +1,1 @@
-"""Training on several ranks: launching them, SLURM, the Lightning strategy, and stopping together."""
+"""Training on several ranks: launching them, SLURM, the Lightning strategy, and stopping them."""

@@ -1,23 +1,146 @@
-"""Which ranks this process stands for, from the config and from what torchrun or SLURM has set."""
+"""Work out this process's ranks from the config and from the variables of torchrun or SLURM.
+
+This module also requeues a SLURM job that is about to reach its time limit.
+"""
 
 import os
 import signal
 import subprocess
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.schema import TrainSettings
 
-_LAUNCHERS = (
-    "Set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node, or start with torchrun or srun."
-)
-
-early_signals: list[int] = []
-"""SLURM's warnings that came before training began."""
+signals_before_training: list[int] = []
+"""The time-limit warnings that SLURM sent before the training loop could handle them."""
 
 
-def _number(*names: str, default: int | None = None) -> int:
-    """The first of these environment variables that is set."""
+def local_ranks(settings: TrainSettings) -> list[Ranks]:
+    """Return the ranks that this process is responsible for.
+
+    There is one if this process is itself a rank, and there are several if it must start them.
+    """
+    if settings.devices == settings.nodes == 1:
+        return [SINGLE_PROCESS]
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return [_check_launched_rank(_torchrun_rank(settings), settings, "torchrun")]
+
+    devices = settings.devices or 1
+    tasks = _srun_task_count()
+    if tasks > 1:
+        task = _env_int("SLURM_PROCID", default=0)
+        slurm_nodes = _env_int("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1)
+        if tasks > slurm_nodes or devices == 1 or settings.nodes not in (None, slurm_nodes):
+            # srun started one task for each rank.
+            ranks = Ranks(
+                rank=task,
+                size=tasks,
+                local_rank=_env_int("SLURM_LOCALID", default=0),
+                local_size=ceil_div(tasks, max(slurm_nodes, 1)),
+                init_method=_rendezvous_url(),
+            )
+            return [_check_launched_rank(ranks, settings, "srun")]
+        # srun started one task on each node, and that task starts the node's ranks.
+        node_rank = task
+        nodes = tasks
+    else:
+        nodes = settings.nodes or 1
+        node_rank = _env_int("NODE_RANK") if nodes > 1 else 0
+        if node_rank >= nodes:
+            raise UserError(
+                f"NODE_RANK is {node_rank}, but with train.nodes={nodes} it must be from 0 to "
+                f"{nodes - 1}."
+            )
+
+    # On a single node the URL stays empty, and `launch` fills in a file.
+    init_method = _rendezvous_url() if nodes > 1 else ""
+    return [
+        Ranks(
+            rank=node_rank * devices + local_rank,
+            size=nodes * devices,
+            local_rank=local_rank,
+            local_size=devices,
+            init_method=init_method,
+        )
+        for local_rank in range(devices)
+    ]
+
+
+def planned_world_size(settings: TrainSettings) -> int:
+    """Return the number of ranks of a config, which may be meant for another machine."""
+    if settings.devices is None and settings.nodes is None:
+        return local_ranks(settings)[0].size
+    return (settings.devices or 1) * (settings.nodes or 1)
+
+
+def _torchrun_rank(settings: TrainSettings) -> Ranks:
+    """Read the variables that torchrun sets. Other launchers may set only some of them."""
+    world_size = _env_int("WORLD_SIZE", default=1)
+    local_rank = _env_int("LOCAL_RANK", default=0)
+    if settings.devices:
+        likely_local_size = settings.devices
+    elif "LOCAL_RANK" in os.environ:
+        likely_local_size = world_size // (settings.nodes or 1)
+    else:
+        likely_local_size = 1
+    local_size = _env_int("LOCAL_WORLD_SIZE", default=min(likely_local_size, world_size))
+    rank = _env_int("RANK", default=0)
+    return Ranks(rank=rank, size=world_size, local_rank=local_rank, local_size=local_size)
+
+
+def _check_launched_rank(ranks: Ranks, settings: TrainSettings, launcher: str) -> Ranks:
+    """Return `ranks` if its numbers are consistent and agree with the config."""
+    if not (ranks.rank < ranks.size and ranks.local_rank < ranks.local_size <= ranks.size):
+        raise UserError(
+            f"The environment names rank {ranks.rank} (local rank {ranks.local_rank}) of "
+            f"{ranks.size}, which is inconsistent."
+        )
+    launched_nodes = ranks.size // ranks.local_size
+    devices = settings.devices or ranks.local_size
+    nodes = settings.nodes or launched_nodes
+    if devices != ranks.local_size or nodes != launched_nodes:
+        raise UserError(
+            f"{launcher} started {ranks.size} rank(s), {ranks.local_size} on this node, but the "
+            f"config asks for train.devices={devices} on train.nodes={nodes}. Set both to null to "
+            f"follow {launcher}."
+        )
+    return ranks
+
+
+def _srun_task_count() -> int:
+    """Return how many tasks srun started, or 0 if this process is not one of them.
+
+    A batch script and an interactive shell see the job's task count too, but are single processes.
+    """
+    environment = os.environ
+    has_shell_name = environment.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    in_shell = "SLURM_PTY_PORT" in environment or has_shell_name
+    in_script = environment.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in environment
+    if "SLURM_PROCID" not in environment or in_shell or in_script:
+        return 0
+    return _env_int("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
+
+
+def _rendezvous_url() -> str:
+    """Return the TCP address of the rendezvous. Under srun it defaults to the job's first node."""
+    address = os.environ.get("MASTER_ADDR")
+    default_port = None
+    if _srun_task_count():
+        from lightning.fabric.plugins.environments import SLURMEnvironment
+
+        node_list = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST")
+        address = address or SLURMEnvironment.resolve_root_node_address(node_list or "127.0.0.1")
+        # The port depends on the job, so that two jobs on one node do not collide.
+        default_port = 15000 + _env_int("SLURM_JOB_ID", default=0) % 10000
+    if not address:
+        raise _missing_variable_error("MASTER_ADDR")
+    host = f"[{address}]" if ":" in address else address  # An IPv6 address needs brackets.
+    return f"tcp://{host}:{_env_int('MASTER_PORT', default=default_port)}"
+
+
+def _env_int(*names: str, default: int | None = None) -> int:
+    """Return the first of these variables that is set. Without a default, one of them must be."""
     for name in names:
         if text := os.environ.get(name):
             if not (text.isascii() and text.isdigit()):
@@ -26,123 +149,44 @@ def _number(*names: str, default: int | None = None) -> int:
                 )
             return int(text)
     if default is None:
-        raise UserError(
-            f"A run on several nodes needs the environment variable {names[0]}. {_LAUNCHERS}"
-        )
+        raise _missing_variable_error(names[0])
     return default
 
 
-def _slurm_tasks() -> int:
-    """How many tasks srun started. A batch script has a job's task count too, and so has a shell, but each is one."""
-    in_shell = "SLURM_PTY_PORT" in os.environ or os.environ.get("SLURM_JOB_NAME") in (
-        "bash",
-        "interactive",
+def _missing_variable_error(name: str) -> UserError:
+    return UserError(
+        f"A run on several nodes needs the environment variable {name}. Set MASTER_ADDR, "
+        "MASTER_PORT and NODE_RANK on each node, or start with torchrun or srun."
     )
-    if "SLURM_PROCID" not in os.environ or in_shell:
-        return 0
-    in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    return 0 if in_script else _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
 
 
-def _meeting() -> str:
-    address, port = os.environ.get("MASTER_ADDR"), None
-    if _slurm_tasks():
-        from lightning.fabric.plugins.environments import SLURMEnvironment
-
-        nodes = next(
-            filter(None, map(os.environ.get, ("SLURM_STEP_NODELIST", "SLURM_NODELIST"))),
-            "127.0.0.1",
-        )
-        address = address or SLURMEnvironment.resolve_root_node_address(nodes)
-        port = (
-            15000 + _number("SLURM_JOB_ID", default=0) % 10000
-        )  # so that jobs on one node do not collide
-    if not address:
-        raise UserError(
-            f"A run on several nodes needs the environment variable MASTER_ADDR. {_LAUNCHERS}"
-        )
-    host = f"[{address}]" if ":" in address else address
-    return f"tcp://{host}:{_number('MASTER_PORT', default=port)}"
-
-
-def _checked(ranks: Ranks, settings: TrainSettings, launcher: str) -> list[Ranks]:
-    if not (ranks.rank < ranks.size and ranks.local_rank < ranks.local_size <= ranks.size):
-        raise UserError(
-            f"The environment names rank {ranks.rank} (local rank {ranks.local_rank}) of {ranks.size}."
-        )
-    devices, nodes = (
-        settings.devices or ranks.local_size,
-        settings.nodes or ranks.size // ranks.local_size,
-    )
-    if (devices, nodes) != (ranks.local_size, ranks.size // ranks.local_size):
-        raise UserError(
-            f"{launcher} started {ranks.size} rank(s), {ranks.local_size} on this node, but the config asks for "
-            f"train.devices={devices} on train.nodes={nodes}. Set both to null to follow {launcher}."
-        )
-    return [ranks]
-
-
-def local_ranks(settings: TrainSettings) -> list[Ranks]:
-    """One if this process is a rank itself, and several if it has to start them."""
-    if settings.devices == settings.nodes == 1:
-        return [SINGLE_PROCESS]
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        size, local_rank = _number("WORLD_SIZE", default=1), _number("LOCAL_RANK", default=0)
-        guess = settings.devices or (
-            size // (settings.nodes or 1) if "LOCAL_RANK" in os.environ else 1
-        )
-        local_size = _number("LOCAL_WORLD_SIZE", default=min(guess, size))
-        return _checked(
-            Ranks(_number("RANK", default=0), size, local_rank, local_size), settings, "torchrun"
-        )
-    devices, nodes = settings.devices or 1, settings.nodes or 1
-    if (tasks := _slurm_tasks()) > 1:
-        rank, given = (
-            _number("SLURM_PROCID", default=0),
-            _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1),
-        )
-        if tasks > given or devices == 1 or settings.nodes not in (None, given):
-            local = _number("SLURM_LOCALID", default=0), -(-tasks // max(given, 1))
-            return _checked(Ranks(rank, tasks, *local, _meeting()), settings, "srun")
-        node, nodes = rank, tasks  # one task on each node, which starts that node's ranks
-    elif (node := _number("NODE_RANK") if nodes > 1 else 0) >= nodes:
-        raise UserError(
-            f"NODE_RANK is {node}, but train.nodes={nodes} counts from 0 to {nodes - 1}."
-        )
-    meeting = _meeting() if nodes > 1 else ""
-    return [
-        Ranks(node * devices + local, nodes * devices, local, devices, meeting)
-        for local in range(devices)
-    ]
-
-
-def planned_size(settings: TrainSettings) -> int:
-    """The number of ranks, for a config that may be meant for another machine."""
-    if settings.devices is None and settings.nodes is None:
-        return local_ranks(settings)[0].size
-    return (settings.devices or 1) * (settings.nodes or 1)
-
-
-def slurm_job() -> str | None:
-    """The job that this process is part of, as `scontrol` names it."""
-    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
-        return f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+def slurm_job_id() -> str | None:
+    """Return the id that `scontrol` uses for this process's job, or None outside SLURM."""
+    if array_id := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array_id}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
     return os.environ.get("SLURM_JOB_ID")
 
 
-def await_requeue() -> None:
-    """Keep SLURM's warning from killing a run that is still starting, and with it a chain of requeues."""
-    if slurm_job():
-        signal.signal(signal.SIGUSR1, lambda number, _: early_signals.append(number))
+def defer_requeue_signal() -> None:
+    """In a SLURM job, record SIGUSR1 until the training loop can act on it.
+
+    The signal would otherwise kill a run that is still starting, and end its chain of requeues.
+    """
+    if slurm_job_id():
+        signal.signal(signal.SIGUSR1, lambda number, _: signals_before_training.append(number))
 
 
-def requeue(job: str) -> None:
+def requeue_slurm_job(job_id: str) -> None:
+    """Ask SLURM to run the job again. The run must have been saved."""
+    command = ["scontrol", "requeue", job_id]
     try:
-        subprocess.run(
-            ["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=120
-        )
+        subprocess.run(command, check=True, capture_output=True, text=True, timeout=120)
     except (OSError, subprocess.SubprocessError) as error:
         reason = str(getattr(error, "stderr", None) or error).strip()
         raise UserError(
-            f"The run is saved, but `scontrol requeue {job}` failed: {reason}. Submit it again."
+            f"The run is saved, but `scontrol requeue {job_id}` failed: {reason}. Submit the job "
+            "again."
         ) from error
+
+
+planned_size = planned_world_size  # ALIAS

@@ -1,4 +1,4 @@
-"""Turn a signal to any rank into a stop of all, at the end of one and the same step."""
+"""Turn a signal to any one rank into a stop of all ranks at the end of the same step."""
 
 import logging
 import signal
@@ -9,44 +9,46 @@ from lightning.pytorch import LightningModule, Trainer
 
 from sparsetrain.callbacks.reporter import Reporter, Row
 from sparsetrain.common.ranks import Ranks
-from sparsetrain.training.distributed.cluster import early_signals, slurm_job
+from sparsetrain.compat import lightning_internals
+from sparsetrain.training.distributed.cluster import signals_before_training, slurm_job_id
 
 log = logging.getLogger(__name__)
 
 
-class Stop(Reporter):
-    """Lightning's own handlers save in the middle of a step, or start a collective on one rank alone."""
+class StopOnSignal(Reporter):
+    """A callback that ends training after the step in which a rank gets a signal.
+
+    `CheckpointSaver` reads `signal` and saves that step. Lightning's own handlers are replaced,
+    because they save in the middle of a step, or start a collective on one rank alone.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._received = ranks, 0
         self.signal = 0
-        """The signal on which all ranks have agreed to stop, if any."""
-
-    def _note(self, number: int, _: object) -> None:
-        if number == self._received == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._received = self._received or number
+        """The signal on which all ranks have agreed to stop, or 0."""
+        self._ranks = ranks
+        self._local_signal = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        # Lightning's check for SIGTERM would make the host wait for the GPU in every micro-batch.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-        numbers = [signal.SIGTERM, *([signal.SIGUSR1] if slurm_job() else [])]
-        numbers += [
-            number
-            for number in (signal.SIGINT, signal.SIGHUP)
-            if signal.getsignal(number) != signal.SIG_IGN
-        ]
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            signal.signal(number, self._note)  # the Trainer puts the earlier handlers back
+        lightning_internals.disable_sigterm_broadcast(trainer)
+        # Only the main thread may set handlers. The Trainer restores the earlier ones at its end.
+        if threading.current_thread() is threading.main_thread():
+            for number in _stop_signals():
+                signal.signal(number, self._handle_signal)
+
+    def _handle_signal(self, number: int, _frame: object) -> None:
+        """Remember the first signal. A second Ctrl-C interrupts the run without saving."""
+        if number == self._local_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._local_signal = self._local_signal or number
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        # The ranks agree once a step, before its last micro-batch.
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            self.signal = self._ranks.all_reduce_max(
-                self._received or max(early_signals, default=0)
-            )
+            local_signal = self._local_signal or max(signals_before_training, default=0)
+            self.signal = self._ranks.all_reduce_max(local_signal)
             if self.signal:
                 log.warning("Saving after this step, then stopping.")
 
@@ -55,3 +57,14 @@ class Stop(Reporter):
 
     def _after_row(self, trainer: Trainer, row: Row) -> None:
         trainer.should_stop = bool(self.signal)
+
+
+def _stop_signals() -> list[int]:
+    numbers: list[int] = [signal.SIGTERM]
+    if slurm_job_id():
+        numbers.append(signal.SIGUSR1)
+    # These two stay ignored under nohup, and in a rank whose launcher handles Ctrl-C.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            numbers.append(number)
+    return numbers

@@ -1,1 +1,1 @@
-"""DeepSpeed ZeRO under Lightning."""
+"""DeepSpeed ZeRO under Lightning: its setup, the strategy, and matrix optimizers on its shards."""

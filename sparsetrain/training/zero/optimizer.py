@@ -1,6 +1,10 @@
-"""Shampoo inside DeepSpeed ZeRO, which hands it flat fp32 partitions with unscaled and clipped gradients."""
+"""Run any `MatrixOptimizer` inside DeepSpeed ZeRO.
 
-import itertools
+ZeRO replaces an optimizer's parameters with flat fp32 partitions, whose gradients it has already
+unscaled and clipped. AdamW can step such a partition as it is. A matrix update needs whole blocks,
+so each block's gradient is assembled on the rank that owns it, and its update is sent back.
+"""
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,96 +13,129 @@ from torch import Tensor
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
-from sparsetrain.nn.shards import shard_of, whole_shape
-from sparsetrain.optim import Shampoo, stored
-from sparsetrain.optim.exchange import Partitions, Span
-from sparsetrain.optim.plan import Plan
-from sparsetrain.optim.tally import Tally, is_sound
+from sparsetrain.compat import deepspeed_internals
+from sparsetrain.nn.shards import full_shape, local_shard
+from sparsetrain.optim.blocks import BlockAssignment
+from sparsetrain.optim.exchange import ShardedExchange, ShardSpan
+from sparsetrain.optim.matrix_optimizer import MatrixOptimizer
 
 
-def _own_span(parameter: Tensor, flat: Tensor) -> Span:
-    shard = shard_of(parameter)
-    start = shard.start or 0
-    return Span(
-        start,
-        start + len(shard.weights),
-        int(shard.weights.storage_offset() - flat.storage_offset()),
-    )
+def zero_optimizer_class(optimizer_class: type[MatrixOptimizer]) -> type[MatrixOptimizer]:
+    """Return a subclass of `optimizer_class` that runs under ZeRO."""
+    return type(f"Zero{optimizer_class.__name__}", (ZeroAdapter, optimizer_class), {})
 
 
-def _check_cover(parameter: Tensor, spans: list[Span]) -> None:
-    held = sorted(span for span in spans if span.stop > span.start)
-    if [0, *(span.stop for span in held)] != [
-        *(span.start for span in held),
-        whole_shape(parameter).numel(),
-    ]:
-        raise UserError(
-            "Shampoo needs each weight on exactly one rank, and train.deepspeed shards them otherwise."
-        )
+class ZeroAdapter(MatrixOptimizer):
+    """A mixin that makes a matrix optimizer step ZeRO's flat partitions.
 
-
-class ZeroShampoo(Shampoo):
-    """AdamW works on its partitions as they are. A matrix's blocks are put together on the ranks that own them.
-
-    It takes a model, whose matrices are then a group of their own. `follow` must come before the first step.
+    The optimizer must be built from a model, so that the matrices form the first parameter group
+    and share no partition with other parameters. Call `attach` before the first step.
     """
-
-    def follow(self, engine: Any, partitions: Mapping[Tensor, list[Tensor]], ranks: Ranks) -> None:
-        """`partitions` has each flat tensor, in the order of their steps, and the parameters that it is a part of."""
-        self._engine, self._first, self._counted_skips = engine, next(iter(partitions)), 0
-        self._exchanges: dict[Tensor, tuple[Plan, Partitions]] = {}
-        matrices, group = self._matrices, self.param_groups[0]
-        for flat, parameters in partitions.items():
-            if parameters[0] in matrices:
-                by_rank = ranks.gather([_own_span(parameter, flat) for parameter in parameters])
-                spans = dict(zip(parameters, map(list, zip(*by_rank, strict=True)), strict=True))
-                for parameter in parameters:
-                    _check_cover(parameter, spans[parameter])
-                plan = self._plans[len(self._plans)] = Plan(
-                    parameters, group["block_size"], self._ranks
-                )
-                self._exchanges[flat] = plan, Partitions(flat, spans, plan.rank, self._ranks)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
+        # Remember the matrices now, because ZeRO will replace the group's parameters.
         if param_group["precondition"]:
             self._matrices = set(param_group["params"])
 
-    def preconditions(self, tensor: Tensor) -> bool:
-        """Of a parameter, or of a flat tensor."""
-        return tensor in self._matrices or tensor in self._exchanges
+    def attach(self, engine: Any, partitions: Mapping[Tensor, list[Tensor]], ranks: Ranks) -> None:
+        """Learn how ZeRO has sharded the matrices, and assign their blocks to the ranks.
+
+        Args:
+            engine: The `DeepSpeedEngine` that wraps this optimizer.
+            partitions: Each flat partition with the parameters that it holds a share of, in the
+                order in which ZeRO steps them.
+            ranks: The run's ranks, all of which must call this method.
+        """
+        self._engine = engine
+        self._first_partition = next(iter(partitions))
+        self._counted_zero_skips = 0
+        self._matrix_partitions: dict[Tensor, tuple[BlockAssignment, ShardedExchange]] = {}
+        for flat, parameters in partitions.items():
+            if parameters[0] not in self._matrices:
+                continue
+            spans = self._gather_spans(flat, parameters, ranks)
+            assignment = self._assign_blocks(parameters, self.param_groups[0])
+            exchange = ShardedExchange(flat, spans, assignment.rank, self._process_group)
+            self._matrix_partitions[flat] = assignment, exchange
+            # Here the assignments are numbered by partition, not by parameter group.
+            self._assignments[len(self._assignments)] = assignment
+
+    def _gather_spans(
+        self, flat: Tensor, parameters: list[Tensor], ranks: Ranks
+    ) -> dict[Tensor, list[ShardSpan]]:
+        """Return the span of each parameter on every rank."""
+        by_rank = ranks.gather([_local_span(parameter, flat) for parameter in parameters])
+        spans = {}
+        for index, parameter in enumerate(parameters):
+            spans[parameter] = [rank_spans[index] for rank_spans in by_rank]
+            if not _covers_exactly(spans[parameter], full_shape(parameter).numel()):
+                raise UserError(
+                    f"{self._title()} needs each weight on exactly one rank, but train.deepspeed "
+                    "shards the weights in another way."
+                )
+        return spans
+
+    def has_block_state(self, tensor: Tensor) -> bool:
+        """Return whether a parameter or a flat partition gets the matrix update, not AdamW's."""
+        return tensor in self._matrices or tensor in self._matrix_partitions
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """ZeRO may call it once for each flat tensor, and shows it only that one."""
+        """Update the flat partitions in `param_groups`.
+
+        ZeRO may call this once for each partition, with only that one in `param_groups`.
+        """
         for group in self.param_groups:
             for flat in group["params"]:
-                if flat is self._first:
-                    norm = self._engine.optimizer._global_grad_norm
-                    self._sound = is_sound(torch.as_tensor(norm, device=flat.device))
-                    self._roots = bool(self._tally.count_step(self._sound, [group["root_every"]]))
-                if flat in self._exchanges:
-                    self._step_blocks(*self._exchanges[flat], self._sound, group, self._roots)
+                if flat is self._first_partition:
+                    norm = deepspeed_internals.current_gradient_norm(self._engine)
+                    self._is_valid = self._begin_step(torch.as_tensor(norm, device=flat.device))
+                if flat in self._matrix_partitions:
+                    assignment, exchange = self._matrix_partitions[flat]
+                    self._step_matrices(assignment, exchange, self._is_valid, group)
                 else:
-                    self._step_adamw([flat], self._sound, group)
+                    self._step_adamw([flat], self._is_valid, group)
 
     def counts(self) -> dict[str, int]:
-        """With the steps that ZeRO skipped by itself. Under fp16 those only find the loss scale."""
+        """Return the counts, including the steps that ZeRO skipped without calling `step`.
+
+        Under fp16 those are left out, because they only serve to find the loss scale.
+        """
         if not self._engine.fp16_enabled():
-            self._tally.count_skips(self._engine.skipped_steps - self._counted_skips)
-            self._counted_skips = self._engine.skipped_steps
+            self._counters.count_skips(self._engine.skipped_steps - self._counted_zero_skips)
+            self._counted_zero_skips = self._engine.skipped_steps
         return super().counts()
 
-    def own_state(self, parameters: list[Tensor]) -> dict[str, Any]:
-        """This rank's part of a plain `state_dict` for `parameters`, without AdamW's."""
+    def block_state_dict(self, parameters: list[Tensor]) -> dict[str, Any]:
+        """Return this rank's blocks and the counts, laid out as a `state_dict` for `parameters`."""
         state = {index: self.state[p] for index, p in enumerate(parameters) if self.state.get(p)}
-        return {"state": state} | stored.stamped(self.counts())
+        return {"state": state} | self._header_and_counts()
 
-    def load_own_state(self, parameters: list[Tensor], state_dict: Mapping[str, Any]) -> None:
-        self._tally = Tally(stored.read_counts(state_dict))
-        for (index, parameter), plan in itertools.product(
-            enumerate(parameters), self._plans.values()
-        ):
-            if parameter in plan.places and (state := state_dict["state"].get(index)):
-                stored.check_blocks(state, plan.own_blocks(parameter), index)
-                self._restore(parameter, plan, state)
+    def load_block_state_dict(
+        self, parameters: list[Tensor], state_dict: Mapping[str, Any]
+    ) -> None:
+        """Load this rank's blocks and the counts from a `state_dict` for `parameters`."""
+        self._counters = self._load_counters(state_dict)
+        for index, parameter in enumerate(parameters):
+            saved = state_dict["state"].get(index)
+            for assignment in self._assignments.values():
+                if saved and parameter in assignment:
+                    self._check_saved_state(parameter, assignment, saved, index)
+                    self._restore_state(parameter, assignment, saved)
+
+
+def _local_span(parameter: Tensor, flat: Tensor) -> ShardSpan:
+    """Return which elements of `parameter` lie in this rank's partition `flat`, and where."""
+    shard = local_shard(parameter)
+    start = shard.start or 0
+    flat_offset = int(shard.weights.storage_offset() - flat.storage_offset())
+    return ShardSpan(start, start + len(shard.weights), flat_offset)
+
+
+def _covers_exactly(spans: list[ShardSpan], numel: int) -> bool:
+    """Return whether each of `numel` elements lies in exactly one of the spans."""
+    nonempty = sorted(span for span in spans if span.stop > span.start)
+    starts = [span.start for span in nonempty]
+    stops = [span.stop for span in nonempty]
+    return [0, *stops] == [*starts, numel]

@@ -1,4 +1,4 @@
-"""Make DeepSpeed ready for a run: its import, its global state, and its verdict on a user's JSON."""
+"""Import DeepSpeed for a device, and have it check a user's JSON before any work starts."""
 
 import contextlib
 import logging
@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import deepspeed_internals
 from sparsetrain.config.deepspeed_json import (
-    ROUND_ROBIN,
-    check_for_shampoo,
+    ROUND_ROBIN_KEY,
+    check_optimizer_support,
     deepspeed_config,
-    own_settings,
+    user_deepspeed_config,
 )
 from sparsetrain.config.schema import Config
 from sparsetrain.training.hardware import Hardware
@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 
 def import_deepspeed(device: torch.device) -> Any:
-    """DeepSpeed chooses its device on import, and reads its index from the environment."""
+    """Import DeepSpeed so that it runs on `device`, and return the module.
+
+    DeepSpeed chooses its device type when it is imported, and reads the device's index from
+    LOCAL_RANK. This function sets that variable, so call it inside `preserve_local_rank`.
+    """
     if "deepspeed" not in sys.modules:
         os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index or 0)
@@ -32,57 +36,49 @@ def import_deepspeed(device: torch.device) -> Any:
         import deepspeed
     except ImportError as error:
         raise UserError(f"ZeRO needs the deepspeed package, which did not load: {error}") from error
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
-        False  # or a CPU run first compiles for a minute
-    )
-    deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: (
-        None
-    )  # it prints whatever the log level
-    deepspeed.utils.nvtx.enable_nvtx = (
-        False  # 500 profiler marks a step, where the host is what ZeRO-3 waits for
-    )
+    deepspeed_internals.disable_unwanted_features()
     return deepspeed
 
 
 @contextlib.contextmanager
-def restoring_local_rank() -> Iterator[None]:
-    """With the one that we set for DeepSpeed, a later trainer in this process would look for other ranks."""
-    before = os.environ.get("LOCAL_RANK")
+def preserve_local_rank() -> Iterator[None]:
+    """Restore LOCAL_RANK on exit.
+
+    If the value that we set for DeepSpeed stayed, a later `Trainer` in this process would wait for
+    other ranks.
+    """
+    original = os.environ.get("LOCAL_RANK")
     try:
         yield
     finally:
         os.environ.pop("LOCAL_RANK", None)
-        if before is not None:
-            os.environ["LOCAL_RANK"] = before
+        if original is not None:
+            os.environ["LOCAL_RANK"] = original
 
 
-def forget_closed_groups(deepspeed: Any) -> None:
-    """It keeps a copy of the first process group that it sees, which an earlier run may have closed."""
-    groups = deepspeed.utils.groups
-    if groups._WORLD_GROUP is not None:
-        try:
-            dist.get_backend(groups._WORLD_GROUP)
-        except ValueError:
-            groups._WORLD_GROUP = None
-
-
-@restoring_local_rank()
-def check_zero(config: Config, hardware: Hardware, ranks: int) -> None:
-    """Judge a user's own JSON before any work starts."""
-    if (settings := config.train).deepspeed is None:
+@preserve_local_rank()
+def check_deepspeed_config(config: Config, hardware: Hardware, world_size: int) -> None:
+    """Refuse a file in `train.deepspeed` that we or DeepSpeed cannot use, if there is a file."""
+    settings = config.train
+    if settings.deepspeed is None:
         return
-    if config.optim.name == "shampoo":
-        check_for_shampoo(settings)
-    if own_settings(settings).get("zero_optimization", {}).get(ROUND_ROBIN):
+    check_optimizer_support(settings, config.optim.name)
+    if user_deepspeed_config(settings).get("zero_optimization", {}).get(ROUND_ROBIN_KEY):
         log.warning(
             "train.deepspeed: %s is ignored, since it would scramble the weights in checkpoints.",
-            ROUND_ROBIN,
+            ROUND_ROBIN_KEY,
         )
-    one_rank = deepspeed_config(settings, hardware.precision, ranks)
-    del one_rank["train_batch_size"]
+
+    merged = deepspeed_config(settings, hardware.precision, world_size)
+    # There is no process group yet, so DeepSpeed would check the total batch against one rank.
+    del merged["train_batch_size"]
     deepspeed = import_deepspeed(hardware.device)
     try:
-        deepspeed.DeepSpeedConfig(one_rank)
-    except Exception as error:  # assertions, pydantic's errors, and whatever a wrong type causes
+        deepspeed.DeepSpeedConfig(merged)
+    except Exception as error:
+        # DeepSpeed raises assertions, pydantic's errors, and whatever a wrong type causes.
         reason = " ".join(line.strip() for line in str(error).splitlines()[:3])
         raise UserError(f"train.deepspeed: DeepSpeed refuses it: {reason}") from error
+
+
+check_zero = check_deepspeed_config  # ALIAS

@@ -15,13 +15,14 @@ SHORT = "train.steps=3", "data.seq_len=16"
 
 
 @pytest.fixture(autouse=True)
-def closed_afterwards():
+def close_process_group():
     yield
-    if dist.is_initialized():  # as it is after an error
+    # An error leaves the group open.
+    if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def test_one_process_trains_twice(tmp_path, monkeypatch):
+def test_one_process_can_train_two_runs(tmp_path, monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     losses = [
         column(smoke(tmp_path / name, *SHORT, f"train.strategy={name}"), "train/loss")
@@ -46,7 +47,7 @@ def test_a_run_fails_if_zero_skips_its_last_steps(tmp_path, monkeypatch, optimiz
         return loss
 
     monkeypatch.setattr(LanguageModel, "training_step", training_step)
-    with pytest.raises(UserError, match="every step from 2 to 3 was skipped"):
+    with pytest.raises(UserError, match=r"from 2 to 3 .*skipped"):
         smoke(
             tmp_path,
             *SHORT,

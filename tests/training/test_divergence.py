@@ -1,4 +1,4 @@
-"""A run whose steps are all skipped has diverged, though its loss and its weights are finite."""
+"""A run whose steps are all skipped has diverged, although its loss and weights are finite."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from sparsetrain.training.module import LanguageModel
 SHAMPOO = "optim.name=shampoo", "data.seq_len=16"
 
 
-def overflow_in(steps, monkeypatch):
+def overflow_gradients_in(steps, monkeypatch):
     def training_step(self, batch, batch_idx):
         loss = self.forward(batch)
         if self.global_step + 1 in steps:
@@ -21,10 +21,8 @@ def overflow_in(steps, monkeypatch):
 
 
 def test_a_diverged_run_stops_early_and_keeps_its_checkpoint(tmp_path, monkeypatch):
-    overflow_in(range(4, 100), monkeypatch)
-    with pytest.raises(
-        UserError, match=r"every step from 4 to 15 was skipped.*step-00000003\.ckpt"
-    ):
+    overflow_gradients_in(range(4, 100), monkeypatch)
+    with pytest.raises(UserError, match=r"from 4 to 15 .*skipped.*step-00000003\.ckpt"):
         smoke(
             tmp_path,
             *SHAMPOO,
@@ -36,12 +34,12 @@ def test_a_diverged_run_stops_early_and_keeps_its_checkpoint(tmp_path, monkeypat
     assert last_checkpoint(tmp_path)["global_step"] == 3
 
 
-def test_skips_that_end_do_no_harm(tmp_path, monkeypatch):
-    overflow_in({2, 3, 4, 6}, monkeypatch)
+def test_a_run_recovers_from_a_few_skipped_steps(tmp_path, monkeypatch):
+    overflow_gradients_in({2, 3, 4, 6}, monkeypatch)
     assert column(smoke(tmp_path, *SHAMPOO), "shampoo/skipped_steps") == [0, 1, 2, 3, 3, 4]
     assert last_checkpoint(tmp_path)["global_step"] == 6
 
 
-def test_too_high_a_rate_is_no_success(tmp_path):
-    with pytest.raises(UserError, match=r"has diverged.*lower optim\.lr"):
+def test_too_high_a_learning_rate_fails_the_run(tmp_path):
+    with pytest.raises(UserError, match=r"diverged.*optim\.lr"):
         smoke(tmp_path, *SHAMPOO, "optim.lr=1e5")

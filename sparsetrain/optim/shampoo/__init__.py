@@ -1,0 +1,5 @@
+"""The Shampoo optimizer. docs/reference/shampoo.md gives the algorithm and its limits."""
+
+from sparsetrain.optim.shampoo.optimizer import Shampoo
+
+__all__ = ["Shampoo"]

@@ -1,0 +1,155 @@
+"""What a run starts from: its tokenizer, its text, its architecture and any pretrained weights."""
+
+import functools
+import logging
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+from sparsetrain.common import run_files
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.ranks import Ranks
+from sparsetrain.config.schema import Config
+from sparsetrain.data.corpus import Corpus, prepare_corpus
+from sparsetrain.data.tokenizer import load_tokenizer
+from sparsetrain.inference.packing.plan import make_plan
+from sparsetrain.models.config import continued_config, model_config
+from sparsetrain.runs.folder import RunFolder
+from sparsetrain.runs.opening import open_architecture, open_model, open_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class RunInputs:
+    """Loads the inputs that a config names, each when it is asked for.
+
+    A run that began from `model.pretrained` no longer needs that model once it has a checkpoint.
+    From then on, the tokenizer and the architecture come from the run's own folder.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._pretrained = config.model.pretrained
+        self._folder = RunFolder(config.run.dir)
+        self._resumes_pretrained = (
+            self._pretrained is not None
+            and self._folder.facts() is not None
+            and self._folder.last_checkpoint()[0] > 0
+            and self._folder.config().model.pretrained == self._pretrained
+        )
+
+    @functools.cached_property
+    def _pretrained_tokenizer(self) -> PreTrainedTokenizerFast | None:
+        """The pretrained model's tokenizer. Only if this is None does `data.tokenizer` apply."""
+        if self._pretrained is None:
+            return None
+        if self._resumes_pretrained:
+            return load_tokenizer(self._folder.path / run_files.TOKENIZER)
+        try:
+            tokenizer = open_tokenizer(self._pretrained)
+        except UserError as error:
+            if self._config.data.tokenizer is None:
+                raise
+            log.warning("Using data.tokenizer=%s. %s", self._config.data.tokenizer, error)
+            return None
+        if tokenizer.eos_token_id is None:
+            raise UserError(
+                f"The tokenizer of {self._pretrained} has no EOS token, which is needed to "
+                "separate documents."
+            )
+        return tokenizer
+
+    def corpus(self) -> Corpus:
+        """Return the tokenized text, and log how many epochs the run makes over each source."""
+        config = self._config
+        corpus = prepare_corpus(
+            config.data, config.run.seed, config.train.batch_size, self._pretrained_tokenizer
+        )
+        sequences_read = config.train.steps * config.train.batch_size
+        for name, tokens, share, sequences in zip(
+            config.data.paths, corpus.tokens, corpus.train.shares, corpus.train.sizes, strict=True
+        ):
+            size = f"{tokens:,} tokens"
+            if tokens == config.data.max_tokens:
+                size += " (cut at data.max_tokens)"
+            epochs = sequences_read * share / sequences
+            log.info("Text: %s, %s; the run reads it %.2f times.", name, size, epochs)
+        return corpus
+
+    def architecture(
+        self, vocab_size: int | None = None, eos_token_id: Any = 0
+    ) -> PreTrainedConfig:
+        """Return the model's `transformers` config, given the tokenizer's size and EOS token.
+
+        Without these arguments, the result is only good for checks and for counting parameters.
+        """
+        config = self._config
+        seq_len = config.data.seq_len
+        if self._pretrained is None:
+            model_vocab_size = vocab_size or config.data.vocab_size
+            architecture = model_config(config.model, model_vocab_size, eos_token_id, seq_len)
+        elif self._resumes_pretrained:
+            architecture = self._folder.architecture()
+        else:
+            original = open_architecture(self._pretrained)
+            changes_to_relu = config.sparsity.relu_steps is not None
+            architecture = continued_config(config.model, original, changes_to_relu, seq_len)
+
+        if vocab_size is not None and vocab_size > architecture.vocab_size:
+            raise UserError(
+                f"The tokenizer has {vocab_size} tokens, but {self._pretrained} has only "
+                f"{architecture.vocab_size}."
+            )
+        if config.model.ffn == "sparse":
+            config.sparsity.check_width(architecture.intermediate_size)
+        return architecture
+
+    def load_pretrained_weights(self, model: nn.Module, ranks: Ranks) -> None:
+        """Copy the weights of `model.pretrained` into `model`, unless a checkpoint will follow."""
+        if self._pretrained is None or self._resumes_pretrained:
+            return
+        pretrained = open_model(self._pretrained)
+        model.load_state_dict(pretrained.state_dict())
+        if not ranks.is_rank_zero:
+            return
+
+        packing_plan = make_plan(pretrained, thresholds=False)
+        if any(packing_plan.is_pruned(layer) for layer in packing_plan.zeros):
+            log.warning(
+                "Warning: %s is pruned, and training fills its zeros in again.", self._pretrained
+            )
+        # Export needs the generation config, which may name an EOS token that no other file does.
+        try:
+            pretrained.generation_config.save_pretrained(self._folder.path / run_files.MODEL)
+        except ValueError:
+            log.warning(
+                "transformers finds the generation config of %s invalid, so the run drops it.",
+                self._pretrained,
+            )
+
+    def model_notes(self, architecture: PreTrainedConfig) -> list[str]:
+        """Return sentences on whatever overrides the config's keys or changes the activation."""
+        config_file = self._config.model.config
+        if config_file is not None:
+            return [
+                f"Its sizes come from {config_file}, not from the model keys. "
+                f"Its activation is {architecture.hidden_act}, whatever that file says."
+            ]
+        if self._pretrained is None:
+            return []
+
+        notes = [
+            f"Its weights, sizes and tokenizer come from {self._pretrained}, not from the model "
+            "and data keys."
+        ]
+        relu_steps = self._config.sparsity.relu_steps
+        if relu_steps is not None:
+            duration = f"over {relu_steps:,} steps" if relu_steps else "at once"
+            notes.append(f"Its activation changes from SiLU to ReLU {duration}.")
+            if relu_steps > self._config.train.steps:
+                notes.append(
+                    "The run ends before that change is complete, so it must be continued before "
+                    "it can be exported."
+                )
+        return notes

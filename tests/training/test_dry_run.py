@@ -1,0 +1,36 @@
+"""A dry run of a config that is meant for another machine."""
+
+import os
+import re
+
+from sparsetrain.config.load import load_config
+from sparsetrain.training.dry_run import describe_run
+
+
+def test_memory_is_estimated_for_another_cluster():
+    def peak_gib(*overrides):
+        cluster = ["train.accelerator=gpu", "train.devices=8", "train.nodes=8"]
+        config = load_config("1.5b", ["data.tokenizer=null", *cluster, *overrides])
+        return float(re.search(r"per GPU: ([\d.]+) GiB for \w+ on 64", describe_run(config))[1])
+
+    peaks = [peak_gib(f"train.strategy={strategy}") for strategy in ("ddp", "zero1", "zero3")]
+    assert peaks == sorted(peaks, reverse=True)
+    # ZeRO-3 saves nearly all of the 16 bytes per parameter for weights, gradients and moments.
+    assert peaks[0] - peaks[2] > 16 * 1.5e9 / 2**30 * 0.9
+    assert peak_gib("train.activation_checkpointing=true") < 0.6 * peaks[0]
+
+
+def test_a_pipe_is_read_once_and_local_rank_stays_unset(monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    read_end, write_end = os.pipe()
+    os.write(write_end, b'{"zero_optimization": {"stage": 3}}')
+    os.close(write_end)
+    with os.fdopen(read_end):
+        overrides = [
+            f"train.deepspeed=/dev/fd/{read_end}",
+            "train.accelerator=gpu",
+            "train.devices=2",
+        ]
+        assert "zero3 on 2 rank(s)" in describe_run(load_config("smoke", overrides))
+    # With this variable set, a later Trainer would wait for ranks that nobody starts.
+    assert "LOCAL_RANK" not in os.environ
