@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from sparsetrain.callbacks.control import step_statistics
-from sparsetrain.callbacks.reporter import Reporter, Row, is_logged
+from sparsetrain.callbacks.reporter import MetricsRow, Reporter, is_logged_step
 from sparsetrain.nn.shards import unwrap_optimizer
 from sparsetrain.optim.matrix_optimizer import MatrixOptimizer
 
@@ -42,7 +42,7 @@ class LossLogger(Reporter):
     ) -> None:
         self._optimizer_metrics = {"train/lr": optimizer.param_groups[0]["lr"]}
         # DeepSpeed keeps the gradients out of `.grad`, and computes their norm itself.
-        if deepspeed_engine(trainer) is None and is_logged(trainer, trainer.global_step + 1):
+        if deepspeed_engine(trainer) is None and is_logged_step(trainer, trainer.global_step + 1):
             gradients = [p.grad for p in pl_module.parameters() if p.grad is not None]
             norm = torch.nn.utils.get_total_norm(gradients)
             scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -51,13 +51,13 @@ class LossLogger(Reporter):
                 norm = norm / scaler.get_scale()
             self._optimizer_metrics["train/grad_norm"] = norm
 
-    def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
+    def _record_micro_batch(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
         if outputs and outputs.get("loss") is not None:
             # Lightning has divided the loss by the number of micro-batches.
             loss = outputs["loss"].detach().float() * trainer.accumulate_grad_batches
             self._micro_batch_losses.append(loss)
 
-    def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
+    def _metrics(self, trainer: Trainer, module: LightningModule) -> MetricsRow:
         metrics: dict[str, Tensor | float] = {}
         if self._micro_batch_losses:
             local_loss = torch.stack(self._micro_batch_losses).mean()

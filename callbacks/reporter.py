@@ -36,7 +36,7 @@ class Reporter(Callback):
 
     _last_seen_step = 0
 
-    def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
+    def _record_micro_batch(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
         """Record what is needed from a micro-batch that has just been trained on."""
 
     def _wants_row(self, step: int) -> bool:
@@ -56,7 +56,7 @@ class Reporter(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._observe(trainer, outputs, batch)
+        self._record_micro_batch(trainer, outputs, batch)
         step = trainer.global_step
         reporters = _find_reporters(trainer)
         # The step stays the same while gradients accumulate.
@@ -137,7 +137,3 @@ def _log_to_wandb(
             log.warning(
                 "W&B takes no more metrics (%s). They still go to %s.", error, run_files.METRICS
             )
-
-
-Row = MetricsRow  # ALIAS
-is_logged = is_logged_step  # ALIAS

@@ -59,7 +59,7 @@ class ThroughputLogger(Reporter):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_timer(pl_module.device)
 
-    def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
+    def _record_micro_batch(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
         if self._count_tokens is not None:
             self._tokens += self._count_tokens(batch)
             return

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from models.tiny import VOCABULARY, tiny_model, tiny_tokenizer
+from models.tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
@@ -64,7 +64,7 @@ def random_layer(outputs, inputs, tokens=1000, device="cpu"):
 
 def token_ids(sequences=8, length=16, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randint(1, VOCABULARY, (sequences, length), generator=generator)
+    return torch.randint(1, VOCAB_SIZE, (sequences, length), generator=generator)
 
 
 @torch.no_grad()
@@ -146,7 +146,3 @@ def prune_on_ranks(*arguments, ranks, **keywords):
 
 def thresholds_on_ranks(*arguments, ranks, **keywords):
     return compress.calibrate_thresholds(*arguments, device="cpu", **keywords)
-
-
-saved = save_tiny_model  # ALIAS
-distance = relative_distance  # ALIAS

@@ -150,7 +150,7 @@ def kernel_device(monkeypatch):
 
 
 @pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.gpu)])
-def either_kernels(request, kernel_device, monkeypatch):
+def each_kernel_backend(request, kernel_device, monkeypatch):
     """`kernel_device`, once with only Triton's kernels and once with Hopper's CUDA kernels.
 
     The first run must launch no kernel of csrc/, and the second must launch at least one.
@@ -218,8 +218,8 @@ def own_atlas(tmp_path, monkeypatch):
 
     shipped = tmp_path / "shipped.json"
     shipped.write_text('{"format": "sparsetrain/atlas", "version": 1, "records": []}')
-    monkeypatch.setattr(records, "SHIPPED", shipped)
+    monkeypatch.setattr(records, "SHIPPED_ATLAS", shipped)
     monkeypatch.setenv("SPARSETRAIN_ATLAS", str(tmp_path / "own" / "atlas.json"))
-    zones.forget()
-    yield records.own_file()
-    zones.forget()
+    zones.clear_caches()
+    yield records.user_atlas_path()
+    zones.clear_caches()

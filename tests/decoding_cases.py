@@ -55,7 +55,3 @@ def assert_reads_only_fired_rows(case):
     ffn.up_proj.weight[silent] = torch.nan
     ffn.down_proj.weight[:, silent] = torch.nan
     assert_output_matches(ffn(case["x"]), case)
-
-
-prepared = make_decoding_ffn  # ALIAS
-assert_right = assert_output_matches  # ALIAS

@@ -123,8 +123,3 @@ def assert_matches_reference(ffn, case):
         if name == "l1":
             limit = max(limit, max(eps, 1e-12) * 4 * magnitude)
         assert largest_row_norm(value - exact[name]) <= limit, name
-
-
-textbook = reference_ffn  # ALIAS
-results = outputs_and_gradients  # ALIAS
-assert_exact = assert_matches_reference  # ALIAS

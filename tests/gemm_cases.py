@@ -2,7 +2,7 @@
 
 import torch
 
-from sparsetrain.atlas.records import Record, libraries
+from sparsetrain.atlas.records import AtlasRecord, library_versions
 
 
 def gram_error(actual, x):
@@ -57,6 +57,6 @@ def make_atlas_record(shape, speedup, path="strassen", **overrides):
         "error": 2e-7,
         "stock_error": 1e-7,
         "accurate": True,
-        "libraries": libraries(),
+        "libraries": library_versions(),
     }
-    return Record(**fields | overrides)
+    return AtlasRecord(**fields | overrides)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from models.tiny import padded, tiny_model
+from models.tiny import padded_batch, tiny_model
 
 from sparsetrain.models.thresholds import read_thresholds, store_thresholds
 
@@ -60,7 +60,7 @@ class ForcedText(NamedTuple):
 
 
 def random_text(lengths, prompt_length, device="cpu"):
-    batch = padded(lengths, left=True)
+    batch = padded_batch(lengths, left=True)
     ids = batch["input_ids"].to(device)
     return ForcedText(ids, batch["attention_mask"].to(device), prompt_length)
 

@@ -55,7 +55,3 @@ def assert_matches_linear(y, x, weight, bias=None):
     rounding_error = exact.abs() * torch.finfo(x.dtype).eps / 2
     accumulation_error = F.linear(*(tensor.abs() for tensor in operands)) * 2e-6
     assert ((y - exact).abs() <= rounding_error + accumulation_error + 1e-7).all()
-
-
-pruned = pruned_matrix  # ALIAS
-assert_product = assert_matches_linear  # ALIAS

@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from training_cases import smoke
 
-from sparsetrain.common.ranks import SINGLE_PROCESS, _hosts
+from sparsetrain.common.ranks import SINGLE_PROCESS, _cpu_group
 from sparsetrain.nn import controller
 from sparsetrain.training import module as training_module
 from sparsetrain.training.distributed.strategies import RunningRanksEnvironment
@@ -239,9 +239,5 @@ def count_graphs(folder, *overrides, ranks):
 def gather_over_cpu_group(ranks):
     """Use the gloo group directly, because `Ranks.gather` skips it when there is only one rank."""
     gathered = [None]
-    torch.distributed.all_gather_object(gathered, "word", _hosts(torch.distributed.group.WORLD))
+    torch.distributed.all_gather_object(gathered, "word", _cpu_group(torch.distributed.group.WORLD))
     return gathered
-
-
-twisted = train_patched  # ALIAS
-under = strategy_overrides  # ALIAS

@@ -1,7 +1,8 @@
-"""The package's layers, and the size of its folders."""
+"""The package's layers, and the names of its classes."""
 
 import ast
 import importlib.util
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,12 @@ def test_imports_point_up(layer):
                 assert is_its_module, f"{path} imports {name}"
                 assert f"\nimport {library}" not in path.read_text()
                 assert f"\nfrom {library}" not in path.read_text()
+
+
+def test_no_two_classes_share_a_name():
+    sources = [
+        path for name in ("sparsetrain", "callbacks") for path in (ROOT / name).rglob("*.py")
+    ]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from compress_cases import TEXT, distance
-from models.tiny import END
+from compress_cases import TEXT, relative_distance
+from models.tiny import EOS_TOKEN
 
 import sparsetrain
 from sparsetrain import UserError, compress
 from sparsetrain.atlas import records
 from sparsetrain.common.versions import format_header
-from sparsetrain.compress import quantize_run
+from sparsetrain.compress.quantization import method
 from sparsetrain.data import tokens
 from sparsetrain.data.corpus import prepare_corpus
 from sparsetrain.data.settings import DataSettings
@@ -67,7 +67,9 @@ def test_every_version_of_every_format_is_stored_and_listed():
         (name, version) for name, newest in current.items() for version in range(1, newest + 1)
     }
     assert set(format_headers(trees)) == all_versions
-    listed = re.findall(r"`([a-z-]+)` (\d+) \|", (ROOT / "docs/formats.md").read_text())
+    listed = re.findall(
+        r"`([a-z-]+)` (\d+) \|", (ROOT / "docs/reference/file-formats.md").read_text()
+    )
     assert {name: int(version) for name, version in listed} == current
 
 
@@ -76,15 +78,15 @@ def test_every_version_of_every_format_is_stored_and_listed():
 )
 def test_an_atlas_opens_and_keeps_its_records_when_it_is_written_again(own_atlas, version, ops):
     shutil.copytree(STORED / f"atlas-{version}", own_atlas.parent)
-    loaded = records.records()
+    loaded = records.load_records()
     assert [record.op for record in loaded] == ops
     assert (loaded[0].shape, loaded[0].path, loaded[0].speedup) == (
         (16384,) * 3,
         "strassen",
         0.7998,
     )
-    records.store([])
-    assert records.read_file(own_atlas) == loaded
+    records.store_records([])
+    assert records.read_atlas(own_atlas) == loaded
 
 
 def test_a_token_cache_opens_and_holds_its_text(tmp_path):
@@ -93,23 +95,26 @@ def test_a_token_cache_opens_and_holds_its_text(tmp_path):
     tokenizer = str(STORED / "checkpoint-1" / "tokenizer")
     settings = DataSettings(path=str(TEXT), tokenizer=tokenizer, seq_len=8, cache_dir=str(tmp_path))
     corpus = prepare_corpus(settings, seed=0, batch_size=1)
-    assert corpus.tokenizer.decode(stored.ids.tolist()) == TEXT.read_text() + END
-    assert tokens.open_tokens(corpus.caches[0]).checksum == stored.checksum
+    assert corpus.tokenizer.decode(stored.ids.tolist()) == TEXT.read_text() + EOS_TOKEN
+    assert tokens.open_tokens(corpus.cache_folders[0]).checksum == stored.checksum
 
 
 def test_an_unfinished_model_is_finished_without_redoing_its_block(tmp_path, monkeypatch):
     folder = shutil.copytree(STORED / "unfinished-model-1", tmp_path / "job")
     monkeypatch.setattr(
-        quantize_run, "quantize_block", lambda *_: pytest.fail("the stored block was not used")
+        method, "quantize_block", lambda *_: pytest.fail("the stored block was not used")
     )
     result = compress.quantize(MODEL, IDS, folder / "out", group_size=0, device="cpu")
     assert len(result.layers) == 7
-    assert distance(load_model(folder / "out")(IDS).logits, load_model(MODEL)(IDS).logits) < 0.2
+    assert (
+        relative_distance(load_model(folder / "out")(IDS).logits, load_model(MODEL)(IDS).logits)
+        < 0.2
+    )
 
 
 def test_a_packed_model_opens_and_computes_nearly_what_its_source_does():
     logits = load_model(STORED / "pack-quantized")(IDS).logits
-    assert 0 < distance(logits, load_model(MODEL)(IDS).logits) < 0.2
+    assert 0 < relative_distance(logits, load_model(MODEL)(IDS).logits) < 0.2
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from sparsetrain.common.ranks import SINGLE_PROCESS
 from sparsetrain.config.load import load_config
-from sparsetrain.data.sources import STDLIB, Files
+from sparsetrain.data.sources import STDLIB, LocalFiles
 from sparsetrain.runs.checkpoint_files import read_checkpoint
 from sparsetrain.training.run import train
 
@@ -21,7 +21,7 @@ WANDB_BLOCK_BYTES = 32768
 WANDB_WHOLE_RECORD = 1
 WANDB_LAST_FRAGMENT = 4
 
-_compute_fingerprint = Files.fingerprint
+_compute_fingerprint = LocalFiles.fingerprint
 _stdlib_fingerprints = {}
 
 
@@ -43,7 +43,7 @@ def smoke(folder, *overrides, ranks=SINGLE_PROCESS):
         "train.steps=6",
         "wandb.mode=disabled",
     ]
-    with mock.patch.object(Files, "fingerprint", _cached_fingerprint):
+    with mock.patch.object(LocalFiles, "fingerprint", _cached_fingerprint):
         train(load_config("smoke", [*defaults, *overrides]), ranks)
     return rows(folder)
 

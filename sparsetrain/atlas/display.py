@@ -18,7 +18,7 @@ from sparsetrain.atlas.records import (
 from sparsetrain.atlas.zones import STRASSEN_LEVELS, best_path
 from sparsetrain.common.console import print_table
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import check_picture_path, write_picture
+from sparsetrain.common.files import check_plot_path, write_plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -176,7 +176,7 @@ def _plot_op(axes: "Axes", op: str, records: Sequence[AtlasRecord], name_devices
 
 def plot_records(records: Sequence[AtlasRecord], path: Path) -> None:
     """Write a plot of `records` to `path`, with a panel for each op and a filled mark for a win."""
-    check_picture_path(path, "--plot")
+    check_plot_path(path, "--plot")
     if not records:
         raise UserError("There is nothing to plot.")
     from matplotlib.figure import Figure
@@ -187,4 +187,4 @@ def plot_records(records: Sequence[AtlasRecord], path: Path) -> None:
     (panels,) = figure.subplots(1, len(ops), squeeze=False)
     for op, axes in zip(ops, panels, strict=True):
         _plot_op(axes, op, [record for record in records if record.op == op], name_devices)
-    write_picture(figure, path)
+    write_plot(figure, path)

@@ -105,6 +105,3 @@ def launch_cost(
 def _gating_factor(gated: Tensor) -> Tensor:
     """Scale costs up for an ungated FFN, whose dense step has six GEMMs in place of nine."""
     return torch.where(gated, 1.0, 1.5)
-
-
-LEAST_UNION_WORK = MIN_UNION_WORK  # ALIAS

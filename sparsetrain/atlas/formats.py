@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from sparsetrain.atlas import records
-from sparsetrain.atlas.records import Record
+from sparsetrain.atlas.records import AtlasRecord
 from sparsetrain.common.devices import device_name
 
 PACKED_PATHS = ("sparse", "expand")
@@ -98,16 +98,16 @@ def estimate_three_layer_us(workload: LayerWorkload) -> float:
     return workload.masking_us + _THREE_LAYER_FIXED_US + workload.dense_read_us * relative_cost
 
 
-def _nearest_spmm_records(device: torch.device, weights: int) -> list[Record]:
+def _nearest_spmm_records(device: torch.device, weights: int) -> list[AtlasRecord]:
     """Return the SpMM records of the measured layer nearest in size, or none if it is too far."""
 
-    def distance(record: Record) -> float:
+    def distance(record: AtlasRecord) -> float:
         _, outputs, inputs = record.shape
         return abs(math.log(outputs * inputs / max(weights, 1)))
 
     usable = [
         record
-        for record in records.records()
+        for record in records.load_records()
         if (record.op, record.device) == ("spmm", device_name(device))
         and record.accurate
         and distance(record) <= math.log(_MAX_SIZE_RATIO)
@@ -140,22 +140,3 @@ def max_spmm_tokens(device: torch.device, outputs: int, inputs: int) -> int:
     later_losses = [tokens for tokens in measured_tokens if tokens > last_win]
     limit = max(_DEFAULT_MAX_SPMM_TOKENS, last_win)
     return min(limit, min(later_losses) - 1) if later_losses else limit
-
-
-Use = LayerWorkload  # ALIAS
-
-# ALIAS: the rest of this file serves bench/ops/spmspv.py until that uses ops.weight_formats.
-DENSE, BY_COLUMN, THREE_LAYER, RLC_CSC = "dense", "by column", "three-layer", "RLC-CSC"
-
-
-def estimated_us(form: str, use: LayerWorkload) -> float:
-    return {
-        DENSE: estimate_dense_us(use),
-        BY_COLUMN: estimate_column_major_us(use),
-        THREE_LAYER: estimate_three_layer_us(use),
-        RLC_CSC: estimate_rlc_csc_us(use),
-    }[form]
-
-
-def fastest_form(forms: list[str], use: LayerWorkload) -> str:
-    return min(forms, key=lambda form: estimated_us(form, use))

@@ -21,12 +21,17 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path, write_text
 from sparsetrain.common.json_files import BrokenJsonError, read_json
 from sparsetrain.common.text import text_chunks
-from sparsetrain.common.versions import MAX_CHARACTERS, NewerFormatError, read_stamped, stamp
+from sparsetrain.common.versions import (
+    MAX_CHARACTERS,
+    NewerFormatError,
+    format_header,
+    read_versioned_json,
+)
 
 _FORMAT = "atlas"
 _VERSION = 2
 
-SHIPPED = Path(__file__).with_name("h100.json")
+SHIPPED_ATLAS = Path(__file__).with_name("h100.json")
 """The atlas file that ships with the package."""
 SHAPE_LENGTHS = {"matmul": 3, "gram": 2, "ffn": 3, "spmm": 3}
 """The ops that the atlas covers, and how many dimensions the shape of each has."""
@@ -146,7 +151,7 @@ def _parse_record(fields: dict[str, Any]) -> AtlasRecord:
 
 def read_atlas(path: Path) -> list[AtlasRecord]:
     """Return the records of the atlas file at `path`, or raise a `UserError` if it is invalid."""
-    content = read_stamped(path, _FORMAT, _VERSION, records=list)
+    content = read_versioned_json(path, _FORMAT, _VERSION, records=list)
     try:
         return [_parse_record(fields) for fields in content["records"]]
     except (KeyError, TypeError, ValueError) as error:
@@ -170,7 +175,7 @@ def _is_unrelated_file(path: Path) -> bool:
         return first_character not in ("", "{", "[")
     except UserError:
         return True
-    atlas_format = stamp(_FORMAT, _VERSION)["format"]
+    atlas_format = format_header(_FORMAT, _VERSION)["format"]
     return isinstance(content, dict) and content.get("format") != atlas_format
 
 
@@ -209,7 +214,7 @@ def load_records() -> list[AtlasRecord]:
         log.warning("Your atlas is not used. %s", error)
         user_records = []
     # The sort is stable, and the last record of each key is the one that remains.
-    records = [*read_atlas(SHIPPED), *user_records]
+    records = [*read_atlas(SHIPPED_ATLAS), *user_records]
     records.sort(key=lambda record: record.libraries == library_versions())
     return list({record.key: record for record in records}.values())
 
@@ -227,14 +232,6 @@ def store_records(records: Iterable[AtlasRecord]) -> None:
             (record.key, record.libraries): record for record in [*_read_user_atlas(), *validated]
         }
         # The file is one JSON object, with each record on a line of its own.
-        header = json.dumps(stamp(_FORMAT, _VERSION)).removesuffix("}")
+        header = json.dumps(format_header(_FORMAT, _VERSION)).removesuffix("}")
         lines = ",\n".join(json.dumps(dataclasses.asdict(record)) for record in latest.values())
         write_text(path, f'{header}, "records": [\n{lines}\n]}}\n')
-
-
-Record = AtlasRecord  # ALIAS
-records = load_records  # ALIAS
-own_file = user_atlas_path  # ALIAS
-libraries = library_versions  # ALIAS
-read_file = read_atlas  # ALIAS
-store = store_records  # ALIAS

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from sparsetrain.atlas.formats import max_spmm_tokens
 from sparsetrain.atlas.records import AtlasRecord, library_versions, load_records, store_records
-from sparsetrain.atlas.spmm import most_sparse_tokens
 from sparsetrain.common.devices import device_name
 
 STRASSEN_LEVELS = {"strassen": 1, "strassen2": 2}
@@ -215,14 +215,6 @@ def add_measurements(records: Iterable[AtlasRecord]) -> None:
 
 def clear_caches() -> None:
     """Drop all cached records and choices, so that the next choice reads the atlas again."""
-    for cached in (load_records, choose_path, _smallest_winning_matrix, most_sparse_tokens):
+    for cached in (load_records, choose_path, _smallest_winning_matrix, max_spmm_tokens):
         cached.cache_clear()
     stock_matmul_cases.clear()
-
-
-LEVELS = STRASSEN_LEVELS  # ALIAS
-fell_through = stock_matmul_cases  # ALIAS
-choose = choose_path  # ALIAS
-too_small = too_small_for_strassen  # ALIAS
-remember = add_measurements  # ALIAS
-forget = clear_caches  # ALIAS

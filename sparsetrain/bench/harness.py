@@ -27,7 +27,7 @@ class BenchmarkReport:
         columns: The table's columns. The JSON also has the keys of a row that are not among them.
         rows: The measurements.
         summary: The overall figures, which are printed below the table.
-        wrong: A description of what failed its accuracy check, or None if everything passed.
+        failure: A description of what failed its accuracy check, or None if everything passed.
     """
 
     device: torch.device
@@ -35,13 +35,13 @@ class BenchmarkReport:
     columns: TableColumns
     rows: list[TableRow]
     summary: dict[str, float]
-    wrong: str | None
+    failure: str | None
 
     def show(self, as_json: bool) -> None:
         """Print the whole report, and then raise a `UserError` if a result was wrong."""
         setup = {"device": device_name(self.device), "torch": str(torch.__version__)} | self.setup
         if as_json:
-            content = setup | {"rows": self.rows} | self.summary | {"correct": not self.wrong}
+            content = setup | {"rows": self.rows} | self.summary | {"correct": not self.failure}
             print(json.dumps(content, indent=2))
         else:
             print(", ".join(f"{key} {value}" for key, value in setup.items()))
@@ -50,8 +50,8 @@ class BenchmarkReport:
                 f"{key.replace('_', ' ')} {value:.3f}" for key, value in self.summary.items()
             ]
             print(", ".join(summary))
-        if self.wrong:
-            raise UserError(f"Wrong result: {self.wrong}.")
+        if self.failure:
+            raise UserError(f"Wrong result: {self.failure}.")
 
 
 def used_columns(columns: TableColumns, rows: Sequence[TableRow]) -> TableColumns:
@@ -66,6 +66,3 @@ def geometric_means(rows: Sequence[TableRow], keys: Iterable[str]) -> dict[str, 
         if values := [row[key] for row in rows if key in row]:
             means[key] = statistics.geometric_mean(values)
     return means
-
-
-Report = BenchmarkReport  # ALIAS

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sparsetrain.cli.options import AsJson, Device, Dtype, Seconds, given_dtype, usual_dtype
+from sparsetrain.cli.options import AsJson, Device, Dtype, Seconds, dtype_or_default, parse_dtype
 from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, parse_problems
 from sparsetrain.common.errors import UserError, suggest
 
@@ -48,7 +48,7 @@ def probe(
     from sparsetrain.common.devices import use_device
 
     torch_device = use_device(device)
-    dtype = usual_dtype(dtype, torch_device)
+    dtype = dtype_or_default(dtype, torch_device)
     problems = [
         *parse_problems("matmul", matmul, dtype),
         *parse_problems("gram", gram, dtype),
@@ -70,7 +70,7 @@ def atlas(
         str | None, typer.Option(help="Show only this op: matmul, gram, ffn or spmm.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="Show only this dtype.", callback=given_dtype)
+        str | None, typer.Option(help="Show only this dtype.", callback=parse_dtype)
     ] = None,
     gpu: Annotated[
         str | None, typer.Option(help="Show only devices with this text in their name.")
@@ -105,7 +105,9 @@ def atlas(
         from sparsetrain.bench.ops.model_problems import count_model_problems
         from sparsetrain.common.devices import choose_device
 
-        problems = count_model_problems(model, tokens, usual_dtype(dtype, choose_device("auto")))
+        problems = count_model_problems(
+            model, tokens, dtype_or_default(dtype, choose_device("auto"))
+        )
         records = [record for record in records if record.problem in problems]
         savings = display.describe_savings(records, problems, passes=total_tokens / tokens)
         notes = [f"Over {total_tokens:.3g} tokens:", *savings]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sparsetrain.cli.options import (
-    USUAL_SPARSITIES,
+    DEFAULT_SPARSITIES,
     ActivationSparsities,
     AsJson,
     Compile,
@@ -15,8 +15,8 @@ from sparsetrain.cli.options import (
     Precision,
     Seconds,
     Sparsities,
+    dtype_or_default,
     sparsity_points,
-    usual_dtype,
 )
 from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, parse_layer_sizes, parse_problems
 from sparsetrain.cli.train import Overrides
@@ -153,20 +153,20 @@ def decode(
 
     Both models run in the same decoding loop, and their logits are compared.
     """
-    from sparsetrain.bench.models.decode import Work, bench_decode
-    from sparsetrain.bench.models.random_models import choose_subject
+    from sparsetrain.bench.models.decode import DecodeWorkload, bench_decode
+    from sparsetrain.bench.models.random_models import choose_model
     from sparsetrain.common.devices import choose_dtype, use_device
 
     torch_device = use_device(device)
     torch_dtype = choose_dtype(dtype, torch_device)
-    model = choose_subject(
+    model = choose_model(
         source, shape, layers, sparsity, nonzeros, activation_sparsity, torch_device
     )
     if batch is None:
         batch = 1 if isinstance(model, str) else model.shape.batch
     if compile is None:
         compile = torch_device.type == "cuda"
-    workload = Work(batch, prompt_tokens, new_tokens, rounds, compile)
+    workload = DecodeWorkload(batch, prompt_tokens, new_tokens, rounds, compile)
     bench_decode(model, workload, torch_device, torch_dtype).show(as_json)
 
 
@@ -281,9 +281,9 @@ def spmm(
     torch_device = use_device(device)
     report = bench_spmm(
         sizes=parse_layer_sizes(size),
-        sparsities=sparsity or USUAL_SPARSITIES,
+        sparsities=sparsity or DEFAULT_SPARSITIES,
         token_counts=tokens or [8, 16, 32],
-        dtype=usual_dtype(dtype, torch_device),
+        dtype=dtype_or_default(dtype, torch_device),
         device=torch_device,
         seconds=seconds,
     )
@@ -314,7 +314,7 @@ def spmspv(
     report = bench_spmspv(
         sizes=parse_layer_sizes(size),
         sparsity_pairs=sparsity_points(sparsity, activation_sparsity),
-        dtype=usual_dtype(dtype, torch_device),
+        dtype=dtype_or_default(dtype, torch_device),
         device=torch_device,
         seconds=seconds,
     )
@@ -340,7 +340,7 @@ def gram(
     from sparsetrain.common.devices import use_device
 
     torch_device = use_device(device)
-    dtype = usual_dtype(dtype, torch_device)
+    dtype = dtype_or_default(dtype, torch_device)
     problems = parse_problems("gram", size, dtype)
     bench_gram(problems, masks, dtype, torch_device, seconds).show(as_json)
 
@@ -361,7 +361,7 @@ def matmul(
     from sparsetrain.common.devices import use_device
 
     torch_device = use_device(device)
-    problems = parse_problems("matmul", size, usual_dtype(dtype, torch_device))
+    problems = parse_problems("matmul", size, dtype_or_default(dtype, torch_device))
     if not problems:
         problems = default_problems(torch_device, dtype)
     bench_matmul(problems, torch_device, seconds).show(as_json)

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
     from sparsetrain.compress.reports import PruningReport, QuantizationReport, ThresholdReport
-    from sparsetrain.data.stream import Text
-    from sparsetrain.models.streamed import Source
+    from sparsetrain.data.corpus import TextStream
+    from sparsetrain.models.streamed import ModelSource
 
 _DAMPING_HELP = "The fraction of a Hessian's mean diagonal to add to it. It rises where it must."
 _GROUP_SIZE_HELP = (
@@ -108,7 +108,7 @@ def hessians(
         bool, typer.Option("--json", help="Print JSON in place of a sentence.")
     ] = False,
 ) -> None:
-    """Store the Hessian XᵀX of every layer's input, for quantize or prune to use."""
+    """Store each layer's Hessian XᵀX, for quantize or prune."""
     blocks = _parse_block_numbers(layers)
     with _open_inputs(source, data, None, text_field) as inputs:
         assert inputs.data is not None
@@ -167,7 +167,7 @@ def quantize(
     wandb_project: WandbProject = "sparsetrain",
     as_json: AsJson = False,
 ) -> None:
-    """Quantize a model's weights with GPTQ, into a compressed-tensors checkpoint."""
+    """Quantize a model's weights to 4 or 8 bits with GPTQ."""
     with _open_inputs(source, data, eval_data, text_field) as inputs:
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
         report = compress.quantize(
@@ -231,7 +231,7 @@ def prune(
     wandb_project: WandbProject = "sparsetrain",
     as_json: AsJson = False,
 ) -> None:
-    """Set a fraction of a model's weights to zero, in an ordinary Hugging Face folder."""
+    """Set a fraction of a model's weights to zero."""
     with _open_inputs(source, data, eval_data, text_field) as inputs:
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
         report = compress.prune(
@@ -279,7 +279,7 @@ def thresholds(
     wandb_project: WandbProject = "sparsetrain",
     as_json: AsJson = False,
 ) -> None:
-    """Give a model thresholds under which its layers' inputs count as zero."""
+    """Calibrate thresholds under which activations count as zero."""
     with _open_inputs(source, data, eval_data, text_field) as inputs:
         assert inputs.data is not None
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
@@ -320,10 +320,10 @@ def _parse_block_numbers(text: str | None) -> Iterable[int] | None:
 class _CompressionInputs:
     """The model and the texts that a command names, in the form that `compress` takes."""
 
-    model: "Source"
+    model: "ModelSource"
     tokenizer: "PreTrainedTokenizerFast | None"
-    data: "Text | None"
-    eval_data: "Text | None"
+    data: "TextStream | None"
+    eval_data: "TextStream | None"
     is_rank_zero: bool
     """Under torchrun, only rank 0 prints and logs."""
 
@@ -339,10 +339,10 @@ def _open_inputs(
     announce_loading()
     with contextlib.redirect_stdout(sys.stderr):
         from sparsetrain.common.ranks import launched_ranks
-        from sparsetrain.data.stream import Text
+        from sparsetrain.data.corpus import TextStream
 
-        text = None if data is None else Text(data, text_field)
-        eval_text = None if eval_data is None else Text(eval_data, text_field)
+        text = None if data is None else TextStream(data, text_field)
+        eval_text = None if eval_data is None else TextStream(eval_data, text_field)
         is_rank_zero = launched_ranks().is_rank_zero
         if not is_rank_zero:
             silence_console()
@@ -350,7 +350,7 @@ def _open_inputs(
         yield _CompressionInputs(model, tokenizer, text, eval_text, is_rank_zero)
 
 
-def _open_source(source: str) -> "tuple[Source, PreTrainedTokenizerFast | None]":
+def _open_source(source: str) -> "tuple[ModelSource, PreTrainedTokenizerFast | None]":
     """Load one of our runs with its tokenizer. `compress` streams any other model by its name."""
     if not is_trained_model(user_path(source)):
         return source, None
@@ -371,10 +371,10 @@ def _start_wandb(
     if not inputs.is_rank_zero:
         return None
     from sparsetrain.callbacks import wandb_logger
-    from sparsetrain.models.failures import explaining
+    from sparsetrain.models.files import as_user_error
 
     folder = user_path(out).resolve()
-    with explaining("Cannot start W&B"):
+    with as_user_error("Cannot start W&B"):
         logger = wandb_logger(
             folder.parent, project=project, name=folder.name, config=dict(context.params)
         )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sparsetrain.cli.options import AsJson, Device, given_dtype
+from sparsetrain.cli.options import AsJson, Device, parse_dtype
 from sparsetrain.common.errors import UserError
 
 _MAX_DEFAULT_JOBS = 8
@@ -35,7 +35,7 @@ def doctor(
 
     Says which kernels can run here, and compares the results of each with an fp64 reference.
     """
-    dtype = given_dtype(dtype) or "bf16"
+    dtype = parse_dtype(dtype) or "bf16"
     if dtype not in ("bf16", "fp16"):
         raise UserError(f"--dtype must be bf16 or fp16, not {dtype!r}.")
 

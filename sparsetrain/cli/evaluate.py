@@ -36,7 +36,7 @@ def evaluate(
     """Measure a causal language model's perplexity on a text."""
     announce_loading()
     from sparsetrain.common.devices import choose_device, choose_dtype
-    from sparsetrain.data.stream import Text
+    from sparsetrain.data.corpus import TextStream
     from sparsetrain.inference.evaluate import evaluate as evaluate_model
     from sparsetrain.runs.opening import open_model, open_tokenizer
 
@@ -44,7 +44,7 @@ def evaluate(
     torch_dtype = choose_dtype(dtype, torch_device)
     # Some libraries print as they load, and standard output is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
-        text = Text(data, text_field)
+        text = TextStream(data, text_field)
         tokenizer = open_tokenizer(source)
         model = open_model(source, torch_device, torch_dtype)
         result = evaluate_model(

@@ -52,7 +52,7 @@ def generate(
         bool, typer.Option("--json", help="Print JSON in place of the text and the report.")
     ] = False,
 ) -> None:
-    """Continue a prompt, with pruned layers packed and ReLU FFNs sparse."""
+    """Continue a prompt, skipping whichever zeros the model has."""
     announce_loading()
     from sparsetrain.inference.generate import load_and_generate
     from sparsetrain.inference.packing.prepare import PackMode

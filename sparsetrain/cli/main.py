@@ -56,8 +56,12 @@ app = typer.Typer(
 
 # --help lists the commands in this order.
 _TRAIN = "Train"
-app.command("train", rich_help_panel=_TRAIN, context_settings=train.TAKES_KEYS)(train.train)
-app.command("prepare", rich_help_panel=_TRAIN, context_settings=train.TAKES_KEYS)(train.prepare)
+app.command("train", rich_help_panel=_TRAIN, context_settings=train.ACCEPT_UNKNOWN_FLAGS)(
+    train.train
+)
+app.command("prepare", rich_help_panel=_TRAIN, context_settings=train.ACCEPT_UNKNOWN_FLAGS)(
+    train.prepare
+)
 app.command("report", rich_help_panel=_TRAIN)(report.report)
 app.command("export", rich_help_panel=_TRAIN)(export.export)
 

@@ -128,7 +128,3 @@ ActivationSparsities = Annotated[
         help="The share of inputs that are zero. Repeatable. [default: that of the weights]"
     ),
 ]
-
-given_dtype = parse_dtype  # ALIAS
-usual_dtype = dtype_or_default  # ALIAS
-USUAL_SPARSITIES = DEFAULT_SPARSITIES  # ALIAS

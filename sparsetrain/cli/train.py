@@ -57,7 +57,9 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     from sparsetrain.training.inputs import RunInputs
 
     corpus = RunInputs(loaded).corpus()
-    for name, tokens, folder in zip(loaded.data.paths, corpus.tokens, corpus.caches, strict=True):
+    for name, tokens, folder in zip(
+        loaded.data.paths, corpus.token_counts, corpus.cache_folders, strict=True
+    ):
         print(f"{name}: {tokens:,} tokens in {folder}")
 
 
@@ -68,6 +70,3 @@ def _load_config(source: str, overrides: list[str]) -> "Config":
     config = load_config(source, overrides)
     announce_loading()
     return config
-
-
-TAKES_KEYS = ACCEPT_UNKNOWN_FLAGS  # ALIAS

@@ -186,7 +186,3 @@ def print_table(columns: dict[str, tuple[str, str]], rows: list[dict[str, Any]])
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_TABLE_WIDTH
     stdout = Console(markup=False, highlight=False, emoji=False, width=width)
     stdout.print("", table, "", crop=False)
-
-
-Bar = ProgressBar  # ALIAS
-route_messages = configure_logging  # ALIAS

@@ -87,6 +87,3 @@ def capture_graph(
         return static_output.clone()
 
     return replay
-
-
-replayed = capture_graph  # ALIAS

@@ -114,6 +114,3 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
         # torch's message gives the size first, and then a paragraph that starts "GPU 0 has ...".
         failed_allocation = str(error).partition(". GPU ")[0]
         raise UserError(f"Out of memory. {advice} ({failed_allocation})") from error
-
-
-explaining_out_of_memory = explain_out_of_memory  # ALIAS

@@ -131,7 +131,3 @@ def remove_partial(folder: Path, name: str = "*") -> None:
     """
     for path in folder.glob(f".{name}.*{_PARTIAL_SUFFIX}"):
         _delete(path)
-
-
-check_picture_path = check_plot_path  # ALIAS
-write_picture = write_plot  # ALIAS

@@ -67,6 +67,3 @@ def read_json(path: Path, limit: int, make_object: Callable[[Pairs], Any] | None
             f"{path} nests deeper than the limit of {_MAX_DEPTH} levels."
         ) from error
     return tree
-
-
-without_repeats = reject_duplicate_keys  # ALIAS

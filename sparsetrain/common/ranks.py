@@ -118,8 +118,6 @@ class Ranks:
             if message:
                 raise UserError(message)
 
-    together = fail_together  # ALIAS
-
 
 SINGLE_PROCESS = Ranks()
 
@@ -140,6 +138,3 @@ def _integer_variable(name: str) -> int | None:
     """Return an environment variable as an integer, or None if it is unset or not a number."""
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else None
-
-
-_hosts = _cpu_group  # ALIAS

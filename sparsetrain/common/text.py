@@ -132,6 +132,3 @@ def read_small_text(path: Path, limit: int) -> str:
             raise UserError(f"{path} is longer than the limit of {limit:,} characters.")
         chunks.append(chunk)
     return "".join(chunks)
-
-
-check_downloaded = check_not_lfs_pointer  # ALIAS

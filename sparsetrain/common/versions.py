@@ -64,7 +64,3 @@ def read_versioned_json(path: Path, name: str, version: int, **fields: type) -> 
         if not isinstance(stored.get(field), expected_type):
             raise UserError(f"{path} is damaged: it has no proper {field}.")
     return dict(stored)
-
-
-stamp = format_header  # ALIAS
-read_stamped = read_versioned_json  # ALIAS

@@ -1,7 +1,7 @@
 """The private parts of PyTorch that we use.
 
-Each is looked up when it is called, so a name that moves breaks only the feature that needs it. The `torch._foreach_*`
-ops are not here, because PyTorch documents them.
+Each is looked up when it is called, so a name that moves breaks only the feature that needs it.
+The `torch._foreach_*` ops are not here, because PyTorch documents them.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+FSDP_MARKS = ("_is_flat_param", "_fsdp_flattened")
+"""The attributes that FSDP sets on its flat parameters, and on those that it has flattened."""
+
 
 def current_raw_stream(device_index: int) -> int:
-    """Return the current CUDA stream's handle, as Triton gets it. The public call takes ten times as long."""
+    """Return the current CUDA stream's handle. The public call takes ten times as long."""
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def fp32_matmul_precision() -> str:
-    """Return `torch.backends.cuda.matmul.fp32_precision` without the cost of its Python wrappers."""
+    """Return `torch.backends.cuda.matmul.fp32_precision` without its slow Python wrappers."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul")
 
 
@@ -57,12 +60,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def submodule_table(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Return the dict that holds a module's children. Unlike `named_children`, it keeps duplicates and None."""
+    """Return a module's own dict of children. `named_children` would drop duplicates and None."""
     return module._modules
 
 
 def set_submodule_table(module: nn.Module, table: dict[str, nn.Module | None]) -> None:
-    """Give a shallow copy of a module its own children, so that swapping them leaves the original alone."""
+    """Give a shallow copy of a module its own children, which it would otherwise share."""
     module._modules = table
 
 
@@ -81,6 +84,16 @@ def mark_length_unknown(tensor: Tensor) -> None:
     torch._dynamo.decorators.mark_unbacked(tensor, 0)
 
 
+def is_sharded(parameter: Tensor) -> bool:
+    """Return whether the parameter is a DTensor, or is managed by FSDP."""
+    return any(hasattr(parameter, name) for name in ("device_mesh", *FSDP_MARKS))
+
+
+def set_gradient_divisor(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    """Make a fused optimizer divide each gradient as it reads it, as `GradScaler` does."""
+    optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+
+
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Multiply two int8 matrices into an int32 result."""
     return torch._int_mm(a, b)
@@ -94,9 +107,9 @@ def fp8_matmul(
 
 
 def tuned_2_4_matmul(weight: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Compress a 2:4 `weight` for cuSPARSELt, and search for its fastest algorithm for `x @ weight.T`.
+    """Compress a 2:4 `weight` for cuSPARSELt, and find the fastest algorithm for `x @ weight.T`.
 
-    Returns the compressed weight, and a function that computes that GEMM from it or from a copy of it.
+    Returns the compressed weight, and a function that computes the GEMM from it or a copy of it.
     """
     compressed = torch._cslt_compress(weight)
     *algorithm, _ = torch._C._cusparselt.mm_search(compressed, x.T, None, None, None, False)  # type: ignore[attr-defined]

@@ -1,24 +1,25 @@
 """The private parts of `transformers` and `accelerate` that we use.
 
-Imports stand inside the functions, so that a module that moves breaks only the feature that needs it.
+Imports stand inside the functions, so a module that moves breaks only the feature that needs it.
 """
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 FROM_MODEL_CONFIG = "_from_model_config"
 """The key that marks a generation config as derived from config.json."""
 
 
 def attention_implementation(config: Any) -> str | None:
-    """Return the name of the attention backend that a model with this config calls, such as `sdpa`."""
+    """Return the name of the config's attention backend, such as `sdpa`."""
     return config._attn_implementation
 
 
 def set_attention_implementation(config: Any, name: str) -> None:
-    """Set it on this config alone. The public setter also changes sub-configs, which a shallow copy shares."""
+    """Set the attention backend of one config. The public setter also changes its sub-configs."""
     config._attn_implementation_internal = name
 
 
@@ -36,7 +37,7 @@ def has_recurrent_state(model: Any) -> bool:
 
 
 def fp32_parameter_patterns(model: Any) -> tuple[str, ...]:
-    """Return regular expressions for the parameters that stay in fp32 whatever the model's dtype."""
+    """Return patterns for the parameters that stay in fp32, whatever the model's dtype."""
     return tuple(model._keep_in_fp32_modules_strict or ())
 
 
@@ -47,17 +48,76 @@ def mark_uninitialized(model: nn.Module) -> None:
 
 
 def is_rebuilt_when_quantized(module: nn.Module) -> bool:
-    """Return whether `transformers` replaces this module with another class when it loads a quantized model."""
+    """Return whether `transformers` swaps this module's class when it loads a quantized model."""
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
     return type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION
 
 
-def weight_conversions(model: Any) -> list[Any]:
-    """Return the renamings and merges that `from_pretrained` applies to a checkpoint's tensors."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
+def is_expert_stack(module: nn.Module) -> bool:
+    """Return whether the module holds a mixture's experts in stacked weights, one for each."""
+    return hasattr(module, "is_transposed")
 
-    return get_model_conversion_mapping(model)
+
+def has_transposed_experts(expert_stack: nn.Module) -> bool:
+    """Return whether each expert's weight is stored as [inputs, outputs]."""
+    return bool(expert_stack.is_transposed)
+
+
+class CheckpointConversion:
+    """The renamings and merges by which `from_pretrained` turns a checkpoint into a model."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+        self._model = model
+        steps = get_model_conversion_mapping(model)
+        self._renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+        self._converters = [step for step in steps if isinstance(step, WeightConverter)]
+
+    @staticmethod
+    def sort_keys(keys: Iterable[str]) -> list[str]:
+        """Sort a checkpoint's keys in the order of stacking, with expert 2 before expert 10."""
+        from transformers.core_model_loading import dot_natural_key
+
+        return sorted(keys, key=dot_natural_key)
+
+    def rename(self, key: str, model_tensors: dict[str, Tensor]) -> tuple[str, str | None]:
+        """Return the model's name for a checkpoint's key, and its converter's pattern if any."""
+        from transformers.core_model_loading import rename_source_key
+
+        prefix = self._model.base_model_prefix
+        return rename_source_key(key, self._renamings, self._converters, prefix, model_tensors)
+
+    def converter(self, pattern: str | None) -> Any:
+        """Return the `WeightConverter` for a pattern from `rename`."""
+        return next(each for each in self._converters if pattern in each.source_patterns)
+
+    def revert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Rename and split the model's tensors, as `save_pretrained` does."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return revert_weight_conversion(self._model, dict(tensors))
+
+
+def optional_cached_file(source: str, file_name: str) -> str | None:
+    """Return the local path of a model's file, or None if it is missing or out of reach."""
+    from transformers.utils import cached_file
+
+    return cached_file(
+        source,
+        file_name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+
+
+def forget_warnings() -> None:
+    """Let `transformers` give again the warnings that it gives only once."""
+    from transformers.utils import logging
+
+    logging.warning_once.cache_clear()
 
 
 def tokenizer_config(name: str | Path) -> dict[str, Any]:
@@ -68,5 +128,5 @@ def tokenizer_config(name: str | Path) -> dict[str, Any]:
 
 
 def is_offloaded(module: nn.Module) -> bool:
-    """Return whether `accelerate` keeps this module's weights on the CPU or on disk between calls."""
+    """Return whether `accelerate` keeps this module's weights on the CPU or on disk."""
     return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))

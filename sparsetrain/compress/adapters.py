@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from sparsetrain import ops
 from sparsetrain.common.errors import UserError
-from sparsetrain.ops.dtypes import is_plain
+from sparsetrain.ops.dtypes import is_plain_tensor
 
 _TESTED_VERSIONS = {"llmcompressor": "0.15.0", "gptqmodel": "7.6.0"}
 _PATCHED_MARKER = "_uses_sparsetrain_gram"  # Our replacement functions have this attribute.
@@ -56,7 +56,7 @@ def _find_function(module_name: str, name: str, *signatures: str) -> tuple[Any, 
 
 def _gram_sums_in_fp32(x: Tensor) -> bool:
     """Return whether `ops.gram` takes `x` and sums in fp32, as the other tools do."""
-    return is_plain(x) and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    return is_plain_tensor(x) and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _adds_twice_xtx(accumulate: Callable[..., Any]) -> bool:

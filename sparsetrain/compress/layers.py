@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import transformers_internals
 from sparsetrain.models.streamed import StreamedModel
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
@@ -55,7 +56,7 @@ def _find_expert_layers(name: str, experts: nn.Module) -> list[LinearLayer]:
             f"{name}.{expert}.{projection}",
             f"{name}.{projection}",
             stack.shape[1:],
-            transposed=bool(experts.is_transposed),
+            transposed=transformers_internals.has_transposed_experts(experts),
             expert=expert,
         )
         for projection, stack in experts.named_parameters(recurse=False)
@@ -75,8 +76,7 @@ def find_layers(model: StreamedModel, block: int) -> list[LinearLayer]:
             transposed = not isinstance(module, nn.Linear)
             shape = module.weight.shape
             layers.append(_describe_layer(name, f"{name}.weight", shape, transposed=transposed))
-        elif hasattr(module, "is_transposed"):
-            # transformers sets this attribute on the experts that it can run one by one.
+        elif transformers_internals.is_expert_stack(module):
             layers += _find_expert_layers(name, module)
     return layers
 

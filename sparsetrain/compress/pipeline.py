@@ -28,7 +28,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import choose_device, choose_dtype, explaining_out_of_memory
+from sparsetrain.common.devices import choose_device, choose_dtype, explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import nearest_existing, require_writable, user_path
 from sparsetrain.common.ranks import Ranks, launched_ranks
@@ -44,9 +44,8 @@ from sparsetrain.compress.layers import LinearLayer, choose_layers, warn_of_unkn
 from sparsetrain.compress.shards import ShardWriter
 from sparsetrain.models.load import load_model_tokenizer
 from sparsetrain.models.save import check_destination
-from sparsetrain.models.streamed import Source, StreamedModel
-from sparsetrain.models.thresholding import applying
-from sparsetrain.models.thresholds import drop_thresholds, has_thresholds
+from sparsetrain.models.streamed import ModelSource, StreamedModel
+from sparsetrain.models.thresholds import drop_thresholds, has_thresholds, threshold_hooks
 
 if TYPE_CHECKING:
     from sparsetrain.compress.thresholds import ThresholdFitter
@@ -67,7 +66,7 @@ class CompressionJob:
 
     def check_disk_space(self, needed_bytes: int, advice: str) -> None:
         """Raise on every rank if rank 0, which alone writes, lacks the space."""
-        with self.ranks.together():
+        with self.ranks.fail_together():
             free_bytes = shutil.disk_usage(nearest_existing(self.out)).free
             if self.ranks.is_rank_zero and needed_bytes > free_bytes:
                 raise UserError(
@@ -86,7 +85,7 @@ def _choose_rank_device(requested: str, ranks: Ranks) -> torch.device:
 
 @contextlib.contextmanager
 def open_job(
-    source: Source,
+    source: ModelSource,
     out: str | Path,
     *,
     tokenizer: PreTrainedTokenizerFast | None,
@@ -130,10 +129,10 @@ def open_job(
         ranks.process_group(compute_device) if ranks.size > 1 else contextlib.nullcontext(),
         torch.inference_mode(False),  # Calibration reads version counters, which that mode drops.
         torch.no_grad(),
-        explaining_out_of_memory("Lower --batch-size, --samples or --seq-len."),
+        explain_out_of_memory("Lower --batch-size, --samples or --seq-len."),
     ):
         if not out_may_exist:
-            with ranks.together():
+            with ranks.fail_together():
                 check_destination(Path(out))
         yield CompressionJob(model, tokenizer, ranks, folder)
 
@@ -248,7 +247,7 @@ def run_pipeline(method: CompressionMethod[ReportT], data_options: DataOptions) 
 
         # The embeddings, the head and the other tensors outside the blocks stay loaded throughout.
         outer_tensors = model.read(None)
-        model.place(outer_tensors)
+        model.set_tensors(outer_tensors)
         layer_reports = []
         with progress(method.progress_label, block_count) as progress_bar:
             for block in range(block_count):
@@ -286,7 +285,7 @@ def _process_block(
 
     # Later blocks are calibrated and evaluated on the outputs of this one as it was written.
     tensors = model.from_checkpoint(method.decompress_block(compressed.tensors))
-    model.place(tensors)
+    model.set_tensors(tensors)
 
     # Thresholds are fitted now, because new weights change the inputs of the layers after them.
     thresholds = {}
@@ -297,9 +296,9 @@ def _process_block(
 
     is_last_block = block + 1 == len(model.blocks)
     if data.calibrator is not None and not is_last_block:
-        with applying(model.module, thresholds):
+        with threshold_hooks(model.module, thresholds):
             data.calibrator.advance(progress_within(on_progress, 0.6, 1.0))
-    with applying(model.module, thresholds, held_out_counts):
+    with threshold_hooks(model.module, thresholds, held_out_counts):
         data.held_out.after.run_next_block()
     model.release(tensors)
     on_progress(1.0)
@@ -317,12 +316,12 @@ def _compress_and_write(
     model = method.job.model
     ranks = method.job.ranks
     tensors = model.read(block)
-    model.place(tensors)
+    model.set_tensors(tensors)
 
     data.held_out.before.run_next_block()
     if block == 0 and data.calibrator is None and data.stored_hessians is None:
         # Calibration makes this check, whether it runs now or ran for the stored Hessians.
-        with ranks.together():
+        with ranks.fail_together():
             data.held_out.before.check_block_order()
 
     if all(ranks.gather(shards.has_block(block))):
@@ -330,7 +329,7 @@ def _compress_and_write(
     else:
         layers = method.blocks[block]
         hessians = method.collect_statistics(data, layers, on_progress)
-        with ranks.together():
+        with ranks.fail_together():
             compressed_tensors, layer_reports = method.compress_block(layers, tensors, hessians)
             if ranks.is_rank_zero:
                 shards.write(block, compressed_tensors, layer_reports)
@@ -346,7 +345,7 @@ def _claim_output(
 ) -> Iterator[None]:
     """Hold the unfinished folder on rank 0, after checking its settings and the disk space."""
     with contextlib.ExitStack() as stack:
-        with job.ranks.together():
+        with job.ranks.fail_together():
             if job.ranks.is_rank_zero:
                 stack.enter_context(shards.claim(settings))
         job.check_disk_space(output_bytes - shards.written_bytes(), "Name another --out.")
@@ -387,7 +386,7 @@ def _finish_output(
     """Write the last shard and the config, and return the size of all shards on every rank."""
     job = method.job
     written_bytes = 0
-    with job.ranks.together():
+    with job.ranks.fail_together():
         if job.ranks.is_rank_zero:
             shards.write(None, job.model.to_checkpoint(outer_tensors))
             written_bytes = shards.written_bytes()

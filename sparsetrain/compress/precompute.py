@@ -25,13 +25,13 @@ from sparsetrain.compress.calibration.hessians import (
 )
 from sparsetrain.compress.layers import find_layers
 from sparsetrain.compress.pipeline import CompressionJob, open_job
-from sparsetrain.models.streamed import Source, StreamedModel
+from sparsetrain.models.streamed import ModelSource, StreamedModel
 
 log = logging.getLogger(__name__)
 
 
 def compute_hessians(
-    model: Source,
+    model: ModelSource,
     data: Data,
     out: str | Path,
     *,
@@ -123,7 +123,7 @@ def _find_missing_blocks(
     job: CompressionJob, origin: HessianOrigin, requested: Sequence[int]
 ) -> list[int]:
     """Return the `requested` blocks that have no file yet. Every rank gets rank 0's answer."""
-    with job.ranks.together():
+    with job.ranks.fail_together():
         if job.ranks.is_rank_zero:
             _check_folder(job.out, origin)
     missing = [block for block in requested if not block_path(job.out, block).exists()]
@@ -156,7 +156,7 @@ def _store_block(
 ) -> None:
     """Write one block's file on rank 0, and before it the manifest if the folder has none."""
     layer_names = {group.name: [layer.name for layer in group.layers] for group in groups}
-    with job.ranks.together():
+    with job.ranks.fail_together():
         if job.ranks.is_rank_zero:
             if not (job.out / MANIFEST).exists():
                 write_manifest(job.out, origin)

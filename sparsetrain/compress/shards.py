@@ -19,8 +19,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, remove_partial, write_json
 from sparsetrain.common.tensor_files import save_tensors
-from sparsetrain.common.versions import read_stamped, stamp
-from sparsetrain.models.failures import explaining
+from sparsetrain.common.versions import format_header, read_versioned_json
+from sparsetrain.models.files import as_user_error
 from sparsetrain.models.save import save_tokenizer
 
 _FORMAT = "unfinished-model"
@@ -56,7 +56,7 @@ class ShardWriter:
         try:
             if self.written_bytes():
                 self._check_same_settings(settings)
-            write_json(self._folder / _SETTINGS_FILE, stamp(_FORMAT, _VERSION) | settings)
+            write_json(self._folder / _SETTINGS_FILE, format_header(_FORMAT, _VERSION) | settings)
             remove_partial(self._folder)
             yield
         except KeyboardInterrupt:
@@ -91,7 +91,7 @@ class ShardWriter:
         """Return the tensors, on the CPU, and the metadata that `write` was given."""
         path = self._shard_path(block)
         with (
-            explaining(f"{path} is damaged. Delete it, and it is computed again"),
+            as_user_error(f"{path} is damaged. Delete it, and it is computed again"),
             safe_open(path, "pt") as file,
         ):
             names = file.keys()
@@ -130,7 +130,7 @@ class ShardWriter:
 
     def _check_same_settings(self, settings: dict[str, Any]) -> None:
         try:
-            earlier = read_stamped(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
+            earlier = read_versioned_json(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
         except (UserError, OSError) as error:
             raise UserError(
                 f"An unfinished job cannot be continued: {error} Delete {self._folder}."

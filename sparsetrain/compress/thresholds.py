@@ -35,9 +35,8 @@ from sparsetrain.compress.pipeline import (
     run_pipeline,
 )
 from sparsetrain.compress.reports import ThresholdedLayer, ThresholdReport
-from sparsetrain.models.streamed import Source
-from sparsetrain.models.thresholding import Tally, applying
-from sparsetrain.models.thresholds import store_thresholds
+from sparsetrain.models.streamed import ModelSource
+from sparsetrain.models.thresholds import SkippedWeightCounter, store_thresholds, threshold_hooks
 
 # A histogram ignores this many low bits of an fp32 number. Ten mantissa bits stay, as in fp16.
 _DROPPED_BITS = 13
@@ -49,7 +48,7 @@ log = logging.getLogger(__name__)
 
 
 def calibrate_thresholds(
-    model: Source,
+    model: ModelSource,
     data: Data,
     out: str | Path,
     *,
@@ -171,7 +170,7 @@ class ThresholdFitter:
         self._reports: dict[LinearLayer, ThresholdedLayer] = {}
         self.sparsity = sparsity
         # The pipeline counts here the weights that the held-out tokens use and skip.
-        self.held_out_counts = Tally()
+        self.held_out_counts = SkippedWeightCounter()
 
     def fit_block(self, data: CalibrationData, on_progress: OnProgress) -> dict[str, float]:
         """Return the thresholds of the next block by layer name, for the weights that it has now.
@@ -191,7 +190,7 @@ class ThresholdFitter:
             on_group_progress = progress_within(
                 on_progress, index / len(groups), (index + 1) / len(groups)
             )
-            with applying(self._job.model.module, thresholds):
+            with threshold_hooks(self._job.model.module, thresholds):
                 histogram = self._collect_histogram(calibrator, group, on_group_progress)
             if not histogram.counts.any():
                 continue  # No token reached these layers.

@@ -198,6 +198,3 @@ def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             merged[key] = _merge(base[key], value)
     return merged
-
-
-own_settings = user_deepspeed_config  # ALIAS

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from sparsetrain.common.errors import UserError, one_of, require
 from sparsetrain.common.files import user_path
-from sparsetrain.common.json_files import read_json, without_repeats
+from sparsetrain.common.json_files import read_json, reject_duplicate_keys
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.nn.settings import SparsitySettings
@@ -92,7 +92,7 @@ class TrainSettings:
             return None
         try:
             path = user_path(self.deepspeed)
-            return read_json(path, _MAX_DEEPSPEED_JSON_CHARACTERS, without_repeats)
+            return read_json(path, _MAX_DEEPSPEED_JSON_CHARACTERS, reject_duplicate_keys)
         except UserError as error:
             raise UserError(f"train.deepspeed: {error}") from error
 
@@ -130,8 +130,6 @@ class TrainSettings:
         )
         # This raises if the batch cannot be divided among the ranks.
         self.micro_batches((self.devices or 1) * (self.nodes or 1))
-
-    split = micro_batches  # ALIAS
 
 
 @dataclass(kw_only=True)

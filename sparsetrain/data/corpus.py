@@ -40,8 +40,8 @@ class Corpus:
         vocab_size: One more than the tokenizer's largest id.
         train: The sequences to train on.
         validation: The held-out sequences.
-        caches: The cache folder of each source's tokens.
-        tokens: The number of tokens in each source.
+        cache_folders: The cache folder of each source's tokens.
+        token_counts: The number of tokens in each source.
         fingerprint: A digest of all tokens. A run stores it, to notice other text when it resumes.
     """
 
@@ -49,8 +49,8 @@ class Corpus:
     vocab_size: int
     train: Mixture
     validation: Mixture
-    caches: list[Path]
-    tokens: list[int]
+    cache_folders: list[Path]
+    token_counts: list[int]
     fingerprint: str
 
 
@@ -93,8 +93,8 @@ def prepare_corpus(
         vocab_size=encoder.vocab_size,
         train=Mixture(train, weights, settings.seq_len, seed),
         validation=Mixture(held_out, weights, settings.seq_len, seed=0),
-        caches=[array.folder for array in arrays],
-        tokens=[len(array.ids) for array in arrays],
+        cache_folders=[array.folder for array in arrays],
+        token_counts=[len(array.ids) for array in arrays],
         fingerprint=digest([array.checksum for array in arrays]),
     )
 

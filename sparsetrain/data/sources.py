@@ -325,6 +325,3 @@ def find_source(name: str, field: str) -> DataSource:
         if source is not None:
             return source
     raise UserError(f"No text found: {name} does not exist.")
-
-
-Files = LocalFiles  # ALIAS

@@ -10,7 +10,7 @@ from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.data.sources import DataSource
-from sparsetrain.models.tokenizer import read_tokenizer
+from sparsetrain.models.load import read_tokenizer
 
 EOS_TOKEN = "<|endoftext|>"
 """The only special token of a tokenizer that we train. It also serves as BOS."""

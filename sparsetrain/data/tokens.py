@@ -63,8 +63,6 @@ class DocumentEncoder:
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
         backend_hash = hashlib.sha256(self._backend.to_str().encode()).hexdigest()
         self.fingerprint = digest(backend_hash, self.eos_id)
-        self.end = self.eos_id  # ALIAS
-        self.size = self.vocab_size  # ALIAS
 
     def encode(self, pieces: list[TextPiece]) -> list[int]:
         """Return the ids of all pieces in one list, with EOS where a document ends."""
@@ -152,6 +150,3 @@ def open_tokens(folder: Path) -> TokenArray:
         raise UserError(damaged)
     ids = np.memmap(file, metadata["dtype"], mode="r")
     return TokenArray(ids=ids, checksum=metadata["sha256"], folder=folder)
-
-
-Encoder = DocumentEncoder  # ALIAS

@@ -13,13 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain import ops
-from sparsetrain.compress import gptq
-from sparsetrain.compress.grid import Grid, Scheme, spanning_grid
+from sparsetrain.compress.quantization import gptq
+from sparsetrain.compress.quantization.grid import (
+    QuantizationGrid,
+    QuantizationScheme,
+    min_max_grid,
+)
+from sparsetrain.compress.reconstruction import factorize
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
-from sparsetrain.ops.gram import packed
-from sparsetrain.ops.packed import expanded
+from sparsetrain.ops.gram import pack_twell
+from sparsetrain.ops.weight_formats import expand_weight
 
 # Accumulation in fp32 loses more than fp32's epsilon, so no epsilon is taken to be below this.
 _MIN_EPSILON = 1e-5
@@ -157,7 +162,7 @@ def gram(inputs: CaseInputs) -> Iterator[Comparison]:
 def gram_from_twell(inputs: CaseInputs) -> Iterator[Comparison]:
     """Check XᵀX from TwELL, where sparse tokens add their pairs and others become dense rows."""
     x = inputs.sparse(10, 141, (0.0, 0.02, 0.06, 0.3, 1.0))
-    twell = packed(inputs.to_device(x))
+    twell = pack_twell(inputs.to_device(x))
     yield compare("the packed matrix", twell.to_dense(), x, 0)
     yield compare("XᵀX", ops.gram(twell), x.T @ x, _MAX_GRAM_ERROR)
 
@@ -178,23 +183,23 @@ def gptq_columns(inputs: CaseInputs) -> Iterator[Comparison]:
     """
     weight = inputs.normal(13, 160).float()
     x = inputs.normal(200, 160)
-    scheme = Scheme(4, 32)
-    grid = spanning_grid(weight, scheme)
-    factor = gptq.factorize((x.T @ x).float(), 0.01, act_order=True)
+    scheme = QuantizationScheme(4, 32)
+    grid = min_max_grid(weight, scheme)
+    factor = factorize((x.T @ x).float(), 0.01, act_order=True)
     assert factor is not None
 
     device = inputs.device
-    device_grid = Grid(*(tensor.to(device) for tensor in grid))
+    device_grid = QuantizationGrid(*(tensor.to(device) for tensor in grid))
     device_factor = factor._replace(
         order=factor.order.to(device), feedback=factor.feedback.to(device)
     )
     codes = gptq.solve(weight.to(device), device_grid, device_factor, scheme).cpu()
 
     # From the solver's own errors, work out in fp64 the value that each code had to round.
-    errors = (weight - grid.decode(codes)).double()[:, factor.order]
+    errors = (weight - grid.dequantize(codes)).double()[:, factor.order]
     targets = weight + (errors @ factor.feedback.double().triu(1).T)[:, factor.order.argsort()]
     scales = grid.scales.repeat_interleave(scheme.group_size, 1)
-    unrounded_codes = (targets / scales).clamp(*scheme.codes)
+    unrounded_codes = (targets / scales).clamp(*scheme.code_range)
     past_half_a_step = ((codes - unrounded_codes).abs().max() - 0.5).clamp(min=0)
     yield Comparison("the codes", float(past_half_a_step), 1e-3)
 
@@ -233,7 +238,7 @@ def expand(
     weight = inputs.sparse(1100, 100, _PRUNED_DENSITIES)
     weight[40:300, :50] = 0  # long runs of zeros within columns
     packed_weight = weight_format.from_dense(inputs.to_device(weight))
-    yield compare("the weight", expanded(packed_weight), weight, 0)
+    yield compare("the weight", expand_weight(packed_weight), weight, 0)
 
 
 def attention(inputs: CaseInputs) -> Iterator[Comparison]:

@@ -45,7 +45,7 @@ class KernelCheck(NamedTuple):
             return reason
         if self.backend == TRITON:
             return None
-        if reason := cuda.why_no_compiler():
+        if reason := cuda.compiler_unsupported_reason():
             return f"NVRTC does not load ({reason})"
         if self.backend == HOPPER and not cuda.is_hopper(device):
             return "the kernels need a Hopper GPU"

@@ -52,7 +52,7 @@ def _describe_device(device: torch.device) -> str:
 
 
 def _describe_nvrtc() -> str:
-    if reason := cuda.why_no_compiler():
+    if reason := cuda.compiler_unsupported_reason():
         return f"does not load: {reason.splitlines()[0]}"
     major, minor = cuda.compiler_version()
     return f"{major}.{minor}"
@@ -77,7 +77,7 @@ def _describe_cache() -> str:
 
 def _describe_atlas(device: torch.device) -> str:
     user_atlas = records.user_atlas_path()
-    all_records = records.read_atlas(records.SHIPPED)
+    all_records = records.read_atlas(records.SHIPPED_ATLAS)
     if user_atlas.exists():
         all_records += records.read_atlas(user_atlas)
         location = f"yours is {user_atlas}"

@@ -26,10 +26,10 @@ import torch
 from sparsetrain.common import devices
 from sparsetrain.common.console import print_table, progress
 from sparsetrain.common.errors import FallbackWarning, UserError, first_line
+from sparsetrain.common.matmul_precision import use_matmul_precision
 from sparsetrain.doctor.cases import CaseInputs, Comparison
 from sparsetrain.doctor.checks import CHECKS, TORCH, TRITON, KernelCheck
 from sparsetrain.kernels import cuda
-from sparsetrain.optim.roots import multiplying_in
 
 OK = "ok"
 CANNOT_RUN = "cannot run"
@@ -109,7 +109,7 @@ def _run_case(check: KernelCheck, inputs: CaseInputs, launched: set[str]) -> Com
             # A Hopper GPU would take its own kernels, so make it pass for another GPU.
             stack.enter_context(mock.patch.object(cuda, "is_hopper", lambda _: False))
         stack.enter_context(devices.device_guard(inputs.device))
-        stack.enter_context(multiplying_in("ieee"))
+        stack.enter_context(use_matmul_precision("ieee"))
         return max(check.case(inputs), key=lambda comparison: comparison.error_over_limit)
 
 

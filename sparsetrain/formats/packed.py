@@ -76,8 +76,6 @@ class PackedWeight(ABC):
         """Rebuild a weight from its `_tensors()`. A torch operator can take only the tensors."""
         return cls(*tensors, torch.Size((rows, columns)))  # type: ignore[call-arg]
 
-    _of = _from_tensors  # ALIAS
-
     def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Return a weight whose tensors are the results of `function` on this one's."""
         return self._from_tensors([function(tensor) for tensor in self._tensors()], *self.shape)

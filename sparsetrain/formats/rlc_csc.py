@@ -145,7 +145,3 @@ class RlcCsc(PackedWeight):
 
     def _ragged_tensors(self) -> tuple[Tensor, ...]:
         return self._values, self._runs
-
-
-STRIP = STRIP_ROWS  # ALIAS
-UNIT = UNIT_ENTRIES  # ALIAS

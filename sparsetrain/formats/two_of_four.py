@@ -100,6 +100,3 @@ def merge(kept: Tensor, positions: Tensor, surplus: Tensor, columns: int) -> Ten
     # [tile row, tile column, m, c, h, g, 16] to [tile row, m, h, g, tile column, c, 16]
     tiled = groups.view(-1, tile_count(columns), 4, 4, 2, 8, 16).permute(0, 2, 4, 5, 1, 3, 6)
     return tiled.reshape(-1, tile_count(columns) * TILE_SIZE)[:, :columns]
-
-
-SIDE = TILE_SIZE  # ALIAS

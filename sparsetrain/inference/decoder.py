@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from sparsetrain.common.arithmetic import round_up
-from sparsetrain.common.cuda_graphs import Inputs, forbid_host_sync, replayed
+from sparsetrain.common.cuda_graphs import Inputs, capture_graph, forbid_host_sync
 from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import FallbackWarning, first_line
 from sparsetrain.compat import torch_internals, transformers_internals
@@ -158,7 +158,7 @@ class StaticDecoder:
                 # A host sync during the capture would break the stream, so look for one first.
                 with forbid_host_sync():
                     self._warm_up(self._step_model)
-                self._replay = replayed(self._run_step, self._example_inputs)
+                self._replay = capture_graph(self._run_step, self._example_inputs)
 
     def _set_up_cache(self, model: Any, length: int) -> None:
         """Create the KV cache, and run a prefill of one token, which allocates its tensors."""

@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerFast
 
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
-from sparsetrain.data.stream import Text
-from sparsetrain.data.tokens import Encoder
+from sparsetrain.data.corpus import TextStream
+from sparsetrain.data.tokens import DocumentEncoder
 from sparsetrain.models.thresholds import (
     SkippedWeightCounter,
     applicable_thresholds,
@@ -58,7 +58,7 @@ class Evaluation:
 def evaluate(
     model: Any,
     tokenizer: PreTrainedTokenizerFast,
-    text: Text,
+    text: TextStream,
     *,
     seq_len: int | None = None,
     samples: int | None = None,
@@ -82,9 +82,11 @@ def evaluate(
     seq_len = choose_seq_len(model, seq_len)
     if tokenizer.eos_token_id is None:
         raise UserError("The model's tokenizer has no EOS token, which separates documents.")
-    encoder = Encoder(tokenizer)
+    encoder = DocumentEncoder(tokenizer)
     vocab_size = len(model.get_input_embeddings().weight)
-    too_large = f"The tokenizer has {encoder.size:,} tokens, but the model only {vocab_size:,}."
+    too_large = (
+        f"The tokenizer has {encoder.vocab_size:,} tokens, but the model only {vocab_size:,}."
+    )
     if tokenizer.vocab_size > vocab_size:
         raise UserError(too_large)
 
@@ -97,7 +99,7 @@ def evaluate(
 
     bos_id = getattr(model.config.get_text_config(), "bos_token_id", None)
     if bos_id not in tokenizer.all_special_ids:  # A config's default may name an ordinary token.
-        bos_id = encoder.end
+        bos_id = encoder.eos_id
     # Added tokens that lie beyond the model's vocabulary do no harm unless they occur.
     if max(int(tokens.max()), bos_id) >= vocab_size:
         raise UserError(too_large)
@@ -152,7 +154,7 @@ def _batches(
 
 
 @torch.no_grad()
-@explaining_out_of_memory("Lower --batch-size or --seq-len.")
+@explain_out_of_memory("Lower --batch-size or --seq-len.")
 def _score_tokens(
     model: Any,
     tokens: np.ndarray,
@@ -248,6 +250,3 @@ def summed_loss(model: Any, head: nn.Module | None, inputs: Tensor, labels: Tens
         total += F.cross_entropy(chunk_logits, label_chunk, reduction="sum")
         del chunk_logits  # Free them before the next chunk's are computed.
     return total.item()
-
-
-perplexity_of = loss_to_perplexity  # ALIAS

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
 from sparsetrain.inference.continuation import Continuation
@@ -214,7 +214,7 @@ def _check_logits(logits: Tensor, dtype: torch.dtype) -> None:
         raise UserError(f"The model's logits are NaN or infinite.{advice}")
 
 
-@explaining_out_of_memory("Ask for fewer new tokens, or give fewer or shorter prompts.")
+@explain_out_of_memory("Ask for fewer new tokens, or give fewer or shorter prompts.")
 def _continue_prompts(
     model: Any,
     tokenizer: Any,

@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sparsetrain.common import devices
-from sparsetrain.ops.operators import operator
+from sparsetrain.ops.operators import custom_operator
 
 DECODE_ATTENTION = "sparsetrain_one_query"
 """The name under which `transformers` knows `decode_attention`."""
@@ -132,7 +132,7 @@ def _fake_attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scal
     return query.new_empty(batch, heads, head_dim)
 
 
-@operator("attend_one_query", _fake_attend)
+@custom_operator("attend_one_query", _fake_attend)
 def _attend_op(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     from sparsetrain.kernels.decode.attend import attend
 

@@ -16,7 +16,7 @@ from sparsetrain.common import devices
 from sparsetrain.compat import torch_internals, transformers_internals
 from sparsetrain.inference.kv_cache import DECODE_ATTENTION, KVCache, SingleLayerCache
 from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearPart
-from sparsetrain.models.streamed import find_blocks
+from sparsetrain.models.streamed import find_transformer_blocks
 from sparsetrain.nn.packed_linear import ThresholdedLinear
 
 
@@ -108,7 +108,7 @@ def _call_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _compile_decoder_layers(model: nn.Module, cache: KVCache) -> None:
     """Make each decoder layer run compiled. Layers of the same structure share one graph."""
-    _, layers = find_blocks(model)
+    _, layers = find_transformer_blocks(model)
     compiled_call = torch.compile(_call_layer, fullgraph=True, dynamic=False)
 
     def compile_layer(layer: nn.Module, layer_cache: SingleLayerCache) -> None:

@@ -18,8 +18,8 @@ from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.compat import torch_internals
 from sparsetrain.kernels import nvrtc
 from sparsetrain.kernels.nvrtc import HOPPER_TARGET, Defines, check_status
+from sparsetrain.kernels.nvrtc import compiler_unsupported_reason as compiler_unsupported_reason
 from sparsetrain.kernels.nvrtc import compiler_version as compiler_version
-from sparsetrain.kernels.nvrtc import why_no_compiler as why_no_compiler
 from sparsetrain.kernels.signatures import in_signature_order, split_kernel_name
 
 GEMM_SHARED_BYTES = (4 * 48 + 1) * 1024
@@ -35,7 +35,7 @@ def is_hopper(device: torch.device) -> bool:
     """Return whether the Hopper kernels can run. If only NVRTC is missing, warn once."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != _HOPPER_CAPABILITY:
         return False
-    reason = why_no_compiler()
+    reason = compiler_unsupported_reason()
     if reason:
         warnings.warn(
             f"Triton's slower kernels run in place of Hopper's own: {reason}",
@@ -61,7 +61,7 @@ def _compile_target(device: int) -> str:
 @functools.cache
 def _driver() -> Any:
     """Import the driver's bindings on first use, since torch's CPU builds come without them."""
-    from cuda.bindings import driver  # type: ignore[import-untyped]
+    from cuda.bindings import driver
 
     return driver
 

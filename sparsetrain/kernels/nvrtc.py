@@ -21,7 +21,7 @@ _OPTIONS = ("--std=c++17", "--generate-line-info")
 @functools.cache
 def _bindings() -> Any:
     """Import NVRTC's bindings on first use, since torch's CPU builds come without them."""
-    from cuda.bindings import nvrtc  # type: ignore[import-untyped]
+    from cuda.bindings import nvrtc
 
     return nvrtc
 
@@ -42,7 +42,7 @@ def compiler_version() -> tuple[int, ...]:
     return tuple(check_status(_bindings().nvrtcVersion()))
 
 
-def why_no_compiler() -> str | None:
+def compiler_unsupported_reason() -> str | None:
     """Return the reason why NVRTC cannot be loaded, or None if it can."""
     try:
         compiler_version()

@@ -66,5 +66,3 @@ class InlineFFN(PatchedFFN):
 
     def _projections(self) -> Projections:
         return self._outside or super()._projections()
-
-    _layers = _projections  # ALIAS

@@ -11,14 +11,14 @@ from typing import Any
 
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
 
 from sparsetrain.common.console import console
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import Pairs, read_json
 from sparsetrain.common.run_files import MARKER, is_run_or_checkpoint
-from sparsetrain.common.text import check_downloaded
+from sparsetrain.common.text import check_not_lfs_pointer
+from sparsetrain.compat import transformers_internals
 
 _HUB_NAME = re.compile(r"((?P<owner>\w[\w.-]*)/)?\w[\w.-]*")
 _MAX_JSON_CHARACTERS = 2**28
@@ -65,12 +65,7 @@ def find_model_file(source: str | Path, file_name: str) -> str | None:
 
     The result is None if the model has no such file, or if the Hub cannot be reached.
     """
-    return cached_file(
-        resolve_source(source),
-        file_name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
+    return transformers_internals.optional_cached_file(resolve_source(source), file_name)
 
 
 def find_weight_files(source: str | Path) -> list[str]:
@@ -184,7 +179,7 @@ def _check_file(path: Path) -> None:
                 "Save it as plain UTF-8."
             )
         return
-    check_downloaded(first_bytes.decode("latin-1"), path)
+    check_not_lfs_pointer(first_bytes.decode("latin-1"), path)
     try:
         with safe_open(path, "pt"):
             pass

@@ -381,6 +381,3 @@ def open_stored_tensors(source: ModelSource) -> StoredTensors:
     model = load_model(source)
     log.warning("%s is not in stock safetensors files, so all of it is held in memory.", source)
     return StoredTensors(str(source), model.state_dict())
-
-
-generation_config = load_generation_config  # ALIAS

@@ -221,6 +221,3 @@ def _patch_decoder(decoder: Any, sites: list[FfnSite], skipped: dict[str, str]) 
         ffn = site.replace(padding)
         if uses_silu:
             ffn.start_from_silu(on_change=partial(name_activation, decoder.config))
-
-
-relu_blocks = find_relu_ffns  # ALIAS

@@ -17,7 +17,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import PreTrainedConfig, PreTrainedModel, core_model_loading
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import transformers_internals
@@ -135,13 +135,7 @@ class StreamedModel:
         self._placeholders: dict[str, Tensor] = self.module.state_dict(keep_vars=True)
         self.aliases = _find_aliases(self._placeholders)
 
-        conversions = transformers_internals.weight_conversions(self.module)
-        self._renamings = [
-            each for each in conversions if isinstance(each, core_model_loading.WeightRenaming)
-        ]
-        self._converters = [
-            each for each in conversions if isinstance(each, core_model_loading.WeightConverter)
-        ]
+        self._conversion = transformers_internals.CheckpointConversion(self.module)
         self._sources = self._find_sources(self._stored)
         self._check_checkpoint()
 
@@ -176,8 +170,6 @@ class StreamedModel:
                 cast = nn.Parameter(cast, requires_grad=False)
             self._assign(name, cast)
 
-    place = set_tensors  # ALIAS
-
     def release(self, names: Iterable[str]) -> None:
         """Take the named tensors out of the model, so that their memory can be freed."""
         for name in names:
@@ -189,7 +181,7 @@ class StreamedModel:
 
     def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename and split the model's tensors, as `transformers` does when it saves them."""
-        return core_model_loading.revert_weight_conversion(self.module, dict(tensors))
+        return self._conversion.revert(tensors)
 
     def stores_experts_separately(self, name: str) -> bool:
         """Return whether a checkpoint holds the stacked experts `name` as a matrix for each."""
@@ -197,8 +189,6 @@ class StreamedModel:
             stored = self.to_checkpoint({name: self._placeholders[name]})
             self._separate_experts_cache[name] = all(t.dim() == 2 for t in stored.values())
         return self._separate_experts_cache[name]
-
-    is_split = stores_experts_separately  # ALIAS
 
     def stored_bytes(self, without: Container[str] = ()) -> int:
         """Return the stored size of the model's tensors, except for those named in `without`."""
@@ -231,15 +221,8 @@ class StreamedModel:
     def _find_sources(self, keys: Iterable[str]) -> dict[str, list[_TensorSource]]:
         """Return, for each of the model's tensors that `keys` provide, what it is made from."""
         sources = defaultdict(list)
-        # The natural order puts expert 2 before expert 10, which is the order they are stacked in.
-        for key in sorted(keys, key=core_model_loading.dot_natural_key):
-            name, pattern = core_model_loading.rename_source_key(
-                key,
-                self._renamings,
-                self._converters,
-                self.module.base_model_prefix,
-                self._placeholders,
-            )
+        for key in self._conversion.sort_keys(keys):
+            name, pattern = self._conversion.rename(key, self._placeholders)
             if key in self._placeholders and name not in self._placeholders:
                 # The key already was the model's name, and a renaming has spoiled it.
                 name = key
@@ -249,7 +232,7 @@ class StreamedModel:
         return dict(sources)
 
     def _converter_for(self, pattern: str) -> Any:
-        return next(each for each in self._converters if pattern in each.source_patterns)
+        return self._conversion.converter(pattern)
 
     def _assemble(
         self,
@@ -387,8 +370,3 @@ def _sample_digest(tensor: Tensor) -> str:
     sample = rows[[0, len(rows) // 2, -1]].bfloat16().cpu().contiguous()
     sample_bytes = sample.view(torch.int16).numpy().tobytes()  # NumPy has no bf16.
     return f"{tuple(tensor.shape)} {hashlib.sha256(sample_bytes).hexdigest()}"
-
-
-Source = ModelSource  # ALIAS
-skeleton = build_skeleton  # ALIAS
-find_blocks = find_transformer_blocks  # ALIAS

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.versions import check_format, stamp
+from sparsetrain.common.versions import check_format, format_header
 from sparsetrain.nn import SparseFFN
 from sparsetrain.ops.thresholds import apply_threshold
 
@@ -84,7 +84,7 @@ def store_thresholds(
 ) -> None:
     """Replace the config's thresholds with ones calibrated for this share of zero inputs."""
     layers = _parse_layers(thresholds, f"Cannot store {THRESHOLDS_KEY}")
-    record = stamp(_FORMAT, _VERSION) | {"sparsity": float(sparsity), "layers": layers}
+    record = format_header(_FORMAT, _VERSION) | {"sparsity": float(sparsity), "layers": layers}
     setattr(config, THRESHOLDS_KEY, record)
 
 
@@ -96,7 +96,7 @@ def drop_thresholds(config: PreTrainedConfig) -> None:
 def sparse_ffn_layers(model: nn.Module) -> set[nn.Module]:
     """Return the linear layers whose weights a `SparseFFN` reads itself, without calling them."""
     ffns = (module for module in model.modules() if isinstance(module, SparseFFN))
-    return {layer for ffn in ffns for layer in ffn._layers() if layer is not None}
+    return {layer for ffn in ffns for layer in ffn._projections() if layer is not None}
 
 
 def applicable_thresholds(model: Any, *, log_skipped: bool = True) -> dict[str, float]:
@@ -218,6 +218,3 @@ def threshold_hooks(
             if counter is not None:
                 hooks.enter_context(layer.register_forward_hook(counter.add))
         yield
-
-
-KEY = THRESHOLDS_KEY  # ALIAS

@@ -20,7 +20,7 @@ from sparsetrain.atlas.ffn import cost_model, launch_cost, sparse_cost
 from sparsetrain.atlas.zones import ffn_correction
 from sparsetrain.common.devices import kernel_unsupported_reason
 from sparsetrain.common.errors import FallbackWarning, UserError
-from sparsetrain.common.versions import check_format, stamp
+from sparsetrain.common.versions import check_format, format_header
 from sparsetrain.nn.penalty import L1Coefficient, SetPenaltyWeights
 from sparsetrain.nn.revival import revive
 from sparsetrain.nn.settings import SparsitySettings
@@ -274,7 +274,7 @@ class SparsityController:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the controller's state, as tensors and plain values. Call it between steps."""
-        return stamp(_FORMAT, _VERSION) | {
+        return format_header(_FORMAT, _VERSION) | {
             "steps": self._steps,
             "coefficient": self._coefficient.steered,
             "level": self._coefficient.smoothed_error,

@@ -19,13 +19,13 @@ class PatchReport:
 
     swapped: list[str]
     skipped: dict[str, str]
-    _what: str  # The summary's plural noun for the modules, such as "Linear layers".
+    _noun: str  # The summary's plural noun for the modules, such as "Linear layers".
     _note: str  # An extra line for the summary. It may be empty.
 
     def __str__(self) -> str:
         total = len(self.swapped) + len(self.skipped)
         names = f": {_abbreviate(self.swapped)}" if self.swapped else ""
-        lines = [f"Swapped {len(self.swapped)} of {total} {self._what}{names}."]
+        lines = [f"Swapped {len(self.swapped)} of {total} {self._noun}{names}."]
         if self._note:
             lines.append(self._note)
         return "\n".join(lines + describe_skipped(self.skipped))
@@ -34,8 +34,6 @@ class PatchReport:
         """Log the summary, as a warning if any module was skipped, and return the report."""
         log.log(logging.WARNING if self.skipped else logging.INFO, "%s", self)
         return self
-
-    logged = log  # ALIAS
 
 
 def describe_skipped(skipped: dict[str, str]) -> list[str]:
@@ -51,6 +49,3 @@ def _abbreviate(names: list[str]) -> str:
     if len(names) > 3:
         names = [*names[:2], f"and {len(names) - 2} more"]
     return ", ".join(names)
-
-
-explain = describe_skipped  # ALIAS

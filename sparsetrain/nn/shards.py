@@ -119,6 +119,3 @@ def save_weights_by_reference(
         return base.data.as_strided(shape, strides)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-
-
-saving_by_reference = save_weights_by_reference  # ALIAS

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.nn.penalty import AddPenaltyGradient
-from sparsetrain.nn.shards import saving_by_reference
-from sparsetrain.ops.ffn.block import FfnOutput
+from sparsetrain.nn.shards import save_weights_by_reference
 from sparsetrain.ops.ffn.decoding import (
     DENSE,
     UNIONS,
@@ -24,6 +23,7 @@ from sparsetrain.ops.ffn.decoding import (
 )
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import sparse_ffn
+from sparsetrain.ops.ffn.interface import FfnOutput
 
 Projections = tuple[nn.Linear | None, nn.Linear, nn.Linear]
 """An FFN's gate, up and down projections. The gate is None if the FFN is not gated."""
@@ -102,7 +102,7 @@ class SparseFFN(nn.Module):
         if self._decoding and not self._blended and not torch.is_grad_enabled():
             return decoding_ffn(x, parameters, self._path == "sparse")
 
-        with saving_by_reference(parameters):
+        with save_weights_by_reference(parameters):
             y, l1, firing = self._run_path(x, parameters, mask)
 
         # The statistics are overwritten, not accumulated, because activation checkpointing runs
@@ -214,8 +214,6 @@ class SparseFFN(nn.Module):
         Use this in place of the attributes, since a subclass may keep the projections elsewhere.
         """
         return self.gate_proj, self.up_proj, self.down_proj
-
-    _layers = _projections  # ALIAS
 
     @property
     def _relu_proj(self) -> nn.Linear:

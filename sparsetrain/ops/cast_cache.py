@@ -130,7 +130,3 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     return _CachedCastLinearFunction.apply(rows, weight).view(*x.shape[:-1], -1)
-
-
-hold = start_caching  # ALIAS
-release = stop_caching  # ALIAS

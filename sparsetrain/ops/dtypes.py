@@ -60,7 +60,3 @@ def is_plain_tensor(x: Tensor) -> bool:
     It cannot if x is sparse or nested, or is a subclass such as a sharded or quantized tensor.
     """
     return type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
-
-
-NAMES = DTYPE_NAMES  # ALIAS
-is_plain = is_plain_tensor  # ALIAS

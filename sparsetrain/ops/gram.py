@@ -14,7 +14,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from sparsetrain.atlas.zones import choose, sparse_gram_wins
+from sparsetrain.atlas.zones import choose_path, sparse_gram_wins
 from sparsetrain.common import devices
 from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
@@ -52,7 +52,7 @@ def _split_tokens(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(max(_ELEMENTS_PER_COPY // elements_per_token, 1), dim=1)
 
 
-def _by_panels(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
+def _panel_gram(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
     """Compute xᵀx with PyTorch's GEMMs, each for one panel of rows as far as the diagonal.
 
     Without `triangle`, a single panel covers the whole result.
@@ -89,7 +89,7 @@ def _by_panels(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
 def _triangle_gram(x: Tensor, out: Tensor, add: bool) -> None:
     """Compute xᵀx from its lower triangle, with the kernel if there is one."""
     if not _has_kernels(x):
-        _by_panels(x, out, add, triangle=True)
+        _panel_gram(x, out, add, triangle=True)
         return
     from sparsetrain.kernels.gram.gram_triangle import gram_triangle, is_tma_readable
 
@@ -122,9 +122,9 @@ def _dense_gram(x: Tensor, out: Tensor, add: bool, path: str) -> None:
     if path == "auto":
         _, tokens, features = x.shape
         layout = "tn" if x.stride(2) == 1 else "nt"
-        path = choose("gram", x.device, dtype_name(x), layout, (features, tokens))
+        path = choose_path("gram", x.device, dtype_name(x), layout, (features, tokens))
     if path == "stock":
-        _by_panels(x, out, add, triangle=False)
+        _panel_gram(x, out, add, triangle=False)
     elif path == "triangle":
         _triangle_gram(x, out, add)
     else:
@@ -141,7 +141,7 @@ def pack_twell(x: Tensor) -> TwELL:
         return twell_pack(x.contiguous())
 
 
-def _by_entries(h: TwELL, out: Tensor, add: bool) -> None:
+def _cpu_sparse_gram(h: TwELL, out: Tensor, add: bool) -> None:
     """Compute hᵀh into the matrix `out` on a CPU, with a sparse-dense matmul."""
     dense = h.to_dense().to(out.dtype)
     result = torch.sparse.mm(dense.T.to_sparse(), dense).tril_()
@@ -175,7 +175,7 @@ def _twell_gram(h: TwELL, out: Tensor, add: bool, path: str) -> None:
 
             gram_twell(chunk, out[0], add_chunk)
         elif path == "auto" and chunk.counts.is_cpu and sparse_gram_wins(_density(chunk)):
-            _by_entries(chunk, out[0], add_chunk)
+            _cpu_sparse_gram(chunk, out[0], add_chunk)
         else:
             _dense_gram(chunk.to_dense()[None], out, add_chunk, path)
 
@@ -265,6 +265,3 @@ def gram(x: Tensor | TwELL, out: Tensor | None = None, *, path: str = "auto") ->
         return result
     torch.autograd.graph.increment_version(out)  # autograd does not see a kernel's writes
     return out if in_place else out.add_(result)
-
-
-packed = pack_twell  # ALIAS

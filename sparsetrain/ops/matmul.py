@@ -12,13 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from sparsetrain.atlas.zones import LEVELS, choose, fell_through, too_small
+from sparsetrain.atlas.zones import (
+    STRASSEN_LEVELS,
+    choose_path,
+    stock_matmul_cases,
+    too_small_for_strassen,
+)
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.compat import torch_internals
 from sparsetrain.ops.dtypes import DTYPE_NAMES, compute_dtype, dtype_name, is_plain_tensor
 from sparsetrain.ops.strassen.function import strassen
 
-PATHS = ("auto", "stock", *LEVELS)
+PATHS = ("auto", "stock", *STRASSEN_LEVELS)
 
 _MAX_CACHED_DECISIONS = 4096
 # The dtype of the result for each 8-bit dtype, which `torch.matmul` does not serve.
@@ -120,7 +125,7 @@ def _levels_from_atlas(
     """Return the levels that the atlas chooses for [m, k] × [k, n], and for its gradients."""
 
     def choose_levels(layout: str, shape: tuple[int, int, int]) -> int:
-        return LEVELS.get(choose("matmul", device, dtype, layout, shape), 0)
+        return STRASSEN_LEVELS.get(choose_path("matmul", device, dtype, layout, shape), 0)
 
     forward_levels = choose_levels(layout, (m, n, k))
     if not needs_grad:
@@ -179,7 +184,7 @@ def _auto_levels(a: Tensor, b: Tensor) -> _Levels | None:
     # In eager mode, calls outside every win zone are remembered, to save host time.
     is_compiling = torch.compiler.is_compiling()
     key = None if is_compiling else _decision_key(a, b)
-    if key is not None and key in fell_through:
+    if key is not None and key in stock_matmul_cases:
         return None
     if not _operands_match(a, b) or torch_internals.in_functorch_transform():
         return None
@@ -192,8 +197,8 @@ def _auto_levels(a: Tensor, b: Tensor) -> _Levels | None:
     levels = _levels_from_atlas(a.device, precision, _layout(a, b), m, n, k, _needs_grad(a, b))
     if levels != (0, 0, 0):
         return levels
-    if key is not None and len(fell_through) < _MAX_CACHED_DECISIONS:
-        fell_through.add(key)
+    if key is not None and len(stock_matmul_cases) < _MAX_CACHED_DECISIONS:
+        stock_matmul_cases.add(key)
     return None
 
 
@@ -203,7 +208,7 @@ def _choose_levels(a: Tensor, b: Tensor, path: str) -> _Levels | None:
         return _auto_levels(a, b)
     if path == "stock":
         return None
-    if path not in LEVELS:
+    if path not in STRASSEN_LEVELS:
         raise UserError(f"matmul has no path {path!r}. {suggest(path, PATHS)}")
     if not (_are_plain_matrices(a, b) and _operands_match(a, b)):
         raise UserError(
@@ -211,7 +216,7 @@ def _choose_levels(a: Tensor, b: Tensor, path: str) -> _Levels | None:
             f"device, not {tuple(a.shape)} {a.dtype} on {a.device} "
             f"and {tuple(b.shape)} {b.dtype} on {b.device}."
         )
-    return (LEVELS[path],) * 3
+    return (STRASSEN_LEVELS[path],) * 3
 
 
 def _matmul_with_levels(a: Tensor, b: Tensor, bias: Tensor | None, levels: _Levels) -> Tensor:
@@ -235,7 +240,7 @@ def matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
         path: `auto` follows the atlas. `stock`, `strassen` and `strassen2`, which has two levels,
             each force that path.
     """
-    if path == "auto" and too_small(a, b):
+    if path == "auto" and too_small_for_strassen(a, b):
         return _stock_matmul(a, b)
     levels = _choose_levels(a, b, path)
     if levels is None:
@@ -246,7 +251,7 @@ def matmul(a: Tensor, b: Tensor, *, path: str = "auto") -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, path: str) -> Tensor:
     """Compute `F.linear`, choosing each of its three GEMMs as `matmul` would on `path`."""
     if path == "auto" and (
-        not is_plain_tensor(x) or not is_plain_tensor(weight) or too_small(x, weight)
+        not is_plain_tensor(x) or not is_plain_tensor(weight) or too_small_for_strassen(x, weight)
     ):
         return F.linear(x, weight, bias)
     transposed = weight.T

@@ -33,6 +33,3 @@ def custom_operator(
         return cast(_Function, getattr(torch.ops.sparsetrain, name).default)
 
     return register
-
-
-operator = custom_operator  # ALIAS

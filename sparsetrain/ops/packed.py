@@ -22,9 +22,9 @@ def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str |
     """Return why the CUDA kernels for packed weights cannot run, or None if they can."""
     if reason := devices.kernel_unsupported_reason(device, dtype):
         return reason
-    from sparsetrain.kernels.cuda import why_no_compiler
+    from sparsetrain.kernels.cuda import compiler_unsupported_reason
 
-    return why_no_compiler()
+    return compiler_unsupported_reason()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class WeightFormat:
 
     Below, `weight` is what `pack` returns. The two matmuls must work on any device and for any
     number of tokens, so they fall back by themselves (see `choose_path`). They run inside
-    `torch.compile` and CUDA graphs, so they call their kernels through an `@operator`.
+    `torch.compile` and CUDA graphs, so they call their kernels through an `@custom_operator`.
     """
 
     name: str
@@ -125,16 +125,3 @@ def prepare_operands(
                 f"but {name} is {tensor.dtype} on {tensor.device}."
             )
     return x.unsqueeze(0).flatten(0, -2), bias
-
-
-# ALIAS: these two are now ops.weight_formats.expand_weight and choose_path.
-def expanded(weight: PackedWeight) -> Tensor:
-    from sparsetrain.ops.weight_formats import expand_weight
-
-    return expand_weight(weight)
-
-
-def chosen_path(weight: PackedWeight, tokens: int) -> str:
-    from sparsetrain.ops.weight_formats import choose_path
-
-    return choose_path(weight, tokens)

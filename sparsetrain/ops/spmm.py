@@ -12,8 +12,8 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.ops import packed
-from sparsetrain.ops.dtypes import is_plain
-from sparsetrain.ops.operators import operator
+from sparsetrain.ops.dtypes import is_plain_tensor
+from sparsetrain.ops.operators import custom_operator
 
 
 def spmm(
@@ -30,7 +30,11 @@ def spmm(
         path: `sparse` multiplies the weight as it is stored, and `expand` writes it out for cuBLAS
             first. `auto` follows the atlas. A CPU always unpacks the weight.
     """
-    if not (isinstance(weight, ThreeLayer) and is_plain(x) and (bias is None or is_plain(bias))):
+    if not (
+        isinstance(weight, ThreeLayer)
+        and is_plain_tensor(x)
+        and (bias is None or is_plain_tensor(bias))
+    ):
         raise UserError(
             "spmm takes a plain tensor, a ThreeLayer (from ThreeLayer.from_dense), "
             "and a plain bias."
@@ -50,7 +54,7 @@ def _fake_spmm(
     return x.new_empty(x.shape[0], outputs)
 
 
-@operator("spmm", _fake_spmm)
+@custom_operator("spmm", _fake_spmm)
 def _spmm_op(
     x: Tensor, tensors: list[Tensor], bias: Tensor | None, outputs: int, path: str
 ) -> Tensor:
@@ -74,7 +78,7 @@ def _fake_spmm_backward(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tenso
     return dy.new_empty(dy.shape[0], inputs)
 
 
-@operator("spmm_backward", _fake_spmm_backward)
+@custom_operator("spmm_backward", _fake_spmm_backward)
 def _spmm_backward_op(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
     """Return the gradient of x, for which the weight is always expanded."""
     weight = ThreeLayer._from_tensors(tensors, dy.shape[1], inputs)

@@ -23,8 +23,8 @@ from sparsetrain.formats import RlcCsc
 from sparsetrain.formats.packed import BITS_DTYPE
 from sparsetrain.formats.rlc_csc import UNIT_ENTRIES
 from sparsetrain.ops import packed
-from sparsetrain.ops.dtypes import is_plain
-from sparsetrain.ops.operators import operator
+from sparsetrain.ops.dtypes import is_plain_tensor
+from sparsetrain.ops.operators import custom_operator
 from sparsetrain.ops.thresholds import (
     add_input_counts,
     apply_threshold,
@@ -57,7 +57,7 @@ def spmspv(
             whole weight, and so does a call that needs a gradient.
     """
     is_valid_weight = isinstance(weight, RlcCsc) or _is_float_matrix(weight)
-    if not (is_valid_weight and is_plain(x) and (bias is None or is_plain(bias))):
+    if not (is_valid_weight and is_plain_tensor(x) and (bias is None or is_plain_tensor(bias))):
         raise UserError(
             "spmspv takes a plain tensor, an RlcCsc (from RlcCsc.from_dense) or a matrix, "
             "and a bias."
@@ -73,7 +73,7 @@ def spmspv(
 def _is_float_matrix(weight: object) -> bool:
     return (
         isinstance(weight, Tensor)
-        and is_plain(weight)
+        and is_plain_tensor(weight)
         and weight.dim() == 2
         and weight.dtype in BITS_DTYPE
     )
@@ -120,7 +120,7 @@ def _fake_spmspv(
     return x.new_empty(len(x), outputs)
 
 
-@operator("spmspv", _fake_spmspv, "counts")
+@custom_operator("spmspv", _fake_spmspv, "counts")
 def _spmspv_op(
     x: Tensor,
     tensors: list[Tensor],
@@ -226,5 +226,3 @@ COLUMN_MAJOR = packed.WeightFormat(
     chosen_for="thresholded",
     output_multiple=UNIT_ENTRIES,
 )
-
-tallied_spmspv = spmspv_with_counts  # ALIAS

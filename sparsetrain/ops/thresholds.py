@@ -39,6 +39,3 @@ def add_input_counts(counts: Tensor, x: Tensor) -> None:
     """Add the number of non-zeros in x, and its size, to `counts` [2], without a host sync."""
     counts[0] += x.count_nonzero()
     counts[1] += x.numel()
-
-
-thresholded = apply_threshold  # ALIAS

@@ -9,14 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.compat import deepspeed_internals
-from sparsetrain.ops.dtypes import is_plain
+from sparsetrain.compat import deepspeed_internals, torch_internals
+from sparsetrain.ops.dtypes import is_plain_tensor
 from sparsetrain.optim.blocks import count_blocks, is_matrix
 
 _MAX_BLOCKS = 2**20
-
-# FSDP marks its parameters with the first two attributes, and a DTensor has the third.
-_TORCH_SHARDING_ATTRIBUTES = ("_is_flat_param", "_fsdp_flattened", "device_mesh")
 
 
 def model_param_groups(model: nn.Module) -> list[dict[str, Any]]:
@@ -65,10 +62,9 @@ def sharded_parameters_error(optimizer_name: str) -> UserError:
 def check_parameters(parameters: Iterable[Tensor], optimizer_name: str) -> None:
     """Refuse any parameter that is not a whole, dense, floating-point tensor."""
     for parameter in parameters:
-        sharded_by_torch = any(hasattr(parameter, name) for name in _TORCH_SHARDING_ATTRIBUTES)
-        if sharded_by_torch or deepspeed_internals.is_sharded(parameter):
+        if torch_internals.is_sharded(parameter) or deepspeed_internals.is_sharded(parameter):
             raise sharded_parameters_error(optimizer_name)
-        if not (is_plain(parameter) and parameter.is_floating_point()):
+        if not (is_plain_tensor(parameter) and parameter.is_floating_point()):
             raise UserError(
                 f"{optimizer_name} takes plain, dense, real tensors, not a "
                 f"{type(parameter).__name__} of {parameter.dtype} in {parameter.layout}."

@@ -21,8 +21,8 @@ from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import atomic
 from sparsetrain.common.ranks import Ranks
-from sparsetrain.common.versions import check_format, stamp
-from sparsetrain.models.streamed import skeleton
+from sparsetrain.common.versions import check_format, format_header
+from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.optim.registry import saved_optimizer_name
 
 RUN_ID_KEY = "run_id"
@@ -72,8 +72,8 @@ def stored_piece(shape: torch.Size, start: int, values: Tensor) -> dict[str, Any
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
     """Write rank 0's `checkpoint` as one file, atomically. Every rank must call it."""
-    header = stamp(_FILE_FORMAT, _VERSIONS[_FILE_FORMAT])
-    with ranks.together():
+    header = format_header(_FILE_FORMAT, _VERSIONS[_FILE_FORMAT])
+    with ranks.fail_together():
         if ranks.is_rank_zero:
             with atomic(path) as temporary:
                 _save_file(checkpoint | {_HEADER_KEY: header}, temporary, path)
@@ -86,17 +86,17 @@ def write_sharded_checkpoint(checkpoint: dict[str, Any], path: Path, ranks: Rank
     """
     with contextlib.ExitStack() as pending_rename:
         temporary_name = ""
-        with ranks.together():
+        with ranks.fail_together():
             if ranks.is_rank_zero:
                 temporary_name = pending_rename.enter_context(atomic(path)).name
         temporary = path.with_name(ranks.gather(temporary_name)[0])
 
         # The temporary name is unique, so a reader can tell if files of two saves were mixed.
-        header = stamp(_SHARD_FORMAT, _VERSIONS[_SHARD_FORMAT])
+        header = format_header(_SHARD_FORMAT, _VERSIONS[_SHARD_FORMAT])
         header |= {"rank": ranks.rank, "ranks": ranks.size, "save": temporary.name}
-        with ranks.together():
+        with ranks.fail_together():
             _save_file(checkpoint | {_HEADER_KEY: header}, _shard_file(temporary, ranks.rank), path)
-        with ranks.together():
+        with ranks.fail_together():
             pending_rename.close()
 
 
@@ -275,7 +275,7 @@ def check_resumable(
 
 def _find_weight_mismatch(weights: Mapping[str, Any], architecture: PreTrainedConfig) -> str | None:
     """Describe the first difference between stored weights and an architecture, if there is one."""
-    model = skeleton(architecture, torch.float32)
+    model = build_skeleton(architecture, torch.float32)
     expected_shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     stored_shapes = {
         name.removeprefix("model."): tuple(getattr(tensor, "shape", ()))
@@ -291,6 +291,3 @@ def _find_weight_mismatch(weights: Mapping[str, Any], architecture: PreTrainedCo
         if name not in stored_shapes:
             return f"it lacks {name}"
     return None
-
-
-joined = assemble_tensors  # ALIAS

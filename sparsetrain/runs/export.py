@@ -8,9 +8,9 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.models.failures import explaining
+from sparsetrain.models.files import as_user_error
 from sparsetrain.models.save import check_destination, save_model
-from sparsetrain.models.streamed import skeleton
+from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.runs.opening import find_checkpoint, open_model, open_tokenizer
 
 _RELU_NAMES = {"relu": "ReLU", "relu2": "squared ReLU"}  # by `hidden_act`
@@ -83,8 +83,8 @@ def _dequantize(model: PreTrainedModel, source: str) -> PreTrainedModel:
         )
     del config.quantization_config
     stored = model.state_dict()
-    weights = {name: stored[name] for name in skeleton(config, model.dtype).state_dict()}
-    with explaining(f"Cannot unpack {source}"):
+    weights = {name: stored[name] for name in build_skeleton(config, model.dtype).state_dict()}
+    with as_user_error(f"Cannot unpack {source}"):
         plain = type(model).from_pretrained(
             None, config=config, state_dict=weights, dtype=model.dtype
         )
@@ -101,6 +101,3 @@ def _is_weight_only(quantization: dict[str, Any]) -> bool:
         group.get("input_activations") or group.get("output_activations")
         for group in groups.values()
     )
-
-
-export = export_model  # ALIAS

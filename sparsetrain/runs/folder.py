@@ -23,13 +23,17 @@ from sparsetrain.common.files import atomic, remove_partial, user_path, write_js
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.text import open_text
 from sparsetrain.common.versions import format_header, read_versioned_json
-from sparsetrain.config.deepspeed_json import own_settings
+from sparsetrain.config.deepspeed_json import user_deepspeed_config
 from sparsetrain.config.load import flatten, load_config, to_yaml
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.models.failures import explaining, naming_the_file
-from sparsetrain.runs.checkpoint_checks import check_belongs, check_continues
-from sparsetrain.runs.checkpoint_files import list_checkpoints, open_checkpoint
+from sparsetrain.models.files import as_user_error, diagnose_files
+from sparsetrain.runs.checkpoint_files import (
+    check_belongs_to_run,
+    check_resumable,
+    list_checkpoints,
+    open_checkpoint,
+)
 
 _FORMAT = "run"
 _VERSION = 1
@@ -104,8 +108,8 @@ class RunFolder:
         """Return the Hugging Face config of the run's model."""
         folder = self.path / run_files.MODEL
         with (
-            naming_the_file(folder, ("config.json",)),
-            explaining(f"Cannot read the run's architecture in {folder}"),
+            diagnose_files(folder, ("config.json",)),
+            as_user_error(f"Cannot read the run's architecture in {folder}"),
         ):
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
@@ -199,8 +203,8 @@ class RunFolder:
         step, path = self.last_checkpoint()
         if path is not None and step < config.train.steps:
             checkpoint = open_checkpoint(path)
-            check_belongs(checkpoint, path, self.id, architecture)
-            check_continues(checkpoint, path, step, config.optim.name)
+            check_belongs_to_run(checkpoint, path, self.id, architecture)
+            check_resumable(checkpoint, path, step, config.optim.name)
 
     def _refusal_error(self, reason: str) -> UserError:
         return UserError(f"{self.path} {reason}. Nothing was changed. Choose another run.dir.")
@@ -255,7 +259,7 @@ class RunFolder:
     ) -> None:
         changes = self.check(config)
         metadata = self.metadata()
-        deepspeed = own_settings(config.train)
+        deepspeed = user_deepspeed_config(config.train)
         if metadata is not None and self._has_results():
             self._check_resumable(metadata, config, corpus, architecture)
             self._resume(metadata, deepspeed, changes)
@@ -313,10 +317,6 @@ class RunFolder:
             )
         kept = [row for row in rows if row["step"] <= last_step]
         write_text(self.path / run_files.METRICS, _to_jsonl(kept))
-
-    facts = metadata  # ALIAS
-    settle = resolve_revival  # ALIAS
-    opened = open_for_training  # ALIAS
 
 
 class _RankView(NamedTuple):

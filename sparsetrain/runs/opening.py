@@ -15,17 +15,17 @@ from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.models.failures import explaining
+from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import (
-    generation_config,
     load_architecture,
+    load_generation_config,
     load_model,
     load_model_tokenizer,
 )
-from sparsetrain.runs.checkpoint_checks import check_belongs
 from sparsetrain.runs.checkpoint_files import (
+    assemble_tensors,
+    check_belongs_to_run,
     checkpoint_step,
-    joined,
     list_checkpoints,
     open_checkpoint,
 )
@@ -45,7 +45,7 @@ class RunCheckpoint(NamedTuple):
         The tensors of a sharded checkpoint are still in pieces, one for each rank.
         """
         checkpoint = open_checkpoint(self.path)
-        check_belongs(checkpoint, self.path, self.folder.id, self.folder.architecture())
+        check_belongs_to_run(checkpoint, self.path, self.folder.id, self.folder.architecture())
         return dict(checkpoint["state_dict"])
 
 
@@ -129,18 +129,17 @@ def _load_stock_model(checkpoint: RunCheckpoint, dtype: torch.dtype | None) -> P
     stored = checkpoint.weights()
     if config.tie_word_embeddings:
         stored.pop("model.lm_head.weight", None)  # `transformers` ties it to the embeddings again
-    weights = {name.removeprefix("model."): joined(tensor) for name, tensor in stored.items()}
+    weights = {
+        name.removeprefix("model."): assemble_tensors(tensor) for name, tensor in stored.items()
+    }
 
     model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    with explaining(f"{checkpoint.path} does not fit its run's model"):
+    with as_user_error(f"{checkpoint.path} does not fit its run's model"):
         model: PreTrainedModel = model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=dtype or torch.float32
         )
     # A run that began from a pretrained model keeps that model's generation config.
     model_folder = checkpoint.folder.path / run_files.MODEL
     if (model_folder / "generation_config.json").is_file():
-        model.generation_config = generation_config(model_folder)
+        model.generation_config = load_generation_config(model_folder)
     return model
-
-
-find_saved = find_checkpoint  # ALIAS

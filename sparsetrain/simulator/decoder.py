@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparsetrain.common.arithmetic import ceil_div
-from sparsetrain.formats.rlc_csc import STRIP, UNIT, RlcCsc
+from sparsetrain.formats.rlc_csc import STRIP_ROWS, UNIT_ENTRIES, RlcCsc
 
 LANES = 32
 DECODER_STAGES = 3
@@ -35,10 +35,10 @@ def decode_rows(weight: RlcCsc, starts: np.ndarray, units: np.ndarray) -> np.nda
         [strips, STRIP], the row of each entry within its strip, padded with `NO_ROW`.
     """
     words = weight._runs.numpy().view("<u4")
-    nibble_shifts = 4 * np.arange(UNIT)
-    rows = np.full((len(starts), STRIP // UNIT, UNIT), NO_ROW, np.int16)
+    nibble_shifts = 4 * np.arange(UNIT_ENTRIES)
+    rows = np.full((len(starts), STRIP_ROWS // UNIT_ENTRIES, UNIT_ENTRIES), NO_ROW, np.int16)
     # These are the latches after each of the three stages.
-    gaps = np.zeros((len(starts), UNIT), np.int64)
+    gaps = np.zeros((len(starts), UNIT_ENTRIES), np.int64)
     prefix_sums = np.zeros_like(gaps)
     last_row = np.full((len(starts), 1), -1)
 
@@ -53,7 +53,7 @@ def decode_rows(weight: RlcCsc, starts: np.ndarray, units: np.ndarray) -> np.nda
         has_word = cycle < units
         gaps = np.zeros_like(gaps)
         gaps[has_word] = ((words[starts[has_word] + cycle, None] >> nibble_shifts) & 15) + 1
-    return rows.reshape(-1, STRIP)
+    return rows.reshape(-1, STRIP_ROWS)
 
 
 def rows_by_lane(rows: np.ndarray, units_per_lane: int, interleaved: bool) -> np.ndarray:
@@ -65,13 +65,13 @@ def rows_by_lane(rows: np.ndarray, units_per_lane: int, interleaved: bool) -> np
     Returns:
         [strips, rounds, units_per_lane, UNIT, LANES].
     """
-    entries_per_round = LANES * units_per_lane * UNIT
-    rounds = ceil_div(STRIP, entries_per_round)
-    padding = rounds * entries_per_round - STRIP
+    entries_per_round = LANES * units_per_lane * UNIT_ENTRIES
+    rounds = ceil_div(STRIP_ROWS, entries_per_round)
+    padding = rounds * entries_per_round - STRIP_ROWS
     rows = np.pad(rows, ((0, 0), (0, padding)), constant_values=NO_ROW)
     if interleaved:
-        return rows.reshape(-1, rounds, units_per_lane, UNIT, LANES)
-    return np.moveaxis(rows.reshape(-1, rounds, LANES, units_per_lane, UNIT), 2, -1)
+        return rows.reshape(-1, rounds, units_per_lane, UNIT_ENTRIES, LANES)
+    return np.moveaxis(rows.reshape(-1, rounds, LANES, units_per_lane, UNIT_ENTRIES), 2, -1)
 
 
 def _max_lanes_per_bank(bank: np.ndarray, active: np.ndarray, banks: int) -> np.ndarray:

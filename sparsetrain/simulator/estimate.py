@@ -18,7 +18,7 @@ from torch import Tensor
 from sparsetrain.bench.harness import BenchmarkReport, TableRow
 from sparsetrain.bench.ops.common import random_pruned_weight
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.json_files import BrokenJsonError, read_json
 from sparsetrain.formats.rlc_csc import RlcCsc, strip_count
@@ -103,7 +103,7 @@ class SimulatedLayer(NamedTuple):
         """Draw the non-zero inputs, pack their columns, and schedule those on `gpu`."""
         nonzero_count = max(self.inputs - round(self.activation_sparsity * self.inputs), 1)
         nonzero_inputs = np.random.default_rng(0).permutation(self.inputs) < nonzero_count
-        with explaining_out_of_memory("Choose a smaller layer."):
+        with explain_out_of_memory("Choose a smaller layer."):
             if self.weight is None:
                 columns = random_pruned_weight(
                     nonzero_count, self.outputs, self.sparsity, "bf16", _CPU
@@ -123,9 +123,9 @@ def load_model_layer(
         layer: The end of the layer's name, which must match exactly one layer.
         activation_sparsities: The fractions of zero inputs. None means the weight's own sparsity.
     """
-    from sparsetrain.models.stored import open_stored
+    from sparsetrain.models.load import open_stored_tensors
 
-    tensors = open_stored(model)
+    tensors = open_stored_tensors(model)
     suffix = f".{layer.removesuffix('.weight')}.weight"
     matches = [name for name in tensors if f".{name}".endswith(suffix)]
     if len(matches) != 1:
@@ -208,7 +208,7 @@ def estimate_core_gain(
         columns=_ESTIMATE_COLUMNS,
         rows=rows,
         summary={"paper_on_an_A5000_with_steps_deleted": _PAPER_SPEEDUP},
-        wrong=None,
+        failure=None,
     )
 
 
@@ -255,5 +255,5 @@ def check_against_measurements(path: Path, gpu: GpuSpec) -> BenchmarkReport:
         columns=_CHECK_COLUMNS,
         rows=rows,
         summary={"mean_error": sum(errors) / len(errors), "worst_error": max(errors)},
-        wrong=wrong,
+        failure=wrong,
     )

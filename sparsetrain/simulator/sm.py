@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsetrain.formats.rlc_csc import STRIP
+from sparsetrain.formats.rlc_csc import STRIP_ROWS
 from sparsetrain.simulator.decoder import (
     DECODER_STAGES,
     LANES,
@@ -131,7 +131,9 @@ def _unit_costs(
     the accumulators are read from shared memory, its cycles after that, and the cycles of the read.
     The second result is `SimulationResult.mean_bank_cycles`.
     """
-    rows = rows_by_lane(workload.rows, workload.block_shape.UNITS, interleaved=core is not None)
+    rows = rows_by_lane(
+        workload.rows, workload.block_shape.units_per_lane, interleaved=core is not None
+    )
     # In a step, every lane handles one entry. From here on, each array has a value for each step.
     has_entry = (rows != NO_ROW).any(-1)
     if core is None:
@@ -148,7 +150,7 @@ def _unit_costs(
     else:
         # Take the row from the decoder, and convert. Rows in registers then take one addition.
         # Rows in shared memory take an address and a load, and then a multiply-add and a store.
-        in_registers = rows < core.register_share * STRIP
+        in_registers = rows < core.register_share * STRIP_ROWS
         shared_cycles = bank_cycles(np.where(in_registers, NO_ROW, rows), interleaved=True)
         ports = port_cycles(np.where(in_registers, rows, NO_ROW), core.ports)
         take_and_convert = np.where(has_entry, 2 * gpu.issue, 0.0)
@@ -187,7 +189,7 @@ class _SimulatedSm:
         self.memory_cycles_per_unit = total_memory_cycles / max(int(workload.units.sum()), 1)
 
     def _split_into_rounds(self, strips: np.ndarray) -> Iterator[_WarpRound]:
-        units_per_round = LANES * self.workload.block_shape.UNITS
+        units_per_round = LANES * self.workload.block_shape.units_per_lane
         for strip, units in zip(strips, self.workload.units[strips].tolist(), strict=True):
             for index, done in enumerate(range(0, units, units_per_round)):
                 costs = self.costs[strip, index].tolist()
@@ -195,7 +197,7 @@ class _SimulatedSm:
 
     def _decode(self, decoder: _QueuedResource, units: int, now: float) -> list[float]:
         """Queue a round at the Core's decoder, and return when each of a lane's units is ready."""
-        units_per_lane = self.workload.block_shape.UNITS
+        units_per_lane = self.workload.block_shape.units_per_lane
         if self.core is None or self.core.steps_deleted:
             return [now] * units_per_lane
         ready_times = []
@@ -228,7 +230,7 @@ class _SimulatedSm:
 
         # Fill the pipeline's stages.
         if len(strips):
-            for _ in range(shape.DEPTH):
+            for _ in range(shape.stages):
                 now = yield from fetch_next_round(now)
 
         while in_flight:
@@ -239,7 +241,7 @@ class _SimulatedSm:
             yield now
             now = scheduler.use(now, _LOAD_INSTRUCTIONS * gpu.issue)
             yield now
-            load_cycles = shape.UNITS * (4 + math.gcd(shape.UNITS, LANES))
+            load_cycles = shape.units_per_lane * (4 + math.gcd(shape.units_per_lane, LANES))
             now = self.shared.use(now, load_cycles) + _SHARED_LATENCY
             yield now
 
@@ -248,7 +250,9 @@ class _SimulatedSm:
             ready_times = self._decode(decoder, current.units, now)
             now = yield from fetch_next_round(now)
             if self.core is None:
-                instructions = _SPLIT_INSTRUCTIONS_PER_UNIT * shape.UNITS + _PREFIX_SUM_INSTRUCTIONS
+                instructions = (
+                    _SPLIT_INSTRUCTIONS_PER_UNIT * shape.units_per_lane + _PREFIX_SUM_INSTRUCTIONS
+                )
                 now = scheduler.use(now, instructions * gpu.issue)
                 yield now
                 for _ in range(_PREFIX_SUM_SHUFFLES):  # Each needs the result of the one before.

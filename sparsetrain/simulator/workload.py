@@ -5,11 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsetrain.formats.rlc_csc import UNIT, RlcCsc, strip_count
-from sparsetrain.kernels.decode.spmspv import LISTED, Shape, block_shape, scatter, team_size
+from sparsetrain.formats.rlc_csc import UNIT_ENTRIES, RlcCsc, strip_count
+from sparsetrain.kernels.decode.spmspv import (
+    COLUMNS_PER_ROUND,
+    SpmspvBlockShape,
+    choose_block_shape,
+    choose_range_stride,
+    choose_warps_per_job,
+)
 from sparsetrain.simulator.decoder import decode_rows, strip_extents
 
-UNIT_BYTES = 2 * UNIT + UNIT // 2
+UNIT_BYTES = 2 * UNIT_ENTRIES + UNIT_ENTRIES // 2
 """The size of a unit, each of whose entries has a 16-bit value and a 4-bit run."""
 
 _SAMPLED_SMS = 12
@@ -36,14 +42,16 @@ class SpmspvWorkload:
         total_bytes: The bytes that all SMs read, and not only the sampled ones.
     """
 
-    block_shape: Shape
+    block_shape: SpmspvBlockShape
     schedules: list[BlockSchedule]
     units: np.ndarray
     rows: np.ndarray
     total_bytes: int
 
 
-def schedule_strips(active: np.ndarray, shape: Shape, sm_count: int) -> list[BlockSchedule]:
+def schedule_strips(
+    active: np.ndarray, shape: SpmspvBlockShape, sm_count: int
+) -> list[BlockSchedule]:
     """Return the schedule of every thread block, in flat indices into `active`.
 
     Each band of 1024 output rows gets a team of consecutive warps, which may span several blocks.
@@ -54,17 +62,17 @@ def schedule_strips(active: np.ndarray, shape: Shape, sm_count: int) -> list[Blo
         sm_count: The number of SMs, which bounds the number of blocks.
     """
     bands, columns = active.shape
-    team = team_size(shape, bands, columns, sm_count)
+    team = choose_warps_per_job(shape, bands, columns, sm_count)
     # A team divides the columns into one range for each warp. The first few have one more column.
     range_width, wider_ranges = divmod(columns, team)
 
     def scan_columns(warp: int, offset: int) -> np.ndarray:
         """Return the active strips that a warp finds in the scan at `offset` into its range."""
         band, index_in_team = divmod(warp, team)
-        range_index = index_in_team * scatter(team) % team
+        range_index = index_in_team * choose_range_stride(team) % team
         first = range_index * range_width + min(range_index, wider_ranges)
         width = range_width + 1 if range_index < wider_ranges else range_width
-        scanned = first + np.arange(offset, min(offset + LISTED, width))
+        scanned = first + np.arange(offset, min(offset + COLUMNS_PER_ROUND, width))
         return band * columns + scanned[active[band, scanned]]
 
     def schedule_scan(block_warps: range, offset: int) -> list[np.ndarray]:
@@ -79,10 +87,10 @@ def schedule_strips(active: np.ndarray, shape: Shape, sm_count: int) -> list[Blo
 
     warps = range(bands * team)
     widest_range = range_width + 1 if wider_ranges else range_width
-    offsets = range(0, widest_range, LISTED)
+    offsets = range(0, widest_range, COLUMNS_PER_ROUND)
     return [
-        [schedule_scan(warps[first_warp : first_warp + shape.WARPS], offset) for offset in offsets]
-        for first_warp in warps[:: shape.WARPS]
+        [schedule_scan(warps[first_warp : first_warp + shape.warps], offset) for offset in offsets]
+        for first_warp in warps[:: shape.warps]
     ]
 
 
@@ -101,7 +109,7 @@ def sample_workload(
         sm_count: The number of SMs of the GPU.
         sampled_sms: The most SMs to keep.
     """
-    shape = block_shape(weight, _SHARED_BYTES_PER_BLOCK)
+    shape = choose_block_shape(weight, _SHARED_BYTES_PER_BLOCK)
     # Put the columns back at their places among all inputs. The other columns' strips are empty.
     starts = np.zeros((strip_count(weight.shape[0]), len(nonzero_inputs)), int)
     units = np.zeros_like(starts)

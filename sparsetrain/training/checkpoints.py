@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
 from sparsetrain.callbacks.loss import deepspeed_engine
-from sparsetrain.callbacks.reporter import Reporter, Row
+from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, user_path
 from sparsetrain.common.ranks import Ranks
@@ -76,13 +76,13 @@ class CheckpointSaver(Reporter):
     ) -> None:
         self._running_step = trainer.global_step + 1
 
-    def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
+    def _record_micro_batch(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
         self._monitor.record_loss(outputs["loss"], self._running_step)
         # `global_step` advances after a step's last micro-batch.
         if trainer.global_step == self._running_step:
             self._monitor.record_optimizer_step(trainer)
 
-    def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
+    def _metrics(self, trainer: Trainer, module: LightningModule) -> MetricsRow:
         """Check for divergence, and decide whether to save. This adds no metrics."""
         step = trainer.global_step
         if bad_step := self._monitor.first_nonfinite_loss_step():
@@ -104,7 +104,7 @@ class CheckpointSaver(Reporter):
         self._should_save = is_due and (skips < _SKIPS_TO_SUSPEND_SAVING or bool(self._stop.signal))
         return {}
 
-    def _after_row(self, trainer: Trainer, row: Row) -> None:
+    def _after_row(self, trainer: Trainer, row: MetricsRow) -> None:
         if self._should_save:
             self._save(trainer)
             self._delete_old_checkpoints()
@@ -125,7 +125,7 @@ class CheckpointSaver(Reporter):
             write_checkpoint(checkpoint, path, self._ranks)
 
     def _delete_old_checkpoints(self) -> None:
-        with self._ranks.together():
+        with self._ranks.fail_together():
             if self._ranks.is_rank_zero:
                 paths = list(list_checkpoints(self._run_folder).values())
                 for path in paths[: -self._config.run.keep_checkpoints]:

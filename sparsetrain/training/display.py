@@ -8,10 +8,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from transformers import PreTrainedConfig
 
-from sparsetrain.callbacks.reporter import Reporter, Row
+from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.callbacks.wandb_run import wandb_sync_command
 from sparsetrain.common import run_files
-from sparsetrain.common.console import Bar, progress
+from sparsetrain.common.console import ProgressBar, progress
 from sparsetrain.common.devices import device_name
 from sparsetrain.config.schema import Config
 from sparsetrain.models.build import count_parameters
@@ -52,7 +52,7 @@ class TrainingProgressBar(Reporter):
 
     def __init__(self) -> None:
         self._exit_stack = contextlib.ExitStack()
-        self._progress_bar: Bar | None = None
+        self._progress_bar: ProgressBar | None = None
         self._metrics_text = ""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -61,12 +61,12 @@ class TrainingProgressBar(Reporter):
             progress("Training", trainer.max_steps, trainer.global_step)
         )
 
-    def _observe(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
+    def _record_micro_batch(self, trainer: Trainer, outputs: Any, batch: Any) -> None:
         if self._progress_bar is not None:
             step = trainer.global_step
             self._progress_bar.update(step, f"step {step}  {self._metrics_text}")
 
-    def _after_row(self, trainer: Trainer, row: Row) -> None:
+    def _after_row(self, trainer: Trainer, row: MetricsRow) -> None:
         self._metrics_text = _format_progress(row)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -116,6 +116,3 @@ def _summarize_metrics(first: Mapping[str, Any], last: Mapping[str, Any]) -> dic
         table["On the sparse path"] = f"{last['sparsity/sparse_layers']} of {layer_count} layers"
     table["Speed at the end"] = f"{last['throughput/tokens_per_s']:,.0f} tokens/s"
     return table
-
-
-summary = summarize_run  # ALIAS

@@ -46,7 +46,7 @@ def describe_run(config: Config) -> str:
     precision = hardware.precision if settings.precision == "auto" else settings.precision
     check_deepspeed_config(config, hardware._replace(precision=precision), world_size)
     folder = RunFolder(config.run.dir)
-    folder.settle(config)
+    folder.resolve_revival(config)
     folder.check(config)
     for name in config.data.paths:
         find_source(name, config.data.text_field)
@@ -267,6 +267,3 @@ def _activation_bytes(
     logits = min(tokens * architecture.vocab_size, LOGITS_PER_CHUNK)
     loss_bytes = 2 * compute_bytes * logits + _FP32_BYTES * architecture.vocab_size * hidden
     return float(tokens * per_token + loss_bytes)
-
-
-describe = describe_run  # ALIAS

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.deepspeed_json import zero_stage
@@ -117,7 +117,7 @@ def fastest_attention() -> contextlib.AbstractContextManager[None]:
 
 def out_of_memory_advice() -> contextlib.AbstractContextManager[None]:
     """Return a context that turns running out of memory into a `UserError` with keys to change."""
-    return explaining_out_of_memory(
+    return explain_out_of_memory(
         "Lower train.micro_batch_size, set train.activation_checkpointing=true, "
         "shard over more GPUs with train.strategy, or choose a smaller model."
     )

@@ -14,7 +14,7 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.inference.packing.plan import make_plan
-from sparsetrain.models.config import continued_config, model_config
+from sparsetrain.models.build import config_from_pretrained, config_from_settings
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_architecture, open_model, open_tokenizer
 
@@ -34,7 +34,7 @@ class RunInputs:
         self._folder = RunFolder(config.run.dir)
         self._resumes_pretrained = (
             self._pretrained is not None
-            and self._folder.facts() is not None
+            and self._folder.metadata() is not None
             and self._folder.last_checkpoint()[0] > 0
             and self._folder.config().model.pretrained == self._pretrained
         )
@@ -68,7 +68,11 @@ class RunInputs:
         )
         sequences_read = config.train.steps * config.train.batch_size
         for name, tokens, share, sequences in zip(
-            config.data.paths, corpus.tokens, corpus.train.shares, corpus.train.sizes, strict=True
+            config.data.paths,
+            corpus.token_counts,
+            corpus.train.shares,
+            corpus.train.sizes,
+            strict=True,
         ):
             size = f"{tokens:,} tokens"
             if tokens == config.data.max_tokens:
@@ -88,13 +92,15 @@ class RunInputs:
         seq_len = config.data.seq_len
         if self._pretrained is None:
             model_vocab_size = vocab_size or config.data.vocab_size
-            architecture = model_config(config.model, model_vocab_size, eos_token_id, seq_len)
+            architecture = config_from_settings(
+                config.model, model_vocab_size, eos_token_id, seq_len
+            )
         elif self._resumes_pretrained:
             architecture = self._folder.architecture()
         else:
             original = open_architecture(self._pretrained)
             changes_to_relu = config.sparsity.relu_steps is not None
-            architecture = continued_config(config.model, original, changes_to_relu, seq_len)
+            architecture = config_from_pretrained(config.model, original, changes_to_relu, seq_len)
 
         if vocab_size is not None and vocab_size > architecture.vocab_size:
             raise UserError(

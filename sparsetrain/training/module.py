@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.ranks import Ranks
+from sparsetrain.compat import torch_internals
 from sparsetrain.config.schema import Config
 from sparsetrain.data.mixture import Mixture
 from sparsetrain.models.build import build_model
@@ -127,10 +128,10 @@ class LanguageModel(LightningModule):
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = lr
         if self._cached_weights:
-            cast_cache.hold(self._cached_weights)
+            cast_cache.start_caching(self._cached_weights)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        cast_cache.release()
+        cast_cache.stop_caching()
 
     def configure_gradient_clipping(
         self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any
@@ -145,10 +146,10 @@ class LanguageModel(LightningModule):
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         if optimizer.defaults.get("fused"):
-            # The fused kernel divides each gradient by `grad_scale` as it reads it, which saves a
-            # pass over the gradients.
+            # The fused kernel divides each gradient as it reads it, which saves a pass over
+            # the gradients.
             scale = ((norm + 1e-6) / max_norm).clamp(min=1)
-            optimizer.grad_scale = scale  # type: ignore[attr-defined]
+            torch_internals.set_gradient_divisor(optimizer, scale)
         else:
             torch.nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
 

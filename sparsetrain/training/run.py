@@ -88,7 +88,7 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
     folder = RunFolder(config.run.dir)
     config.train.micro_batches(ranks.size)
     check_deepspeed_config(config, hardware, ranks.size)
-    folder.settle(config)
+    folder.resolve_revival(config)
     folder.check(config)
     inputs = RunInputs(config)
     inputs.architecture()
@@ -102,9 +102,9 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
             "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
             ranks.size,
         )
-    with hardware.process_group(), folder.opened(config, corpus, architecture, ranks):
+    with hardware.process_group(), folder.open_for_training(config, corpus, architecture, ranks):
         result = _train_remaining_steps(folder, config, hardware, inputs, corpus, architecture)
-        with ranks.together():
+        with ranks.fail_together():
             if result.stop_signal:
                 _report_stop_and_requeue(folder, result.stop_signal, ranks)
     if result.stop_signal:
@@ -139,7 +139,7 @@ def _train_remaining_steps(
     callbacks = _build_callbacks(config, hardware, corpus, stop)
     with contextlib.ExitStack() as cleanup:
         logger = None
-        with ranks.together():
+        with ranks.fail_together():
             module = LanguageModel(config, architecture, corpus.train, hardware)
             inputs.load_pretrained_weights(module.model, ranks)
             if ranks.is_rank_zero:
@@ -219,7 +219,7 @@ def fit(
             raise SystemExit(128 + stop_signal) from None
         finally:
             # A step that was cut short would leave its cached casts behind.
-            cast_cache.release()
+            cast_cache.stop_caching()
 
 
 def _report_stop_and_requeue(folder: RunFolder, stop_signal: int, ranks: Ranks) -> None:

@@ -3,7 +3,7 @@
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from sparsetrain.callbacks.reporter import Reporter, Row
+from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import TrainSettings
 from sparsetrain.data.mixture import Mixture
@@ -23,7 +23,7 @@ class ValidationLogger(Reporter):
     def _wants_row(self, step: int) -> bool:
         return step % self._settings.validate_every == 0 or step == self._settings.steps
 
-    def _metrics(self, trainer: Trainer, module: LightningModule) -> Row:
+    def _metrics(self, trainer: Trainer, module: LightningModule) -> MetricsRow:
         if not self._wants_row(trainer.global_step):
             return {}
         ranks = self._ranks

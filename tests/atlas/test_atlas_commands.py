@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from product_cases import measured
+from gemm_cases import make_atlas_record
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
@@ -75,9 +75,9 @@ def test_a_models_gemms_come_from_its_config_alone(tmp_path, family, weight_shap
 
 
 def test_the_gpu_hours_that_wins_would_save_a_model(tmp_path):
-    win = measured((256, 48, 32), 1.25, stock_ms=3600.0)
-    loss = measured((256, 32, 48), 0.8, stock_ms=3600.0)
-    unrelated = measured((2, 2, 2), 2.0)
+    win = make_atlas_record((256, 48, 32), 1.25, stock_ms=3600.0)
+    loss = make_atlas_record((256, 32, 48), 0.8, stock_ms=3600.0)
+    unrelated = make_atlas_record((2, 2, 2), 2.0)
     zones.add_measurements([win, loss, unrelated])
     model = save_tiny_config(tmp_path, "llama")
     output = run_command(
@@ -88,14 +88,14 @@ def test_the_gpu_hours_that_wins_would_save_a_model(tmp_path):
 
 
 def test_other_library_versions_suggest_a_probe():
-    zones.add_measurements([measured((256, 256, 256), 1.2, libraries="torch 1.0")])
+    zones.add_measurements([make_atlas_record((256, 256, 256), 1.2, libraries="torch 1.0")])
     output = run_command("atlas")
     assert "off: probe again" in output
     assert re.search(r"torch 1\.0.*`sparsetrain probe`", output)
 
 
 def test_a_probe_of_spmm_is_added_to_an_atlas_of_version_1(own_atlas, tmp_path):
-    zones.add_measurements([measured((256, 256, 256), 1.2)])
+    zones.add_measurements([make_atlas_record((256, 256, 256), 1.2)])
     own_atlas.write_text(json.dumps(json.loads(own_atlas.read_text()) | {"version": 1}))
     run_command("probe --spmm 4x64x128 --dtype bf16 --seconds 0")
     paths = [record.path for record in records.read_atlas(own_atlas)]

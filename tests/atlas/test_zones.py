@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from product_cases import measured
+from gemm_cases import make_atlas_record
 
 from sparsetrain import UserError
 from sparsetrain.atlas import records, zones
-from sparsetrain.atlas.spmm import most_sparse_tokens
+from sparsetrain.atlas.formats import max_spmm_tokens
 
 CPU = torch.device("cpu")
 SIDE = 8192
@@ -27,8 +27,8 @@ def spmm_records(tokens, side, sparse_speedup):
     """Return a probe of a square layer, in which expanding has a speed-up of 0.4."""
     shape = (tokens, side, side)
     return [
-        measured(shape, sparse_speedup, "sparse", op="spmm"),
-        measured(shape, 0.4, "expand", op="spmm"),
+        make_atlas_record(shape, sparse_speedup, "sparse", op="spmm"),
+        make_atlas_record(shape, 0.4, "expand", op="spmm"),
     ]
 
 
@@ -43,7 +43,7 @@ def test_probes_of_the_nearest_layer_move_spmms_token_limit(winning_tokens, losi
     for tokens in losing_tokens:
         probes += spmm_records(tokens, SIDE, 0.3)
     zones.add_measurements(probes)
-    assert most_sparse_tokens(CPU, 4096, 4096) == limit
+    assert max_spmm_tokens(CPU, 4096, 4096) == limit
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_probes_of_the_nearest_layer_move_spmms_token_limit(winning_tokens, losi
 )
 def test_a_win_reaches_upward_to_twice_its_size(shape, path):
     assert chosen_path(CUBE) == "stock"
-    zones.add_measurements([measured(CUBE, 1.06)])
+    zones.add_measurements([make_atlas_record(CUBE, 1.06)])
     assert chosen_path(shape) == path
 
 
@@ -75,23 +75,29 @@ def test_a_win_reaches_upward_to_twice_its_size(shape, path):
     ids=str,
 )
 def test_a_doubtful_or_unrelated_measurement_is_not_a_win(changes):
-    zones.add_measurements([measured(CUBE, **{"speedup": 1.06} | changes)])
+    zones.add_measurements([make_atlas_record(CUBE, **{"speedup": 1.06} | changes)])
     assert chosen_path(CUBE) == "stock"
 
 
 def test_a_nearer_loss_ends_a_zone_and_the_faster_level_is_chosen():
     zones.add_measurements(
-        [measured(CUBE, 1.06), measured((2 * SIDE,) * 3, 0.9), measured(CUBE, 1.1, "strassen2")]
+        [
+            make_atlas_record(CUBE, 1.06),
+            make_atlas_record((2 * SIDE,) * 3, 0.9),
+            make_atlas_record(CUBE, 1.1, "strassen2"),
+        ]
     )
     assert chosen_path(CUBE) == "strassen2"
-    zones.add_measurements([measured(CUBE, 0.5, "strassen2")])
+    zones.add_measurements([make_atlas_record(CUBE, 0.5, "strassen2")])
     assert chosen_path(CUBE) == "strassen"
     assert chosen_path((2 * SIDE - 1024,) * 3) == "stock"
 
 
 def test_other_library_versions_switch_strassen_off_but_not_the_triangle(caplog):
     zones.add_measurements(
-        measured((SIDE, SIDE), speedup, path, op="gram", dtype="bf16", libraries="torch 1.0")
+        make_atlas_record(
+            (SIDE, SIDE), speedup, path, op="gram", dtype="bf16", libraries="torch 1.0"
+        )
         for path, speedup in [("triangle", 1.9), ("strassen", 2.2)]
     )
     assert chosen_path((SIDE, SIDE), "gram", "bf16") == "triangle"
@@ -105,10 +111,10 @@ def test_a_probe_refines_the_triangles_built_in_zone():
     assert gram_paths() == ["triangle", "triangle", "triangle"]
     zones.add_measurements(
         [
-            measured((128, 4096), 0.5, "triangle", op="gram"),
-            measured((128, 4096), 0.7, "stock", op="gram"),
-            measured((512, 4096), 0.8, "triangle", op="gram"),
-            measured((512, 4096), 0.7, "stock", op="gram"),
+            make_atlas_record((128, 4096), 0.5, "triangle", op="gram"),
+            make_atlas_record((128, 4096), 0.7, "stock", op="gram"),
+            make_atlas_record((512, 4096), 0.8, "triangle", op="gram"),
+            make_atlas_record((512, 4096), 0.7, "stock", op="gram"),
         ]
     )
     assert gram_paths() == ["stock", "triangle", "triangle"]
@@ -128,7 +134,11 @@ def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
     monkeypatch.setattr(controller, "sparse_cost", lambda *_, **__: torch.tensor([0.8]))
     assert path_after_training() == "sparse"
     zones.add_measurements(
-        [measured((8, 16, 64), 0.9, "sparse", op="ffn", density=0.02, expected_speedup=1.25)]
+        [
+            make_atlas_record(
+                (8, 16, 64), 0.9, "sparse", op="ffn", density=0.02, expected_speedup=1.25
+            )
+        ]
     )
     assert path_after_training() == "dense"
     # The probe corrects neither a much larger FFN nor another backend's cost model.
@@ -138,7 +148,7 @@ def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
 
 @pytest.mark.parametrize("damage", ["truncated", "a list", "nan", "missing key", "deeply nested"])
 def test_a_damaged_atlas_is_moved_aside(own_atlas, caplog, damage):
-    zones.add_measurements([measured(CUBE, 1.06)])
+    zones.add_measurements([make_atlas_record(CUBE, 1.06)])
     intact = own_atlas.read_text()
     damaged = {
         "truncated": intact[:80],
@@ -180,22 +190,24 @@ def test_a_file_that_never_was_json_is_left_alone(own_atlas, caplog, content):
 
 
 def test_storing_replaces_a_record_of_the_same_size_and_keeps_others(own_atlas):
-    outdated = measured(CUBE, 2.0)
-    other_size = measured((2, 3, 4), 0.1)
-    replacement = measured(CUBE, 1.06)
+    outdated = make_atlas_record(CUBE, 2.0)
+    other_size = make_atlas_record((2, 3, 4), 0.1)
+    replacement = make_atlas_record(CUBE, 1.06)
     for record in (outdated, other_size, replacement):
         zones.add_measurements([record])
     assert records.read_atlas(own_atlas) == [replacement, other_size]
 
 
 def test_two_environments_can_share_an_atlas(own_atlas):
-    zones.add_measurements([measured(CUBE, 1.06), measured(CUBE, 0.5, libraries="torch 1.0")])
+    zones.add_measurements(
+        [make_atlas_record(CUBE, 1.06), make_atlas_record(CUBE, 0.5, libraries="torch 1.0")]
+    )
     assert chosen_path(CUBE) == "strassen"
     assert len(records.read_atlas(own_atlas)) == 2
 
 
 def test_the_shipped_atlas_chooses_paths_for_an_h100(monkeypatch):
-    monkeypatch.setattr(records, "SHIPPED", Path(records.__file__).with_name("h100.json"))
+    monkeypatch.setattr(records, "SHIPPED_ATLAS", Path(records.__file__).with_name("h100.json"))
     first = records.load_records()[0]
 
     def best_path(op, dtype, layout, shape):

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from sparsetrain import UserError, ops
 from sparsetrain.cli.main import app
-from sparsetrain.ops.strassen import torch_passes, triton_passes
+from sparsetrain.ops.strassen.backends import reference, triton
 
 pytestmark = pytest.mark.usefixtures("own_atlas")
 
@@ -38,7 +38,7 @@ def test_matmul_checks_its_results(monkeypatch):
     (row,) = bench_json(command)["rows"]
     assert row["chosen"] == "stock"
     assert row["auto_error"] == row["stock_error"]
-    for backend in (torch_passes, triton_passes):
+    for backend in (reference, triton):
         monkeypatch.setattr(backend, "multiply", lambda a, b, out, *_: [out.fill_(float("nan"))])
     with pytest.raises(UserError, match=r"Wrong result.*256 × 256 × 256 \(strassen\)"):
         bench_table(command)

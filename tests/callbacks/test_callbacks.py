@@ -7,7 +7,7 @@ import sys
 import own_module
 import pytest
 import torch
-from ffn_cases import textbook
+from ffn_cases import reference_ffn
 from lightning.pytorch import Trainer
 from own_module import COEFFICIENT, LR, Regressor, fit
 from training_cases import column, rows
@@ -21,7 +21,7 @@ def train_reference():
     module = Regressor()
     table = []
     for batch in module.data.split(8):
-        y, l1, firing = textbook(batch, *module.parameters())
+        y, l1, firing = reference_ffn(batch, *module.parameters())
         loss = (y - batch).square().mean()
         gradients = torch.autograd.grad(loss + COEFFICIENT * l1, list(module.parameters()))
         row = {

@@ -1,4 +1,4 @@
-"""Each private part of PyTorch that we use still does what we need. A failure here names the one that moved."""
+"""Each private part of PyTorch that we use still does what we need."""
 
 import copy
 import inspect
@@ -102,6 +102,23 @@ def test_an_unknown_length_compiles_once():
         torch_internals.mark_length_unknown(x)
         doubled(x)
     assert len(graphs) == 1
+
+
+def test_fsdps_marks_are_those_that_we_look_for():
+    from torch.distributed.fsdp import _common_utils, _flat_param
+
+    source = inspect.getsource(_common_utils) + inspect.getsource(_flat_param)
+    assert all(mark in source for mark in torch_internals.FSDP_MARKS)
+    assert not torch_internals.is_sharded(nn.Parameter(torch.ones(1)))
+
+
+def test_a_fused_optimizer_divides_the_gradients():
+    weight = nn.Parameter(torch.zeros(1))
+    weight.grad = torch.tensor([8.0])
+    optimizer = torch.optim.AdamW([weight], betas=(0.0, 0.0), fused=True)
+    torch_internals.set_gradient_divisor(optimizer, torch.tensor(4.0))
+    optimizer.step()
+    assert optimizer.state[weight]["exp_avg"] == 2
 
 
 def test_8_bit_gemms():

@@ -1,4 +1,4 @@
-"""Each private part of `transformers` that we use still does what we need. A failure here names the one that moved."""
+"""Each private part of `transformers` that we use still does what we need."""
 
 import copy
 
@@ -51,15 +51,44 @@ def test_llama_4s_experts_are_rebuilt_when_quantized():
     assert not transformers_internals.is_rebuilt_when_quantized(torch.nn.Linear(2, 2))
 
 
-def test_mixtrals_experts_are_merged_as_they_load():
-    with torch.device("meta"):
-        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1))
-    conversions = transformers_internals.weight_conversions(model)
-    assert any(
-        "gate_up_proj" in target
-        for conversion in conversions
-        for target in conversion.target_patterns
-    )
+@pytest.fixture
+def mixtral():
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 8}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+
+
+def test_stacked_experts_are_seen(mixtral):
+    experts = mixtral.model.layers[0].mlp.experts
+    assert [m for m in mixtral.modules() if transformers_internals.is_expert_stack(m)] == [experts]
+    assert not transformers_internals.has_transposed_experts(experts)
+
+
+def test_experts_are_split_for_a_checkpoint_and_map_back(mixtral):
+    conversion = transformers_internals.CheckpointConversion(mixtral)
+    tensors = mixtral.state_dict()
+    name = "model.layers.0.mlp.experts.down_proj"
+    keys = conversion.revert({name: tensors[name]})
+    assert len(keys) == mixtral.config.num_local_experts
+    ((renamed, pattern),) = {conversion.rename(key, tensors) for key in keys}
+    assert renamed == name
+    assert pattern in conversion.converter(pattern).source_patterns
+    assert conversion.sort_keys(["e.10", "e.2"]) == ["e.2", "e.10"]
+
+
+def test_a_missing_file_is_none(tmp_path):
+    (tmp_path / "here.json").touch()
+    assert transformers_internals.optional_cached_file(str(tmp_path), "here.json")
+    assert transformers_internals.optional_cached_file(str(tmp_path), "missing.json") is None
+
+
+def test_a_forgotten_warning_is_given_again(monkeypatch):
+    logger = transformers.utils.logging.get_logger("transformers.test")
+    given = []
+    monkeypatch.setattr(logger, "warning", given.append)
+    for _ in range(2):
+        logger.warning_once("once")
+        transformers_internals.forget_warnings()
+    assert given == ["once", "once"]
 
 
 def test_a_tokenizers_config_is_read(tmp_path):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from models.tiny import VOCABULARY, tiny_model, tiny_tokenizer
+from models.tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -166,7 +166,7 @@ def test_gptqmodel_handles_inputs_that_it_would_round_itself(gptq, gram_dtypes, 
 
 def test_fp16_inputs_reach_the_kernel(compressor, gptq, kernel_device, monkeypatch):
     gram_module = sys.modules["sparsetrain.ops.gram"]
-    monkeypatch.setattr(gram_module, "_by_panels", lambda *_, **__: pytest.fail("fell back"))
+    monkeypatch.setattr(gram_module, "_panel_gram", lambda *_, **__: pytest.fail("fell back"))
     patch_llm_compressor()
     patch_gptqmodel()
     x = torch.randn(2, 16, 24, dtype=torch.float16, device=kernel_device)
@@ -228,7 +228,7 @@ def save_small_llama(folder, dtype):
 
 
 def samples():
-    ids = torch.randint(1, VOCABULARY, (16, 32), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(1, VOCAB_SIZE, (16, 32), generator=torch.Generator().manual_seed(0))
     return [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in ids]
 
 

@@ -34,7 +34,7 @@ def only_kernels(monkeypatch):
         return has_kernels(x) or pytest.fail("no gram kernel")
 
     monkeypatch.setattr(gram, "_has_kernels", require_kernels)
-    monkeypatch.setattr(gram, "choose", lambda *_: "triangle")
+    monkeypatch.setattr(gram, "choose_path", lambda *_: "triangle")
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])

@@ -20,7 +20,7 @@ from compress_cases import (
     save_tiny_model,
     token_ids,
 )
-from models.tiny import padded, tiny_model, tiny_tokenizer
+from models.tiny import padded_batch, tiny_model, tiny_tokenizer
 from safetensors.torch import load_file, save_file
 from training_cases import contents
 
@@ -30,8 +30,7 @@ from sparsetrain.compress.calibration.calibrator import Calibrator
 from sparsetrain.compress.calibration.data import split_samples
 from sparsetrain.compress.calibration.hessians import block_path, write_block
 from sparsetrain.formats import TwELL
-from sparsetrain.models.fingerprint import fingerprint
-from sparsetrain.models.streamed import StreamedModel
+from sparsetrain.models.streamed import StreamedModel, model_fingerprint
 
 
 def q_proj(block):
@@ -114,7 +113,7 @@ def test_a_layer_that_runs_twice_sums_both_calls(tmp_path, llama, monkeypatch):
 
 @pytest.mark.parametrize("left", [False, True])
 def test_padding_never_counts(tmp_path, llama, left):
-    batch = padded(left=left)
+    batch = padded_batch(left=left)
     hessian = compute(llama.model, [batch], tmp_path)[down_proj(2)]
     expected = sum(
         reference_hessians(llama.model, ids[mask == 1][None])[down_proj(2)]
@@ -128,14 +127,14 @@ def test_a_sparse_models_down_projection_goes_through_twell(tmp_path, monkeypatc
     model = tiny_model(intermediate_size=512, mlp_bias=True).eval()
     model.model.layers[0].mlp.gate_proj.bias.data.fill_(-2.2)  # Few of its neurons then fire.
     gram = importlib.import_module("sparsetrain.ops.gram")
-    twell_gram = gram._by_entries
+    twell_gram = gram._cpu_sparse_gram
     twell_widths = []
 
     def record_width(twell, *arguments):
         twell_widths.append(twell.width)
         return twell_gram(twell, *arguments)
 
-    monkeypatch.setattr(gram, "_by_entries", record_width)
+    monkeypatch.setattr(gram, "_cpu_sparse_gram", record_width)
     matrix = compute(model, token_ids(), tmp_path)[down_proj(0)].matrix
     assert twell_widths == [512]
     assert relative_distance(matrix, reference_hessians(model, token_ids())[down_proj(0)]) < 1e-5
@@ -318,7 +317,7 @@ def test_version_1_still_opens_and_knows_its_model(tmp_path):
 
 def test_the_digest_sees_experts_and_settings_but_not_storage_or_dtype(tmp_path):
     def digest(source):
-        return fingerprint(StreamedModel(source, torch.device("cpu"), torch.float32))
+        return model_fingerprint(StreamedModel(source, torch.device("cpu"), torch.float32))
 
     model = save_tiny_model(tmp_path, "mixtral")
     original = digest(tmp_path)

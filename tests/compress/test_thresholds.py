@@ -26,7 +26,7 @@ from sparsetrain.compress import pipeline
 from sparsetrain.compress.pruning.masks import SparsityTarget, prune_by_score
 from sparsetrain.compress.shards import ShardWriter
 from sparsetrain.compress.thresholds import MagnitudeHistogram
-from sparsetrain.models.thresholds import KEY, read_thresholds
+from sparsetrain.models.thresholds import THRESHOLDS_KEY, read_thresholds
 
 HELD_OUT = token_ids(4, seed=1)
 DEFAULTS = {"data": token_ids(), "eval_data": HELD_OUT, "device": "cpu"}
@@ -175,8 +175,8 @@ def test_old_thresholds_are_dropped_with_a_warning_or_replaced(tmp_path, llama, 
     assert from_old == prune(llama.folder, tmp_path / "plain", method="wanda")
     compress.quantize(old, out=tmp_path / "int4", group_size=8, **DEFAULTS)
     assert caplog.text.count(f"{old} are dropped") == 2
-    assert KEY not in (tmp_path / "pruned/config.json").read_text()
-    assert KEY not in (tmp_path / "int4/config.json").read_text()
+    assert THRESHOLDS_KEY not in (tmp_path / "pruned/config.json").read_text()
+    assert THRESHOLDS_KEY not in (tmp_path / "int4/config.json").read_text()
 
     from_old = calibrate(old, tmp_path / "again", skip="mlp.*")
     assert from_old == calibrate(llama.folder, tmp_path / "new", skip="mlp.*")

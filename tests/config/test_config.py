@@ -8,8 +8,8 @@ import pytest
 from sparsetrain import UserError
 from sparsetrain.config.load import flatten, load_config, presets, to_yaml
 from sparsetrain.config.schema import Config, OptimSettings
-from sparsetrain.training.dry_run import describe as dry_run
-from sparsetrain.training.optimizer import lr_factor
+from sparsetrain.training.dry_run import describe_run as dry_run
+from sparsetrain.training.module import lr_factor
 
 
 def load_from_text(tmp_path, text, encoding="utf-8"):
@@ -161,5 +161,5 @@ def test_learning_rate_schedules():
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
     assert set(re.findall(r"^\| `([a-z]+\.[a-z_]+)`", page, re.MULTILINE)) == set(flatten(Config()))

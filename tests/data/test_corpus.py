@@ -29,7 +29,7 @@ def prepare(tmp_path, path, batch_size=2, **settings):
 
 
 def tokens_of(corpus):
-    return open_tokens(corpus.caches[0]).ids
+    return open_tokens(corpus.cache_folders[0]).ids
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_the_cache_is_keyed_by_content_and_tokenizer(tmp_path, book, monkeypatch
                 f"sparsetrain.data.{builder}", lambda *_: pytest.fail("the cache was not used")
             )
         moved = book.rename(tmp_path / "moved.txt")
-        assert prepare(tmp_path, moved, seq_len=32).caches == first.caches
+        assert prepare(tmp_path, moved, seq_len=32).cache_folders == first.cache_folders
     assert prepare(tmp_path, moved, vocab_size=260).fingerprint != first.fingerprint
     moved.write_text(moved.read_text().replace("cat", "dog"))
     edited = prepare(tmp_path, moved)
@@ -92,7 +92,7 @@ def test_held_out_labels_are_never_trained_on(tmp_path, book):
     (train,) = corpus.train._sources
     (held_out,) = corpus.validation._sources
     assert np.array_equal(np.concatenate([train, held_out[1:]]), tokens_of(corpus))
-    assert len(held_out) == pytest.approx(0.1 * corpus.tokens[0], abs=32)
+    assert len(held_out) == pytest.approx(0.1 * corpus.token_counts[0], abs=32)
 
 
 @pytest.mark.parametrize(("batch_size", "fraction"), [(1, 0.01), (8, 0.01), (9, 0.1), (7, 0.3)])
@@ -128,7 +128,7 @@ def test_a_failure_leaves_no_cache_entry(tmp_path, book):
 
 
 def test_a_damaged_or_newer_cache_is_refused(tmp_path, book):
-    folder = prepare(tmp_path, book).caches[0]
+    folder = prepare(tmp_path, book).cache_folders[0]
     (folder / "tokens.bin").write_bytes(b"cut short")
     with pytest.raises(UserError, match="damaged"):
         prepare(tmp_path, book)
@@ -178,4 +178,4 @@ def test_a_hub_dataset_streams_once_and_then_works_offline(tmp_path, monkeypatch
         online = prepare(tmp_path, name)
     assert set(requests) == {("owner/books", "small", "abc")}
     assert online.tokenizer.decode(tokens_of(online)[:-1].tolist()) == words(500)
-    assert prepare(tmp_path, name).caches == online.caches
+    assert prepare(tmp_path, name).cache_folders == online.cache_folders

@@ -83,7 +83,7 @@ def test_a_cpu_checks_the_reference_backends_and_says_why_no_kernel_runs():
 def test_the_triton_kernels_pass_on_hopper_too(check, kernel_device, monkeypatch):
     monkeypatch.setattr(cuda, "is_hopper", lambda _: True)
     monkeypatch.setattr(tiling, "tuning", lambda _: tiling.HOPPER)
-    monkeypatch.setattr(norms, "_DEPTH_PER_PROGRAM", 256)
+    monkeypatch.setattr(norms, "_K_PER_SPLIT", 256)
     if check.name == "gram":
         monkeypatch.setattr(tiling, "sm_count", lambda _: 132)
     # This uses fp16 because the interpreter multiplies bf16 wrongly.
@@ -97,7 +97,7 @@ def emulate_split_k_gram(x, table, out, partial_tiles, *_, **__):
     x = torch.nn.functional.pad(x[0].float(), (0, side))
     for _, row, column, first, end, slot in table.tolist():
         assert slot >= 0
-        tokens = x[len(x) * first // jobs.WHOLE : len(x) * end // jobs.WHOLE]
+        tokens = x[len(x) * first // jobs.K_SHARES : len(x) * end // jobs.K_SHARES]
         partial_tiles[slot] = tokens[:, row : row + side].T @ tokens[:, column : column + side]
 
 
@@ -157,7 +157,7 @@ def test_each_gpu_runs_what_it_can(capability, compiler_error, reasons, monkeypa
         devices, "triton_unsupported_reason", devices.triton_unsupported_reason.__wrapped__
     )
     monkeypatch.setattr(cuda, "is_hopper", cuda.is_hopper.__wrapped__)
-    monkeypatch.setattr(cuda, "why_no_compiler", lambda: compiler_error)
+    monkeypatch.setattr(cuda, "compiler_unsupported_reason", lambda: compiler_error)
     monkeypatch.setattr(runner, "run_check", lambda check, device, _: f"in process on {device}")
     monkeypatch.setattr(
         runner, "run_check_in_subprocess", lambda check, device, _: f"in a subprocess on {device}"

@@ -243,6 +243,6 @@ def test_the_benchmark(sparsity, nonzeros, activation_sparsity):
     model = RandomModel(SHAPES["tiny"], sparsity, nonzeros, activation_sparsity)
     workload = DecodeWorkload(batch=2, prompt_tokens=8, new_tokens=8, rounds=1, compiled=False)
     report = bench_decode(model, workload, GPU, torch.bfloat16)
-    assert report.wrong is None
+    assert report.failure is None
     assert [row["loop"] for row in report.rows] == ["static cache, CUDA graph"] * 2
     assert report.summary["memory_ratio"] > 0

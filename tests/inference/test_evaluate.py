@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from sparsetrain import UserError
 from sparsetrain.cli.evaluate import evaluate as eval_command
-from sparsetrain.data.stream import Text
+from sparsetrain.data.corpus import TextStream
 from sparsetrain.inference.evaluate import evaluate
 from sparsetrain.models import patch
 from sparsetrain.models.save import save_model
@@ -57,7 +57,7 @@ def book(tmp_path):
 def test_every_token_is_scored_once(family, seq_len, batch_size, book, small_chunks):
     model = tiny_model(family, **MODELS[family])
     tokenizer = tiny_tokenizer()
-    result = evaluate(model, tokenizer, Text(book), seq_len=seq_len, batch_size=batch_size)
+    result = evaluate(model, tokenizer, TextStream(book), seq_len=seq_len, batch_size=batch_size)
     assert model.training
     ids = tokenizer(TEXT).input_ids
     assert result.tokens == len(ids)
@@ -71,7 +71,7 @@ def test_the_head_sees_a_chunk_at_a_time(book, small_chunks):
     sizes = []
     patch(model)
     model.lm_head.register_forward_hook(lambda module, args, output: sizes.append(output.numel()))
-    evaluate(model, tiny_tokenizer(), Text(book))
+    evaluate(model, tiny_tokenizer(), TextStream(book))
     assert max(sizes) == 320 * 5
 
 
@@ -80,11 +80,11 @@ def test_short_texts_documents_and_samples(tmp_path, book):
     tokenizer = tiny_tokenizer()
     (tmp_path / "short.txt").write_text("a")
     (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(b'{"body": "fox"}\n{"body": "dog"}\n'))
-    documents = Text(str(tmp_path / "rows.jsonl.gz"), "body")
+    documents = TextStream(str(tmp_path / "rows.jsonl.gz"), "body")
     for text, samples, ids in [
-        (Text(str(tmp_path / "short.txt")), None, tokenizer("a").input_ids),
+        (TextStream(str(tmp_path / "short.txt")), None, tokenizer("a").input_ids),
         (documents, 9, tokenizer("fox<|endoftext|>dog").input_ids),
-        (Text(book), 2, tokenizer(TEXT).input_ids[:64]),
+        (TextStream(book), 2, tokenizer(TEXT).input_ids[:64]),
     ]:
         result = evaluate(model, tokenizer, text, samples=samples)
         assert result.tokens == len(ids)
@@ -93,13 +93,13 @@ def test_short_texts_documents_and_samples(tmp_path, book):
 
 def test_models_that_cannot_score_the_text(book):
     with pytest.raises(UserError, match=r"--seq-len is 33.* 32 "):
-        evaluate(tiny_model(), tiny_tokenizer(), Text(book), seq_len=33)
+        evaluate(tiny_model(), tiny_tokenizer(), TextStream(book), seq_len=33)
     with pytest.raises(UserError, match=r"tokenizer has .* 100"):
-        evaluate(tiny_model(vocab_size=100), tiny_tokenizer(), Text(book))
+        evaluate(tiny_model(vocab_size=100), tiny_tokenizer(), TextStream(book))
     model = tiny_model()
     model.model.norm.weight.data[0] = math.nan
     with pytest.raises(UserError, match="loss is nan"):
-        evaluate(model, tiny_tokenizer(), Text(book))
+        evaluate(model, tiny_tokenizer(), TextStream(book))
 
 
 def run_command(*arguments):

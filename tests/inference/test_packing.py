@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from generation_cases import pruned_model
-from models.tiny import padded, tiny_tokenizer
+from models.tiny import padded_batch, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 import sparsetrain
@@ -48,7 +48,7 @@ def packed_copy(stock):
 @pytest.mark.parametrize("case", MODELS)
 def test_a_packed_model_computes_and_saves_the_same(case, tmp_path):
     stock = pruned_model(**MODELS[case])
-    batch = padded()
+    batch = padded_batch()
     model = packed_copy(stock)
     assert count_modules(model, PackedLinear | SparseFFN)
     assert type(model) is type(stock)
@@ -107,7 +107,7 @@ def test_siblings_share_one_matmul_and_can_be_called_in_any_order():
     for layer in model.modules():
         if isinstance(layer, PackedLinear):
             layer.register_forward_hook(lambda *_: matmuls.append(1))
-    model(**padded())
+    model(**padded_batch())
     assert len(matmuls) == 2 * 4  # Each decoder layer has qkv, o, gate with up, and down.
 
     attention = model.model.layers[0].self_attn
@@ -143,7 +143,7 @@ def test_each_dense_weight_is_freed_before_the_next_is_packed(monkeypatch):
 
 def test_a_packed_model_can_be_copied_cast_moved_and_packed_again():
     stock = pruned_model()
-    batch = padded()
+    batch = padded_batch()
     model = packed_copy(stock)
     assert not sparsetrain.pack(model).swapped
     torch.testing.assert_close(

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from compress_cases import TEXT
+from compress_cases import TEXT, ReferenceThresholds
 from models.tiny import tiny_config, tiny_model, tiny_tokenizer
-from threshold_cases import ByTheBook
 
 from sparsetrain import UserError
-from sparsetrain.data.stream import Text
+from sparsetrain.data.corpus import TextStream
 from sparsetrain.inference.evaluate import evaluate
 from sparsetrain.inference.packing.prepare import prepare_for_decode
 from sparsetrain.models import patch
@@ -36,7 +35,9 @@ THRESHOLDS = {
 
 
 def score(model, **keywords):
-    return evaluate(model, tiny_tokenizer(), Text(str(TEXT)), samples=3, batch_size=2, **keywords)
+    return evaluate(
+        model, tiny_tokenizer(), TextStream(str(TEXT)), samples=3, batch_size=2, **keywords
+    )
 
 
 def assert_same_scores(model, reference):
@@ -91,7 +92,7 @@ def test_every_token_is_thresholded_and_counted(monkeypatch):
     model = with_thresholds()
     reference = tiny_model(activation="silu")
     dense = score(reference)
-    reference_hooks = ByTheBook(reference, THRESHOLDS)
+    reference_hooks = ReferenceThresholds(reference, THRESHOLDS)
     result = score(model)
     assert result.loss == score(reference).loss != dense.loss
     assert result.activation_sparsity == reference_hooks.sparsity()

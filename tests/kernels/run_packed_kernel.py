@@ -11,8 +11,9 @@ import torch
 
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.ops import spmm
-from sparsetrain.ops.packed import expanded, kernel_unsupported_reason
-from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
+from sparsetrain.ops.packed import kernel_unsupported_reason
+from sparsetrain.ops.spmspv import host_threshold, spmspv_with_counts
+from sparsetrain.ops.weight_formats import expand_weight
 
 # Each is (rows, columns, sparsity).
 LAYERS = [(1100, 700, 0.5), (2056, 333, 0.7), (7, 100, 0.0), (1024, 2100, 0.9), (200, 520, 0.6)]
@@ -27,7 +28,7 @@ def check_layer(weight, weight_format, path):
     packed = PACKERS[weight_format](weight)
     if path == "expand":
         # The GEMM that would follow is left out, since cuBLAS can crash under the race check.
-        assert torch.equal(expanded(packed), weight)
+        assert torch.equal(expand_weight(packed), weight)
         return
 
     bias = weight[:, 0].clone()
@@ -38,7 +39,7 @@ def check_layer(weight, weight_format, path):
         if weight_format == "three-layer":
             y = spmm(masked, packed, bias, path=path)
         else:
-            y = tallied_spmspv(x, packed, host_threshold(0.5), bias, input_counts, path)
+            y = spmspv_with_counts(x, packed, host_threshold(0.5), bias, input_counts, path)
         expected = masked.float() @ weight.float().T + bias
         assert (y - expected).norm() < 0.01 * expected.norm()
 

@@ -57,16 +57,16 @@ def test_gate_writes_twell(kernel_device, pattern, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_exact_at_any_density(either_kernels, pattern, gated, dtype):
-    case = make_case(300, 72, NEURONS, pattern, dtype, either_kernels, gated)
+def test_exact_at_any_density(each_kernel_backend, pattern, gated, dtype):
+    case = make_case(300, 72, NEURONS, pattern, dtype, each_kernel_backend, gated)
     assert_matches_reference(sparse_ffn, case)
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", ["sparse", "late burst"])
-def test_biases_and_mask(either_kernels, pattern, gated):
+def test_biases_and_mask(each_kernel_backend, pattern, gated):
     case = make_case(
-        260, 72, NEURONS, pattern, torch.float16, either_kernels, gated, bias=True, masked=True
+        260, 72, NEURONS, pattern, torch.float16, each_kernel_backend, gated, bias=True, masked=True
     )
     assert_matches_reference(sparse_ffn, case)
 
@@ -79,8 +79,8 @@ def test_any_shape(kernel_device, shape, monkeypatch):
 
 
 @pytest.mark.parametrize("frozen", [["x"], ["gate", "up", "down"], ["up"]])
-def test_frozen_tensors(either_kernels, frozen):
-    case = make_case(130, 72, 200, "sparse", torch.float16, either_kernels)
+def test_frozen_tensors(each_kernel_backend, frozen):
+    case = make_case(130, 72, 200, "sparse", torch.float16, each_kernel_backend)
     assert_matches_reference(sparse_ffn, case | {name: case[name].detach() for name in frozen})
 
 
@@ -102,10 +102,10 @@ def test_strided_and_misaligned_tensors(kernel_device):
     torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.01)
 
 
-def test_autocast_gives_fp32_weights_fp32_gradients(either_kernels):
-    case = make_case(130, 72, 200, "sparse", torch.float32, either_kernels)
+def test_autocast_gives_fp32_weights_fp32_gradients(each_kernel_backend):
+    case = make_case(130, 72, 200, "sparse", torch.float32, each_kernel_backend)
     dy = torch.randn_like(case["x"])
-    with torch.autocast(either_kernels, torch.float16):
+    with torch.autocast(each_kernel_backend, torch.float16):
         actual = outputs_and_gradients(sparse_ffn, case, dy)
     assert (actual["y"].dtype, actual["down"].dtype) == (torch.float16, torch.float32)
     for name, expected in outputs_and_gradients(reference_ffn, case, dy).items():
@@ -120,8 +120,8 @@ def test_inference_equals_training(kernel_device):
     assert all(torch.equal(a, b) for a, b in zip(inferred, sparse_ffn(**case), strict=True))
 
 
-def test_nan_reaches_its_own_token_only(either_kernels):
-    case = make_case(130, 72, 200, "sparse", torch.float16, either_kernels)
+def test_nan_reaches_its_own_token_only(each_kernel_backend):
+    case = make_case(130, 72, 200, "sparse", torch.float16, each_kernel_backend)
     case["x"].data[5, 3] = torch.nan
     assert sparse_ffn(**case).y.isnan().any(1).nonzero().tolist() == [[5]]
 

@@ -18,16 +18,16 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_exact_at_model_size(either_kernels, pattern):
-    case = make_case(9001, 2048, 5632, pattern, torch.bfloat16, either_kernels)
+def test_exact_at_model_size(each_kernel_backend, pattern):
+    case = make_case(9001, 2048, 5632, pattern, torch.bfloat16, each_kernel_backend)
     assert_matches_reference(sparse_ffn, case)
 
 
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("shape", [(40000, 64, 200), (700, 1032, 9000)])
-def test_many_short_jobs_and_ragged_edges(either_kernels, shape, gated):
+def test_many_short_jobs_and_ragged_edges(each_kernel_backend, shape, gated):
     case = make_case(
-        *shape, "sparse", torch.bfloat16, either_kernels, gated, bias=True, masked=True
+        *shape, "sparse", torch.bfloat16, each_kernel_backend, gated, bias=True, masked=True
     )
     assert_matches_reference(sparse_ffn, case)
 

@@ -30,19 +30,19 @@ LOW_PRECISION = [torch.float16, pytest.param(torch.bfloat16, marks=on_gpu)]
 def device(kernel_device, monkeypatch):
     """`kernel_device`, with the PyTorch fallbacks of Strassen and of `gram` made to fail."""
     monkeypatch.setattr(reference, "multiply", lambda *_: pytest.fail("fell back to PyTorch"))
-    monkeypatch.setattr(gram_module, "_by_panels", lambda *_, **__: pytest.fail("ran by panels"))
+    monkeypatch.setattr(gram_module, "_panel_gram", lambda *_, **__: pytest.fail("ran by panels"))
     if kernel_device == "cpu":
         # Otherwise the interpreter spends most of its time past the end of these short rows.
-        monkeypatch.setattr(norms, "_DEPTH_PER_PROGRAM", 512)
+        monkeypatch.setattr(norms, "_K_PER_SPLIT", 512)
     return kernel_device
 
 
 @pytest.fixture
 def small_limits(monkeypatch):
     """Make even small inputs flush their accumulators, use split-K and take several launches."""
-    monkeypatch.setattr(gram_triangle, "_CARRY_EVERY", 128)
-    monkeypatch.setattr(gram_triangle, "_SHORTEST_PIECE", 32)
-    monkeypatch.setattr(jobs, "_DEPTH_PER_LAUNCH", 1)
+    monkeypatch.setattr(gram_triangle, "_CARRY_TOKENS", 128)
+    monkeypatch.setattr(gram_triangle, "_MIN_SPLIT_TOKENS", 32)
+    monkeypatch.setattr(jobs, "_K_PER_LAUNCH", 1)
     monkeypatch.setattr(tiling, "sm_count", lambda _: 5)
 
 
@@ -77,7 +77,7 @@ def test_jobs_cover_each_tiles_k_range_once(matrices, size, workers, shortest_sp
 
 @pytest.mark.parametrize("dtype", LOW_PRECISION)
 @pytest.mark.parametrize("layout", ["row-major", "column-major", "misaligned", "batch"])
-def test_the_triangle(device, either_kernels, small_limits, dtype, layout):
+def test_the_triangle(device, each_kernel_backend, small_limits, dtype, layout):
     x = randn_with_outliers(2 * 296, 392, dtype, device)
     x = {
         "row-major": x,
@@ -91,7 +91,7 @@ def test_the_triangle(device, either_kernels, small_limits, dtype, layout):
     assert torch.equal(ops.gram(x, before.clone(), path="triangle"), before + actual)
 
 
-def test_infinity_stays_infinity(device, either_kernels, small_limits):
+def test_infinity_stays_infinity(device, each_kernel_backend, small_limits):
     x = torch.ones(300 if device == "cpu" else 30000, 16, dtype=torch.float16, device=device)
     x[0, 3] = torch.inf
     assert torch.equal(ops.gram(x, path="triangle"), x.float().T @ x.float())
@@ -169,7 +169,7 @@ def test_fp8(device):
 
 @on_gpu
 @pytest.mark.parametrize("tokens", [2048, 262144])
-def test_the_triangles_error_does_not_grow_with_the_tokens(device, either_kernels, tokens):
+def test_the_triangles_error_does_not_grow_with_the_tokens(device, each_kernel_backend, tokens):
     x = (randn_with_outliers(tokens, 4096, torch.float32, device) + 0.1).bfloat16()
     actual = ops.gram(x)
     assert_is_gram(actual, x, 2e-5)
@@ -182,7 +182,7 @@ def test_the_triangles_error_does_not_grow_with_the_tokens(device, either_kernel
     "shape", [(1, 8), (9, 1), (3, 700, 1001), (5000, 3329), (9000, 2056), (70, 100, 256)]
 )
 @pytest.mark.parametrize("row_major", [True, False])
-def test_the_triangle_at_ragged_sizes(device, either_kernels, shape, row_major):
+def test_the_triangle_at_ragged_sizes(device, each_kernel_backend, shape, row_major):
     x = torch.randn(shape, device=device).bfloat16()
     x = x if row_major else x.mT.contiguous().mT
     actual = ops.gram(x, path="triangle")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ffn_cases import PATTERNS, assert_exact, make_case, results
+from ffn_cases import PATTERNS, assert_matches_reference, make_case, outputs_and_gradients
 
 from sparsetrain import FallbackWarning
 from sparsetrain.ops import sparse_ffn
@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from sparsetrain.kernels import cuda
 from sparsetrain.ops.ffn import function
 from sparsetrain.ops.ffn.backends import hopper, triton
-from sparsetrain.ops.ffn.block import Block
+from sparsetrain.ops.ffn.interface import FfnWeights
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def device(kernel_device, csrc_device, monkeypatch):
 def run_forward(case):
     """Run forward without the biases, and return the token tiles' unions and what it saved."""
     x, gate, up, down = (case[name].detach() for name in ("x", "gate", "up", "down"))
-    params = Block(gate, up, down, gate_bias=None, up_bias=None, down_bias=None)
+    params = FfnWeights(gate, up, down, gate_bias=None, up_bias=None, down_bias=None)
     saved_tensors = hopper.empty_saved(x, params)
     hopper.forward(x, params, None, saved_tensors)
     unions, _, saved = hopper._unpack_saved(saved_tensors)
@@ -39,7 +39,9 @@ def run_forward(case):
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_exact_at_any_density(device, pattern, gated):
-    assert_exact(sparse_ffn, make_case(300, 72, 330, pattern, torch.bfloat16, device, gated))
+    assert_matches_reference(
+        sparse_ffn, make_case(300, 72, 330, pattern, torch.bfloat16, device, gated)
+    )
 
 
 @pytest.mark.parametrize("gated", [True, False])
@@ -47,7 +49,7 @@ def test_biases_and_token_mask(device, gated):
     case = make_case(
         260, 72, 200, "late burst", torch.bfloat16, device, gated, bias=True, masked=True
     )
-    assert_exact(sparse_ffn, case)
+    assert_matches_reference(sparse_ffn, case)
 
 
 @pytest.mark.parametrize(
@@ -60,13 +62,15 @@ def test_biases_and_token_mask(device, gated):
     ],
 )
 def test_any_shape_and_several_sort_windows(device, tokens, hidden, neurons):
-    assert_exact(sparse_ffn, make_case(tokens, hidden, neurons, "half", torch.bfloat16, device))
+    assert_matches_reference(
+        sparse_ffn, make_case(tokens, hidden, neurons, "half", torch.bfloat16, device)
+    )
 
 
 @pytest.mark.parametrize("frozen", [["x"], ["gate", "up", "down"]])
 def test_frozen_tensors(device, frozen):
     case = make_case(130, 72, 200, "sparse", torch.bfloat16, device)
-    assert_exact(sparse_ffn, case | {name: case[name].detach() for name in frozen})
+    assert_matches_reference(sparse_ffn, case | {name: case[name].detach() for name in frozen})
 
 
 def test_inference_equals_training(device):
@@ -85,11 +89,11 @@ def test_recomputed_tiles_equal_saved_ones(device, monkeypatch):
     runs = []
     # Of the three token tiles, these capacities save none, some and all.
     for capacity, expected_recomputed in ((0, {3}), (60000, {1, 2}), (300 * 600, {0})):
-        monkeypatch.setattr(hopper, "kept_capacity", lambda *_, capacity=capacity: capacity)
+        monkeypatch.setattr(hopper, "saved_capacity", lambda *_, capacity=capacity: capacity)
         _, saved = run_forward(case)
         recomputed_tiles = (saved.starts.view(3, -1)[:, 0] < 0).sum().item()
         assert recomputed_tiles in expected_recomputed
-        runs.append(results(sparse_ffn, case, dy))
+        runs.append(outputs_and_gradients(sparse_ffn, case, dy))
 
     for run in runs[1:]:
         for name, value in runs[0].items():

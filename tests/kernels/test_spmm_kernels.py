@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pruned_cases import PATTERNS, assert_product, pruned
+from pruned_cases import PATTERNS, assert_matches_linear, pruned_matrix
 
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.ops import spmm
@@ -34,21 +34,21 @@ def check_kernels(weight, tokens, with_bias=False):
     bias = torch.randn(len(weight)).to(weight) if with_bias else None
     packed = ThreeLayer.from_dense(weight)
     y = spmm(x, packed, bias, path="sparse")
-    assert_product(y, x, weight, bias)
+    assert_matches_linear(y, x, weight, bias)
     assert y.is_contiguous()
     assert torch.equal(kernels.expand(packed), weight)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_any_pattern(device, pattern):
-    check_kernels(pruned(192, 320, pattern, device=device), tokens=8)
+    check_kernels(pruned_matrix(192, 320, pattern, device=device), tokens=8)
 
 
 @pytest.mark.parametrize(
     ("rows", "columns"), [(1, 1), (7, 100), (65, 63), (3, 1500), (700, 8), (130, 1030)]
 )
 def test_any_shape(device, rows, columns):
-    check_kernels(pruned(rows, columns, device=device), tokens=3, with_bias=True)
+    check_kernels(pruned_matrix(rows, columns, device=device), tokens=3, with_bias=True)
 
 
 @pytest.mark.parametrize("shared_bytes", [HOPPER_SHARED_BYTES, SMALLEST_SHARED_BYTES])
@@ -56,7 +56,7 @@ def test_any_shape(device, rows, columns):
 def test_any_number_of_tokens_with_any_shared_memory(device, tokens, shared_bytes, monkeypatch):
     shared_bytes = min(shared_bytes, cuda.shared_limit(device))
     monkeypatch.setattr(cuda, "shared_limit", lambda _: shared_bytes)
-    check_kernels(pruned(270, 200, device=device), tokens, with_bias=True)
+    check_kernels(pruned_matrix(270, 200, device=device), tokens, with_bias=True)
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 9])
@@ -66,11 +66,11 @@ def test_any_number_of_thread_blocks(device, blocks, monkeypatch):
     Nine blocks leave more partial sums than `add_slots` loads at once.
     """
     monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
-    check_kernels(pruned(40, 64 * 8 * 35, device=device), tokens=2)
+    check_kernels(pruned_matrix(40, 64 * 8 * 35, device=device), tokens=2)
 
 
 def test_x_may_have_any_strides_and_alignment(device):
-    weight = pruned(64, 64, device=device)
+    weight = pruned_matrix(64, 64, device=device)
     packed = ThreeLayer.from_dense(weight)
     storage = torch.randn(65, 128, device=device).bfloat16()
     bias = storage[1, ::2]
@@ -80,11 +80,11 @@ def test_x_may_have_any_strides_and_alignment(device):
     misaligned = storage.flatten()[1:257].view(4, 64)
     broadcast = storage[0, :64].expand(2, 3, 64)
     for x in (strided, transposed, misaligned, broadcast):
-        assert_product(spmm(x, packed, bias, path="sparse"), x, weight, bias)
+        assert_matches_linear(spmm(x, packed, bias, path="sparse"), x, weight, bias)
 
 
 def test_a_nan_stays_in_its_row_or_token(device):
-    weight = pruned(64, 100, device=device)
+    weight = pruned_matrix(64, 100, device=device)
     weight[5, :4] = torch.tensor([1, 1, 1, torch.nan])
     x = torch.randn(4, 100, device=device).bfloat16()
     x[2] = torch.nan
@@ -111,6 +111,6 @@ def test_a_large_layer_is_deterministic_in_a_cuda_graph(device, dtype, tokens):
     for _ in range(3):
         x.normal_()
         graph.replay()
-        assert_product(sparse_y, x, weight)
+        assert_matches_linear(sparse_y, x, weight)
         assert torch.equal(sparse_y, spmm(x, packed, path="sparse"))
         assert torch.equal(expanded_y, x @ weight.T)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from pruned_cases import PATTERNS, assert_product, pruned
+from pruned_cases import PATTERNS, assert_matches_linear, pruned_matrix
 
 from sparsetrain import FallbackWarning
 from sparsetrain.formats import RlcCsc
 from sparsetrain.ops import spmspv
-from sparsetrain.ops.spmspv import host_threshold, tallied_spmspv
+from sparsetrain.ops.spmspv import host_threshold, spmspv_with_counts
 
 pytest.importorskip("triton")
 
@@ -43,10 +43,10 @@ def check_kernels(weight, pack=RlcCsc.from_dense, tokens=1):
     bias = torch.randn(len(weight)).to(weight)
     packed = pack(weight)
     input_counts = torch.ones(2, dtype=torch.long, device=x.device)  # The kernel adds to them.
-    y = tallied_spmspv(x, packed, host_threshold(0.5), bias, input_counts, "sparse")
+    y = spmspv_with_counts(x, packed, host_threshold(0.5), bias, input_counts, "sparse")
 
     passes = x.abs() > 0.5
-    assert_product(y, x * passes, weight, bias)
+    assert_matches_linear(y, x * passes, weight, bias)
     assert input_counts.tolist() == [1 + passes.sum(), 1 + x.numel()]
     if isinstance(packed, RlcCsc):
         assert torch.equal(kernels.expand(packed), weight)
@@ -54,22 +54,22 @@ def check_kernels(weight, pack=RlcCsc.from_dense, tokens=1):
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_any_pattern(device, pattern):
-    check_kernels(pruned(1100, 40, pattern, device=device))
+    check_kernels(pruned_matrix(1100, 40, pattern, device=device))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 100), (1025, 3), (3, 1500), (5000, 9)])
 def test_any_shape(device, rows, columns):
-    check_kernels(pruned(rows, columns, device=device), tokens=2)
+    check_kernels(pruned_matrix(rows, columns, device=device), tokens=2)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(8, 1), (1032, 70), (3072, 33)])
 def test_dense_columns(device, rows, columns):
-    check_kernels(pruned(rows, columns, "full", device=device), column_major, tokens=2)
+    check_kernels(pruned_matrix(rows, columns, "full", device=device), column_major, tokens=2)
 
 
 def test_a_row_major_dense_weight_is_copied_with_a_warning(device):
     with pytest.warns(FallbackWarning, match=r"(?s)spmspv.*transpose.* 8\b"):
-        check_kernels(pruned(7, 100, device=device), torch.clone)
+        check_kernels(pruned_matrix(7, 100, device=device), torch.clone)
 
 
 @each_format
@@ -77,14 +77,14 @@ def test_a_row_major_dense_weight_is_copied_with_a_warning(device):
 def test_any_number_of_thread_blocks(device, pack, blocks, columns, monkeypatch):
     """One block needs several rounds, and 35 leave more slots than `add_slots` loads at once."""
     monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
-    weight = pruned(16, columns, device=device)
+    weight = pruned_matrix(16, columns, device=device)
     x = torch.randn(columns, device=device).bfloat16()
-    assert_product(spmspv(x, pack(weight), 1.5), x * (x.abs() > 1.5), weight)
+    assert_matches_linear(spmspv(x, pack(weight), 1.5), x * (x.abs() > 1.5), weight)
 
 
 def test_a_block_fits_the_smallest_shared_memory(device, monkeypatch):
     monkeypatch.setattr(cuda, "shared_limit", lambda _: SMALLEST_SHARED_BYTES)
-    weight = pruned(1024, 40, device=device)
+    weight = pruned_matrix(1024, 40, device=device)
     shape = kernels.choose_block_shape(RlcCsc.from_dense(weight), SMALLEST_SHARED_BYTES)
     assert shape.shared_bytes < SMALLEST_SHARED_BYTES
     check_kernels(weight)
@@ -132,7 +132,7 @@ def test_a_large_layer_is_deterministic_in_a_cuda_graph(
     for _ in range(3):
         x.normal_()
         graph.replay()
-        assert_product(sparse_y, x * (x.abs() > 0.75), weight)
+        assert_matches_linear(sparse_y, x * (x.abs() > 0.75), weight)
         assert torch.equal(sparse_y, spmspv(x, packed, 0.75))
         assert (expanded_y - sparse_y).float().norm() < 0.01 * sparse_y.float().norm()
 

@@ -96,8 +96,3 @@ def enable_checkpointing(model, reentrant):
         or model.gradient_checkpointing_enable
     )
     enable({"use_reentrant": reentrant})
-
-
-VOCABULARY = VOCAB_SIZE  # ALIAS
-END = EOS_TOKEN  # ALIAS
-padded = padded_batch  # ALIAS

@@ -4,8 +4,13 @@ import copy
 
 import pytest
 import torch
-from decoding_cases import assert_decodes, assert_reads_only_fired_rows, assert_right, prepared
-from ffn_cases import make_case, textbook
+from decoding_cases import (
+    assert_decodes,
+    assert_output_matches,
+    assert_reads_only_fired_rows,
+    make_decoding_ffn,
+)
+from ffn_cases import make_case, reference_ffn
 from models.tiny import tiny_model
 from transformers import AutoModelForCausalLM
 
@@ -30,7 +35,7 @@ def test_only_fired_rows_are_read():
 @torch.no_grad()
 def test_nan_inputs_empty_inputs_and_a_wrong_hidden_size():
     case = make_case(3, 72, 200, "sparse", torch.float32)
-    ffn = prepared(case)
+    ffn = make_decoding_ffn(case)
     case["x"][1, 3] = torch.nan
     assert ffn(case["x"]).isnan().any(1).tolist() == [False, True, False]
     assert ffn(torch.empty(2, 0, 72)).shape == (2, 0, 72)
@@ -41,7 +46,7 @@ def test_nan_inputs_empty_inputs_and_a_wrong_hidden_size():
 def test_describe_names_the_kernel():
     ffn = SparseFFN(2048, 5632, device="meta")
     assert ffn.describe(1) == "unions"
-    ffn = prepared(make_case(1, 8, 8, "half", torch.float32))
+    ffn = make_decoding_ffn(make_case(1, 8, 8, "half", torch.float32))
     assert ffn.describe(1) == "fired rows (torch)"
     assert ffn.describe(128) == "dense"
     assert ffn.describe(10**10) == "dense"
@@ -58,11 +63,11 @@ def test_only_long_prompts_on_the_sparse_path_take_the_union_kernels(monkeypatch
         return sparse_ffn(*args, **kwargs)
 
     monkeypatch.setattr(decoding, "_has_kernels", lambda *_: True)
-    monkeypatch.setattr(decoding, "LEAST_UNION_WORK", 40 * 72 * 200)
+    monkeypatch.setattr(decoding, "MIN_UNION_WORK", 40 * 72 * 200)
     monkeypatch.setattr(function, "sparse_ffn", recording_sparse_ffn)
-    ffn = prepared(case, path)
+    ffn = make_decoding_ffn(case, path)
     with torch.no_grad():
-        assert_right(ffn(case["x"]), case)
+        assert_output_matches(ffn(case["x"]), case)
     assert ffn.describe(39) == "dense"
     assert ffn.describe(40) == kernel
     assert bool(calls) == (path == "sparse")
@@ -71,10 +76,10 @@ def test_only_long_prompts_on_the_sparse_path_take_the_union_kernels(monkeypatch
 @pytest.mark.parametrize("path", ["sparse", "dense"])
 def test_a_prepared_ffn_still_trains(path):
     case = make_case(3, 72, 200, "half", torch.float32)
-    ffn = prepared(case, path)
+    ffn = make_decoding_ffn(case, path)
     with torch.inference_mode():
         ffn.prepare_for_decoding()
-    y, _, firing = textbook(**case)
+    y, _, firing = reference_ffn(**case)
     (ffn(case["x"]).sum() + y.sum()).backward()
     torch.testing.assert_close(ffn.down_proj.weight.grad, case["down"].grad)
     assert torch.equal(ffn.firing.long(), firing)
@@ -98,7 +103,7 @@ def test_an_ffn_that_is_still_silu_stays_silu():
 
 @torch.no_grad()
 def test_decoding_compiles_without_graph_breaks():
-    ffn = prepared(make_case(1, 72, 200, "sparse", torch.float32))
+    ffn = make_decoding_ffn(make_case(1, 72, 200, "sparse", torch.float32))
     compiled = torch.compile(ffn, fullgraph=True, backend="aot_eager")
     for tokens in (1, 5, 40):
         x = make_case(tokens, 72, 200, "sparse", torch.float32)["x"].detach()

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from ffn_cases import textbook
+from ffn_cases import reference_ffn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +41,7 @@ def reference_step(model, x):
         gate = None if ffn.gate_proj is None else ffn.gate_proj.weight
         up = ffn.up_proj
         down = ffn.down_proj
-        y, l1, firing = textbook(x, gate, up.weight, down.weight, None, up.bias, down.bias)
+        y, l1, firing = reference_ffn(x, gate, up.weight, down.weight, None, up.bias, down.bias)
         x = x + y
         l1_terms.append(l1)
         nonzeros.append(firing.sum() / len(x))

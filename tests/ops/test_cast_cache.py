@@ -34,11 +34,11 @@ def accumulate(model, batches):
 
 
 @pytest.mark.parametrize(("gated", "compiled"), [(True, False), (False, False), (True, True)])
-def test_gradients_are_summed_in_place(either_kernels, gated, compiled):
-    case = make_case(390, 72, 200, "sparse", torch.float32, either_kernels)
+def test_gradients_are_summed_in_place(each_kernel_backend, gated, compiled):
+    case = make_case(390, 72, 200, "sparse", torch.float32, each_kernel_backend)
     sparse = SparseFFN(72, 200, gated=gated, path="sparse")
     dense = SparseFFN(72, 200, gated=gated, path="dense")
-    model = nn.Sequential(sparse, nn.Linear(72, 72, bias=False), dense).to(either_kernels)
+    model = nn.Sequential(sparse, nn.Linear(72, 72, bias=False), dense).to(each_kernel_backend)
     sparse._relu_proj.weight.data.copy_(case["gate"])
     sparse._relu_proj.weight.data[128:, 0] = 8  # a whole group of neurons never fires
     batches = case["x"].detach().chunk(3)
@@ -47,7 +47,7 @@ def test_gradients_are_summed_in_place(either_kernels, gated, compiled):
     cast_cache.start_caching(enable_cast_cache(model))
     if compiled:
         torch._dynamo.reset()
-        backend = "inductor" if either_kernels == "cuda" else "aot_eager"
+        backend = "inductor" if each_kernel_backend == "cuda" else "aot_eager"
         model.compile(fullgraph=True, backend=backend)
     actual, addresses = accumulate(model, batches)
     for name, gradient in expected.items():

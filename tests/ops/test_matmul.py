@@ -14,7 +14,7 @@ from sparsetrain.atlas import zones
 from sparsetrain.nn import FmmLinear, SparseFFN, patch_linears
 from sparsetrain.ops.strassen.backends import reference
 
-each_strassen_path = pytest.mark.parametrize(("path", "levels"), zones.LEVELS.items())
+each_strassen_path = pytest.mark.parametrize(("path", "levels"), zones.STRASSEN_LEVELS.items())
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def strassen_shapes(monkeypatch):
     m=st.integers(1, 40),
     n=st.integers(1, 40),
     k=st.integers(1, 40),
-    path=st.sampled_from(list(zones.LEVELS)),
+    path=st.sampled_from(list(zones.STRASSEN_LEVELS)),
 )
 def test_int8_is_exact_at_any_size(m, n, k, path):
     a = torch.randint(-128, 128, (m, k), dtype=torch.int8)
@@ -67,7 +67,7 @@ def test_very_small_and_very_large_numbers(path, levels):
     assert not ops.matmul(a, b, path=path)[5].isfinite().any()
 
 
-@pytest.mark.parametrize("path", zones.LEVELS)
+@pytest.mark.parametrize("path", zones.STRASSEN_LEVELS)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_first_and_second_derivatives(path, transposed):
     a = torch.randn(2, 3, 5, dtype=torch.float64)
@@ -84,7 +84,7 @@ def test_first_and_second_derivatives(path, transposed):
     [[(64, 64), (64, 48)], [(64,), (64,)], [(3, 64, 64), (3, 64, 64)], [(2, 8, 64), (64, 64)]],
 )
 def test_outside_a_win_zone_the_stock_gemm_runs(own_atlas, strassen_shapes, shapes):
-    zones.remember([make_atlas_record((2, 2, 2), 1.2)])
+    zones.add_measurements([make_atlas_record((2, 2, 2), 1.2)])
     a, b = (torch.randn(shape) for shape in shapes)
     assert torch.equal(ops.matmul(a, b), a @ b)
     assert not strassen_shapes
@@ -93,7 +93,7 @@ def test_outside_a_win_zone_the_stock_gemm_runs(own_atlas, strassen_shapes, shap
 @pytest.mark.parametrize("compiled", [False, True])
 def test_each_gemm_of_a_linear_layer_is_chosen_separately(own_atlas, strassen_shapes, compiled):
     """Only the GEMM of the weight gradient lies in the win zone."""
-    zones.remember([make_atlas_record((256, 512, 1024), 1.2, layout="tn")])
+    zones.add_measurements([make_atlas_record((256, 512, 1024), 1.2, layout="tn")])
     stock = nn.Linear(512, 256)
     x = torch.randn(4, 256, 512, requires_grad=True)
     ours = copy.deepcopy(stock)
@@ -160,7 +160,7 @@ def in_zone(own_atlas, strassen_shapes):
     records = [
         make_atlas_record((256,) * 3, 1.2, dtype=name, layout="nn") for name in ("fp32", "bf16")
     ]
-    zones.remember(records)
+    zones.add_measurements(records)
     a = torch.randn(256, 256)
     ops.matmul(a, a)
     assert strassen_shapes.pop() == (256,) * 3
@@ -210,9 +210,9 @@ def test_a_stock_decision_is_cached_only_for_the_same_call(in_zone, strassen_sha
     ]
     for a, b in outside * 2:
         ops.matmul(a, b)
-    assert len(zones.fell_through) == 4
+    assert len(zones.stock_matmul_cases) == 4
     assert not strassen_shapes
     ops.matmul(in_zone, in_zone)
-    zones.remember([make_atlas_record((256, 2048, 256), 1.2, layout="nn")])
+    zones.add_measurements([make_atlas_record((256, 2048, 256), 1.2, layout="nn")])
     ops.matmul(in_zone, wide)
     assert strassen_shapes == [(256, 256, 256), (256, 2048, 256)]

@@ -2,7 +2,7 @@
 
 import torch
 
-from sparsetrain.common.versions import stamp
+from sparsetrain.common.versions import format_header
 from sparsetrain.optim.matrix_optimizer import MatrixOptimizer
 from sparsetrain.optim.registry import OPTIMIZERS
 
@@ -11,7 +11,7 @@ class NormalizedMomentum(MatrixOptimizer):
     """Moves each whole matrix by `lr` along its momentum, in the Frobenius norm."""
 
     name = "toy"
-    state_header = stamp(name, 1)
+    state_header = format_header(name, 1)
     row_state = ("momentum",)
 
     @staticmethod

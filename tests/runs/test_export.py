@@ -7,9 +7,9 @@ import sys
 
 import pytest
 import torch
-from compress_cases import TEXT, saved
+from compress_cases import TEXT, save_tiny_model
 from models.tiny import tiny_config, tiny_model, tiny_tokenizer
-from rank_cases import twisted, under
+from rank_cases import strategy_overrides, train_patched
 from training_cases import contents, smoke
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
@@ -19,7 +19,7 @@ from sparsetrain.cli.main import app
 from sparsetrain.runs.export import export_model, llama_cpp_warning
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_model
-from sparsetrain.training.origin import Origin
+from sparsetrain.training.inputs import RunInputs
 
 GENERATE_WITHOUT_SPARSETRAIN = """
 import sys, transformers
@@ -33,7 +33,7 @@ def assert_computes_the_logged_loss(out, run, metrics):
     """Check the export in `out` against its run's last validation, and return its model."""
     model, loading_info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(loading_info.values())
-    corpus = Origin(RunFolder(run).config()).corpus()
+    corpus = RunInputs(RunFolder(run).config()).corpus()
     batch = corpus.validation.batch(range(min(16, sum(corpus.validation.sizes))))
     logits = model(batch["input_ids"]).logits
     loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch["labels"])
@@ -49,12 +49,12 @@ def assert_computes_the_logged_loss(out, run, metrics):
 @pytest.mark.parametrize("tied", [True, False])
 def test_any_strategy_with_and_without_tied_embeddings(tmp_path, pair, strategy, tied):
     overrides = [
-        *under(strategy, tmp_path),
+        *strategy_overrides(strategy, tmp_path),
         f"model.tie_embeddings={tied}",
         "sparsity.path=sparse",
         "train.steps=3",
     ]
-    metrics, _ = pair(twisted, tmp_path / "run", *overrides)
+    metrics, _ = pair(train_patched, tmp_path / "run", *overrides)
     assert "step 3" in export_model(str(tmp_path / "run"), tmp_path / "out", None)
     model = assert_computes_the_logged_loss(tmp_path / "out", tmp_path / "run", metrics)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -162,7 +162,7 @@ def test_refusals_change_nothing(tmp_path, run):
 
 @pytest.mark.parametrize(("family", "symmetric"), [("llama", False), ("mixtral", True)])
 def test_a_quantized_model_becomes_a_plain_one(tmp_path, family, symmetric):
-    saved(tmp_path / "model", family)
+    save_tiny_model(tmp_path / "model", family)
     compress.quantize(
         tmp_path / "model",
         TEXT,

@@ -13,7 +13,7 @@ from sparsetrain import UserError
 from sparsetrain.runs.checkpoint_files import read_checkpoint
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_model
-from sparsetrain.training.display import summary
+from sparsetrain.training.display import summarize_run
 from sparsetrain.training.module import LanguageModel
 
 
@@ -217,4 +217,4 @@ def test_the_summary_skips_rows_without_a_loss(tmp_path):
     last = smoke(tmp_path, "train.steps=2")[-1]
     with (tmp_path / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 2, "mine": 1}\n')
-    assert f"→ {last['train/loss']:.3f}" in summary(RunFolder(tmp_path), None)
+    assert f"→ {last['train/loss']:.3f}" in summarize_run(RunFolder(tmp_path), None)

@@ -35,7 +35,7 @@ def test_one_process_can_train_two_runs(tmp_path, monkeypatch):
 
 def test_a_benchmark_leaves_no_local_rank_behind(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
-    assert bench_train("smoke", [*SHORT, "train.strategy=zero2"], steps=1).wrong is None
+    assert bench_train("smoke", [*SHORT, "train.strategy=zero2"], steps=1).failure is None
     assert "LOCAL_RANK" not in os.environ
 
 

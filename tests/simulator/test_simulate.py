@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from pruned_cases import PATTERNS, pruned
+from pruned_cases import PATTERNS, pruned_matrix
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from sparsetrain import UserError
 from sparsetrain.cli.main import app
 from sparsetrain.formats import RlcCsc
-from sparsetrain.kernels.decode.spmspv import Shape
+from sparsetrain.kernels.decode.spmspv import SpmspvBlockShape
 from sparsetrain.simulator.decoder import (
     NO_ROW,
     bank_cycles,
@@ -45,7 +45,7 @@ def write_measurements(folder, rows):
 @pytest.mark.parametrize("height", [5, 1024, 2100])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_decoder_finds_the_same_rows_as_the_format(pattern, height):
-    weight = RlcCsc.from_dense(pruned(height, 24, pattern))
+    weight = RlcCsc.from_dense(pruned_matrix(height, 24, pattern))
     starts, units = strip_extents(weight)
     rows = decode_rows(weight, starts.T.ravel(), units.T.ravel())
     expected_strips, expected_rows, _ = weight._entries(0, 24)
@@ -73,7 +73,7 @@ def test_conflicts_follow_the_addresses(stride, kernel_cycles, interleaved_cycle
 )
 def test_every_strip_is_scheduled_exactly_once(bands, columns, sm_count):
     active = (torch.rand(bands, columns) < 0.6).numpy()
-    schedules = schedule_strips(active, Shape(1, 12, 2, 2), sm_count)
+    schedules = schedule_strips(active, SpmspvBlockShape(1, 12, 2, 2), sm_count)
     scheduled = [strips for schedule in schedules for scan in schedule for strips in scan]
     assert len(schedules) <= sm_count
     assert sorted(np.concatenate(scheduled)) == np.flatnonzero(active).tolist()
@@ -105,7 +105,7 @@ def test_no_design_is_faster_than_the_memory(workload):
 
 
 def test_a_sample_of_the_sms_stands_for_all():
-    weight = RlcCsc.from_dense(pruned(1024, 2000))
+    weight = RlcCsc.from_dense(pruned_matrix(1024, 2000))
     nonzero_inputs = np.arange(4000) % 2 == 0
 
     def simulated_us(sampled_sms):
@@ -142,8 +142,8 @@ def test_the_report_varies_one_setting_at_a_time():
 
 def test_a_models_layer_is_simulated_with_its_own_weights(tmp_path):
     tensors = {
-        "a.up.weight": pruned(96, 64, "70% zeros"),
-        "b.up.weight": pruned(96, 64),
+        "a.up.weight": pruned_matrix(96, 64, "70% zeros"),
+        "b.up.weight": pruned_matrix(96, 64),
         "norm.weight": torch.ones(4),
         "none.weight": torch.zeros(8, 8),
     }

@@ -9,10 +9,10 @@ from rank_cases import strategy_overrides, train_patched
 from training_cases import column, saved_weights
 
 from sparsetrain import UserError, compress
-from sparsetrain.models.config import continued_config
+from sparsetrain.models.build import config_from_pretrained
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import has_thresholds, store_thresholds
-from sparsetrain.runs.export import export
+from sparsetrain.runs.export import export_model
 from sparsetrain.runs.opening import open_architecture, open_model
 
 TO_RELU = [
@@ -28,7 +28,7 @@ def silu(tmp_path_factory):
     """A folder that holds a SiLU model as `run` and exported as `model`, and its final loss."""
     folder = tmp_path_factory.mktemp("silu")
     metrics, _ = train_patched(folder / "run", "model.ffn=silu", "train.steps=30")
-    export(str(folder / "run"), folder / "model", None)
+    export_model(str(folder / "run"), folder / "model", None)
     return SimpleNamespace(folder=folder, validation_loss=metrics[-1]["val/loss"])
 
 
@@ -51,7 +51,7 @@ def test_the_run_starts_at_the_pretrained_loss(tmp_path, silu, source):
 def test_a_pretrained_models_thresholds_are_dropped(silu):
     config = open_architecture(silu.folder / "model")
     store_thresholds(config, {"model.layers.0.mlp.up_proj": 0.5}, 0.5)
-    assert not has_thresholds(continued_config(ModelSettings(ffn="silu"), config, False, 8))
+    assert not has_thresholds(config_from_pretrained(ModelSettings(ffn="silu"), config, False, 8))
     assert has_thresholds(config)
 
 
@@ -68,7 +68,7 @@ def test_the_change_to_relu_is_gradual_and_resumes_but_does_not_export_midway(tm
     for step in (4, 6):
         (run / f"checkpoints/step-{step:08d}.ckpt").unlink()
     with pytest.raises(UserError, match=r"step 2 .*sparsity\.relu_steps=4"):
-        export(str(run), tmp_path / "out", None)
+        export_model(str(run), tmp_path / "out", None)
     shutil.rmtree(source)
     train_patched(run, f"model.pretrained={source}", *TO_RELU)
     torch.testing.assert_close(saved_weights(run), uninterrupted, rtol=0, atol=0)
@@ -117,7 +117,7 @@ def test_the_generation_config_is_exported_and_the_source_cannot_be_run_dir(tmp_
     with pytest.raises(UserError, match=r"source .*config\.json.*run\.dir"):
         train_patched(source, *start)
     train_patched(tmp_path / "run", *start)
-    export(str(tmp_path / "run"), tmp_path / "out", None)
+    export_model(str(tmp_path / "run"), tmp_path / "out", None)
     assert open_model(tmp_path / "out").generation_config.eos_token_id == [0, 5]
 
 

@@ -20,12 +20,12 @@ from sparsetrain.common.timing import joules, now, peak_memory
 from sparsetrain.config.load import load_config
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.runs.checkpoint_files import joined
-from sparsetrain.runs.opening import find_saved, open_model
-from sparsetrain.training.distributed.cluster import planned_size
+from sparsetrain.runs.checkpoint_files import assemble_tensors
+from sparsetrain.runs.opening import find_checkpoint, open_model
+from sparsetrain.training.distributed.cluster import planned_world_size
 from sparsetrain.training.hardware import choose_hardware
+from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.origin import Origin
 
 StepMetrics = dict[str, float]
 
@@ -79,8 +79,6 @@ class BenchmarkModel:
                 ) from error
         return module
 
-    module = build_module  # ALIAS
-
 
 def load_bench_model(source: str, overrides: list[str]) -> BenchmarkModel:
     """Load a run at its last checkpoint, or a config at its first step.
@@ -93,17 +91,17 @@ def load_bench_model(source: str, overrides: list[str]) -> BenchmarkModel:
     overrides = ["train.devices=null", "train.nodes=null", *overrides]
     weights = None
     step = 0
-    if saved := find_saved(source):
+    if saved := find_checkpoint(source):
         config = saved.folder.config(overrides)
         config.run.dir = str(saved.folder.path)
-        weights = joined(saved.weights())
+        weights = assemble_tensors(saved.weights())
         step = saved.step
     elif user_path(source).is_dir():
         raise UserError(f"{source} is not a sparsetrain run.")
     else:
         config = load_config(source, overrides)
 
-    if planned_size(config.train) > 1:
+    if planned_world_size(config.train) > 1:
         raise UserError(
             "A benchmark runs on one device. "
             "Leave out train.devices and train.nodes, and do not use a launcher."
@@ -112,7 +110,7 @@ def load_bench_model(source: str, overrides: list[str]) -> BenchmarkModel:
     if config.model.ffn == "silu" or step < (config.sparsity.relu_steps or 0):
         raise UserError(f"{source} is a SiLU model, which has no zeros to skip.")
 
-    origin = Origin(config)
+    origin = RunInputs(config)
     corpus = origin.corpus()
     architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
     if weights is None and config.model.pretrained is not None:
@@ -195,5 +193,5 @@ def compare_sparse_with_dense(
         columns=used_columns(_COLUMNS, [dense]),
         rows=[dense, sparse],
         summary=summary,
-        wrong=None if losses_agree else "the two models' losses differ",
+        failure=None if losses_agree else "the two models' losses differ",
     )

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsetrain.bench.harness import Report
+from sparsetrain.bench.harness import BenchmarkReport
 from sparsetrain.bench.models.random_models import RandomModel, threshold_after_prompt
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now, peak_memory
 from sparsetrain.inference.decoder import StaticCacheUnsupportedError, StaticDecoder
@@ -28,7 +28,7 @@ from sparsetrain.inference.packing.prepare import (
     require_something_to_skip,
 )
 from sparsetrain.inference.request import Sampling
-from sparsetrain.models.patching import relu_blocks
+from sparsetrain.models.patching import find_relu_ffns
 from sparsetrain.models.thresholds import applicable_thresholds
 from sparsetrain.runs.opening import open_architecture, open_model
 
@@ -150,7 +150,7 @@ def _reference_pass(
         return threshold_after_prompt(args[0], workload.prompt_tokens, threshold)
 
     hooks = []
-    for ffn in relu_blocks(model).values():
+    for ffn in find_relu_ffns(model).values():
         _, _, down_proj = ffn.linears
         hooks.append(down_proj.register_forward_pre_hook(count_nonzeros))
     for name, threshold in thresholds.items():
@@ -275,10 +275,10 @@ def _describe_setup(
 
 
 @torch.no_grad()
-@explaining_out_of_memory("Lower --batch, or choose a smaller model.")
+@explain_out_of_memory("Lower --batch, or choose a smaller model.")
 def bench_decode(
     source: str | RandomModel, workload: DecodeWorkload, device: torch.device, dtype: torch.dtype
-) -> Report:
+) -> BenchmarkReport:
     """Time a model dense and then sparse, and check the logits of both sides.
 
     Only one side is in memory at a time. Both fuse q, k and v, and gate and up outside sparse FFNs.
@@ -340,7 +340,4 @@ def bench_decode(
         summary["logit_change"] = _logit_error(dense_reference, sparse_reference)
     columns = {key: column for key, column in _COLUMNS.items() if key in rows[0]}
     failure = None if logits_agree else "the logits differ"
-    return Report(device, setup, columns, rows, summary, failure)
-
-
-Work = DecodeWorkload  # ALIAS
+    return BenchmarkReport(device, setup, columns, rows, summary, failure)

@@ -13,7 +13,7 @@ from sparsetrain.bench.models.common import (
     compare_sparse_with_dense,
     load_bench_model,
 )
-from sparsetrain.common.cuda_graphs import replayed
+from sparsetrain.common.cuda_graphs import capture_graph
 from sparsetrain.common.devices import choose_dtype
 from sparsetrain.ops.ffn.decoding import lay_out_by_neuron
 from sparsetrain.training.hardware import choose_hardware, fastest_attention
@@ -45,7 +45,7 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
     config = model.config
     hardware = choose_hardware(config.train)
     device = hardware.device
-    micro_batch_size = config.train.split(1)[0]
+    micro_batch_size = config.train.micro_batches(1)[0]
     tokens_per_step = micro_batch_size * config.data.seq_len
     batches = _load_batches(model, _WARMUP_STEPS + steps, micro_batch_size, device)
     # During graph capture, transformers masks a sliding window even if the text is shorter than it.
@@ -67,7 +67,7 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
         with fastest_attention():
             module(batches[0])
             capture_window = StepWindow(device, unrelated_bytes)
-            forward = replayed(module, batches[0]) if use_graph else module
+            forward = capture_graph(module, batches[0]) if use_graph else module
         capture_metrics = capture_window.stop(1, tokens_per_step)
 
         for batch in batches[:_WARMUP_STEPS]:

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sparsetrain.bench.harness import Report
+from sparsetrain.bench.harness import BenchmarkReport
 from sparsetrain.bench.models import textbook_gptq as textbook
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import choose_dtype, explaining_out_of_memory
+from sparsetrain.common.devices import choose_dtype, explain_out_of_memory
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.common.ranks import SINGLE_PROCESS
 from sparsetrain.common.timing import now
@@ -123,7 +123,7 @@ def _build_model(shape: _LlamaBlockShape, seq_len: int, device: torch.device) ->
 
 
 def _place_weights(model: StreamedModel, weights: LayerTensors) -> None:
-    model.place({layer.parameter: weight for layer, weight in weights.items()})
+    model.set_tensors({layer.parameter: weight for layer, weight in weights.items()})
 
 
 def _run_our_hessians(
@@ -154,7 +154,7 @@ def _run_our_block(
 ) -> dict[LinearLayer, QuantizedWeight]:
     """Time our calibration, our GPTQ, and the forward pass that would feed the next block."""
     tensors = model.read(0)
-    model.place(tensors)
+    model.set_tensors(tensors)
     with timer.measure("block"):
         calibrator = Calibrator(model, samples, None, SINGLE_PROCESS)
         hessians = calibrator.hessian_groups(find_layers(model, 0), ignore_progress)
@@ -186,7 +186,7 @@ def _run_textbook(
     _textbook_gptq(identity, identity, min_max_grid(identity, _OPTIONS.scheme))
 
     tensors = model.read(0)
-    model.place(tensors)
+    model.set_tensors(tensors)
     layers = find_layers(model, 0)
     activations = StreamedActivations(model, batches)
     hessians: LayerTensors = {}
@@ -279,7 +279,7 @@ def _is_within_tolerance(row: Mapping[str, Any]) -> bool:
 @torch.no_grad()
 def bench_gptq(
     shapes: Sequence[str], samples: int | None, seq_len: int | None, device: torch.device
-) -> Report:
+) -> BenchmarkReport:
     """Run the benchmark, and return its report.
 
     Args:
@@ -302,7 +302,7 @@ def bench_gptq(
     with progress("Measuring", len(shapes)) as progress_bar:
         for done, shape in enumerate(shapes):
             progress_bar.update(done, shape)
-            with explaining_out_of_memory(f"The {shape} block does not fit."):
+            with explain_out_of_memory(f"The {shape} block does not fit."):
                 rows += _measure_shape(shape, samples, seq_len, device)
 
     summary = {
@@ -312,4 +312,4 @@ def bench_gptq(
     wrong_shapes = sorted({row["shape"] for row in rows if not _is_within_tolerance(row)})
     failure = f"too large an error at {wrong_shapes}" if wrong_shapes else None
     setup = {"samples": samples, "seq_len": seq_len}
-    return Report(device, setup, _COLUMNS, rows, summary, failure)
+    return BenchmarkReport(device, setup, _COLUMNS, rows, summary, failure)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 
 from sparsetrain.common.errors import UserError, suggest
-from sparsetrain.models.streamed import skeleton
+from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.models.thresholds import store_thresholds
 from sparsetrain.ops.thresholds import apply_threshold
 
@@ -124,7 +124,7 @@ class RandomModel(NamedTuple):
     @torch.no_grad()
     def build(self, positions: int, device: torch.device, dtype: torch.dtype) -> Any:
         """Build the model on `device`. Every call gives the same weights."""
-        model = skeleton(self.config(positions), dtype)
+        model = build_skeleton(self.config(positions), dtype)
         generator = torch.Generator(device).manual_seed(0)
         for name, module in model.named_modules():
             placeholder = getattr(module, "weight", None)
@@ -225,6 +225,3 @@ def choose_model(
         shape = shape._replace(batch=1)  # Thresholds gain the most at batch 1.
     shape = shape._replace(layers=layers or shape.layers)
     return RandomModel(shape, sparsity, nonzeros, activation_sparsity)
-
-
-choose_subject = choose_model  # ALIAS

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from sparsetrain.bench.harness import Report
-from sparsetrain.bench.models.runs import Subject, load_subject
+from sparsetrain.bench.harness import BenchmarkReport
+from sparsetrain.bench.models.common import BenchmarkModel, load_bench_model
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.common.console import progress
 from sparsetrain.common.timing import now, peak_memory
@@ -42,7 +42,7 @@ _COLUMNS = {
 }
 
 
-def bench_shampoo(source: str, overrides: list[str], steps: int) -> Report:
+def bench_shampoo(source: str, overrides: list[str], steps: int) -> BenchmarkReport:
     """Time `steps` training steps with each optimizer.
 
     Shampoo's steps with and without roots are timed separately, and then averaged in the proportion
@@ -53,7 +53,7 @@ def bench_shampoo(source: str, overrides: list[str], steps: int) -> Report:
         overrides: Config overrides, as `key=value`.
         steps: The number of steps to time after the warm-up.
     """
-    subject = load_subject(source, [*overrides, "optim.name=shampoo"])
+    subject = load_bench_model(source, [*overrides, "optim.name=shampoo"])
     config = subject.config
     hardware = choose_hardware(config.train)
     root_every = config.optim.root_every
@@ -100,7 +100,7 @@ def bench_shampoo(source: str, overrides: list[str], steps: int) -> Report:
         failure = "Shampoo skipped steps or kept old roots, so not all its work was timed"
     elif not check.error < _TOLERANCES[hardware.precision]:
         failure = "Shampoo's update differs from the fp64 reference"
-    return Report(hardware.device, setup, columns, rows, summary, failure)
+    return BenchmarkReport(hardware.device, setup, columns, rows, summary, failure)
 
 
 class _StepTime(NamedTuple):
@@ -191,7 +191,9 @@ def _timestamp(device: torch.device) -> Any:
     return now(device)
 
 
-def _time_steps(subject: Subject, optimizer_name: str, *callbacks: Callback) -> _OptimizerStepTimer:
+def _time_steps(
+    subject: BenchmarkModel, optimizer_name: str, *callbacks: Callback
+) -> _OptimizerStepTimer:
     """Train a fresh copy of the model with the named optimizer, and return its timer."""
     # Free the previous model, which must not count in this one's memory.
     gc.collect()
@@ -199,7 +201,7 @@ def _time_steps(subject: Subject, optimizer_name: str, *callbacks: Callback) -> 
     config = subject.config
     config.optim.name = optimizer_name
     control = [SparsityControl(config.sparsity)] if config.model.ffn == "sparse" else []
-    module = subject.module(config.model.ffn, config.train.compile)
+    module = subject.build_module(config.model.ffn, config.train.compile)
     fit(module, config, choose_hardware(config.train), [*control, timer, *callbacks])
     return timer
 

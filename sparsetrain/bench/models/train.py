@@ -19,7 +19,7 @@ from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.run import fit
-from sparsetrain.training.zero.setup import check_zero
+from sparsetrain.training.zero.setup import check_deepspeed_config
 
 # In these untimed steps, the FFNs settle on their paths and compile.
 _WARMUP_STEPS = 6
@@ -87,7 +87,7 @@ def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkRepor
     config.optim.lr = 0.0
     config.sparsity.revive = False
     config.train.steps = _WARMUP_STEPS + steps
-    check_zero(config, hardware, 1)
+    check_deepspeed_config(config, hardware, 1)
 
     tokens_per_step = config.train.batch_size * config.data.seq_len
     setup = {

@@ -19,15 +19,15 @@ from torch import Tensor
 
 from sparsetrain.atlas.records import AtlasRecord, OpProblem, library_versions
 from sparsetrain.bench.harness import TableRow
-from sparsetrain.common.cuda_graphs import replayed
+from sparsetrain.common.cuda_graphs import capture_graph
 from sparsetrain.common.devices import device_name, is_out_of_memory
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
+from sparsetrain.common.matmul_precision import use_matmul_precision
 from sparsetrain.common.timing import median_ms, sustained_ms
 from sparsetrain.formats import RlcCsc, ThreeLayer
-from sparsetrain.ops.dtypes import NAMES
-from sparsetrain.optim.roots import multiplying_in
+from sparsetrain.ops.dtypes import DTYPE_NAMES
 
-DTYPES = {name: dtype for dtype, name in NAMES.items()} | {"tf32": torch.float32}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"tf32": torch.float32}
 """Maps each value of `--dtype` to the dtype of the operands."""
 GRAM_DTYPES = ("bf16", "fp16", "fp32", "tf32", "fp64")
 
@@ -234,7 +234,7 @@ def measure_paths(
         is_accurate: Takes a path's name, its error and the baseline's error.
     """
     with (
-        multiplying_in("tf32" if problem.dtype == "tf32" else "ieee"),
+        use_matmul_precision("tf32" if problem.dtype == "tf32" else "ieee"),
         warnings.catch_warnings(action="error", category=FallbackWarning),
     ):
         stock_error = error(stock())
@@ -301,7 +301,7 @@ def rotating_copies(weight: _Weight, fraction_read: float = 1.0) -> list[_Weight
     if isinstance(weight, Tensor):
         return [weight.clone() for _ in range(count)]
     return [
-        weight._of([tensor.clone() for tensor in weight._tensors()], *weight.shape)
+        weight._from_tensors([tensor.clone() for tensor in weight._tensors()], *weight.shape)
         for _ in range(count)
     ]
 
@@ -316,7 +316,7 @@ def _capture_calls(calls: Sequence[OpCall], device: torch.device) -> OpCall:
 
     # The calls hold their own inputs. The empty tensor only tells the capture which device to use.
     no_inputs = {"x": torch.empty(0, device=device)}
-    return functools.partial(replayed(call_all, no_inputs), no_inputs)
+    return functools.partial(capture_graph(call_all, no_inputs), no_inputs)
 
 
 def measure_rotating_speedups(

@@ -223,5 +223,5 @@ def bench_ffn(
         columns=_COLUMNS,
         rows=rows,
         summary=geometric_means(rows, ["training_speedup", "inference_speedup"]),
-        wrong=f"more than twice PyTorch's error in {inaccurate}" if inaccurate else None,
+        failure=f"more than twice PyTorch's error in {inaccurate}" if inaccurate else None,
     )

@@ -182,5 +182,5 @@ def bench_gram(
         columns=used_columns(_COLUMNS, rows),
         rows=rows,
         summary=geometric_means(rows, ["triangle", "strassen_adds", "twell"]),
-        wrong=f"too large an error at {inaccurate}" if inaccurate else None,
+        failure=f"too large an error at {inaccurate}" if inaccurate else None,
     )

@@ -130,5 +130,5 @@ def bench_matmul(
         columns=_COLUMNS,
         rows=rows,
         summary={"fall_through_microseconds": _dispatch_overhead_us(device)},
-        wrong=f"too large an error at {', '.join(inaccurate)}" if inaccurate else None,
+        failure=f"too large an error at {', '.join(inaccurate)}" if inaccurate else None,
     )

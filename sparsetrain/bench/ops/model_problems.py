@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from sparsetrain.atlas.records import OpProblem
 from sparsetrain.bench.ops.common import GRAM_DTYPES
 from sparsetrain.common.errors import UserError
-from sparsetrain.models.failures import explaining
+from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import load_any_architecture
 
 
@@ -21,7 +21,7 @@ def _count_linear_shapes(source: str) -> Counter[tuple[int, int]]:
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
     auto_class = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-    with explaining(f"Cannot build {source}"), torch.device("meta"):
+    with as_user_error(f"Cannot build {source}"), torch.device("meta"):
         model = auto_class.from_config(config)
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     conv1ds = [module for module in model.modules() if isinstance(module, Conv1D)]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain import ops
+from sparsetrain.atlas.formats import PACKED_PATHS
 from sparsetrain.atlas.records import AtlasRecord, OpProblem, format_shape, library_versions
-from sparsetrain.atlas.spmm import PATHS
 from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means, used_columns
 from sparsetrain.bench.ops.common import (
     OpCall,
@@ -27,12 +27,12 @@ from sparsetrain.bench.ops.common import (
     skip_if_out_of_memory,
 )
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import device_name, explaining_out_of_memory
+from sparsetrain.common.devices import device_name, explain_out_of_memory
 from sparsetrain.common.errors import first_line
 from sparsetrain.common.timing import now
 from sparsetrain.compat import torch_internals
 from sparsetrain.formats import ThreeLayer
-from sparsetrain.ops.packed import chosen_path
+from sparsetrain.ops.weight_formats import choose_path
 
 # The default (outputs, inputs). A GPU gets the QKV, attention output, up and down projections of
 # OPT-30B and OPT-66B.
@@ -114,7 +114,7 @@ def _measure_spmm(
         "stock": [partial(F.linear, x, weight=copy) for copy in weights.dense],
         "stock_transposed": [partial(_transposed_linear, x, copy) for copy in weights.dense],
     }
-    for path in PATHS:
+    for path in PACKED_PATHS:
         variants[path] = [partial(ops.spmm, x, weight=copy, path=path) for copy in weights.packed]
     error = make_matmul_error(x, weight.T)
     errors = {name: error(calls[0]()) for name, calls in variants.items()}
@@ -132,11 +132,11 @@ def _measure_spmm(
         "bytes": packed.nbytes / weight.nbytes,
         "packing_seconds": weights.packing_seconds,
         "tokens": tokens,
-        "chosen": chosen_path(packed, tokens),
+        "chosen": choose_path(packed, tokens),
         "stock_error": errors["stock"],
-        "error": max(errors[path] for path in PATHS),
+        "error": max(errors[path] for path in PACKED_PATHS),
         "accurate": all(
-            is_as_accurate_as_stock(errors[path], errors["stock"], x.dtype) for path in PATHS
+            is_as_accurate_as_stock(errors[path], errors["stock"], x.dtype) for path in PACKED_PATHS
         ),
     }
 
@@ -161,7 +161,7 @@ def probe_spmm(problem: OpProblem, device: torch.device, seconds: float) -> list
             accurate=row["accurate"],
             libraries=library_versions(),
         )
-        for path in PATHS
+        for path in PACKED_PATHS
     ]
 
 
@@ -192,7 +192,7 @@ def bench_spmm(
     rows = []
     with (
         progress("Measuring", len(cases)) as bar,
-        explaining_out_of_memory("Choose a smaller --size or --tokens."),
+        explain_out_of_memory("Choose a smaller --size or --tokens."),
     ):
         for done, ((outputs, inputs), sparsity) in enumerate(cases):
             bar.update(done, f"{outputs} × {inputs}")
@@ -216,5 +216,5 @@ def bench_spmm(
         columns=used_columns(_COLUMNS, rows),
         rows=rows,
         summary=summary,
-        wrong=f"too large an error at {inaccurate}" if inaccurate else None,
+        failure=f"too large an error at {inaccurate}" if inaccurate else None,
     )

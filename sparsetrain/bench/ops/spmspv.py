@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain import ops
-from sparsetrain.atlas import formats
+from sparsetrain.atlas.formats import LayerWorkload, estimate_dense_us
 from sparsetrain.atlas.records import format_shape
 from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means
 from sparsetrain.bench.ops.common import (
@@ -23,19 +24,16 @@ from sparsetrain.bench.ops.common import (
     rotating_copies,
 )
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import explaining_out_of_memory
+from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.formats import RlcCsc, ThreeLayer
-from sparsetrain.ops.thresholds import thresholded
+from sparsetrain.ops.thresholds import apply_threshold
+from sparsetrain.ops.weight_formats import WEIGHT_FORMATS, fastest_format
 
 # The default (outputs, inputs). A GPU gets the FFN projections of a 13B Llama.
 _GPU_SIZES = [(5120, 13824), (13824, 5120)]
 _CPU_SIZES = [(512, 512)]
-# The atlas's name of each format that is measured, and its key in a row.
-_FORMAT_KEYS = {
-    formats.RLC_CSC: "rlc_csc",
-    formats.BY_COLUMN: "skipping",
-    formats.THREE_LAYER: "three_layer",
-}
+# The keys in a row of the formats that are measured.
+_FORMAT_KEYS = ("rlc_csc", "skipping", "three_layer")
 _COLUMNS = {
     "layer": ("outputs × inputs", "{}"),
     "sparsity": ("zero weights", "{:.0%}"),
@@ -66,7 +64,7 @@ class _GemvVariant(NamedTuple):
         place. That favours it, because in a model the thresholding would take one more kernel.
         """
         if not self.applies_threshold:
-            x = thresholded(x, threshold)
+            x = apply_threshold(x, threshold)
         return partial(self.op, x, weight)
 
 
@@ -80,10 +78,12 @@ def _predict_format(
     weights: int, weight_sparsity: float, activation_sparsity: float
 ) -> tuple[str, float]:
     """Return the format that the atlas chooses for one token, and the speed-up that it expects."""
-    use = formats.Use(weights, 1 - weight_sparsity, 1 - activation_sparsity, 1)
-    chosen = formats.fastest_form([formats.DENSE, *_FORMAT_KEYS], use)
-    dense_us = formats.estimated_us(formats.DENSE, use._replace(input_density=1))
-    return chosen, dense_us / formats.estimated_us(chosen, use)
+    workload = LayerWorkload(weights, 1 - weight_sparsity, 1 - activation_sparsity, 1)
+    chosen = fastest_format(WEIGHT_FORMATS.values(), workload)
+    dense_us = estimate_dense_us(workload._replace(input_density=1))
+    if chosen is None:
+        return "dense", dense_us / estimate_dense_us(workload)
+    return chosen.name, dense_us / chosen.estimate_us(workload)
 
 
 def _measure_spmspv(
@@ -115,13 +115,14 @@ def _measure_spmspv(
     }
 
     x = shuffled_token()
-    error = make_matmul_error(thresholded(x, threshold), weight.T)
+    error = make_matmul_error(apply_threshold(x, threshold), weight.T)
     errors = {
         name: error(variant.bind(x, variant.weight_copies[0], threshold)())
         for name, variant in variants.items()
     }
     stock_error = max(errors["stock"], errors["stock_transposed"])
-    sparse_error = max(errors[key] for key in _FORMAT_KEYS.values())
+    # Unlike the built-in max, NumPy's keeps a NaN.
+    sparse_error = float(np.max([errors[key] for key in _FORMAT_KEYS]))
 
     calls = {
         name: [variant.bind(shuffled_token(), copy, threshold) for copy in variant.weight_copies]
@@ -167,7 +168,7 @@ def bench_spmspv(
     rows = []
     with (
         progress("Measuring", len(cases)) as bar,
-        explaining_out_of_memory("Choose a smaller --size."),
+        explain_out_of_memory("Choose a smaller --size."),
     ):
         for done, ((outputs, inputs), (sparsity, activation_sparsity)) in enumerate(cases):
             bar.update(done, f"{outputs} × {inputs}")
@@ -187,5 +188,5 @@ def bench_spmspv(
         columns=_COLUMNS,
         rows=rows,
         summary=summary,
-        wrong=f"too large an error at {inaccurate}" if inaccurate else None,
+        failure=f"too large an error at {inaccurate}" if inaccurate else None,
     )

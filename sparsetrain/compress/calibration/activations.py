@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import torch_internals
-from sparsetrain.inference.logits import summed_loss
+from sparsetrain.inference.evaluate import summed_loss
 from sparsetrain.models.streamed import StreamedModel
 
 # Activations that need more than this fraction of a GPU's memory are kept on the host.

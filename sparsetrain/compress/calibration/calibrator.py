@@ -23,7 +23,7 @@ from sparsetrain.compress.calibration.activations import (
 from sparsetrain.compress.calibration.hessians import Hessian
 from sparsetrain.compress.layers import LinearLayer, find_layers
 from sparsetrain.models.streamed import StreamedModel
-from sparsetrain.ops.gram import packed
+from sparsetrain.ops.gram import pack_twell
 
 TOKENS_PER_BATCH = {"cuda": 16384, "cpu": 2048}
 _TRACED_TOKENS = 128
@@ -66,10 +66,10 @@ class LayerInputObserver(TorchFunctionMode):
         if func in _MATMUL_ARGUMENTS:
             input_index, weight_index = _MATMUL_ARGUMENTS[func]
             if len(args) > weight_index:
-                self._observe(args[input_index], args[weight_index])
+                self._record_micro_batch(args[input_index], args[weight_index])
         return func(*args, **(kwargs or {}))
 
-    def _observe(self, x: Tensor, weight: Tensor) -> None:
+    def _record_micro_batch(self, x: Tensor, weight: Tensor) -> None:
         layer = self._layer_by_address.get(weight.data_ptr())
         # The sizes tell the layer's matrix from other views that start at its address.
         if (
@@ -189,7 +189,7 @@ class Calibrator:
 
         def accumulate(layer: LinearLayer, x: Tensor) -> None:
             rows = x.reshape(-1, layer.in_features)
-            hessians[layer.name].add(packed(rows) if layer.name in sparse_names else rows)
+            hessians[layer.name].add(pack_twell(rows) if layer.name in sparse_names else rows)
             if layer == self._last_layer and not advance:
                 raise StopForward
 

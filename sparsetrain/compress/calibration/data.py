@@ -31,13 +31,12 @@ from sparsetrain.compress.calibration.calibrator import Calibrator, HessianGroup
 from sparsetrain.compress.calibration.hessians import HessianOrigin, StoredHessians, load_hessians
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.reconstruction import NO_TOKENS_REASON
-from sparsetrain.data.stream import Text
-from sparsetrain.data.tokens import Encoder
-from sparsetrain.inference.evaluate import choose_seq_len, perplexity_of
-from sparsetrain.models.fingerprint import fingerprint
-from sparsetrain.models.streamed import StreamedModel
+from sparsetrain.data.corpus import TextStream
+from sparsetrain.data.tokens import DocumentEncoder
+from sparsetrain.inference.evaluate import choose_seq_len, loss_to_perplexity
+from sparsetrain.models.streamed import StreamedModel, model_fingerprint
 
-Data = str | Path | Text | Tensor | Iterable[Tensor | Mapping[str, Tensor]]
+Data = str | Path | TextStream | Tensor | Iterable[Tensor | Mapping[str, Tensor]]
 """Text, as `--data` names it, or token ids [sequences, tokens], alone or in batches.
 
 A batch may also be a mapping with `input_ids` and an `attention_mask`.
@@ -51,7 +50,7 @@ log = logging.getLogger(__name__)
 
 def is_text(data: Data | None) -> bool:
     """Return whether `data` names text, which needs a tokenizer, rather than token ids."""
-    return isinstance(data, str | Path | Text)
+    return isinstance(data, str | Path | TextStream)
 
 
 def check_positive(**counts: int | None) -> None:
@@ -102,14 +101,14 @@ class SampleSplit(NamedTuple):
 
 
 def _split_text(
-    text: Text, tokenizer: PreTrainedTokenizerFast | None, samples: int, seq_len: int
+    text: TextStream, tokenizer: PreTrainedTokenizerFast | None, samples: int, seq_len: int
 ) -> SampleSplit:
     """Cut the start of `text` into windows of `seq_len` tokens, and pick `samples` at random."""
     if tokenizer is None or tokenizer.eos_token_id is None:
         raise UserError(
             "Text needs the model's tokenizer, with an EOS token to put between documents."
         )
-    tokens = text.tokens(Encoder(tokenizer), _SAMPLING_RANGE * max(samples, 64) * seq_len)
+    tokens = text.tokens(DocumentEncoder(tokenizer), _SAMPLING_RANGE * max(samples, 64) * seq_len)
     if len(tokens) < samples * seq_len:
         raise UserError(
             f"Too little calibration text: {text.name} has {len(tokens):,} tokens, and "
@@ -163,8 +162,8 @@ def split_samples(
     they are, and all of them become calibration samples unless `samples` is 0.
     """
     if isinstance(data, str | Path):
-        data = Text(str(data))
-    if isinstance(data, Text):
+        data = TextStream(str(data))
+    if isinstance(data, TextStream):
         return _split_text(data, tokenizer, samples, seq_len)
 
     is_one_batch = isinstance(data, Tensor | Mapping) or not isinstance(data, Iterable)
@@ -214,13 +213,13 @@ class SampleSource:
 
     def describe_origin(self, data: Data, split: SampleSplit) -> HessianOrigin:
         """Return the origin of Hessians that come from `split`, which was drawn from `data`."""
-        if isinstance(data, Text):
+        if isinstance(data, TextStream):
             data_name = data.name
         else:
             data_name = str(data) if is_text(data) else "token ids"
         return HessianOrigin(
             model=self.model.name,
-            model_digest=fingerprint(self.model),
+            model_digest=model_fingerprint(self.model),
             data=data_name,
             data_digest=split.digest(),
             samples=len(split.calibration),
@@ -251,7 +250,7 @@ class HeldOutSet:
         if not self.tokens:
             return None
         losses = self._ranks.gather(activations.total_loss(self._labels))
-        return perplexity_of(sum(losses) / self.tokens)
+        return loss_to_perplexity(sum(losses) / self.tokens)
 
 
 def _read_hessian_groups(
@@ -305,7 +304,7 @@ def _check_stored_hessians(
     check_fallback: Callable[[str, str], None],
 ) -> None:
     """Refuse Hessians that come from another model, or that do not cover the layers of `blocks`."""
-    if stored.origin.model_digest != fingerprint(model):
+    if stored.origin.model_digest != model_fingerprint(model):
         raise UserError(
             f"The Hessians in {stored.folder} come from another model, {stored.origin.model}."
         )
@@ -389,7 +388,7 @@ def load_calibration_data(
 
     settings: dict[str, Any]
     if calibrator is None and stored is None:
-        settings = {"model_digest": fingerprint(model)}  # No sample affects the weights.
+        settings = {"model_digest": model_fingerprint(model)}  # No sample affects the weights.
     else:
         assert origin is not None
         settings = {

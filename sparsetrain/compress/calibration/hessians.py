@@ -19,7 +19,7 @@ from sparsetrain import ops
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove_partial, user_path, write_json
 from sparsetrain.common.tensor_files import save_tensors
-from sparsetrain.common.versions import check_format, read_stamped, stamp
+from sparsetrain.common.versions import check_format, format_header, read_versioned_json
 from sparsetrain.formats import TwELL
 
 MANIFEST = "hessians.json"
@@ -119,7 +119,7 @@ def block_path(folder: Path, block: int) -> Path:
 
 def write_manifest(folder: Path, origin: HessianOrigin) -> None:
     """Write the `hessians.json` of `folder`."""
-    write_json(folder / MANIFEST, stamp(_FORMAT, _VERSION) | dataclasses.asdict(origin))
+    write_json(folder / MANIFEST, format_header(_FORMAT, _VERSION) | dataclasses.asdict(origin))
 
 
 def write_block(
@@ -138,7 +138,9 @@ def write_block(
         }
         for name, hessian in hessians.items()
     }
-    header = stamp(_FORMAT, _VERSION) | dataclasses.asdict(origin) | {"hessians": descriptions}
+    header = (
+        format_header(_FORMAT, _VERSION) | dataclasses.asdict(origin) | {"hessians": descriptions}
+    )
     path = block_path(folder, block)
     remove_partial(folder, path.name)
     save_tensors(path, {name: hessian.matrix for name, hessian in hessians.items()}, header)
@@ -157,7 +159,7 @@ def _read_manifest(folder: Path) -> HessianOrigin:
     path = folder / MANIFEST
     if not path.is_file():
         raise UserError(f"{folder} holds no Hessians: it has no {MANIFEST}.")
-    return _parse_origin(read_stamped(path, _FORMAT, _VERSION), path)
+    return _parse_origin(read_versioned_json(path, _FORMAT, _VERSION), path)
 
 
 class _HessianLocation(NamedTuple):

@@ -34,8 +34,8 @@ from sparsetrain.compress.pruning import sparsegpt
 from sparsetrain.compress.pruning.masks import TWO_OF_FOUR, SparsityTarget, prune_by_score
 from sparsetrain.compress.reports import PrunedLayer, PruningReport
 from sparsetrain.compress.thresholds import ThresholdFitter, parse_activation_sparsity
-from sparsetrain.models.streamed import Source
-from sparsetrain.models.thresholding import applying
+from sparsetrain.models.streamed import ModelSource
+from sparsetrain.models.thresholds import threshold_hooks
 
 METHODS = ("magnitude", "wanda", "ria", "sparsegpt")
 
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 def prune(
-    model: Source,
+    model: ModelSource,
     data: Data | None,
     out: str | Path,
     *,
@@ -197,7 +197,7 @@ class PruningMethod(CompressionMethod[PruningReport]):
         # The block is pruned for the inputs that pass its thresholds. The pipeline fits the
         # thresholds a second time on the pruned weights, and stores that second set.
         thresholds = self.threshold_fitter.fit_block(data, progress_within(on_progress, 0.0, 0.5))
-        with applying(self.job.model.module, thresholds):
+        with threshold_hooks(self.job.model.module, thresholds):
             return super().collect_statistics(data, layers, progress_within(on_progress, 0.5, 1.0))
 
     def compress_block(

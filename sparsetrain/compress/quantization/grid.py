@@ -56,8 +56,6 @@ class QuantizationScheme:
         half = 1 << (self.bits - 1)
         return -half, half - 1
 
-    codes = code_range  # ALIAS
-
     def check_widths(self, widths: Mapping[str, int]) -> None:
         """Refuse layers that cannot be cut into groups. `widths` has each one's input count."""
         for name, width in widths.items():
@@ -90,9 +88,6 @@ class QuantizationGrid(NamedTuple):
         """Return the fp32 weights that `codes` [outputs, inputs] stand for."""
         steps = self._split_groups(codes).float().sub_(self.zero_points[..., None])
         return steps.mul_(self.scales[..., None]).flatten(1)
-
-    def decode(self, codes: Tensor) -> Tensor:  # ALIAS
-        return self.dequantize(codes)  # ALIAS
 
     def select_rows(self, rows: slice) -> "QuantizationGrid":
         """Return the grid of some of the matrix's outputs."""

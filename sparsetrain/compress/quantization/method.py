@@ -39,7 +39,7 @@ from sparsetrain.compress.quantization.grid import (
     largest_group_size,
 )
 from sparsetrain.compress.reports import QuantizationReport, QuantizedLayer
-from sparsetrain.models.streamed import Source
+from sparsetrain.models.streamed import ModelSource
 
 _MAX_BYTES_PER_GROUP = 5  # A group has a scale of up to 4 bytes, and a zero point of up to 1.
 _MIN_IMPORTANCE = 0.01  # Even an input that was always zero has this much say in its group's range.
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 
 
 def quantize(
-    model: Source,
+    model: ModelSource,
     data: Data | None,
     out: str | Path,
     *,

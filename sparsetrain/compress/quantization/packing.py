@@ -21,7 +21,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.compat import transformers_internals
 from sparsetrain.compress.layers import LinearLayer, find_all_layers
 from sparsetrain.compress.quantization.grid import QuantizationGrid, QuantizationScheme
-from sparsetrain.models.streamed import StreamedModel, skeleton
+from sparsetrain.models.streamed import StreamedModel, build_skeleton
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def pack_layer(
     key: str, codes: Tensor, grid: QuantizationGrid, scheme: QuantizationScheme
 ) -> dict[str, Tensor]:
     """Return the tensors that replace the weight `key`, given its `codes` [outputs, inputs]."""
-    from compressed_tensors.compressors import pack_to_int32  # type: ignore[import-untyped]
+    from compressed_tensors.compressors import pack_to_int32
 
     tensors = {
         f"{key}_packed": pack_to_int32(codes, scheme.bits),
@@ -106,7 +106,7 @@ def _can_load_packed(model: StreamedModel, layers: Sequence[LinearLayer]) -> boo
     Some families are rebuilt when they load quantized. Others initialize a layer through its
     `weight`, which a packed layer lacks, so we try that on a copy of the model without weights.
     """
-    trial = skeleton(model.config, model.dtype)
+    trial = build_skeleton(model.config, model.dtype)
     if any(transformers_internals.is_rebuilt_when_quantized(module) for module in trial.modules()):
         return False
     for module in {trial.get_submodule(layer.name) for layer in layers if layer.expert is None}:
@@ -125,7 +125,9 @@ def _check_experts(
     """Refuse a packed model whose separately stored experts `transformers` could not load."""
     for layer in find_all_layers(model):
         # The first expert stands for its whole stack, which is taken or left out together.
-        is_stored_separately = layer.expert == 0 and model.is_split(layer.parameter)
+        is_stored_separately = layer.expert == 0 and model.stores_experts_separately(
+            layer.parameter
+        )
         if is_stored_separately and not (layer in packed_layers and scheme.symmetric):
             raise UserError(
                 f"transformers loads the experts of a quantized model, such as {layer.name}, only "
@@ -145,7 +147,8 @@ def choose_packed_layers(
     candidates = [
         layer
         for layer in layers
-        if not layer.transposed and (layer.expert is None or model.is_split(layer.parameter))
+        if not layer.transposed
+        and (layer.expert is None or model.stores_experts_separately(layer.parameter))
     ]
     packed_layers = set()
     if candidates and _can_load_packed(model, candidates):

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sparsetrain.atlas.formats import LayerWorkload
-from sparsetrain.compat import torch_internals
+from sparsetrain.compat import torch_internals, transformers_internals
 from sparsetrain.formats.packed import BITS_DTYPE
 from sparsetrain.inference.packing.fused_linear import FusedLinearPart
-from sparsetrain.inference.packing.weight_reads import find_weight_reads, is_expert_stack
-from sparsetrain.models.streamed import find_blocks
+from sparsetrain.inference.packing.weight_reads import find_weight_reads
+from sparsetrain.models.streamed import find_transformer_blocks
 from sparsetrain.models.thresholds import (
     applicable_thresholds,
     calibrated_sparsity,
@@ -53,7 +53,7 @@ def weight_matrix(layer: Any) -> Tensor:
 
 def is_linear_or_experts(module: nn.Module) -> bool:
     """Return whether the module is a dense linear layer, or a stack of experts' weights."""
-    return isinstance(module, nn.Linear | Conv1D) or is_expert_stack(module)
+    return isinstance(module, nn.Linear | Conv1D) or transformers_internals.is_expert_stack(module)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -99,7 +99,7 @@ def make_plan(model: Any, thresholds: bool = True) -> PackingPlan:
         thresholds=applicable_thresholds(model, log_skipped=False) if thresholds else {},
         input_density=1 - calibrated_sparsity(model.config) if thresholds else 1.0,
     )
-    blocks_name, _ = find_blocks(model)
+    blocks_name, _ = find_transformer_blocks(model)
     parameters = model.named_parameters(remove_duplicate=False)
     parameter_uses = Counter(id(parameter) for _, parameter in parameters)
     read_names = find_weight_reads(model)

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import choose_device, choose_dtype, explaining_out_of_memory
+from sparsetrain.common.devices import choose_device, choose_dtype, explain_out_of_memory
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats.packed import PackedWeight
 from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearPart
@@ -32,11 +32,11 @@ from sparsetrain.inference.packing.plan import (
     weight_matrix,
 )
 from sparsetrain.models.padding import Padding
-from sparsetrain.models.patching import relu_blocks
+from sparsetrain.models.patching import find_relu_ffns
 from sparsetrain.models.thresholds import applicable_thresholds, sparse_ffn_layers
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import ColumnMajorLinear, PackedLinear
-from sparsetrain.nn.report import PatchReport, explain
+from sparsetrain.nn.report import PatchReport, describe_skipped
 from sparsetrain.ops.packed import WeightFormat, kernel_unsupported_reason
 from sparsetrain.runs.opening import open_model
 
@@ -75,7 +75,7 @@ def pack(
         )
     target = None if device is None else choose_device(str(device))
     _check_batch(batch)
-    return prepare_for_decode(model, target, batch=batch, strict=True).logged()
+    return prepare_for_decode(model, target, batch=batch, strict=True).log()
 
 
 def load_packed(
@@ -173,7 +173,7 @@ def _load_on_cpu(source: str | Path, dtype: torch.dtype) -> PreTrainedModel:
 
 @torch.inference_mode(False)  # Inference tensors could not be cast or moved later.
 @torch.no_grad()
-@explaining_out_of_memory("The model does not fit on the device, even packed.")
+@explain_out_of_memory("The model does not fit on the device, even packed.")
 def prepare_for_decode(
     model: Any,
     device: torch.device | None,
@@ -254,7 +254,7 @@ def require_something_to_skip(model: nn.Module, plan: PackingPlan | None = None)
         return
     model_name = getattr(model, "name_or_path", "") or type(model).__name__
     if not plan.zeros:
-        reasons = " ".join(explain(plan.unsupported))
+        reasons = " ".join(describe_skipped(plan.unsupported))
         raise UserError(f"No layer of {model_name} can be packed. {reasons}")
     raise UserError(
         f"{model_name} is not pruned: packing needs {MIN_PRUNED_ZEROS:.0%} zeros in a layer, and "
@@ -283,7 +283,7 @@ def _choose_sparse_ffns(
     layer_names = {layer: name for name, layer in model.named_modules()}
     ffns = {}
     ffn_layers = set()
-    for name, ffn in relu_blocks(model).items():
+    for name, ffn in find_relu_ffns(model).items():
         layers = {layer_names[layer] for layer in ffn.linears if layer is not None}
         # An inline FFN has no module of its own that is replaced, so it loses no hooks.
         if not layers <= plan.zeros.keys() or (is_hooked(ffn.module) and not ffn.inline):

@@ -98,11 +98,6 @@ class _SkippedFFN(nn.Module):
         return hidden_states
 
 
-def is_expert_stack(module: nn.Module) -> bool:
-    """Return whether the module holds all experts of a mixture in stacked weights."""
-    return hasattr(module, "is_transposed")  # `transformers` sets this on such modules.
-
-
 def _is_linear(module: nn.Module) -> bool:
     """Return whether the module computes `F.linear`. Some subclasses, such as routers, do more."""
     if isinstance(module, FmmLinear | PackedLinear | FusedLinearPart):
@@ -114,7 +109,7 @@ def _hollow_copy(module: nn.Module, name: str, state: _DryRunState) -> Any:
     """Return the dry run's stand-in for `module`, which its parent knows as `name`."""
     if _is_linear(module):
         return _WatchedLinear(module, name, state)
-    if isinstance(module, SparseFFN) or is_expert_stack(module):
+    if isinstance(module, SparseFFN) or transformers_internals.is_expert_stack(module):
         return _SkippedFFN()
 
     # Initializing the copy again gives it empty tables of parameters, buffers, children and hooks.
@@ -173,7 +168,7 @@ def _silenced() -> Iterator[None]:
     finally:
         transformers_logging.set_verbosity(verbosity)
         # The real model must still be able to give the warnings that are given only once.
-        transformers_logging.warning_once.cache_clear()
+        transformers_internals.forget_warnings()
 
 
 def find_weight_reads(model: Any) -> set[str]:

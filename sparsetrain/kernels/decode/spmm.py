@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div, round_up
 from sparsetrain.formats.three_layer import ThreeLayer
-from sparsetrain.formats.two_of_four import SIDE, tile_count
+from sparsetrain.formats.two_of_four import TILE_SIZE, tile_count
 from sparsetrain.kernels import cuda
 from sparsetrain.kernels.tiling import sm_count
 
@@ -47,7 +47,7 @@ class SpmmBlockShape(NamedTuple):
     def shared_bytes(self) -> int:
         """The dynamic shared memory that a block needs."""
         warps = self.warps_m * self.warps_k
-        x_tile_bytes = 8 * self.token_octets * SIDE * 2
+        x_tile_bytes = 8 * self.token_octets * TILE_SIZE * 2
         stage_bytes = warps * _TILE_BYTES + self.warps_k * x_tile_bytes
         return self.stages * stage_bytes + warps * _SURPLUS_BYTES
 
@@ -93,7 +93,7 @@ def _launch_spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) 
 
     # A block writes its partial sums for a strip into the slot block + strip.
     slots = blocks + strips - 1
-    partial_sums = x.new_empty(slots, tokens, shape.warps_m * SIDE, dtype=torch.float32)
+    partial_sums = x.new_empty(slots, tokens, shape.warps_m * TILE_SIZE, dtype=torch.float32)
     cuda.launch(
         "spmm",
         x,
@@ -156,7 +156,7 @@ def expand(weight: ThreeLayer) -> Tensor:
     weight_arguments = _weight_arguments(weight)
     values = weight_arguments["values"]
     tiles = len(values)
-    dense = values.new_empty(round_up(rows, SIDE), round_up(columns, SIDE))
+    dense = values.new_empty(round_up(rows, TILE_SIZE), round_up(columns, TILE_SIZE))
     cuda.launch(
         "three_layer_expand",
         dense,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
-from sparsetrain.formats.rlc_csc import STRIP, UNIT, RlcCsc, strip_count
+from sparsetrain.formats.rlc_csc import STRIP_ROWS, UNIT_ENTRIES, RlcCsc, strip_count
 from sparsetrain.kernels import cuda
 from sparsetrain.kernels.tiling import sm_count
 
@@ -47,7 +47,7 @@ class SpmspvBlockShape(NamedTuple):
         if self.packed:
             stage_bytes += 4 * chunk_units + 16  # the runs, and room to align them
         # Each warp has its fp32 sums, its part of the list of columns, and its stages.
-        return self.warps * (4 * STRIP + 8 * COLUMNS_PER_ROUND + self.stages * stage_bytes)
+        return self.warps * (4 * STRIP_ROWS + 8 * COLUMNS_PER_ROUND + self.stages * stage_bytes)
 
     def defines(self) -> dict[str, int]:
         """Return the macros with which spmspv.cu is compiled for this shape."""
@@ -58,18 +58,6 @@ class SpmspvBlockShape(NamedTuple):
             "STAGES": self.stages,
         }
 
-    @property  # ALIAS
-    def WARPS(self) -> int:  # ALIAS
-        return self.warps  # ALIAS
-
-    @property  # ALIAS
-    def UNITS(self) -> int:  # ALIAS
-        return self.units_per_lane  # ALIAS
-
-    @property  # ALIAS
-    def DEPTH(self) -> int:  # ALIAS
-        return self.stages  # ALIAS
-
 
 def choose_block_shape(weight: RlcCsc | Tensor, shared_limit: int) -> SpmspvBlockShape:
     """Return the shape that is fastest on an H100, or a smaller one that fits `shared_limit`."""
@@ -77,7 +65,9 @@ def choose_block_shape(weight: RlcCsc | Tensor, shared_limit: int) -> SpmspvBloc
         shape = SpmspvBlockShape(packed=False, warps=8, units_per_lane=4, stages=4)
     else:
         rows, columns = weight.shape
-        mean_units_per_strip = len(weight._values) / UNIT / columns / max(rows / STRIP, 1)
+        mean_units_per_strip = (
+            len(weight._values) / UNIT_ENTRIES / columns / max(rows / STRIP_ROWS, 1)
+        )
         # Counting on 28 of the 32 lanes lets one chunk hold a strip a little fuller than the mean.
         units_per_lane = min(int(mean_units_per_strip / 28) + 1, 4)
         shape = SpmspvBlockShape(packed=True, warps=12, units_per_lane=units_per_lane, stages=2)
@@ -139,7 +129,7 @@ def spmspv(
     blocks = ceil_div(jobs * warps_per_job, shape.warps)
 
     # A block writes its partial sums for a job into the slot block + job.
-    partial_sums = x.new_empty(blocks + jobs - 1, STRIP, dtype=torch.float32)
+    partial_sums = x.new_empty(blocks + jobs - 1, STRIP_ROWS, dtype=torch.float32)
     y = x.new_empty(tokens, rows)
     x = x.contiguous()
     if bias is not None:
@@ -162,7 +152,7 @@ def spmspv(
             "input_counts": input_counts,
             "threshold_bits": threshold_bits,
             "tokens": tokens,
-            "column_units": ceil_div(rows, UNIT),
+            "column_units": ceil_div(rows, UNIT_ENTRIES),
             "columns": columns,
             "warps_per_job": warps_per_job,
             "range_stride": choose_range_stride(warps_per_job),
@@ -171,7 +161,7 @@ def spmspv(
     cuda.launch(
         "spmspv.add_slots",
         x,
-        grid=jobs * STRIP // _OUTPUTS_PER_ADD_BLOCK,
+        grid=jobs * STRIP_ROWS // _OUTPUTS_PER_ADD_BLOCK,
         defines=defines,
         pdl=True,
         arguments={
@@ -189,8 +179,8 @@ def expand(weight: RlcCsc) -> Tensor:
     """Return `weight.to_dense()`, laid out column by column."""
     rows, columns = weight.shape
     values, runs, starts = weight._tensors()
-    column_units = ceil_div(rows, UNIT)
-    dense = values.new_empty(columns, column_units * UNIT)
+    column_units = ceil_div(rows, UNIT_ENTRIES)
+    dense = values.new_empty(columns, column_units * UNIT_ENTRIES)
     cuda.launch(
         "rlc_csc_expand",
         dense,
@@ -205,10 +195,3 @@ def expand(weight: RlcCsc) -> Tensor:
         },
     )
     return dense[:, :rows].T
-
-
-LISTED = COLUMNS_PER_ROUND  # ALIAS
-Shape = SpmspvBlockShape  # ALIAS
-block_shape = choose_block_shape  # ALIAS
-team_size = choose_warps_per_job  # ALIAS
-scatter = choose_range_stride  # ALIAS

@@ -17,8 +17,8 @@ from sparsetrain.kernels import cuda, tiling
 from sparsetrain.kernels.gram.jobs import K_SHARES, TriangleSchedule, launch_slices, triangle_jobs
 
 _K_SHARES = tl.constexpr(K_SHARES)
-_CARRY_EVERY = 4096  # The bf16 tokens between two calls of `_carry_high_bits`.
-_SHORTEST_PIECE = 512  # The fewest tokens that are worth a split-K job.
+_CARRY_TOKENS = 4096  # The bf16 tokens between two calls of `_carry_high_bits`.
+_MIN_SPLIT_TOKENS = 512  # The fewest tokens that are worth a split-K job.
 _REDUCE_BLOCK = 32  # The side of the square that one program of `gram_pieces_kernel` adds up.
 
 # These must agree with gram_triangle.cu.
@@ -232,7 +232,7 @@ def is_tma_readable(x: Tensor) -> bool:
 
 def _carry_steps(dtype: torch.dtype, block_k: int) -> int:
     """Return the steps along K between two carries."""
-    steps = _CARRY_EVERY // block_k
+    steps = _CARRY_TOKENS // block_k
     # The products of fp16 numbers have more digits to lose.
     return steps // 2 if dtype == torch.float16 else steps
 
@@ -243,7 +243,7 @@ def _schedule(x: Tensor, height: int, width: int, workers: int, split_k: bool) -
     min_shares = K_SHARES
     if split_k:
         # Rounding to a power of two lets many lengths of K share one cached schedule.
-        min_shares = triton.next_power_of_2(max(K_SHARES * _SHORTEST_PIECE // tokens, 16))
+        min_shares = triton.next_power_of_2(max(K_SHARES * _MIN_SPLIT_TOKENS // tokens, 16))
     return triangle_jobs(matrices, features, height, width, workers, min_shares, x.device)
 
 
@@ -373,8 +373,3 @@ def gram_triangle(
         _launch_hopper(x, out, add)
     else:
         _launch_triton(x, out, add, rows, lower)
-
-
-halves = split_halves  # ALIAS
-put = store_or_add  # ALIAS
-readable = is_tma_readable  # ALIAS

@@ -17,7 +17,7 @@ K_SHARES = 2**12
 """A job's part of K is counted in this many equal shares, so that one table serves every K."""
 
 # How far along K a worker may get, summed over its jobs, before a new launch lines all of them up.
-_DEPTH_PER_LAUNCH = 2**14
+_K_PER_LAUNCH = 2**14
 # Tiles are ordered in bands of this many rows, so that a wave covers roughly a square, and its
 # workers share their loads in L2.
 _ROWS_PER_BAND = 2048
@@ -72,7 +72,7 @@ def launch_slices(tiles: int, k: int, workers: int) -> list[slice]:
         k: The length of K.
         workers: The number of jobs in a wave.
     """
-    waves_per_launch = max(_DEPTH_PER_LAUNCH // max(k, 1), 1)
+    waves_per_launch = max(_K_PER_LAUNCH // max(k, 1), 1)
     jobs_per_launch = workers * waves_per_launch
     starts = range(0, max(tiles - jobs_per_launch + 1, 1), jobs_per_launch)
     return [slice(start, end) for start, end in itertools.pairwise([*starts, None])]
@@ -156,7 +156,3 @@ def triangle_jobs(
         split_tiles=tiles.new_tensor(split_tiles).to(device, torch.int32),
         slots=len(split_jobs),
     )
-
-
-WHOLE = K_SHARES  # ALIAS
-launches = launch_slices  # ALIAS

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
 
-_DEPTH_PER_PROGRAM = 2048  # the length of one split along K
+_K_PER_SPLIT = 2048  # the length of one split along K
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def row_norms(x: Tensor, weights: Tensor | None = None, *, max_norm: bool = Fals
     rows, k_size = x.shape
     # The tile is long in the direction in which x is contiguous.
     block_m, block_k = (16, 256) if x.stride(1) == 1 else (128, 32)
-    splits = ceil_div(k_size, _DEPTH_PER_PROGRAM)
+    splits = ceil_div(k_size, _K_PER_SPLIT)
     squares = x.new_empty(splits, rows, dtype=torch.float64)
     row_squares_kernel[ceil_div(rows, block_m), splits](
         x_ptr=x,
@@ -72,7 +72,7 @@ def row_norms(x: Tensor, weights: Tensor | None = None, *, max_norm: bool = Fals
         row_stride=x.stride(0),
         k_stride=x.stride(1),
         MAX_NORM=max_norm,
-        K_PER_SPLIT=_DEPTH_PER_PROGRAM,
+        K_PER_SPLIT=_K_PER_SPLIT,
         BLOCK_M=block_m,
         BLOCK_K=block_k,
         num_warps=8,

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.atlas.ffn import LEAST_UNION_WORK
+from sparsetrain.atlas.ffn import MIN_UNION_WORK
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.dtypes import compute_dtype
@@ -56,7 +56,7 @@ def _choose_method(tokens: int, down: Tensor, sparse: bool) -> str:
     """
     if 0 < tokens <= _MAX_FIRED_ROWS_TOKENS:
         return FIRED_ROWS
-    is_large = tokens * down.numel() >= LEAST_UNION_WORK
+    is_large = tokens * down.numel() >= MIN_UNION_WORK
     if sparse and is_large and _has_kernels(down.device, compute_dtype(down)):
         return UNIONS
     return DENSE

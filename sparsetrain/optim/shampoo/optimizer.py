@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sparsetrain.common.matmul_precision import use_matmul_precision
-from sparsetrain.common.versions import stamp
+from sparsetrain.common.versions import format_header
 from sparsetrain.ops.gram import gram
 from sparsetrain.optim.blocks import BlockRound
 from sparsetrain.optim.matrix_optimizer import BlockBatch, MatrixOptimizer
@@ -61,7 +61,7 @@ class Shampoo(MatrixOptimizer):
     """
 
     name = _FORMAT
-    state_header = stamp(_FORMAT, _VERSION)
+    state_header = format_header(_FORMAT, _VERSION)
     # The factors mix all rows, so they cannot be cleared by row. They decay by themselves.
     row_state = ("exp_avg", "exp_avg_sq")
     extra_counters = ("root_retries", "root_failures")

@@ -187,6 +187,3 @@ def requeue_slurm_job(job_id: str) -> None:
             f"The run is saved, but `scontrol requeue {job_id}` failed: {reason}. Submit the job "
             "again."
         ) from error
-
-
-planned_size = planned_world_size  # ALIAS

@@ -32,7 +32,7 @@ from typing import Any
 
 import torch
 
-from sparsetrain.common.console import route_messages
+from sparsetrain.common.console import configure_logging
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import Config
@@ -196,7 +196,7 @@ def _rank_main(config: Config, ranks: Ranks, queue: Any) -> None:
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     # Lightning reads this variable when it is imported.
     os.environ["RANK"] = str(ranks.rank)
-    route_messages()
+    configure_logging()
     from sparsetrain.training.run import train
 
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from sparsetrain.callbacks.reporter import Reporter, Row
+from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.compat import lightning_internals
 from sparsetrain.training.distributed.cluster import signals_before_training, slurm_job_id
@@ -55,7 +55,7 @@ class StopOnSignal(Reporter):
     def _wants_row(self, step: int) -> bool:
         return bool(self.signal)
 
-    def _after_row(self, trainer: Trainer, row: Row) -> None:
+    def _after_row(self, trainer: Trainer, row: MetricsRow) -> None:
         trainer.should_stop = bool(self.signal)
 
 

@@ -79,6 +79,3 @@ def check_deepspeed_config(config: Config, hardware: Hardware, world_size: int) 
         # DeepSpeed raises assertions, pydantic's errors, and whatever a wrong type causes.
         reason = " ".join(line.strip() for line in str(error).splitlines()[:3])
         raise UserError(f"train.deepspeed: DeepSpeed refuses it: {reason}") from error
-
-
-check_zero = check_deepspeed_config  # ALIAS

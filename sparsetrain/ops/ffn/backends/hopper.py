@@ -14,8 +14,12 @@ from torch import Tensor
 from sparsetrain.kernels.ffn import hopper_indices as indices
 from sparsetrain.kernels.ffn.hopper_gemms import twell_gate, union_columns, union_rows, union_sample
 from sparsetrain.kernels.ffn.hopper_indices import HopperSaved, HopperUnions, HopperWorkspace
-from sparsetrain.ops.ffn.block import Block, kept_capacity
-from sparsetrain.ops.ffn.weights import block_gradients, down_by_neuron, inward_weights
+from sparsetrain.ops.ffn.backends.gpu_weights import (
+    cast_down_by_neuron,
+    cast_gate_and_up,
+    weight_gradients,
+)
+from sparsetrain.ops.ffn.interface import FfnWeights, saved_capacity
 
 
 def unsupported_reason(hidden: int, neurons: int) -> str | None:
@@ -27,10 +31,10 @@ def unsupported_reason(hidden: int, neurons: int) -> str | None:
     return None
 
 
-def empty_saved(x: Tensor, params: Block) -> list[Tensor]:
+def empty_saved(x: Tensor, params: FfnWeights) -> list[Tensor]:
     """Allocate what forward saves for backward, as the flat list that `_unpack_saved` takes."""
     neurons = params.gate.shape[0]
-    capacity = kept_capacity(x.shape[0], neurons)
+    capacity = saved_capacity(x.shape[0], neurons)
     return [
         *indices.empty_token_unions(x, neurons),
         *indices.empty_workspace(x, neurons),
@@ -48,12 +52,12 @@ def _align(matrix: Tensor) -> Tensor:
 
 
 def forward(
-    x: Tensor, params: Block, token_mask: Tensor | None, saved_tensors: list[Tensor]
+    x: Tensor, params: FfnWeights, token_mask: Tensor | None, saved_tensors: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, and fill `saved_tensors` unless the list is empty."""
     neurons = len(params.gate)
     x = _align(x)
-    gate_and_up = [_align(weight) for weight in inward_weights(params, x.dtype)]
+    gate_and_up = [_align(weight) for weight in cast_gate_and_up(params, x.dtype)]
 
     # 1. Compute g = relu(x gateᵀ) as TwELL. One launch zeroes `firing` and the sort's scratch.
     firing, peaks = x.new_zeros(2, neurons, dtype=torch.int32)
@@ -82,24 +86,24 @@ def forward(
     del up
 
     # 4. Compute y = h downᵀ.
-    down = _align(down_by_neuron(params, x.dtype))
+    down = _align(cast_down_by_neuron(params, x.dtype))
     return union_rows(entries, unions, [down], params.down_bias), l1, firing
 
 
 def backward(
     x: Tensor,
-    params: Block,
+    params: FfnWeights,
     token_mask: Tensor | None,
     saved_tensors: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
     for_input: bool,
     for_params: bool,
-) -> tuple[Tensor | None, Block | None]:
+) -> tuple[Tensor | None, FfnWeights | None]:
     """Return dx if `for_input`, and the parameters' gradients if `for_params`."""
     x = _align(x)
     dy = _align(dy)
-    gate_and_up = [_align(weight) for weight in inward_weights(params, x.dtype)]
+    gate_and_up = [_align(weight) for weight in cast_gate_and_up(params, x.dtype)]
     unions, workspace, saved = _unpack_saved(saved_tensors)
 
     # 1. Recompute g and u for the tiles that forward had no room to save. The host cannot know
@@ -109,7 +113,9 @@ def backward(
     up = None if params.up is None else recompute(gate_and_up[1], params.up_bias)
 
     # 2. Compute dh = dy down over the unions.
-    d_hidden = union_sample(dy, _align(down_by_neuron(params, x.dtype)), None, unions, workspace)
+    d_hidden = union_sample(
+        dy, _align(cast_down_by_neuron(params, x.dtype)), None, unions, workspace
+    )
 
     # 3. Compute dg and du, in buckets by token tile for dx, and by neuron group for the weights.
     group_unions = cursors = None
@@ -135,4 +141,4 @@ def backward(
     del tile_entries, gate_and_up
     if group_unions is None or group_entries is None:
         return dx, None
-    return dx, block_gradients(x, params, dy, partial(union_columns, group_entries, group_unions))
+    return dx, weight_gradients(x, params, dy, partial(union_columns, group_entries, group_unions))

@@ -1,1 +1,0 @@
-from sparsetrain.data.corpus import TextStream as Text  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from sparsetrain.inference.evaluate import summed_loss  # noqa: F401  # ALIAS

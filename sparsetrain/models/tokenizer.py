@@ -1,1 +1,0 @@
-from sparsetrain.models.load import read_tokenizer  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from sparsetrain.training.module import lr_factor  # noqa: F401  # ALIAS

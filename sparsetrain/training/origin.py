@@ -1,1 +1,0 @@
-from sparsetrain.training.inputs import RunInputs as Origin  # noqa: F401  # ALIAS

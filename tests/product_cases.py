@@ -1,1 +1,0 @@
-from gemm_cases import make_atlas_record as measured  # noqa: F401  # ALIAS

@@ -1,1 +1,0 @@
-from compress_cases import ReferenceThresholds as ByTheBook  # noqa: F401  # ALIAS
