@@ -72,8 +72,8 @@ class LossLogger(Reporter):
             metrics["train/grad_norm"] = norm
 
         if statistics := step_statistics(trainer):
-            metrics["train/l1"] = statistics.l1
-            metrics["train/l1_loss"] = statistics.l1 * statistics.coefficient
+            metrics["train/l1"] = statistics.l1.mean()
+            metrics["train/l1_loss"] = (statistics.l1 * statistics.coefficient).mean()
 
         for optimizer in map(unwrap_optimizer, trainer.optimizers):
             if isinstance(optimizer, MatrixOptimizer):

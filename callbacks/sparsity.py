@@ -17,7 +17,8 @@ class SparsityLogger(Reporter):
 
     For the whole model, it logs under `sparsity/` the non-zeros per token, the share of dead
     neurons, the L1 coefficient, the number of FFNs on the sparse path and a histogram of firing
-    rates. For each FFN, it logs `nonzeros/layer_NN`, `dead/layer_NN` and `sparse_path/layer_NN`.
+    rates. For each FFN, it logs `nonzeros/layer_NN`, `dead/layer_NN` and `sparse_path/layer_NN`,
+    and with `per_layer` also `coefficient/layer_NN`.
 
     It takes no arguments, and needs a `SparsityControl` in the same Trainer. To watch a model
     without penalizing it, set `coefficient=0` in the settings of that callback.
@@ -37,13 +38,15 @@ class SparsityLogger(Reporter):
         row: MetricsRow = {
             "sparsity/nonzeros": sum(nonzeros) / len(nonzeros),
             "sparsity/dead": sum(dead) / len(dead),
-            "sparsity/coefficient": statistics.coefficient.item(),
+            "sparsity/coefficient": statistics.coefficient.mean().item(),
             "sparsity/sparse_layers": sum(on_sparse_path),
             "sparsity/log10_firing_rate": _firing_histogram(statistics.rates),
         }
         if statistics.silu_share:
             row["sparsity/silu_share"] = statistics.silu_share
         per_layer = {"nonzeros": nonzeros, "dead": dead, "sparse_path": on_sparse_path}
+        if statistics.coefficient.dim():
+            per_layer["coefficient"] = statistics.coefficient.tolist()
         for name, values in per_layer.items():
             for layer, value in enumerate(values):
                 row[f"{name}/layer_{layer:02d}"] = value

@@ -150,12 +150,17 @@ class SparsityCallback(TrainerCallback):
         metrics = {
             "sparsity/nonzeros": statistics.nonzeros.mean().item(),
             "sparsity/dead": statistics.dead.mean().item(),
-            "sparsity/l1": statistics.l1.item(),
-            "sparsity/coefficient": statistics.coefficient.item(),
+            "sparsity/l1": statistics.l1.mean().item(),
+            "sparsity/coefficient": statistics.coefficient.mean().item(),
             "sparsity/sparse_layers": statistics.paths.count("sparse"),
         }
         if self._settings and self._settings.relu_steps is not None:
             metrics["sparsity/silu_share"] = statistics.silu_share
+        if statistics.coefficient.dim():
+            per_layer = {"nonzeros": statistics.nonzeros, "coefficient": statistics.coefficient}
+            for name, values in per_layer.items():
+                for layer, value in enumerate(values.tolist()):
+                    metrics[f"{name}/layer_{layer:02d}"] = value
         logs.update(metrics)
         state.log_history[-1].update(metrics)  # The Trainer has already copied the logs there.
 

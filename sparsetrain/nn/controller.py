@@ -28,7 +28,7 @@ from sparsetrain.nn.sparse_ffn import SparseFFN, find_sparse_ffns
 from sparsetrain.ops.ffn.function import uses_hopper_backend
 
 _FORMAT = "sparsity-controller"
-_VERSION = 1
+_VERSION = 2  # In version 1, the coefficient and its level are always scalars.
 
 # An FFN's cost is its time on the sparse path divided by its time on the dense path. So that no
 # FFN flips between paths from batch to batch, costs are smoothed and a path must win by a margin.
@@ -49,8 +49,8 @@ class StepStatistics(NamedTuple):
         nonzeros: [ffns]. The mean number of neurons that fired per token.
         dead: [ffns]. The share of neurons that are dead.
         rates: For each FFN, [intermediate_size]. The share of tokens on which each neuron fired.
-        l1: The mean over FFNs and tokens of Σ|hidden|.
-        coefficient: The weight that `l1` had in the step.
+        l1: The mean over FFNs and tokens of Σ|hidden|. With `per_layer` it is each FFN's, [ffns].
+        coefficient: The weight that `l1` had in the step, in the shape of `l1`.
         paths: The path that each FFN ran on.
         silu_share: SiLU's share of the activation.
     """
@@ -102,7 +102,7 @@ class SparsityController:
         self.blocks = ffns
         self._seed = seed
         self._steps = 0
-        self._coefficient = L1Coefficient(settings, device)
+        self._coefficient = L1Coefficient(settings, len(ffns), device)
         # The FFNs that start from SiLU and change to ReLU.
         self._changing = [ffn for ffn in ffns if ffn.silu_share]
         # [ffns, width + 3]: the sums over the current step's forward passes. See `attach`.
@@ -137,8 +137,8 @@ class SparsityController:
     def attach(self, loss: Tensor, share: float | Tensor = 1.0) -> Tensor:
         """Add the L1 term's gradient to a loss, and count the forward pass in the statistics.
 
-        Call it after every forward pass. The L1 term is the coefficient times the mean over the
-        FFNs of their `l1`. For gradient accumulation or fp16 loss scaling, scale the result and not
+        Call it after every forward pass. The L1 term is the mean over the FFNs of the coefficient
+        times their `l1`. For gradient accumulation or fp16 loss scaling, scale the result and not
         the argument, so that the term is scaled too.
 
         Args:
@@ -183,11 +183,12 @@ class SparsityController:
 
         tokens = tokens.clamp(min=1)  # A mask may have left no token to count.
         rates = (firing / tokens[:, None]).float()  # [ffns, width]
+        l1 = l1_sums / tokens
         statistics = StepStatistics(
             nonzeros=rates.sum(1),
             dead=is_dead.sum(1) / self._neurons,
             rates=[rates[index, : ffn.intermediate_size] for index, ffn in enumerate(self.blocks)],
-            l1=(l1_sums / tokens).mean().float(),
+            l1=(l1 if self.settings._steers_each_layer else l1.mean()).float(),
             coefficient=self._coefficient.value(self._steps),
             paths=[ffn.path for ffn in self.blocks],
             silu_share=max(ffn.silu_share for ffn in self.blocks),
@@ -241,11 +242,18 @@ class SparsityController:
         return [i for i, ffn in enumerate(self.blocks) if ffn._relu_proj.weight.requires_grad]
 
     def _steer_coefficient(self, nonzeros: Tensor) -> None:
-        """Steer the coefficient by the mean of `nonzeros` [ffns] over the trainable FFNs."""
+        """Steer the coefficient by the trainable FFNs' entries of `nonzeros` [ffns]."""
         # Indexing with the whole list would copy it to the device, which is a host sync.
-        trainable = [nonzeros[index] for index in self._trainable_indices()]
-        if trainable:
-            self._coefficient.steer(torch.stack(trainable).mean(), self._steps)
+        trainable = {index: nonzeros[index] for index in self._trainable_indices()}
+        if not trainable:
+            return
+        if self.settings._steers_each_layer:
+            # A frozen FFN counts as being on target, so its coefficient stays where it is.
+            on_target = nonzeros.new_full((), self.settings.target)
+            observed = torch.stack([trainable.get(i, on_target) for i in range(len(nonzeros))])
+        else:
+            observed = torch.stack(list(trainable.values())).mean()
+        self._coefficient.steer(observed, self._steps)
 
     def _update_silu_share(self) -> None:
         """Give the FFNs that started from SiLU the activation that is due at the current step."""
@@ -295,8 +303,7 @@ class SparsityController:
         device = self._silent_tokens.device
         self._steps = state["steps"]
         self._silent_tokens = state["silent_tokens"].to(device)
-        self._coefficient.steered = state["coefficient"].to(device)
-        self._coefficient.smoothed_error = state["level"].to(device)
+        self._coefficient.restore(state["coefficient"], state["level"])
         self._update_silu_share()
         if self.settings.path == "auto":
             if state["path_news"]:
@@ -309,7 +316,8 @@ class SparsityController:
 def _check_settings(settings: SparsitySettings, ffns: list[SparseFFN]) -> None:
     """Raise if the settings are invalid or do not fit the FFNs, and warn of pointless ones."""
     settings.check()
-    settings.check_width(sum(ffn.intermediate_size for ffn in ffns) / len(ffns))
+    widths = [ffn.intermediate_size for ffn in ffns]
+    settings.check_width(min(widths) if settings.per_layer else sum(widths) / len(widths))
     if settings.coefficient is None and settings.warmup_steps:
         log.warning(
             "sparsity.warmup_steps applies only to a fixed coefficient. "

@@ -33,7 +33,8 @@ _MAX_ERROR = 4.0
 class L1Coefficient:
     """The weight of the L1 term: fixed after a warm-up, or steered toward a number of non-zeros.
 
-    Its state lives on the device, so steering needs no host sync.
+    Its state lives on the device, so steering needs no host sync. Its tensors are scalars, or have
+    the shape [ffns] if each FFN has its own coefficient.
 
     Attributes:
         steered: The current value of a steered coefficient.
@@ -41,9 +42,10 @@ class L1Coefficient:
             steered step.
     """
 
-    def __init__(self, settings: SparsitySettings, device: torch.device) -> None:
+    def __init__(self, settings: SparsitySettings, ffn_count: int, device: torch.device) -> None:
         self._settings = settings
-        self.steered = torch.full((), _INITIAL_COEFFICIENT, dtype=torch.float32, device=device)
+        shape = (ffn_count,) if settings._steers_each_layer else ()
+        self.steered = torch.full(shape, _INITIAL_COEFFICIENT, dtype=torch.float32, device=device)
         self.smoothed_error = torch.full_like(self.steered, math.nan)
 
     def value(self, steps_done: int) -> Tensor:
@@ -61,7 +63,7 @@ class L1Coefficient:
         """Update a steered coefficient from the step that followed `steps_done` finished steps.
 
         The coefficient is multiplied by (non-zeros / target) ** _GAIN, where `nonzeros` is that
-        step's mean per token.
+        step's mean per token, in the shape of the coefficient.
         """
         settings = self._settings
         if settings.coefficient is not None or steps_done < settings._penalty_start_step:
@@ -79,12 +81,26 @@ class L1Coefficient:
         factor = (_GAIN * projected_error).exp()
         self.steered = (self.steered * factor).clamp(_MIN_COEFFICIENT, _MAX_COEFFICIENT)
 
+    def restore(self, steered: Tensor, smoothed_error: Tensor) -> None:
+        """Load a saved state, even if it was saved with the other value of `per_layer`.
+
+        A single coefficient is then given to every FFN, and several become their geometric mean.
+        """
+        if steered.shape != self.steered.shape:
+            if steered.dim():
+                steered = steered.log().mean().exp()
+            steered = steered.expand_as(self.steered).clone()
+            smoothed_error = torch.full_like(steered, math.nan)
+        self.steered = steered.to(self.steered.device)
+        self.smoothed_error = smoothed_error.to(self.steered.device)
+
 
 class SetPenaltyWeights(torch.autograd.Function):
     """An identity on the loss, whose backward sets the FFNs' penalty weights.
 
-    Each of `weights` holds `coefficient` times the loss's gradient until that backward pass ends,
-    and zero afterwards, so the penalty does not leak into a later backward pass.
+    `coefficient` is a scalar, or has an element for each of `weights`. Each weight holds its
+    coefficient times the loss's gradient until that backward pass ends, and zero afterwards, so the
+    penalty does not leak into a later backward pass.
     """
 
     @staticmethod
@@ -98,7 +114,7 @@ class SetPenaltyWeights(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         weights = ctx.weights
         scaled_coefficient = gradient.float().reshape(()) * ctx.coefficient
-        torch._foreach_copy_(weights, [scaled_coefficient] * len(weights))
+        torch._foreach_copy_(weights, scaled_coefficient.expand(len(weights)).unbind())
         torch_internals.call_after_backward(lambda: torch._foreach_zero_(weights))
         return gradient, None, None
 

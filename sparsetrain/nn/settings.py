@@ -16,7 +16,9 @@ class SparsitySettings:
     Attributes:
         target: The non-zeros per token, averaged over the FFNs, that the L1 coefficient is steered
             to reach.
-        coefficient: A fixed L1 coefficient. If it is given, `target` is not used.
+        per_layer: Whether each FFN has its own coefficient, which steers that FFN to `target`. With
+            a single coefficient, only the mean reaches it, and layers can drift far apart.
+        coefficient: A fixed L1 coefficient. If it is given, `target` and `per_layer` are not used.
         start_step: The number of steps before the L1 penalty starts.
         warmup_steps: The number of steps over which a fixed coefficient then rises from zero.
         relu_steps: The number of steps over which FFNs that start from SiLU change to ReLU. With 0
@@ -31,6 +33,7 @@ class SparsitySettings:
     """
 
     target: float = 30.0
+    per_layer: bool = False
     coefficient: float | None = None
     start_step: int = 0
     warmup_steps: int = 0
@@ -64,6 +67,11 @@ class SparsitySettings:
             raise UserError(
                 f"sparsity.target is {self.target:g}, but an FFN has only {neurons:g} neurons."
             )
+
+    @property
+    def _steers_each_layer(self) -> bool:
+        """Whether each FFN has its own steered coefficient. For the package's own use."""
+        return self.per_layer and self.coefficient is None
 
     @property
     def _penalty_start_step(self) -> int:

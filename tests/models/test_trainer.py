@@ -239,3 +239,14 @@ def test_training_that_would_lose_the_l1_term_is_refused(tmp_path):
         train(patched_model(), before_training=claim_two_gpus)
     with pytest.raises(UserError, match=r"SparsityCallback\(trainer, settings\)"):
         SparsityCallback(FIXED_COEFFICIENT)
+
+
+def test_each_layers_coefficient_is_logged(tmp_path):
+    trainer = make_trainer(patched_model(), padded_batch(), tmp_path, max_steps=2)
+    SparsityCallback(trainer, SparsitySettings(target=4, per_layer=True))
+    trainer.train()
+    row = trainer.state.log_history[1]
+    for name in ("coefficient", "nonzeros"):
+        first, second = row[f"{name}/layer_00"], row[f"{name}/layer_01"]
+        assert first != second
+        assert row[f"sparsity/{name}"] == pytest.approx((first + second) / 2)

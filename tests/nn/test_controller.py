@@ -171,17 +171,18 @@ def test_misuse_is_refused():
         SparseFFN(8, 16, path="auto")
 
 
-def sparse_ffn_on_gpu():
+def sparse_ffn_on_gpu(**settings):
     """Return a large FFN in which only 60 neurons can fire, its controller, and an input."""
     model = SparseFFN(2048, 5632, bias=True, device="cuda")
     silence(model, slice(60, None))
-    controller = SparsityController(model, SparsitySettings(revive=True))
+    controller = SparsityController(model, SparsitySettings(revive=True, **settings))
     return model, controller, torch.randn(8192, 2048, device="cuda")
 
 
 @pytest.mark.gpu
-def test_steps_and_path_switches_cause_no_host_sync(kernel_device):
-    model, controller, x = sparse_ffn_on_gpu()
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_steps_and_path_switches_cause_no_host_sync(kernel_device, per_layer):
+    model, controller, x = sparse_ffn_on_gpu(per_layer=per_layer)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     torch.cuda.set_sync_debug_mode("error")
     try:

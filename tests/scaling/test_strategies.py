@@ -115,6 +115,28 @@ def test_clipped_adamw_with_a_sparsity_target_and_a_path_switch_matches(
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_coefficient_for_each_layer_matches_after_a_resume(
+    tmp_path, pair, single_process, strategy
+):
+    steered = (
+        "sparsity.coefficient=null",
+        "sparsity.warmup_steps=0",
+        "sparsity.per_layer=true",
+        "optim.eps=1e-5",
+        "optim.final_lr_fraction=1",  # so that the schedule does not depend on train.steps
+    )
+    overrides = [*COMMON, *steered, *strategy_overrides(strategy, tmp_path)]
+    pair(train_patched, tmp_path, *overrides, "train.steps=3")
+    metrics, _ = pair(train_patched, tmp_path, *overrides)
+    reference = single_process(*steered)
+    assert_same_run(metrics, tmp_path, reference, 2e-5)
+    names = ["coefficient/layer_00", "coefficient/layer_01"]
+    for name in names:
+        assert column(metrics, name) == pytest.approx(column(reference[0], name), rel=2e-5)
+    assert metrics[-1][names[0]] != metrics[-1][names[1]]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_update_is_clipped_and_the_logged_norm_is_not(tmp_path, pair, single_process, strategy):
     one_step = ("train.steps=1", "optim.warmup_steps=1", "train.clip=0.01")
     overrides = [
