@@ -113,7 +113,7 @@ def atlas(
         notes = [f"Over {total_tokens:.3g} tokens:", *savings]
     if not records:
         command = "sparsetrain probe --model" if model else "sparsetrain probe"
-        notes = [f"The atlas has nothing of the kind. `{command}` measures it."]
+        notes = [f"The atlas has no matching measurements. `{command}` measures it."]
     # This filter comes after the savings, whose total time includes the sizes that do not win.
     if wins:
         records = [record for record in records if display.is_win(record)]

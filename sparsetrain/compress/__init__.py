@@ -18,7 +18,8 @@ from sparsetrain.common.lazy import lazy_names
 
 if TYPE_CHECKING:
     from sparsetrain.compress.adapters import patch_gptqmodel, patch_llm_compressor
-    from sparsetrain.compress.calibration.hessians import Hessian, load_hessians
+    from sparsetrain.compress.calibration.hessians import load_hessians
+    from sparsetrain.compress.hessian import Hessian
     from sparsetrain.compress.precompute import compute_hessians
     from sparsetrain.compress.pruning.method import prune
     from sparsetrain.compress.quantization.method import quantize
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Hessian": "calibration.hessians",
+    "Hessian": "hessian",
     "calibrate_thresholds": "thresholds",
     "compute_hessians": "precompute",
     "load_hessians": "calibration.hessians",

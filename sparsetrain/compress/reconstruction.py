@@ -20,7 +20,7 @@ from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
-from sparsetrain.compress.calibration.hessians import Hessian
+from sparsetrain.compress.hessian import Hessian
 
 COLUMNS_PER_BLOCK = 128
 NO_TOKENS_REASON = "no calibration token reached it"

@@ -17,7 +17,7 @@ class QuantizedLayer:
     rounding_error: float
     """The error that rounding to the nearest value of the same grid would have had."""
     damping: float | None
-    """The damping that GPTQ used, or None if the layer was rounded plainly."""
+    """The damping that GPTQ used, or None if the layer was rounded to nearest."""
     silent_inputs: int
     """How many of the layer's inputs were always zero."""
     tokens: int

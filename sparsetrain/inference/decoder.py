@@ -76,7 +76,7 @@ def _static_cache_unsupported_reason(model: Any, cache_layers: int) -> str | Non
     if rope_parameters.get("rope_type") == "longrope":
         return "its rotary tables change with the length"
     if len({parameter.device for parameter in model.parameters()}) > 1:
-        return "it lies on several devices"
+        return "it spans several devices"
     return None
 
 

@@ -1,7 +1,5 @@
 """GPTQ's inner loop, which rounds a block of weight columns one by one, as a single kernel."""
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -76,25 +74,37 @@ def gptq_columns_kernel(
     tl.store(targets_ptr + tile_offset, errors, (column < end)[:, None] & output_mask[None, :])
 
 
-def gptq_columns(columns: Sequence[Tensor], first: int, end: int, low: int, high: int) -> None:
+def gptq_columns(
+    *,
+    weights: Tensor,
+    targets: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    groups: Tensor,
+    feedback: Tensor,
+    first: int,
+    end: int,
+    low: int,
+    high: int,
+) -> None:
     """Quantize at most 128 weight columns in place, from `end` − 1 down to `first`.
 
+    The tensors are contiguous, and `gptq_columns_kernel` gives their shapes.
+
     Args:
-        columns: The GPTQ solver's contiguous tensors: weights, targets, codes, scales, zeros,
-            groups and feedback. `gptq_columns_kernel` gives their shapes.
         first: The first column of the block.
         end: One past the last column of the block.
         low: The smallest code.
         high: The largest code.
     """
-    weights, targets, codes, scales, zeros, groups, feedback = columns
     inputs, outputs = weights.shape
     gptq_columns_kernel[(ceil_div(outputs, _OUTPUTS_PER_PROGRAM),)](
         weights_ptr=weights,
         targets_ptr=targets,
         codes_ptr=codes,
         scales_ptr=scales,
-        zeros_ptr=zeros,
+        zeros_ptr=zero_points,
         groups_ptr=groups,
         feedback_ptr=feedback,
         inputs=inputs,

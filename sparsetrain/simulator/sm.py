@@ -208,7 +208,7 @@ class _SimulatedSm:
         return ready_times
 
     def run_warp(self, warp: int, strips: np.ndarray, now: float) -> Iterator[float]:
-        """Simulate a warp that adds up `strips` from the cycle `now` on, as `add_columns` does."""
+        """Simulate a warp that adds up `strips` from cycle `now`, like `accumulate_columns`."""
         gpu = self.gpu
         shape = self.workload.block_shape
         scheduler = self.schedulers[warp % _SCHEDULERS_PER_SM]

@@ -24,8 +24,8 @@ _SHARED_BYTES_PER_BLOCK = 227 * 1024  # on an H100
 BlockSchedule = list[list[np.ndarray]]
 """The strips that a thread block processes, indexed by scan and then by warp.
 
-In one scan, each warp tests up to `LISTED` inputs against the threshold, and then the block's warps
-process the strips that they found.
+In one scan, each warp tests up to `COLUMNS_PER_ROUND` inputs against the threshold, and then the
+block's warps process the strips that they found.
 """
 
 

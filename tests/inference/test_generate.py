@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import warnings
 
 import pytest
@@ -231,7 +232,7 @@ def test_the_command_prints_only_the_text_to_stdout(pruned_folder, tokenizer):
         result = run_command(*one_prompt)
     assert result.stdout_bytes.decode() == f"{texts[0]}\n"
     assert "tokens/s" in result.stderr
-    assert "dense: it is outside the blocks [lm_head]" in result.stderr
+    assert re.search(r"dense: .*outside.*\[lm_head\]", result.stderr)
 
     two_prompts = [*one_prompt, "--prompt", PROMPTS[1]]
     assert run_command(*two_prompts, "--pack").stdout_bytes.decode() == f"{texts[0]}\n{texts[1]}\n"

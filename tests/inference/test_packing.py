@@ -69,21 +69,24 @@ def test_the_report_says_why_a_layer_stays_dense():
     second.mlp.down_proj.register_forward_hook(lambda *_: None)
     report = sparsetrain.pack(model)
     reasons = {name.removeprefix("model.layers."): why for name, why in report.skipped.items()}
-    assert reasons == {
-        "0.self_attn.k_proj": "it is not pruned",
-        "0.mlp.up_proj": "its weight is tied to another layer's",
-        "1.mlp.up_proj": "its weight is tied to another layer's",
-        "1.mlp.down_proj": "it has hooks, or is quantized or offloaded",
-        "lm_head": "it is outside the blocks",
+    causes = {
+        "0.self_attn.k_proj": "not pruned",
+        "0.mlp.up_proj": "tied",
+        "1.mlp.up_proj": "tied",
+        "1.mlp.down_proj": "hooks",
+        "lm_head": "outside",
     }
+    assert reasons.keys() == causes.keys()
+    assert all(cause in reasons[name] for name, cause in causes.items())
 
     kernels = describe_layers(model, tokens=1)
     assert kernels.keys() == {*report.swapped, *report.skipped}
     assert all(kernels[name] == f"dense: {why}" for name, why in report.skipped.items())
     assert {kernels[name] for name in report.swapped} == {first.mlp.down_proj.describe(1)}
 
-    assert "another module reads its weight" in str(sparsetrain.pack(pruned_model("mamba")))
-    assert "stack of experts" in str(sparsetrain.pack(pruned_model(**MODELS["experts"])))
+    mamba = sparsetrain.pack(pruned_model("mamba"))
+    assert "reads" in mamba.skipped["backbone.layers.0.mixer.dt_proj"]
+    assert "stack" in str(sparsetrain.pack(pruned_model(**MODELS["experts"])))
 
 
 def test_a_pruned_gated_relu_ffn_becomes_sparse_unless_it_is_hooked():

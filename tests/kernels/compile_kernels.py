@@ -103,8 +103,19 @@ def launch_gram_gptq_and_strassen(dtype):
     twell_pack(x)
     codes = square.char()
     groups = torch.zeros(512, dtype=torch.int64)
-    columns = [square, square, codes, square, square, groups, square]
-    gptq_columns(columns, first=0, end=128, low=-8, high=7)
+    gptq_columns(
+        weights=square,
+        targets=square,
+        codes=codes,
+        scales=square,
+        zero_points=square,
+        groups=groups,
+        feedback=square,
+        first=0,
+        end=128,
+        low=-8,
+        high=7,
+    )
     strassen_backend.multiply(x.T, None, square, levels=1, add=False)
 
 

@@ -32,7 +32,7 @@ from sparsetrain.compress.calibration.calibrator import (
     Calibrator,
     LayerInputObserver,
 )
-from sparsetrain.compress.calibration.hessians import Hessian
+from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.layers import LinearLayer, find_layers
 from sparsetrain.compress.quantization.grid import (
     QuantizationGrid,

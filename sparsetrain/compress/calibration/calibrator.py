@@ -20,7 +20,7 @@ from sparsetrain.compress.calibration.activations import (
     StreamedActivations,
     make_batches,
 )
-from sparsetrain.compress.calibration.hessians import Hessian
+from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.layers import LinearLayer, find_layers
 from sparsetrain.models.streamed import StreamedModel
 from sparsetrain.ops.gram import pack_twell

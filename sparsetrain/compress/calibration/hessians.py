@@ -1,4 +1,4 @@
-"""The Hessian XᵀX of a layer's inputs: its accumulator, and the folder format that stores it.
+"""The folder format that stores the Hessians XᵀX of a model's layers.
 
 A folder of Hessians has a manifest, `hessians.json`, that says what they were computed from, and a
 safetensors file for each transformer block. This module must import without `transformers`.
@@ -11,16 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
-from sparsetrain import ops
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove_partial, user_path, write_json
 from sparsetrain.common.tensor_files import save_tensors
 from sparsetrain.common.versions import check_format, format_header, read_versioned_json
-from sparsetrain.formats import TwELL
+from sparsetrain.compress.hessian import Hessian
 
 MANIFEST = "hessians.json"
 _FORMAT = "hessians"
@@ -28,62 +25,6 @@ _VERSION = 1
 
 # What reading a block's file can raise if its header is cut short or has the wrong structure.
 _DAMAGE_ERRORS = (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
-
-
-@dataclass(eq=False)
-class Hessian:
-    """The sum XᵀX over a layer's inputs X, with the counts that other tools scale it by.
-
-    Start with `Hessian.zeros(features)`, and `add` each batch of inputs.
-    """
-
-    matrix: Tensor
-    """The plain sum XᵀX [features, features] in fp32, neither scaled nor damped."""
-    tokens: int = 0
-    sequences: int = 0
-
-    @classmethod
-    def zeros(cls, features: int, device: torch.device | str | None = None) -> "Hessian":
-        """Return an empty Hessian on `device`, for inputs that have `features` features."""
-        return cls(torch.zeros(features, features, dtype=torch.float32, device=device))
-
-    def add(self, x: Tensor | TwELL, mask: Tensor | None = None) -> None:
-        """Add a batch of inputs to the sum and to the counts.
-
-        Args:
-            x: The inputs [sequences, tokens, features], or one sequence [tokens, features].
-            mask: One entry for each token of a dense `x`. Tokens where it is zero do not count,
-                whatever values they hold.
-        """
-        if mask is not None:
-            mask = torch.as_tensor(mask)
-        shape = (len(x.counts), x.width) if isinstance(x, TwELL) else tuple(x.shape)
-        if len(shape) < 2 or shape[-1] != len(self.matrix):
-            raise UserError(
-                f"x has shape {shape}, but this Hessian takes [..., tokens, {len(self.matrix)}]."
-            )
-        if mask is not None and (isinstance(x, TwELL) or mask.shape != shape[:-1]):
-            raise UserError(
-                f"mask must have one entry for each token of a dense x, {shape[:-1]}, "
-                f"not {tuple(mask.shape)}."
-            )
-
-        if isinstance(x, TwELL):
-            ops.gram(x, self.matrix)
-            self.tokens += shape[0]
-            self.sequences += min(shape[0], 1)
-            return
-
-        if mask is None:
-            rows = x.detach().flatten(0, -2)
-            sequences = len(rows) // max(shape[-2], 1)
-        else:
-            is_token = mask.to(x.device) != 0
-            rows = x.detach()[is_token]
-            sequences = int(is_token.any(-1).sum())
-        ops.gram(rows.float() if rows.dtype == torch.float64 else rows, self.matrix)
-        self.tokens += len(rows)
-        self.sequences += sequences
 
 
 @dataclass(frozen=True)

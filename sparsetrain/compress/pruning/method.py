@@ -20,7 +20,7 @@ from sparsetrain.compress import reconstruction
 from sparsetrain.compress.calibration.activations import OnProgress, progress_within
 from sparsetrain.compress.calibration.calibrator import HessianGroups
 from sparsetrain.compress.calibration.data import CalibrationData, Data, DataOptions
-from sparsetrain.compress.calibration.hessians import Hessian
+from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.pipeline import (
     CompressedBlock,

@@ -23,7 +23,7 @@ from sparsetrain.compress.reconstruction import (
 
 
 class GptqColumns(NamedTuple):
-    """The contiguous tensors of the column loop, in the order in which the kernel takes them.
+    """The contiguous tensors of the column loop.
 
     The weight matrix is transposed, so that each of its columns is a row here, and those rows are
     in the factor's order.
@@ -68,7 +68,12 @@ def _choose_backend(device: torch.device) -> Callable[[GptqColumns, int, int, in
     if not unsupported_reason:
         from sparsetrain.kernels.gptq_columns import gptq_columns
 
-        return gptq_columns
+        def round_by_kernel(
+            columns: GptqColumns, start: int, end: int, low: int, high: int
+        ) -> None:
+            gptq_columns(**columns._asdict(), first=start, end=end, low=low, high=high)
+
+        return round_by_kernel
     if device.type != "cpu":
         warnings.warn(
             f"GPTQ rounds its columns with the slow PyTorch reference: {unsupported_reason}.",

@@ -20,7 +20,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.compress import reconstruction
 from sparsetrain.compress.calibration.calibrator import HessianGroups
 from sparsetrain.compress.calibration.data import Data, DataOptions
-from sparsetrain.compress.calibration.hessians import Hessian
+from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.pipeline import (
     CompressedBlock,
@@ -144,13 +144,13 @@ class GptqOptions:
             advice = reconstruction.unusable_hessian_advice(layer_name)
             raise UserError(
                 f"GPTQ cannot quantize {layer_name}: {reason}. {advice}, "
-                "or pass --allow-rounding to round it plainly."
+                "or pass --allow-rounding to round it to nearest."
             )
 
     def fall_back(self, layer_name: str, reason: str) -> None:
         """Warn that a layer is rounded to nearest, or raise if that is not allowed."""
         self.check_fallback(layer_name, reason)
-        log.warning("Warning: %s is rounded plainly, since %s.", layer_name, reason)
+        log.warning("Warning: %s is rounded to nearest, since %s.", layer_name, reason)
 
 
 class QuantizedWeight(NamedTuple):

@@ -278,7 +278,7 @@ def _choose_sparse_ffns(
     """Choose the ReLU FFNs that will read only the neurons that fire.
 
     Returns:
-        Those of `relu_blocks(model)`, and the names of the linear layers in them.
+        Those of `find_relu_ffns(model)`, and the names of the linear layers in them.
     """
     layer_names = {layer: name for name, layer in model.named_modules()}
     ffns = {}
