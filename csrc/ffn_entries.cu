@@ -9,14 +9,16 @@
 // union_sample.cu, which are [sorted rows, capacity], and write entries with these 16-bit fields:
 //
 //                               gated                       not gated
-//   forward                     coordinate, h               coordinate, g
+//   forward                     coordinate, h               coordinate, h
 //   backward, token tiles       coordinate, dg, du, (h)     coordinate, dg
-//   backward, neuron groups     coordinate, dg, du, h       coordinate, dg, g, (0)
+//   backward, neuron groups     coordinate, dg, du, h       coordinate, dg, h, (0)
 //
 // Nothing reads the fields in parentheses.
 //
 // Defines:
-//   GATED   1 for h = g u, and 0 for an FFN without u, where h = g.
+//   GATED     1 for h = g u, and 0 for an FFN without u, where h = g.
+//   SQUARED   1 for squared ReLU: h = g² u, dg = 2 g dh u and du = dh g². The square exists only in
+//             fp32, and g itself is what is saved.
 #include "layouts.cuh"
 
 constexpr int THREADS = 128;
@@ -105,8 +107,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) entries_forward_hopper(
                 const int slot = first + i * THREADS;
                 if (slot >= size) break;
                 const int row = bucket.sorted_row(entry[i]);
-                const float h = to_float(entry[i] >> 16) * (GATED ? to_float(u[i]) : 1);
-                if (GATED) bucket_entries[slot] = pack_floats(0, h) | u16(entry[i]);
+                const float g = to_float(entry[i] >> 16);
+                const float h = g * (GATED ? to_float(u[i]) : 1) * (SQUARED ? g : 1);  // Activation
+                if (GATED || SQUARED) bucket_entries[slot] = pack_floats(0, h) | u16(entry[i]);
                 if (!token_mask || token_mask[token_order[row]]) l1 += fabsf(h);
                 if (saved_starts) {
                     const i64 byte = i64(sorted_neuron[i] / GROUP) * sorted_rows + row;
@@ -234,9 +237,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) entries_backward_hopper(
                     l1_weight = l1_gradient;
                 // The gradient of |h| is the sign of h, which is the sign of u because g > 0.
                 const float dh_total = to_float(dh[i]) + times_sign(l1_weight, u_value);
-                const u32 dg_field = pack_floats(0, dh_total * u_value);
-                const u64 upper_fields =
-                    u64(GATED ? pack_floats(dh_total * g, g * u_value) : entry[i] >> 16) << 32;
+                // Activation derivative: ReLU's is 1 because g > 0, and its square's is 2 g.
+                const u32 dg_field = pack_floats(0, dh_total * u_value * (SQUARED ? 2 * g : 1));
+                const float du = dh_total * g * (SQUARED ? g : 1);
+                const float h = g * u_value * (SQUARED ? g : 1);
+                u64 upper_fields = entry[i] >> 16;
+                if (GATED || SQUARED) upper_fields = GATED ? pack_floats(du, h) : pack_floats(h, 0);
+                upper_fields <<= 32;
                 if (tile_entries) {
                     const TileEntry tile_entry = upper_fields | dg_field | u16(entry[i]);
                     tile_entries[bucket.first_slot() + (saved_start < 0

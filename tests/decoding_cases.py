@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from ffn_cases import largest_row_norm, reference_ffn
+from ffn_cases import in_fp64, largest_row_norm, reference_ffn
 
 from sparsetrain.nn import SparseFFN
 
@@ -15,6 +15,7 @@ def make_decoding_ffn(case, path="sparse"):
         neurons,
         gated=case["gate"] is not None,
         bias="down_bias" in case,
+        activation=case.get("activation", "relu"),
         path=path,
         device="meta",
     )
@@ -31,8 +32,7 @@ def make_decoding_ffn(case, path="sparse"):
 @torch.no_grad()
 def assert_output_matches(y, case):
     """Assert that y's worst row is within twice PyTorch's error, or within a rounding step."""
-    fp64_case = {name: None if tensor is None else tensor.double() for name, tensor in case.items()}
-    exact = reference_ffn(**fp64_case)[0]
+    exact = reference_ffn(**in_fp64(case))[0]
     stock = reference_ffn(**case)[0]
     assert (y.shape, y.dtype) == (stock.shape, stock.dtype)
     rounding_steps = 1 if y.element_size() == 2 else 8

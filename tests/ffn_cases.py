@@ -10,7 +10,16 @@ PATTERNS = ["none", "sparse", "half", "all", "one token", "one neuron", "late bu
 
 
 def make_case(
-    tokens, hidden, neurons, pattern, dtype, device="cpu", gated=True, bias=False, masked=False
+    tokens,
+    hidden,
+    neurons,
+    pattern,
+    dtype,
+    device="cpu",
+    gated=True,
+    bias=False,
+    masked=False,
+    squared=False,
 ):
     """Return a case whose gate fires in the given one of `PATTERNS`.
 
@@ -61,16 +70,43 @@ def make_case(
         if tensor is not None:
             case[name] = tensor.to(dtype).requires_grad_()
     case["mask"] = torch.rand(tokens, device=device) < 0.7 if masked else None
+    if squared:
+        case["activation"] = "relu2"
     return case
 
 
-def reference_ffn(x, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, mask=None):
+def make_case_beyond_fp16(tokens, device="cpu"):
+    """Return an fp16 case of squared ReLU whose h is 64, though g² is 2¹⁸ and so would overflow."""
+    case = {
+        "x": torch.ones(tokens, 8),
+        "gate": torch.full((8, 8), 2.0**6),
+        "up": torch.full((8, 8), 2.0**-15),
+        "down": torch.eye(8),
+    }
+    return {name: tensor.to(device, torch.float16) for name, tensor in case.items()} | {
+        "activation": "relu2"
+    }
+
+
+def assert_squares_without_overflow(ffn, device="cpu"):
+    """Assert that the results of `make_case_beyond_fp16` are exact, with the gradients."""
+    case = make_case_beyond_fp16(1, device)
+    for name in ("gate", "down"):
+        case[name].requires_grad_()
+    dy = torch.full_like(case["x"], 2.0**-6)
+    exact = outputs_and_gradients(reference_ffn, in_fp64(case), dy)
+    for name, value in outputs_and_gradients(ffn, case, dy).items():
+        assert torch.equal(value.double(), exact[name].double()), name
+
+
+def reference_ffn(
+    x, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, mask=None, activation="relu"
+):
     """Return the y, l1 and firing of `sparse_ffn`, without using any code of the package."""
-    if gate is None:
-        h = g = F.relu(F.linear(x, up, up_bias))
-    else:
-        g = F.relu(F.linear(x, gate, gate_bias))
-        h = g * F.linear(x, up, up_bias)
+    g = F.relu(F.linear(x, up, up_bias) if gate is None else F.linear(x, gate, gate_bias))
+    h = {"relu": g, "relu2": g.square()}[activation]
+    if gate is not None:
+        h = h * F.linear(x, up, up_bias)
     if mask is None:
         mask = torch.ones(x.shape[:-1], device=x.device)
     token_mask = mask.bool()
@@ -82,7 +118,7 @@ def outputs_and_gradients(ffn, case, dy):
     """Return, by name, the outputs and the gradients of a loss in which l1 weighs as much as y."""
     y, l1, firing = ffn(**case)
     leaves = {
-        name: tensor for name, tensor in case.items() if tensor is not None and tensor.requires_grad
+        name: tensor for name, tensor in case.items() if getattr(tensor, "requires_grad", False)
     }
     d_l1 = torch.full_like(l1, 0.125 * dy.numel() / dy.shape[-1])
     gradients = torch.autograd.grad([y, l1], list(leaves.values()), [dy.to(y.dtype), d_l1])
@@ -93,11 +129,11 @@ def largest_row_norm(tensor):
     return torch.atleast_2d(tensor.detach().double()).norm(dim=-1).max().item()
 
 
-def _in_fp64(case):
+def in_fp64(case):
     """Return a copy of the case with new fp64 leaves."""
     copy = dict(case)
     for name, tensor in case.items():
-        if tensor is not None and name != "mask":
+        if torch.is_tensor(tensor) and name != "mask":
             copy[name] = tensor.detach().double().requires_grad_(tensor.requires_grad)
     return copy
 
@@ -106,7 +142,7 @@ def assert_matches_reference(ffn, case):
     """Assert that every result's worst row is within twice PyTorch's error at that precision."""
     x = case["x"]
     dy = (torch.randn(x.shape, device=x.device) / 8).to(x.dtype)
-    exact = outputs_and_gradients(reference_ffn, _in_fp64(case), dy)
+    exact = outputs_and_gradients(reference_ffn, in_fp64(case), dy)
     stock = outputs_and_gradients(reference_ffn, case, dy)
     actual = outputs_and_gradients(ffn, case, dy)
     eps = torch.finfo(stock["y"].dtype).eps

@@ -10,6 +10,9 @@ from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
 
+ACTIVATION_NAMES = {"silu": "SiLU", "relu": "ReLU", "relu2": "squared ReLU"}
+"""What messages call the activations that we train, by their `hidden_act`."""
+
 # Stock `transformers` has no activation of this name, so it cannot load a half-changed model.
 _BLENDED_ACTIVATION = "sparsetrain_between_silu_and_relu"
 # The config keys for the activation, of the Llama family and of OPT.

@@ -21,6 +21,7 @@ from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import read_json
+from sparsetrain.models.activation import ACTIVATION_NAMES
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import drop_thresholds
 from sparsetrain.nn import SparseFFN
@@ -111,36 +112,47 @@ def config_from_pretrained(
             f"model.pretrained: {name} is quantized. Name the model that it was made from."
         )
 
-    old_activation = "silu" if pretrained.hidden_act == "swish" else pretrained.hidden_act
-    new_activation = _activation_name(settings)
-    if old_activation not in ("silu", "relu"):
-        raise UserError(
-            f"model.pretrained: {name} computes {old_activation}, "
-            "but training can continue only from SiLU and ReLU models."
-        )
-    if old_activation == "relu" and (to_relu or new_activation == "silu"):
-        raise UserError(
-            f"{name} computes ReLU already. "
-            "Set model.ffn=sparse or relu, and sparsity.relu_steps=null."
-        )
-    if old_activation != new_activation and not to_relu:
-        raise UserError(
-            f"{name} computes SiLU, and ReLU in its place harms the model until it has been "
-            "trained further. To change it gradually, set model.ffn=sparse and "
-            "sparsity.relu_steps to a number of steps (0 swaps at once). "
-            "To keep SiLU, set model.ffn=silu."
-        )
-
     config = copy.deepcopy(pretrained)
-    config.hidden_act = new_activation
+    config.hidden_act = _final_activation(settings, pretrained.hidden_act, to_relu)
     config.dtype = None
     drop_thresholds(config)  # They were calibrated for the old weights.
     config.max_position_embeddings = max(seq_len, config.max_position_embeddings)
     return config
 
 
+def _final_activation(settings: ModelSettings, pretrained_activation: str, to_relu: bool) -> str:
+    """Return the activation that a pretrained model ends with, or refuse the change to it."""
+    name = settings.pretrained
+    old = "silu" if pretrained_activation == "swish" else pretrained_activation
+    if old not in ACTIVATION_NAMES:
+        raise UserError(
+            f"model.pretrained: {name} computes {old}, "
+            "but training can continue only from SiLU, ReLU and squared ReLU."
+        )
+    if settings.activation == "relu2" and old != "relu2":
+        raise UserError(
+            f"{name} computes {ACTIVATION_NAMES[old]}, which cannot be changed to squared ReLU. "
+            "Leave out model.activation=relu2."
+        )
+    if old != "silu":
+        if to_relu or settings.ffn == "silu":
+            raise UserError(
+                f"{name} computes {ACTIVATION_NAMES[old]} already. "
+                "Set model.ffn=sparse or relu, and sparsity.relu_steps=null."
+            )
+        return old
+    if settings.ffn != "silu" and not to_relu:
+        raise UserError(
+            f"{name} computes SiLU, and ReLU in its place harms the model until it has been "
+            "trained further. To change it gradually, set model.ffn=sparse and "
+            "sparsity.relu_steps to a number of steps (0 swaps at once). "
+            "To keep SiLU, set model.ffn=silu."
+        )
+    return _activation_name(settings)
+
+
 def _activation_name(settings: ModelSettings) -> str:
-    return "silu" if settings.ffn == "silu" else "relu"
+    return "silu" if settings.ffn == "silu" else settings.activation
 
 
 def _check_family(family: object, subject: str) -> None:
@@ -189,15 +201,21 @@ def build_model(config: PreTrainedConfig, sparse: bool, device: torch.device) ->
         )
     if sparse:
         for layer in model.model.layers:
-            layer.mlp = _to_sparse_ffn(layer.mlp)
+            layer.mlp = _to_sparse_ffn(layer.mlp, config.hidden_act)
     return model
 
 
-def _to_sparse_ffn(mlp: Any) -> SparseFFN:
+def _to_sparse_ffn(mlp: Any, activation: str) -> SparseFFN:
     """Return a `SparseFFN` that takes over the Linear layers of a Llama-style MLP."""
     gate = getattr(mlp, "gate_proj", None)
     up = mlp.up_proj
-    ffn = SparseFFN(up.in_features, up.out_features, gated=gate is not None, device="meta")
+    ffn = SparseFFN(
+        up.in_features,
+        up.out_features,
+        gated=gate is not None,
+        activation=activation,
+        device="meta",
+    )
     ffn.gate_proj = gate
     ffn.up_proj = up
     ffn.down_proj = mlp.down_proj

@@ -14,11 +14,12 @@ class ModelSettings:
 
     Attributes:
         ffn: `sparse`, or a dense baseline without an L1 term: `relu` or `silu`.
+        activation: `relu`, or `relu2` for squared ReLU. It applies unless `ffn` is `silu`.
         gated: Whether the FFNs have a gate projection.
         config: A Hugging Face config file, or its folder. It replaces the fields from
             `hidden_size` on.
         pretrained: A Hugging Face folder or Hub name, a run or a checkpoint to start from. It
-            replaces all fields but `ffn`.
+            replaces all fields but `ffn`. A model with squared ReLU keeps it.
         hidden_size: The width of the residual stream.
         intermediate_size: The number of neurons in each FFN.
         layers: The number of decoder layers.
@@ -29,6 +30,7 @@ class ModelSettings:
     """
 
     ffn: str = "sparse"
+    activation: str = "relu"
     gated: bool = True
     config: str | None = None
     pretrained: str | None = None
@@ -52,6 +54,7 @@ class ModelSettings:
             self,
             "model",
             ffn=one_of(self.ffn, ("sparse", "relu", "silu")),
+            activation=one_of(self.activation, ("relu", "relu2")),
             config=(at_most_one_source, "null if model.pretrained is set"),
             hidden_size=(self.hidden_size > 0, "positive"),
             intermediate_size=(self.intermediate_size > 0, "positive"),
@@ -63,3 +66,6 @@ class ModelSettings:
             kv_heads=(valid_kv_heads, f"a divisor of model.heads={self.heads}"),
             rope_theta=(self.rope_theta > 0, "positive"),
         )
+        if self.activation == "relu2":
+            rule = "sparse or relu under model.activation=relu2"
+            require(self, "model", ffn=(self.ffn != "silu", rule))

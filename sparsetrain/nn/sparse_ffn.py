@@ -23,7 +23,7 @@ from sparsetrain.ops.ffn.decoding import (
 )
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import sparse_ffn
-from sparsetrain.ops.ffn.interface import FfnOutput
+from sparsetrain.ops.ffn.interface import FfnOutput, is_squared
 
 Projections = tuple[nn.Linear | None, nn.Linear, nn.Linear]
 """An FFN's gate, up and down projections. The gate is None if the FFN is not gated."""
@@ -45,6 +45,7 @@ class SparseFFN(nn.Module):
         intermediate_size: The number of neurons.
         gated: Whether there is a gate projection.
         bias: Whether the projections have biases.
+        activation: `"relu"`, or `"relu2"` for the square of the ReLU.
         path: The initial path, `"sparse"` or `"dense"`.
         device: The device of the parameters.
         dtype: The dtype of the parameters.
@@ -55,6 +56,7 @@ class SparseFFN(nn.Module):
         tokens: The number of tokens that the last call counted, as a scalar tensor.
     """
 
+    activation = "relu"  # Pickles from before squared ReLU have no such attribute of their own.
     _silu_share = 0.0
     # Whether `_silu_share` is above zero. Compiled code reads this flag and not the share, so it is
     # recompiled once when the change to ReLU ends, and not at every step.
@@ -70,11 +72,14 @@ class SparseFFN(nn.Module):
         *,
         gated: bool = True,
         bias: bool = False,
+        activation: str = "relu",
         path: str = "sparse",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        is_squared(activation)  # This raises for an unknown name.
+        self.activation = activation
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
         self.path = path
@@ -100,7 +105,7 @@ class SparseFFN(nn.Module):
         self._move_state_to_weights()
         parameters = self._weights_and_biases()
         if self._decoding and not self._blended and not torch.is_grad_enabled():
-            return decoding_ffn(x, parameters, self._path == "sparse")
+            return decoding_ffn(x, parameters, self._path == "sparse", self.activation)
 
         with save_weights_by_reference(parameters):
             y, l1, firing = self._run_path(x, parameters, mask)
@@ -135,7 +140,15 @@ class SparseFFN(nn.Module):
             parameters = _GroupGradients.apply(*parameters)
         gate, up, down, gate_bias, up_bias, down_bias = parameters
         return op(
-            x, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias, mask=mask
+            x,
+            gate,
+            up,
+            down,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            mask=mask,
+            activation=self.activation,
         )
 
     @property
@@ -166,7 +179,14 @@ class SparseFFN(nn.Module):
 
         Args:
             on_change: A function that is called with each new value of `silu_share`.
+
+        Raises:
+            UserError: If the FFN's activation is squared ReLU.
         """
+        if is_squared(self.activation):
+            raise UserError(
+                "An FFN can change from SiLU only to ReLU, but this one's activation is 'relu2'."
+            )
         self._on_change = on_change
         self._set_silu_share(1.0)
 
@@ -206,7 +226,7 @@ class SparseFFN(nn.Module):
         return UNIONS if self._path == "sparse" else DENSE
 
     def extra_repr(self) -> str:
-        return f"path={self._path!r}"
+        return f"activation={self.activation!r}, path={self._path!r}"
 
     def _projections(self) -> Projections:
         """Return the gate, up and down projections. For the package's own use.

@@ -22,8 +22,11 @@ from sparsetrain.training.hardware import Hardware
 def describe_model(config: Config, architecture: PreTrainedConfig, world_size: int) -> str:
     """Return the model's size, the run's length and its batch size as one line."""
     settings = config.train
+    ffn = f"{config.model.ffn} FFN"
+    if architecture.hidden_act == "relu2":
+        ffn += " with squared ReLU"
     text = (
-        f"{count_parameters(architecture) / 1e6:,.1f}M parameters, {config.model.ffn} FFN; "
+        f"{count_parameters(architecture) / 1e6:,.1f}M parameters, {ffn}; "
         f"{settings.steps:,} steps of {settings.batch_size} × {config.data.seq_len} tokens, "
         f"in {settings.micro_batches(world_size).per_step} micro-batch(es)"
     )

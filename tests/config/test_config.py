@@ -97,6 +97,7 @@ def test_overrides(tmp_path):
         ("optim.betas.2=0.5", r"set optim\.betas\.2"),
         ("sparsity.path=off", "auto, dense, sparse.*'off'"),
         ("sparsity.target=256", "256 neurons"),
+        ("model.activation=silu", r"model\.activation .*relu, relu2.*'silu'"),
         ("model.heads=3", r"model\.heads .*\b3\b"),
         ("data.weights=[1,2]", r"data\.weights .*2.*data\.path .*1"),
         ("run.dir=${nothing}", r"run\.dir.*nothing"),

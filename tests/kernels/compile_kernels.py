@@ -71,21 +71,22 @@ def empty_weights(hidden, neurons, dtype, gated, bias):
     )
 
 
-def launch_decoding(weights):
+def launch_decoding(weights, squared):
     for tokens in (1, 5):
         x = weights.gate.new_empty(tokens, len(weights.down))
-        decoding._fired_rows_triton(x, weights)
+        decoding._fired_rows_triton(x, weights, squared)
 
 
-def launch_training_step(weights):
+def launch_training_step(weights, squared):
     """Launch forward and backward. An FFN with biases gets a token mask too."""
     x = weights.gate.new_empty(256, len(weights.down))
     token_mask = None if weights.down_bias is None else torch.ones(len(x), dtype=torch.bool)
     saved = ffn_backend.empty_saved(x, weights)
-    ffn_backend.forward(x, weights, token_mask, saved)
+    ffn_backend.forward(x, weights, squared, token_mask, saved)
     ffn_backend.backward(
         x,
         weights,
+        squared,
         token_mask,
         saved,
         dy=x,
@@ -148,8 +149,9 @@ def main():
     kernels = compile_instead_of_launching(int(sys.argv[1]))
     is_decoding = sys.argv[2:] == ["decoding"]
     launch = launch_decoding if is_decoding else launch_training_step
-    launch(empty_weights(2048, 5632, torch.bfloat16, gated=True, bias=False))
-    launch(empty_weights(100, 200, torch.float16, gated=False, bias=True))
+    for squared in (False, True):
+        launch(empty_weights(2048, 5632, torch.bfloat16, gated=True, bias=False), squared)
+        launch(empty_weights(100, 200, torch.float16, gated=False, bias=True), squared)
     if not is_decoding:
         launch_gram_gptq_and_strassen(torch.bfloat16)
     print(json.dumps([describe(kernel) for kernel in kernels]))

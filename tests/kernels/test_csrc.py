@@ -26,7 +26,8 @@ pytest.importorskip("cuda.bindings")
         ),
         ("orders", {"BF16": 1}),
         ("unions", {"BF16": 1}),
-        ("ffn_entries", {"BF16": 0, "GATED": 1}),
+        ("ffn_entries", {"BF16": 0, "GATED": 1, "SQUARED": 0}),
+        ("ffn_entries", {"BF16": 1, "GATED": 0, "SQUARED": 1}),
         ("gram_triangle", {"BF16": 1, "ROW_MAJOR": 1, "ACCUMULATE": 1, "CARRY_STEPS": 64}),
     ],
 )

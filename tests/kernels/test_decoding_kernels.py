@@ -14,7 +14,7 @@ from decoding_cases import (
     assert_reads_only_fired_rows,
     make_decoding_ffn,
 )
-from ffn_cases import make_case
+from ffn_cases import make_case, make_case_beyond_fp16
 from torch.profiler import ProfilerActivity, profile
 
 from sparsetrain import FallbackWarning
@@ -46,6 +46,20 @@ def test_exact_at_any_density(device, pattern, tokens):
 @pytest.mark.parametrize("gated", [True, False])
 def test_biases(device, gated, tokens):
     assert_decodes(make_case(tokens, 24, 38, "half", torch.float16, device, gated, bias=True))
+
+
+@one_and_several_tokens
+@pytest.mark.parametrize("gated", [True, False])
+def test_squared_relu(device, gated, tokens):
+    case = make_case(tokens, 24, 38, "half", torch.float16, device, gated, bias=True, squared=True)
+    assert_decodes(case)
+
+
+@one_and_several_tokens
+@torch.no_grad()
+def test_a_square_beyond_fp16_does_not_overflow_if_the_hidden_value_fits(device, tokens):
+    case = make_case_beyond_fp16(tokens, device)
+    assert (make_decoding_ffn(case)(case["x"]) == 64).all()
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 1, 1), (1, 37, 33), (MAX_TOKENS, 261, 9)])
@@ -100,7 +114,7 @@ def test_kernels_compile_for_hopper_with_vectorized_loads_and_no_spills():
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = json.loads(output)
     names = [kernel["name"] for kernel in kernels]
-    assert names == ["few_hidden_kernel", "skip_columns_kernel"] * 4
+    assert names == ["few_hidden_kernel", "skip_columns_kernel"] * 8
     for kernel in kernels:
         assert kernel["pdl_wait"]
         assert kernel["stack_bytes"] == 0
@@ -113,8 +127,9 @@ def test_kernels_compile_for_hopper_with_vectorized_loads_and_no_spills():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, MAX_TOKENS])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_exact_at_model_size(device, pattern, tokens):
-    assert_decodes(make_case(tokens, 2048, 5632, pattern, torch.bfloat16, device))
+@pytest.mark.parametrize("squared", [False, True])
+def test_exact_at_model_size(device, squared, pattern, tokens):
+    assert_decodes(make_case(tokens, 2048, 5632, pattern, torch.bfloat16, device, squared=squared))
 
 
 @pytest.mark.gpu

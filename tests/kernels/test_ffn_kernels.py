@@ -11,6 +11,7 @@ import torch
 from ffn_cases import (
     PATTERNS,
     assert_matches_reference,
+    assert_squares_without_overflow,
     make_case,
     outputs_and_gradients,
     reference_ffn,
@@ -69,6 +70,19 @@ def test_biases_and_mask(each_kernel_backend, pattern, gated):
         260, 72, NEURONS, pattern, torch.float16, each_kernel_backend, gated, bias=True, masked=True
     )
     assert_matches_reference(sparse_ffn, case)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("pattern", ["sparse", "late burst"])
+def test_squared_relu(each_kernel_backend, pattern, gated, dtype):
+    options = {"gated": gated, "bias": True, "masked": True, "squared": True}
+    case = make_case(260, 72, NEURONS, pattern, dtype, each_kernel_backend, **options)
+    assert_matches_reference(sparse_ffn, case)
+
+
+def test_a_square_beyond_fp16_does_not_overflow_if_the_hidden_value_fits(each_kernel_backend):
+    assert_squares_without_overflow(sparse_ffn, each_kernel_backend)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64)])
@@ -132,7 +146,7 @@ def test_cases_reach_both_saved_and_recomputed_tiles(kernel_device, pattern, rec
     x, gate, up, down = (case[name].detach() for name in ("x", "gate", "up", "down"))
     weights = FfnWeights(gate, up, down, gate_bias=None, up_bias=None, down_bias=None)
     saved = triton.empty_saved(x, weights)
-    triton.forward(x, weights, None, saved)
+    triton.forward(x, weights, False, None, saved)
     _, _, nonzeros = triton._unpack_saved(saved)
     assert bool(nonzeros.recomputed_tiles) == recomputes
 

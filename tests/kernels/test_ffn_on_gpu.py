@@ -24,6 +24,15 @@ def test_exact_at_model_size(each_kernel_backend, pattern):
 
 
 @pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("pattern", ["sparse", "half", "late burst"])
+def test_squared_relu_at_model_size(each_kernel_backend, pattern, gated):
+    case = make_case(
+        9001, 2048, 5632, pattern, torch.bfloat16, each_kernel_backend, gated, squared=True
+    )
+    assert_matches_reference(sparse_ffn, case)
+
+
+@pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("shape", [(40000, 64, 200), (700, 1032, 9000)])
 def test_many_short_jobs_and_ragged_edges(each_kernel_backend, shape, gated):
     case = make_case(

@@ -31,7 +31,7 @@ def run_forward(case):
     x, gate, up, down = (case[name].detach() for name in ("x", "gate", "up", "down"))
     params = FfnWeights(gate, up, down, gate_bias=None, up_bias=None, down_bias=None)
     saved_tensors = hopper.empty_saved(x, params)
-    hopper.forward(x, params, None, saved_tensors)
+    hopper.forward(x, params, False, None, saved_tensors)
     unions, _, saved = hopper._unpack_saved(saved_tensors)
     return unions, saved
 
@@ -48,6 +48,15 @@ def test_exact_at_any_density(device, pattern, gated):
 def test_biases_and_token_mask(device, gated):
     case = make_case(
         260, 72, 200, "late burst", torch.bfloat16, device, gated, bias=True, masked=True
+    )
+    assert_matches_reference(sparse_ffn, case)
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("pattern", ["sparse", "late burst"])
+def test_squared_relu(device, pattern, gated):
+    case = make_case(
+        260, 72, 200, pattern, torch.bfloat16, device, gated, bias=True, masked=True, squared=True
     )
     assert_matches_reference(sparse_ffn, case)
 

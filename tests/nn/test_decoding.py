@@ -10,7 +10,7 @@ from decoding_cases import (
     assert_reads_only_fired_rows,
     make_decoding_ffn,
 )
-from ffn_cases import make_case, reference_ffn
+from ffn_cases import make_case, make_case_beyond_fp16, reference_ffn
 from models.tiny import tiny_model
 from transformers import AutoModelForCausalLM
 
@@ -26,6 +26,21 @@ from sparsetrain.ops.ffn import decoding, function
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 def test_exact_at_any_density(tokens, pattern, gated, dtype):
     assert_decodes(make_case(tokens, 72, 200, pattern, dtype, gated=gated, bias=True))
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("pattern", ["sparse", "half"])
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_squared_relu(tokens, pattern, gated):
+    case = make_case(tokens, 72, 200, pattern, torch.bfloat16, gated=gated, bias=True, squared=True)
+    assert_decodes(case)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@torch.no_grad()
+def test_a_square_beyond_fp16_does_not_overflow_if_the_hidden_value_fits(tokens):
+    case = make_case_beyond_fp16(tokens)
+    assert (make_decoding_ffn(case)(case["x"]) == 64).all()
 
 
 def test_only_fired_rows_are_read():
@@ -53,8 +68,11 @@ def test_describe_names_the_kernel():
 
 
 @pytest.mark.parametrize(("path", "kernel"), [("sparse", "unions"), ("dense", "dense")])
-def test_only_long_prompts_on_the_sparse_path_take_the_union_kernels(monkeypatch, path, kernel):
-    case = make_case(40, 72, 200, "sparse", torch.float32, bias=True)
+@pytest.mark.parametrize("squared", [False, True])
+def test_only_long_prompts_on_the_sparse_path_take_the_union_kernels(
+    monkeypatch, squared, path, kernel
+):
+    case = make_case(40, 72, 200, "sparse", torch.float32, bias=True, squared=squared)
     calls = []
     sparse_ffn = function.sparse_ffn
 
@@ -74,8 +92,9 @@ def test_only_long_prompts_on_the_sparse_path_take_the_union_kernels(monkeypatch
 
 
 @pytest.mark.parametrize("path", ["sparse", "dense"])
-def test_a_prepared_ffn_still_trains(path):
-    case = make_case(3, 72, 200, "half", torch.float32)
+@pytest.mark.parametrize("squared", [False, True])
+def test_a_prepared_ffn_still_trains(squared, path):
+    case = make_case(3, 72, 200, "half", torch.float32, squared=squared)
     ffn = make_decoding_ffn(case, path)
     with torch.inference_mode():
         ffn.prepare_for_decoding()

@@ -62,6 +62,15 @@ def test_the_change_needs_relu_steps_and_the_dense_path():
     assert ffn.silu_share == 0
 
 
+def test_there_is_no_change_to_squared_relu():
+    ffn = SparseFFN(8, 32, activation="relu2")
+    with pytest.raises(UserError, match=r"SiLU.*relu2"):
+        ffn.start_from_silu()
+    assert (ffn.silu_share, ffn.path) == (0, "sparse")
+    with pytest.raises(UserError, match=r"'relu2'.*'silu'"):
+        SparseFFN(8, 32, activation="silu")
+
+
 def test_the_change_compiles_one_graph_and_relu_another():
     ffn = silu_ffn()
     graphs = []

@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from ffn_cases import PATTERNS, assert_matches_reference, make_case, reference_ffn
+from ffn_cases import (
+    PATTERNS,
+    assert_matches_reference,
+    assert_squares_without_overflow,
+    make_case,
+    reference_ffn,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,6 +25,31 @@ def test_exact_at_any_density(pattern, gated, dtype, ffn):
     assert_matches_reference(ffn, make_case(70, 24, 200, pattern, dtype, gated=gated))
 
 
+@pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("gated", [True, False])
+def test_squared_relu_is_exact_at_any_density(gated, dtype, ffn):
+    for pattern in PATTERNS:
+        case = make_case(
+            70, 24, 200, pattern, dtype, gated=gated, bias=True, masked=True, squared=True
+        )
+        assert_matches_reference(ffn, case)
+
+
+@pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
+def test_a_square_beyond_fp16_does_not_overflow_if_the_hidden_value_fits(ffn):
+    assert_squares_without_overflow(ffn)
+
+
+@pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
+def test_a_neuron_whose_square_underflows_still_fires_and_learns(ffn):
+    x = torch.ones(1, 1, dtype=torch.float16)
+    up = torch.full_like(x, 2.0**-14, requires_grad=True)
+    y, _, firing = ffn(x, None, up, x, activation="relu2")
+    y.backward()
+    assert (y.item(), firing.item(), up.grad.item()) == (0, 1, 2.0**-13)
+
+
 @given(
     shape=st.tuples(st.integers(1, 150), st.integers(1, 40), st.integers(1, 300)),
     pattern=st.sampled_from(PATTERNS),
@@ -32,12 +63,15 @@ def test_any_shape_with_biases_and_mask(shape, pattern, gated, bias, masked, ffn
     assert_matches_reference(ffn, case)
 
 
-def test_gradcheck():
+@pytest.mark.parametrize("activation", ["relu", "relu2"])
+def test_gradcheck(activation):
     inputs = [
         torch.randn(shape, dtype=torch.float64, requires_grad=True)
         for shape in [(5, 3), (7, 3), (7, 3), (3, 7)]
     ]
-    assert torch.autograd.gradcheck(lambda *tensors: sparse_ffn(*tensors)[:2], inputs)
+    assert torch.autograd.gradcheck(
+        lambda *tensors: sparse_ffn(*tensors, activation=activation)[:2], inputs
+    )
 
 
 @pytest.mark.parametrize("ffn", [sparse_ffn, dense_ffn])
@@ -92,6 +126,7 @@ def test_compiles_without_graph_breaks_for_any_token_count():
     for tokens in (9, 140, 33):
         case = make_case(tokens, 8, 40, "half", torch.float32, bias=True, masked=True)
         assert_matches_reference(compiled, case)
+    assert_matches_reference(compiled, case | {"activation": "relu2"})
 
 
 @pytest.mark.parametrize(
@@ -104,6 +139,8 @@ def test_compiles_without_graph_breaks_for_any_token_count():
         ({"up": torch.zeros(20, 8, device="meta")}, "up .*meta"),
         ({"up": None}, r"up .*\[neurons, hidden\]"),
         ({"gate": None, "gate_bias": torch.zeros(20)}, "gate_bias .*up_bias"),
+        ({"activation": "silu"}, "'relu2'.*'silu'"),
+        ({"activation": torch.relu}, "activation .*'relu2'"),
         ({"mask": torch.ones(5)}, r"mask .*\(4,\).*\(5,\)"),
     ],
 )

@@ -61,14 +61,16 @@ def test_any_strategy_with_and_without_tied_embeddings(tmp_path, pair, strategy,
 
 
 @pytest.mark.parametrize(
-    ("override", "class_name", "activation"),
+    ("overrides", "class_name", "activation"),
     [
         ("model.gated=false", "ArceeForCausalLM", "relu"),
+        ("model.gated=false model.activation=relu2", "ArceeForCausalLM", "relu2"),
+        ("model.config={} model.activation=relu2", "Qwen2ForCausalLM", "relu2"),
         ("model.ffn=silu", "LlamaForCausalLM", "silu"),
         ("model.config={}", "Qwen2ForCausalLM", "relu"),
     ],
 )
-def test_the_class_and_activation_are_the_true_ones(tmp_path, override, class_name, activation):
+def test_the_class_and_activation_are_the_true_ones(tmp_path, overrides, class_name, activation):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -78,7 +80,7 @@ def test_the_class_and_activation_are_the_true_ones(tmp_path, override, class_na
     (tmp_path / "config.json").write_text(
         json.dumps(sizes | {"model_type": "qwen2", "num_key_value_heads": 1})
     )
-    metrics = smoke(tmp_path / "run", override.format(tmp_path))
+    metrics = smoke(tmp_path / "run", *[item.format(tmp_path) for item in overrides.split()])
     export_model(str(tmp_path / "run"), tmp_path / "out", None)
     config = assert_computes_the_logged_loss(tmp_path / "out", tmp_path / "run", metrics).config
     assert config.architectures == [class_name]

@@ -89,6 +89,8 @@ def test_the_change_to_relu_is_the_same_under_zero3(tmp_path, pair, silu):
         (["model.pretrained={}"], "SiLU.*sparsity.relu_steps"),
         (["model.pretrained={}", "model.ffn=relu"], "SiLU.*model.ffn=silu"),
         (["model.pretrained={}", "model.config={}"], "model.config must be null"),
+        (["model.pretrained={}", "model.activation=relu2", *TO_RELU], "SiLU.*activation=relu2"),
+        (["model.ffn=silu", "model.activation=relu2"], "model.ffn .*relu2.*'silu'"),
         (["model.pretrained={}/nowhere"], "nowhere.*not exist"),
         (["sparsity.relu_steps=4"], "relu_steps must be null"),
     ],
@@ -108,6 +110,18 @@ def test_a_pretrained_relu_model_stays_relu(tmp_path):
     assert continued[0]["val/loss"] == pytest.approx(metrics[-1]["val/loss"], rel=1e-6)
     with pytest.raises(UserError, match=r"ReLU.*relu_steps=null"):
         train_patched(tmp_path / "third", *start, "model.ffn=silu")
+    with pytest.raises(UserError, match=r"ReLU.*model.activation=relu2"):
+        train_patched(tmp_path / "third", *start, "model.activation=relu2")
+
+
+def test_a_pretrained_model_keeps_its_squared_relu(tmp_path):
+    metrics, _ = train_patched(tmp_path / "first", "model.activation=relu2", "model.ffn=relu")
+    start = [f"model.pretrained={tmp_path}/first", "optim.lr=0", "train.steps=1"]
+    continued, _ = train_patched(tmp_path / "second", *start, "sparsity.path=sparse")
+    assert continued[0]["val/loss"] == pytest.approx(metrics[-1]["val/loss"], rel=1e-6)
+    assert open_architecture(tmp_path / "second").hidden_act == "relu2"
+    with pytest.raises(UserError, match=r"squared ReLU.*relu_steps=null"):
+        train_patched(tmp_path / "third", *start, "sparsity.relu_steps=4")
 
 
 def test_the_generation_config_is_exported_and_the_source_cannot_be_run_dir(tmp_path, silu):

@@ -90,6 +90,7 @@ def few_hidden_kernel(
     tokens: tl.tensor,
     HIDDEN: tl.constexpr,
     NEURONS: tl.constexpr,
+    SQUARED: tl.constexpr,  # whether the ReLU is squared
     USE_PDL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -106,12 +107,13 @@ def few_hidden_kernel(
     token = tl.arange(0, BLOCK_M)[:, None]
     neuron = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     neuron_mask = neuron < NEURONS
-    h = _project(
+    g = _project(
         x_ptr, gate_ptr, gate_bias_ptr, neuron, neuron_mask, tokens, HIDDEN, BLOCK_M, BLOCK_K
     )
 
-    # Activation: ReLU passes h where it fires, and the store zeroes the rest. NaN fires too.
-    fired = ~(h <= 0) & (token < tokens) & neuron_mask[None, :]
+    # Activation: ReLU passes g where it fires, and the store zeroes the rest. NaN fires too.
+    h = g * g if SQUARED else g
+    fired = ~(g <= 0) & (token < tokens) & neuron_mask[None, :]
     any_fired = tl.max(fired.to(tl.int32), 0)  # [BLOCK_N]
 
     # Only the rows of neurons that fired are read, here from up and in the next kernel from down.
@@ -136,6 +138,7 @@ def few_hidden(
     gate_bias: Tensor | None,
     up_bias: Tensor | None,
     down: Tensor,
+    squared: bool,
 ) -> tuple[Tensor, Tensor]:
     """Compute h = relu(x gateᵀ) ⊙ x upᵀ for 1 to `MAX_TOKENS` tokens. All tensors are contiguous.
 
@@ -146,6 +149,7 @@ def few_hidden(
         gate_bias: [neurons].
         up_bias: [neurons].
         down: [neurons, hidden]. Its fired rows are only prefetched into L2, on GPUs with PDL.
+        squared: Whether the ReLU is squared.
 
     Returns:
         The transposed h, and a flag for each neuron that is zero unless it fired. They are the
@@ -176,6 +180,7 @@ def few_hidden(
         tokens=tokens,
         HIDDEN=hidden,
         NEURONS=neurons,
+        SQUARED=squared,
         USE_PDL=use_pdl,
         BLOCK_M=padded_tokens,
         BLOCK_N=config.block_n,

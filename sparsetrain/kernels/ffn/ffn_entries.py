@@ -1,7 +1,8 @@
 """The sparse FFN's elementwise work on its non-zeros, which runs between its GEMMs.
 
 With g = relu(x gateᵀ) and u = x upᵀ, the forward kernel computes h = g ⊙ u, and the backward kernel
-computes the gradients dg and du. An FFN that is not gated has no u, and h = g.
+computes the gradients dg and du. An FFN that is not gated has no u, and h = g. Under squared
+ReLU, h has g² in the place of g. The square exists only in fp32, and g itself is what is saved.
 
 In both kernels a program owns one *cell*: a tile of `TILE` tokens by a tile of `TILE` neurons. It
 reads what the GEMMs before it left at the cell's non-zeros, and appends entries to the buckets that
@@ -73,6 +74,7 @@ def entries_forward_kernel(
     padded_tokens: tl.tensor,
     NEURON_TILES: tl.constexpr,
     DTYPE: tl.constexpr,
+    SQUARED: tl.constexpr,
 ) -> None:
     """Compute h = g ⊙ u and Σ|h| at the non-zeros of g, and save g and u for backward.
 
@@ -113,6 +115,8 @@ def entries_forward_kernel(
         if u_ptr is not None:
             u = tl.load(u_ptr + token * PADDED_NEURONS + position, mask, other=0)
             h *= u.to(tl.float32)
+        if SQUARED:
+            h *= g.to(tl.float32)
 
         flat_position = tile_m * PADDED_NEURONS + position
         values = (h.to(DTYPE),)
@@ -143,6 +147,7 @@ def entries_forward(
     token_mask: Tensor | None,
     saved: SavedNonzeros | None,
     dtype: torch.dtype,
+    squared: bool,
 ) -> tuple[BucketLists, Tensor]:
     """Return h = g ⊙ u in the token tiles' buckets, and Σ|h| as an fp32 scalar.
 
@@ -153,6 +158,7 @@ def entries_forward(
         token_mask: [tokens], bool: the tokens that count in Σ|h|, or None for all.
         saved: Filled for backward, if given. Its `sorted_index` must already be set.
         dtype: The dtype of g, u and h: bf16 or fp16.
+        squared: Whether the activation is squared ReLU, so that h = g² ⊙ u.
     """
     neuron_tiles, padded_tokens = g.counts.shape
     cells = len(unions.lengths) * neuron_tiles
@@ -178,6 +184,7 @@ def entries_forward(
         padded_tokens=padded_tokens,
         NEURON_TILES=neuron_tiles,
         DTYPE=tl.bfloat16 if dtype == torch.bfloat16 else tl.float16,
+        SQUARED=squared,
     )
     return h, l1_by_cell.sum()
 
@@ -200,6 +207,7 @@ def _differentiate_entries(
     group_positions_ptr: tl.tensor,
     padded_tokens: tl.tensor,
     PADDED_NEURONS: tl.constexpr,
+    SQUARED: tl.constexpr,
 ) -> None:
     """Compute dg and du for a vector of non-zeros, and append them to both kinds of bucket.
 
@@ -213,18 +221,28 @@ def _differentiate_entries(
     if token_mask_ptr is not None:
         d_l1 = tl.where(tl.load(token_mask_ptr + token, mask, other=0), d_l1, 0)
 
-    # Activation derivative: g is positive here, so ReLU's is 1. The L1 term adds d_l1 × sign(h) to
-    # dh, and h has the sign of u.
+    # Activation derivative: g is positive here, so ReLU's is 1, and its square's is 2g. The L1 term
+    # adds d_l1 × sign(h) to dh, and h has the sign of u.
     if u is None:
         h = g
-        gradients = ((dh + d_l1).to(dtype),)
+        dh += d_l1
+        if SQUARED:
+            g = g.to(tl.float32)
+            h = (g * g).to(dtype)
+            dh *= 2 * g
+        gradients = (dh.to(dtype),)
     else:
         g = g.to(tl.float32)
         u = u.to(tl.float32)
         dh += tl.where(u > 0, d_l1, tl.where(u < 0, -d_l1, 0))
-        h = (g * u).to(dtype)
-        dg = (dh * u).to(dtype)
-        du = (dh * g).to(dtype)
+        if SQUARED:
+            h = (g * u * g).to(dtype)
+            dg = (dh * u * (2 * g)).to(dtype)
+            du = (dh * g * g).to(dtype)
+        else:
+            h = (g * u).to(dtype)
+            dg = (dh * u).to(dtype)
+            du = (dh * g).to(dtype)
         gradients = (dg, du)  # type: ignore[assignment]
 
     # Look up the token in its neuron group's union first, so that this load does not wait behind
@@ -276,6 +294,7 @@ def entries_backward_kernel(
     group_positions_ptr: tl.tensor,  # [groups, padded tokens]: token → position in the union
     padded_tokens: tl.tensor,
     NEURON_TILES: tl.constexpr,
+    SQUARED: tl.constexpr,
 ) -> None:
     """Compute dg and du at the non-zeros of g, including the L1 term's gradient.
 
@@ -322,6 +341,7 @@ def entries_backward_kernel(
                 group_positions_ptr,
                 padded_tokens,
                 PADDED_NEURONS,
+                SQUARED,
             )
     else:
         # This token tile was recomputed, so walk through its TwELL slots as forward does.
@@ -356,6 +376,7 @@ def entries_backward_kernel(
                 group_positions_ptr,
                 padded_tokens,
                 PADDED_NEURONS,
+                SQUARED,
             )
 
 
@@ -371,6 +392,7 @@ def entries_backward(
     token_buckets: BucketLists | None,
     group_unions: UnionIndex | None,
     group_buckets: BucketLists | None,
+    squared: bool,
 ) -> None:
     """Compute the gradients at every non-zero, and append them to the buckets that are given.
 
@@ -385,6 +407,7 @@ def entries_backward(
         token_buckets: Receives dg and du, for the input gradient.
         group_unions: The neuron groups' unions. It goes with `group_buckets`.
         group_buckets: Receives dg, du and h, for the weight gradients.
+        squared: Whether the activation is squared ReLU.
     """
     neuron_tiles, padded_tokens = recomputed_g.counts.shape
     entries_backward_kernel[(len(saved.cell_ranges),)](
@@ -407,4 +430,5 @@ def entries_backward(
         group_positions_ptr=group_unions.positions if group_unions else None,
         padded_tokens=padded_tokens,
         NEURON_TILES=neuron_tiles,
+        SQUARED=squared,
     )

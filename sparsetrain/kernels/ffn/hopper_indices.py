@@ -286,6 +286,7 @@ def entries_forward(
     unions: HopperUnions,
     workspace: HopperWorkspace,
     saved: HopperSaved | None,
+    squared: bool,
 ) -> Tensor:
     """Replace each entry's g by h = g ⊙ u, fill the rest of `saved`, and return Σ|h| in fp32.
 
@@ -297,13 +298,14 @@ def entries_forward(
         unions: The token tiles' unions.
         workspace: The job lists and counters of this call.
         saved: What backward will need, or None if there will be no backward.
+        squared: Whether the activation is squared ReLU, so that h = g² ⊙ u.
     """
     tiles, capacity = unions.indices.shape
     cuda.launch(
         "ffn_entries.entries_forward",
         x,
         grid=_entries_grid(x, unions),
-        defines={"GATED": int(up is not None)},
+        defines={"GATED": int(up is not None), "SQUARED": int(squared)},
         arguments={
             "entries": entries,
             "up": up,
@@ -337,6 +339,7 @@ def entries_backward(
     saved: HopperSaved,
     for_input: bool,
     cursors: Tensor | None,
+    squared: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Compute dg and du for each non-zero, and write them into buckets for the SpMMs.
 
@@ -353,6 +356,7 @@ def entries_backward(
         saved: What forward saved.
         for_input: Whether dx is wanted.
         cursors: From `build_neuron_unions`, or None if no weight gradient is wanted.
+        squared: Whether the activation is squared ReLU.
 
     Returns:
         The entries of the token tiles' buckets, or None without `for_input`, and those of the
@@ -367,7 +371,7 @@ def entries_backward(
         "ffn_entries.entries_backward",
         x,
         grid=_entries_grid(x, unions),
-        defines={"GATED": int(gated)},
+        defines={"GATED": int(gated), "SQUARED": int(squared)},
         arguments={
             "tile_entries": tile_entries,
             "group_entries": group_entries,

@@ -5,6 +5,10 @@
     dense.py      the dense path
     decoding.py   the paths for inference, which compute only y
 
-In the PyTorch code here and in the Triton kernels that it calls, a comment that starts with
-"Activation" marks each place that applies the activation or its derivative.
+With g = relu(x gateᵀ) and u = x upᵀ, the hidden values are h = g ⊙ u. Under squared ReLU they are
+h = (g ⊙ u) ⊙ g, in that order: g² can overflow fp16 where h does not. What fires, and what is saved
+for backward, is g in both cases.
+
+Here and in the kernels, a comment that starts with "Activation" marks each place that applies the
+activation or its derivative.
 """

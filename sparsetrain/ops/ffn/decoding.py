@@ -22,6 +22,7 @@ from sparsetrain.ops.ffn.interface import (
     FfnWeights,
     check_arguments,
     contiguous_weights,
+    is_squared,
     weights_from_arguments,
 )
 from sparsetrain.ops.operators import custom_operator
@@ -72,40 +73,44 @@ def describe_decoding(tokens: int, down: Tensor, sparse: bool) -> str:
     return f"{method} (torch)" if down.is_cpu else DENSE
 
 
-def _dense(x: Tensor, weights: FfnWeights) -> Tensor:
+def _dense(x: Tensor, weights: FfnWeights, squared: bool) -> Tensor:
     """Return y from dense GEMMs."""
-    h = F.linear(x, weights.gate, weights.gate_bias).relu()  # Activation: ReLU.
+    h = g = F.linear(x, weights.gate, weights.gate_bias).relu()  # Activation: ReLU.
     if weights.up is not None:
         h = h * F.linear(x, weights.up, weights.up_bias)
+    if squared:
+        h = h * g  # Activation: the square.
     return F.linear(h, weights.down, weights.down_bias)
 
 
-def _fired_rows_reference(x: Tensor, weights: FfnWeights) -> Tensor:
+def _fired_rows_reference(x: Tensor, weights: FfnWeights, squared: bool) -> Tensor:
     """Return y by gathering the fired rows in PyTorch, which is what a CPU runs."""
-    h = F.linear(x, weights.gate, weights.gate_bias).relu_()  # Activation: ReLU.
-    fired = h.any(0).nonzero()[:, 0]
+    g = F.linear(x, weights.gate, weights.gate_bias).relu_()  # Activation: ReLU.
+    fired = g.any(0).nonzero()[:, 0]
     rows = fired if len(fired) <= _MAX_GATHERED_SHARE * len(weights.gate) else slice(None)
-    h = h[:, rows]
+    h = g = g[:, rows]
     if weights.up is not None:
         up_bias = None if weights.up_bias is None else weights.up_bias[rows]
         h = h * F.linear(x, weights.up[rows], up_bias)
+    if squared:
+        h = h * g  # Activation: the square.
     return F.linear(h, weights.down.T[rows].T, weights.down_bias)
 
 
-def _fired_rows_triton(x: Tensor, weights: FfnWeights) -> Tensor:
+def _fired_rows_triton(x: Tensor, weights: FfnWeights, squared: bool) -> Tensor:
     """Return y from the two Triton kernels, which read only the fired rows."""
     from sparsetrain.kernels.decode.few_hidden import few_hidden
     from sparsetrain.kernels.decode.skip_columns import skip_columns
 
     down = weights.down.T.contiguous()  # this is free after `lay_out_by_neuron`
     h, fired = few_hidden(
-        x.contiguous(), weights.gate, weights.up, weights.gate_bias, weights.up_bias, down
+        x.contiguous(), weights.gate, weights.up, weights.gate_bias, weights.up_bias, down, squared
     )
     return skip_columns(h, fired, down, weights.down_bias, tokens=len(x))
 
 
-@custom_operator("fired_rows_ffn", lambda x, parameters: x.new_empty(x.shape))
-def _fired_rows(x: Tensor, parameters: list[Tensor | None]) -> Tensor:
+@custom_operator("fired_rows_ffn", lambda x, *_: x.new_empty(x.shape))
+def _fired_rows(x: Tensor, parameters: list[Tensor | None], squared: bool) -> Tensor:
     """Return y for a few tokens x [tokens, hidden], given the fields of `FfnWeights`."""
     weights = contiguous_weights(
         [None if parameter is None else parameter.to(x.dtype) for parameter in parameters]
@@ -113,33 +118,44 @@ def _fired_rows(x: Tensor, parameters: list[Tensor | None]) -> Tensor:
     with devices.device_guard(x.device):
         reason = devices.kernel_unsupported_reason(x.device, x.dtype)
         if reason is None:
-            return _fired_rows_triton(x, weights)
+            return _fired_rows_triton(x, weights, squared)
         if x.is_cpu:
-            return _fired_rows_reference(x, weights)
+            return _fired_rows_reference(x, weights, squared)
         warnings.warn(
             f"Sparse FFNs decode with dense GEMMs: {reason}.", FallbackWarning, stacklevel=1
         )
-        return _dense(x, weights)
+        return _dense(x, weights, squared)
 
 
-def decoding_ffn(x: Tensor, parameters: list[Any], sparse: bool) -> Tensor:
+def decoding_ffn(
+    x: Tensor, parameters: list[Any], sparse: bool, activation: str = "relu"
+) -> Tensor:
     """Return the y of `sparse_ffn`. Call this with gradients turned off.
 
     Args:
         x: [..., hidden].
         parameters: The gate, up, down and three biases of `sparse_ffn`, in that order.
         sparse: Whether so few neurons fire that a long prompt gains from the sparse path.
+        activation: As for `sparse_ffn`.
     """
+    squared = is_squared(activation)
     check_arguments(x, parameters, mask=None)
     weights = weights_from_arguments(parameters)
     tokens = math.prod(x.shape[:-1])
     method = _choose_method(tokens, weights.down, sparse)
     if method == DENSE:
-        return _dense(x, weights)
+        return _dense(x, weights, squared)
     if method == UNIONS:
         gate, up, down, gate_bias, up_bias, down_bias = parameters
         return function.sparse_ffn(
-            x, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias
+            x,
+            gate,
+            up,
+            down,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            activation=activation,
         ).y
     rows = x.reshape(tokens, x.shape[-1]).to(compute_dtype(x))
-    return _fired_rows(rows, list(weights)).view(x.shape)
+    return _fired_rows(rows, list(weights), squared).view(x.shape)

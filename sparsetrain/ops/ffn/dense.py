@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sparsetrain.ops.cast_cache import linear
 from sparsetrain.ops.dtypes import accumulator_dtype
-from sparsetrain.ops.ffn.interface import FfnOutput, check_arguments, mean_over_tokens
+from sparsetrain.ops.ffn.interface import FfnOutput, check_arguments, is_squared, mean_over_tokens
 
 
 def _activate(pre_activation: Tensor, silu_share: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -28,19 +28,26 @@ def dense_ffn(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     mask: Tensor | None = None,
+    activation: str = "relu",
     silu_share: Tensor | None = None,
 ) -> FfnOutput:
     """Compute the results of `sparse_ffn`, from the same arguments, with dense PyTorch ops.
 
     If the scalar `silu_share` is given, the activation is that share of SiLU and the rest of ReLU.
+    That is not defined for squared ReLU.
     """
+    squared = is_squared(activation)
+    assert silu_share is None or not squared
     check_arguments(x, [gate, up, down, gate_bias, up_bias, down_bias], mask)
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     if gate is None:
-        h, fired = _activate(linear(rows, up, up_bias), silu_share)
+        g, fired = _activate(linear(rows, up, up_bias), silu_share)
+        h = g
     else:
         g, fired = _activate(linear(rows, gate, gate_bias), silu_share)
         h = g * linear(rows, up, up_bias)
+    if squared:
+        h = h * g  # Activation: the square.
     y = linear(h, down, down_bias)
 
     l1_by_token = h.abs().sum(1, dtype=accumulator_dtype(h.dtype))

@@ -23,6 +23,7 @@ from sparsetrain.ops.ffn.interface import (
     check_arguments,
     contiguous_or_none,
     contiguous_weights,
+    is_squared,
     mean_over_tokens,
     weights_from_arguments,
 )
@@ -65,7 +66,7 @@ def _choose_backend(x: Tensor, weights: FfnWeights) -> Backend:
 
 
 def _fake_forward(
-    x: Tensor, parameters: list[Tensor | None], token_mask: Tensor | None, save: bool
+    x: Tensor, parameters: list[Tensor | None], squared: bool, token_mask: Tensor | None, save: bool
 ) -> list[Tensor]:
     weights = contiguous_weights(parameters)
     y = x.new_empty(x.shape)
@@ -79,14 +80,16 @@ def _fake_forward(
 # both operators whenever the saved tensors change.
 @custom_operator("sparse_ffn_forward_2", _fake_forward)
 def _forward(
-    x: Tensor, parameters: list[Tensor | None], token_mask: Tensor | None, save: bool
+    x: Tensor, parameters: list[Tensor | None], squared: bool, token_mask: Tensor | None, save: bool
 ) -> list[Tensor]:
     """Return y, Σ|h| and the firing counts, followed by the saved tensors if `save` is set."""
     weights = contiguous_weights(parameters)
     backend = _choose_backend(x, weights)
     with devices.device_guard(x.device):
         saved = backend.empty_saved(x, weights) if save else []
-        outputs = backend.forward(x.contiguous(), weights, contiguous_or_none(token_mask), saved)
+        outputs = backend.forward(
+            x.contiguous(), weights, squared, contiguous_or_none(token_mask), saved
+        )
     return [*outputs, *saved]
 
 
@@ -102,6 +105,7 @@ def _fake_backward(x: Tensor, parameters: list[Tensor | None], *rest: Any) -> li
 def _backward(
     x: Tensor,
     parameters: list[Tensor | None],
+    squared: bool,
     token_mask: Tensor | None,
     saved: list[Tensor],
     dy: Tensor,
@@ -115,6 +119,7 @@ def _backward(
         dx, d_weights = _choose_backend(x, weights).backward(
             x.contiguous(),
             weights,
+            squared,
             contiguous_or_none(token_mask),
             saved,
             dy.contiguous(),
@@ -134,9 +139,10 @@ class _SparseFfnFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, token_mask: Tensor | None, *parameters: Tensor | None
+        ctx: Any, x: Tensor, squared: bool, token_mask: Tensor | None, *parameters: Tensor | None
     ) -> tuple[Tensor, ...]:
-        y, l1, firing, *saved = _forward(x, list(parameters), token_mask, True)
+        y, l1, firing, *saved = _forward(x, list(parameters), squared, token_mask, True)
+        ctx.squared = squared
         ctx.save_for_backward(x, token_mask, *parameters, *saved)
         ctx.mark_non_differentiable(firing)
         return y, l1, firing
@@ -148,9 +154,17 @@ class _SparseFfnFunction(torch.autograd.Function):
         parameters = rest[: len(FfnWeights._fields)]
         saved = rest[len(FfnWeights._fields) :]
         needs_input_grad = ctx.needs_input_grad[0]
-        needs_weight_grads = any(ctx.needs_input_grad[2:])
+        needs_weight_grads = any(ctx.needs_input_grad[3:])
         gradients = _backward(
-            x, parameters, token_mask, saved, dy, d_l1, needs_input_grad, needs_weight_grads
+            x,
+            parameters,
+            ctx.squared,
+            token_mask,
+            saved,
+            dy,
+            d_l1,
+            needs_input_grad,
+            needs_weight_grads,
         )
 
         # An operator cannot return None, so put those back in their places.
@@ -160,7 +174,7 @@ class _SparseFfnFunction(torch.autograd.Function):
             next(remaining) if needs_weight_grads and parameter is not None else None
             for parameter in parameters
         ]
-        return dx, None, *d_parameters
+        return dx, None, None, *d_parameters
 
 
 def sparse_ffn(
@@ -173,6 +187,7 @@ def sparse_ffn(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     mask: Tensor | None = None,
+    activation: str = "relu",
 ) -> FfnOutput:
     """Compute y = (relu(x gateᵀ) ⊙ x upᵀ) downᵀ, touching only the neurons that fire.
 
@@ -189,7 +204,9 @@ def sparse_ffn(
         down_bias: [hidden].
         mask: [...]. Tokens where it is zero still get their y, but count in neither `l1` nor
             `firing`.
+        activation: `"relu"`, or `"relu2"` for the square of the ReLU.
     """
+    squared = is_squared(activation)
     arguments = [gate, up, down, gate_bias, up_bias, down_bias]
     check_arguments(x, arguments, mask)
     parameters = list(weights_from_arguments(arguments))
@@ -200,7 +217,7 @@ def sparse_ffn(
         tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
     )
     if needs_grad:
-        y, l1_sum, firing = _SparseFfnFunction.apply(rows, token_mask, *parameters)
+        y, l1_sum, firing = _SparseFfnFunction.apply(rows, squared, token_mask, *parameters)
     else:
-        y, l1_sum, firing = _forward(rows, parameters, token_mask, False)
+        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, False)
     return FfnOutput(y.view(x.shape), mean_over_tokens(l1_sum, tokens, token_mask), firing)

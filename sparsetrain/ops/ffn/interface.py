@@ -9,6 +9,8 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.ops.dtypes import compute_dtype
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The names are those of `hidden_act` in `transformers`.
+_IS_SQUARED = {"relu": False, "relu2": True}
 
 
 class FfnOutput(NamedTuple):
@@ -48,13 +50,20 @@ class Backend(Protocol):
 
     x and dy are contiguous [tokens, hidden], and the GEMMs run in x's dtype. `token_mask` is a bool
     tensor [tokens] of the tokens that count in Σ|h| and in the firing counts, or None for all.
+    `squared` selects squared ReLU.
     """
 
     def empty_saved(self, x: Tensor, weights: FfnWeights, /) -> list[Tensor]:
         """Allocate what forward saves for backward. Its shapes depend only on the arguments'."""
 
     def forward(
-        self, x: Tensor, weights: FfnWeights, token_mask: Tensor | None, saved: list[Tensor], /
+        self,
+        x: Tensor,
+        weights: FfnWeights,
+        squared: bool,
+        token_mask: Tensor | None,
+        saved: list[Tensor],
+        /,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return y, Σ|h| and the firing counts, and fill `saved` unless it is an empty list."""
 
@@ -62,6 +71,7 @@ class Backend(Protocol):
         self,
         x: Tensor,
         weights: FfnWeights,
+        squared: bool,
         token_mask: Tensor | None,
         saved: list[Tensor],
         dy: Tensor,
@@ -74,6 +84,13 @@ class Backend(Protocol):
 
         Each is contiguous and in its tensor's dtype, or is None if it is not needed.
         """
+
+
+def is_squared(activation: str) -> bool:
+    """Return whether an activation is squared ReLU. Raise a `UserError` for an unknown name."""
+    if not isinstance(activation, str) or activation not in _IS_SQUARED:
+        raise UserError(f"activation must be 'relu' or 'relu2' (squared ReLU), not {activation!r}.")
+    return _IS_SQUARED[activation]
 
 
 def saved_capacity(tokens: int, neurons: int) -> int:

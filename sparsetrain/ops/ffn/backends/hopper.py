@@ -52,7 +52,11 @@ def _align(matrix: Tensor) -> Tensor:
 
 
 def forward(
-    x: Tensor, params: FfnWeights, token_mask: Tensor | None, saved_tensors: list[Tensor]
+    x: Tensor,
+    params: FfnWeights,
+    squared: bool,
+    token_mask: Tensor | None,
+    saved_tensors: list[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, and fill `saved_tensors` unless the list is empty."""
     neurons = len(params.gate)
@@ -82,7 +86,7 @@ def forward(
     up = None
     if params.up is not None:
         up = union_sample(x, gate_and_up[1], params.up_bias, unions, workspace)
-    l1 = indices.entries_forward(x, entries, up, token_mask, unions, workspace, saved)
+    l1 = indices.entries_forward(x, entries, up, token_mask, unions, workspace, saved, squared)
     del up
 
     # 4. Compute y = h downᵀ.
@@ -93,6 +97,7 @@ def forward(
 def backward(
     x: Tensor,
     params: FfnWeights,
+    squared: bool,
     token_mask: Tensor | None,
     saved_tensors: list[Tensor],
     dy: Tensor,
@@ -133,6 +138,7 @@ def backward(
         saved=saved,
         for_input=for_input,
         cursors=cursors,
+        squared=squared,
     )
     del gate, up, d_hidden
 

@@ -72,6 +72,12 @@ def _compute_nonzeros(x: Tensor, weights: FfnWeights) -> tuple[_CsrPattern, Tens
     return pattern, torch.stack([g, u.to(dtype)], 1)
 
 
+def _hidden(values: Tensor, squared: bool) -> Tensor:
+    """Return h at the entries, given the values of `_compute_nonzeros`."""
+    h = values.prod(1)  # g ⊙ u, or g alone
+    return h * values[:, 0] if squared else h  # Activation: the square.
+
+
 def empty_saved(x: Tensor, weights: FfnWeights) -> list[Tensor]:
     """Allocate the number of non-zeros, and room for their (token, neuron) and their values."""
     capacity = saved_capacity(x.shape[0], weights.gate.shape[0])
@@ -82,7 +88,7 @@ def empty_saved(x: Tensor, weights: FfnWeights) -> list[Tensor]:
 
 
 def forward(
-    x: Tensor, weights: FfnWeights, token_mask: Tensor | None, saved: list[Tensor]
+    x: Tensor, weights: FfnWeights, squared: bool, token_mask: Tensor | None, saved: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, as `Backend.forward` describes."""
     pattern, values = _compute_nonzeros(x, weights)
@@ -94,7 +100,7 @@ def forward(
             saved_coordinates[:, :count] = torch.stack([pattern.row, pattern.column])
             saved_values[:count] = values
 
-    h = _upcast(values, x.dtype).prod(1)  # g ⊙ u, or g alone
+    h = _hidden(_upcast(values, x.dtype), squared)
     y = pattern.spmm(h, _upcast(weights.down.T, x.dtype))
     if weights.down_bias is not None:
         y += weights.down_bias
@@ -107,6 +113,7 @@ def forward(
 def backward(
     x: Tensor,
     weights: FfnWeights,
+    squared: bool,
     token_mask: Tensor | None,
     saved: list[Tensor],
     dy: Tensor,
@@ -127,19 +134,18 @@ def backward(
     dy = _upcast(dy, x.dtype)
 
     # h reaches the loss through y and through Σ|h|.
-    h = values.prod(1)
+    h = _hidden(values, squared)
     dh_from_l1 = d_l1 * h.sign()
     if token_mask is not None:
         dh_from_l1 = torch.where(token_mask[pattern.row], dh_from_l1, 0)
     dh = pattern.sddmm(dy, _upcast(weights.down.T, x.dtype)) + dh_from_l1
 
-    # Activation derivative: g is positive at every entry, so ReLU's is 1.
-    if weights.up is None:
-        dg = dh
-    else:
-        g, u = values.unbind(1)
-        dg = dh * u
-        du = dh * g
+    # Activation derivative: g is positive at every entry, so ReLU's is 1, and its square's is 2g.
+    g = values[:, 0]
+    dg = dh * (2 * g) if squared else dh
+    if weights.up is not None:
+        dg = dg * values[:, 1]
+        du = dh * (g * g if squared else g)
 
     dx = None
     if needs_input_grad:

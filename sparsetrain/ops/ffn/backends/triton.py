@@ -58,7 +58,7 @@ def _unpack_saved(saved: list[Tensor]) -> tuple[Tensor, UnionIndex, SavedNonzero
 
 
 def forward(
-    x: Tensor, weights: FfnWeights, token_mask: Tensor | None, saved: list[Tensor]
+    x: Tensor, weights: FfnWeights, squared: bool, token_mask: Tensor | None, saved: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, as `Backend.forward` describes."""
     gate_and_up = cast_gate_and_up(weights, x.dtype)
@@ -75,7 +75,7 @@ def forward(
     u = None
     if weights.up is not None:
         u = union_sample(x, gate_and_up[1], weights.up_bias, token_unions)
-    h, l1_sum = entries_forward(g, token_unions, u, token_mask, nonzeros, x.dtype)
+    h, l1_sum = entries_forward(g, token_unions, u, token_mask, nonzeros, x.dtype, squared)
     del g, u
 
     down = cast_down_by_neuron(weights, x.dtype)
@@ -86,6 +86,7 @@ def forward(
 def backward(
     x: Tensor,
     weights: FfnWeights,
+    squared: bool,
     token_mask: Tensor | None,
     saved: list[Tensor],
     dy: Tensor,
@@ -127,6 +128,7 @@ def backward(
         token_buckets=token_buckets,
         group_unions=group_unions,
         group_buckets=group_buckets,
+        squared=squared,
     )
     del g, u, dh
 
