@@ -75,9 +75,9 @@ def test_the_readmes_example_patches_the_model(workspace):
     assert isinstance(model.model.layers[0].mlp, SparseFFN)
 
 
-def test_the_shampoo_example_learns():
-    namespace = run_examples("docs/reference/shampoo.md")
-    assert namespace["loss"] < 0.1 * namespace["y"].square().mean()
+def test_the_optimizers_example_learns():
+    namespace = run_examples("docs/reference/optimizers.md")
+    assert max(namespace["losses"].values()) < 0.1 * namespace["y"].square().mean()
 
 
 def test_the_controller_example_runs():

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from sparsetrain.common.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from sparsetrain.optim.muon import Muon
     from sparsetrain.optim.shampoo import Shampoo
 
-__all__ = ["Shampoo"]
+__all__ = ["Muon", "Shampoo"]
 
-__getattr__ = lazy_names(__name__, {"Shampoo": "shampoo"})
+__getattr__ = lazy_names(__name__, {"Muon": "muon", "Shampoo": "shampoo"})

@@ -142,8 +142,9 @@ class MatrixOptimizer(Optimizer):
     def compute_updates(self, batch: BlockBatch, group: Mapping[str, Any]) -> Tensor:
         """Advance a batch's state, and return what to add to its weights.
 
-        The result is a contiguous tensor [blocks, rows, columns]. It includes the learning rate and
-        the minus sign, but not weight decay. `group` holds the hyperparameters.
+        The result is a contiguous tensor [blocks, rows, columns], in the state's dtype or a
+        narrower one. It includes the learning rate and the minus sign, but not weight decay.
+        `group` holds the hyperparameters.
         """
         raise NotImplementedError
 
@@ -265,7 +266,8 @@ class MatrixOptimizer(Optimizer):
             # A rank that owns no block still joins the collective, and gets an empty stack.
             updates = exchange.collect_gradients(round_)
         decay = 1 - is_valid.to(round_.dtype) * (group["lr"] * group["weight_decay"])
-        exchange.apply_updates(round_, updates, decay)
+        # Without dimensions, the decay would be rounded to the dtype of 16-bit weights and updates.
+        exchange.apply_updates(round_, updates, decay.view(1, 1))
 
     def _step_adamw(
         self, parameters: list[Tensor], is_valid: Tensor, group: Mapping[str, Any]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # that the class is imported only when a run needs it. None stands for `torch.optim.AdamW`.
 OPTIMIZERS: dict[str, Callable[[], type["MatrixOptimizer"]] | None] = {
     "adamw": None,
+    "muon": lambda: optim.Muon,
     "shampoo": lambda: optim.Shampoo,
 }
 

@@ -27,6 +27,9 @@ class OptimSettings:
     decay_fraction: float = 0.2
     final_lr_fraction: float = 0.1
 
+    # Only Muon reads this key.
+    momentum: float = 0.95
+
     # Only Shampoo reads these keys.
     block_size: int = 1024
     root_every: int = 25
@@ -44,6 +47,7 @@ class OptimSettings:
             final_lr_fraction=(0 <= self.final_lr_fraction <= 1, "from 0 to 1"),
         )
         check_adamw_options(self, "optim")
+        check_muon_options(self, "optim")
         check_shampoo_options(self, "optim")
 
 
@@ -63,6 +67,11 @@ def check_adamw_options(options: Any, prefix: str) -> None:
         eps=(0 < options.eps < math.inf, "positive"),
         weight_decay=(0 <= options.weight_decay < math.inf, "zero or more"),
     )
+
+
+def check_muon_options(options: Any, prefix: str) -> None:
+    """Check `momentum`, with `check_adamw_options`'s arguments."""
+    require(options, prefix, momentum=(0 <= options.momentum < 1, "in [0, 1)"))
 
 
 def check_shampoo_options(options: Any, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""The Shampoo optimizer. docs/reference/shampoo.md gives the algorithm and its limits."""
+"""The Shampoo optimizer. docs/reference/optimizers.md gives the algorithm and its limits."""
 
 from sparsetrain.optim.shampoo.optimizer import Shampoo
 

@@ -1,0 +1,133 @@
+"""Muon's state and update rule.
+
+For each matrix with gradient G:
+
+    M ← μ M + (1 − μ) G                             the momentum
+    X = μ M + (1 − μ) G, scaled to a norm of 1      Nesterov's look ahead
+    X ← (a I + b A + c A²) X, with A = X Xᵀ         five Newton–Schulz steps, in bf16
+    W ← W − 0.2 lr √max(rows, columns) X
+
+This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`. Here, matrices of one shape are
+batched, and the two symmetric products of a large one come from `ops.gram`.
+"""
+
+import math
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from sparsetrain.common.versions import format_header
+from sparsetrain.ops.gram import gram
+from sparsetrain.optim.matrix_optimizer import BlockBatch, MatrixOptimizer
+from sparsetrain.optim.settings import OptimSettings, check_muon_options
+
+_FORMAT = "muon"
+_VERSION = 1
+
+# These four are the defaults of `torch.optim.Muon`.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ITERATION_DTYPE = torch.bfloat16
+_MIN_NORM = 1e-7
+
+# This is the typical root mean square of AdamW's update, in units of the learning rate.
+_UPDATE_RMS = 0.2
+# A matrix whose shorter side is below this takes cuBLAS's whole GEMMs, because the triangle saves
+# little on few tiles, and its fp32 result has to be rounded.
+_MIN_TRIANGLE_SIZE = 2048
+
+
+class Muon(MatrixOptimizer):
+    """Muon for matrices, and AdamW for all other parameters, with one learning rate for both.
+
+    Its state is fp32, or fp64 for fp64 parameters. `counts()` returns `steps` and `skipped_steps`.
+
+    Args:
+        params: Parameters, groups of them, or a model. Vectors get AdamW, and so does a group with
+            `precondition=False`. A model's embeddings and head are put in such a group, and its
+            vectors get no weight decay.
+        lr, weight_decay: As in AdamW. They apply to all parameters.
+        betas, eps: As in AdamW. They apply only to the parameters that get AdamW.
+        momentum: The decay of the matrices' Nesterov momentum.
+        process_group: Under DDP, the ranks that divide the matrices' work and state.
+    """
+
+    name = _FORMAT
+    state_header = format_header(_FORMAT, _VERSION)
+    row_state = ("momentum_buffer",)
+    # At its peak the iteration holds one fp32 tensor and four in bf16.
+    scratch_tensors = 3
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        momentum: float = OptimSettings.momentum,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, process_group=process_group, momentum=momentum
+        )
+
+    @classmethod
+    def fixed_options(cls, settings: OptimSettings) -> dict[str, Any]:
+        return {"momentum": settings.momentum}
+
+    def check_options(self, group: Mapping[str, Any]) -> None:
+        super().check_options(group)
+        check_muon_options(SimpleNamespace(**group), "Muon")
+
+    @staticmethod
+    def state_shapes(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+        return {"momentum_buffer": (rows, columns)}
+
+    def compute_updates(self, batch: BlockBatch, group: Mapping[str, Any]) -> Tensor:
+        decay = group["momentum"]
+        momentum = batch.state["momentum_buffer"].lerp_(batch.gradients, (1 - decay) * batch.mask)
+        x = torch.empty_like(momentum, dtype=_ITERATION_DTYPE)
+        torch.lerp(batch.gradients, momentum, decay, out=x)
+        del batch.gradients
+
+        # A masked matrix is divided by infinity. The iteration keeps its zeros.
+        norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=_MIN_NORM)
+        x /= norms.div_(batch.mask)
+        # An orthogonal matrix has a root mean square of 1 / √max(rows, columns).
+        return _orthogonalize(x, scale=-group["lr"] * _UPDATE_RMS * math.sqrt(max(x.shape[1:])))
+
+
+def _orthogonalize(x: Tensor, scale: float) -> Tensor:
+    """Take the singular values of x [matrices, rows, columns] from at most 1 to roughly `scale`.
+
+    Each step multiplies a small singular value by `a`, so those below about 1 / a⁵ fall short. A
+    row or column of zeros stays exactly zero.
+    """
+    a, b, c = _COEFFICIENTS
+    is_tall = x.shape[1] > x.shape[2]
+    for iteration in range(1, _ITERATIONS + 1):
+        # The polynomial is taken on the shorter side, and x is never transposed in memory.
+        polynomial = _gram_polynomial(x if is_tall else x.mT, b / c)
+        # With `a` on the diagonal and all factors in `alpha`, the GEMM is the only pass over x.
+        polynomial.diagonal(dim1=1, dim2=2).add_(a / c)
+        alpha = c * scale if iteration == _ITERATIONS else c
+        left, right = (x, polynomial) if is_tall else (polynomial, x)
+        x = torch.baddbmm(x, left, right, beta=0, alpha=alpha)
+    return x
+
+
+def _gram_polynomial(x: Tensor, coefficient: float) -> Tensor:
+    """Return A² + coefficient × A in x's dtype, where A is xᵀx for each matrix of the stack x."""
+    if x.shape[2] < _MIN_TRIANGLE_SIZE:
+        product = x.mT @ x
+        return torch.baddbmm(product, product, product, beta=coefficient)
+    # The path is forced, because Strassen's would synchronize with the host.
+    product = gram(x, path="triangle").to(x.dtype)
+    # A is symmetric, so its own Gram matrix is A².
+    return torch.add(gram(product, path="triangle"), product, alpha=coefficient, out=product)
