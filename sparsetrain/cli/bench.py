@@ -54,6 +54,28 @@ def train(
 
 
 @app.command()
+def muon(
+    source: RunOrConfig,
+    overrides: Overrides = None,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="OUTPUTSxINPUTS of a matrix on which Newton–Schulz is timed. Repeatable. "
+            "[default: from 512x512 to 11264x4096 on a GPU]"
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time Muon beside torch's Muon and AdamW.
+
+    Measures the update, its share of a dense step, and Newton–Schulz with the triangle and without.
+    """
+    from sparsetrain.bench.models.muon import bench_muon
+
+    bench_muon(source, overrides or [], parse_layer_sizes(size)).show(as_json)
+
+
+@app.command()
 def shampoo(
     source: RunOrConfig,
     overrides: Overrides = None,

@@ -22,7 +22,7 @@ from sparsetrain.ops.dtypes import accumulator_dtype
 _GEMM_TILE = 128
 
 # These limits bound a step's scratch memory: one rank's batch, and all ranks' batches together.
-_MAX_BATCH_NUMEL = 2**25
+MAX_BATCH_NUMEL = 2**25
 _MAX_ROUND_NUMEL = 2**27
 
 BlockStates = dict[str, dict[str, Tensor]]
@@ -137,7 +137,7 @@ def schedule_rounds(
             key = block.shape, accumulator_dtype(parameter.dtype), parameter.device
             batchable[key].append(block)
 
-    batch_numel = min(_MAX_BATCH_NUMEL, _MAX_ROUND_NUMEL // world_size)
+    batch_numel = min(MAX_BATCH_NUMEL, _MAX_ROUND_NUMEL // world_size)
     rounds = []
     # Each shape starts on the rank after the one where the last shape ended.
     first_rank = 0

@@ -37,7 +37,7 @@ _MIN_NORM = 1e-7
 # This is the typical root mean square of AdamW's update, in units of the learning rate.
 _UPDATE_RMS = 0.2
 # A matrix whose shorter side is below this takes cuBLAS's whole GEMMs, because the triangle saves
-# little on few tiles, and its fp32 result has to be rounded.
+# little on few tiles, and its fp32 result has to be rounded. `bench muon` times both.
 _MIN_TRIANGLE_SIZE = 2048
 
 
@@ -100,20 +100,22 @@ class Muon(MatrixOptimizer):
         norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=_MIN_NORM)
         x /= norms.div_(batch.mask)
         # An orthogonal matrix has a root mean square of 1 / √max(rows, columns).
-        return _orthogonalize(x, scale=-group["lr"] * _UPDATE_RMS * math.sqrt(max(x.shape[1:])))
+        scale = -group["lr"] * _UPDATE_RMS * math.sqrt(max(x.shape[1:]))
+        return orthogonalize(x, scale, use_triangle=min(x.shape[1:]) >= _MIN_TRIANGLE_SIZE)
 
 
-def _orthogonalize(x: Tensor, scale: float) -> Tensor:
+def orthogonalize(x: Tensor, scale: float, use_triangle: bool) -> Tensor:
     """Take the singular values of x [matrices, rows, columns] from at most 1 to roughly `scale`.
 
     Each step multiplies a small singular value by `a`, so those below about 1 / a⁵ fall short. A
-    row or column of zeros stays exactly zero.
+    row or column of zeros stays exactly zero. With `use_triangle`, the symmetric products come from
+    `ops.gram`.
     """
     a, b, c = _COEFFICIENTS
     is_tall = x.shape[1] > x.shape[2]
     for iteration in range(1, _ITERATIONS + 1):
         # The polynomial is taken on the shorter side, and x is never transposed in memory.
-        polynomial = _gram_polynomial(x if is_tall else x.mT, b / c)
+        polynomial = _gram_polynomial(x if is_tall else x.mT, b / c, use_triangle)
         # With `a` on the diagonal and all factors in `alpha`, the GEMM is the only pass over x.
         polynomial.diagonal(dim1=1, dim2=2).add_(a / c)
         alpha = c * scale if iteration == _ITERATIONS else c
@@ -122,9 +124,9 @@ def _orthogonalize(x: Tensor, scale: float) -> Tensor:
     return x
 
 
-def _gram_polynomial(x: Tensor, coefficient: float) -> Tensor:
+def _gram_polynomial(x: Tensor, coefficient: float, use_triangle: bool) -> Tensor:
     """Return A² + coefficient × A in x's dtype, where A is xᵀx for each matrix of the stack x."""
-    if x.shape[2] < _MIN_TRIANGLE_SIZE:
+    if not use_triangle:
         product = x.mT @ x
         return torch.baddbmm(product, product, product, beta=coefficient)
     # The path is forced, because Strassen's would synchronize with the host.

@@ -14,7 +14,7 @@ from sparsetrain.training.zero.setup import import_deepspeed
 
 
 def use_small_rounds(monkeypatch, ranks, records):
-    monkeypatch.setattr(blocks, "_MAX_BATCH_NUMEL", 2048)
+    monkeypatch.setattr(blocks, "MAX_BATCH_NUMEL", 2048)
 
 
 def record_sizes(monkeypatch, ranks, records):
@@ -49,7 +49,7 @@ def nan_gradient_in_step_3(monkeypatch, ranks, records):
 def step_with_process_group(start, history, state_dict, ranks):
     """Return the final weights, this rank's state dict, and the consolidated state dict."""
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(blocks, "_MAX_BATCH_NUMEL", 128)
+        monkeypatch.setattr(blocks, "MAX_BATCH_NUMEL", 128)
         parameters, optimizer = make_shampoo(start, process_group=dist.group.WORLD)
         if state_dict:
             optimizer.load_state_dict(state_dict)

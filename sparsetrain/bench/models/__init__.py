@@ -1,1 +1,1 @@
-"""Benchmarks of whole models: training steps, Shampoo, forward passes, decoding and GPTQ."""
+"""Benchmarks of whole models: training steps, optimizers, forward passes, decoding and GPTQ."""
