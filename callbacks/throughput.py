@@ -44,7 +44,8 @@ class ThroughputLogger(Reporter):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._total_tokens += self._tokens  # An earlier `fit` may have ended between two rows.
+        # An earlier `fit` may have ended between two rows.
+        self._total_tokens += self._tokens_of_all_ranks(trainer)
         self._tokens = 0
         self._seconds = 0.0
         self._start_timer(pl_module.device)
@@ -70,8 +71,7 @@ class ThroughputLogger(Reporter):
     def _metrics(self, trainer: Trainer, module: LightningModule) -> MetricsRow:
         # The timer restarts in `_after_row`, so the time spent on logging is left out.
         self._pause_timer(module.device)
-        local_tokens = torch.tensor(self._tokens, device=module.device)
-        tokens = int(trainer.strategy.reduce(local_tokens, reduce_op="sum"))
+        tokens = self._tokens_of_all_ranks(trainer)
         tokens_per_second = tokens / self._seconds
         self._total_tokens += tokens
         self._tokens = 0
@@ -92,6 +92,11 @@ class ThroughputLogger(Reporter):
     def _after_row(self, trainer: Trainer, row: MetricsRow) -> None:
         self._start_timer(trainer.strategy.root_device)
 
+    def _tokens_of_all_ranks(self, trainer: Trainer) -> int:
+        """Return the tokens since the last row. Every rank must call it."""
+        local_tokens = torch.tensor(self._tokens, device=trainer.strategy.root_device)
+        return int(trainer.strategy.reduce(local_tokens, reduce_op="sum"))
+
     def _start_timer(self, device: torch.device) -> None:
         self._timer_start = now(device)
 
@@ -102,6 +107,14 @@ class ThroughputLogger(Reporter):
 
     def state_dict(self) -> dict[str, Any]:
         return {"tokens": self._total_tokens + self._tokens}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Count the other ranks' tokens since the last row, which `state_dict` cannot know."""
+        tokens = self._total_tokens + self._tokens_of_all_ranks(trainer)
+        if state := checkpoint.get("callbacks", {}).get(self.state_key):
+            state["tokens"] = tokens
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._total_tokens = state_dict["tokens"]

@@ -6,7 +6,7 @@ Run as a script, it trains on two ranks.
 import sys
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from sparsetrain.callbacks import LossLogger, SparsityControl, SparsityLogger, ThroughputLogger
@@ -32,7 +32,7 @@ class Regressor(LightningModule):
         return torch.optim.SGD(self.parameters(), LR)
 
 
-def fit(folder, batch_size=8, **options):
+def fit(folder, batch_size=8, more_callbacks=(), **options):
     """Train a `Regressor` for one epoch and return it. `options` go to the Trainer."""
     module = Regressor()
     control = SparsityControl(SparsitySettings(coefficient=COEFFICIENT, path="sparse"))
@@ -48,7 +48,7 @@ def fit(folder, batch_size=8, **options):
         accelerator="cpu",
         max_epochs=1,
         default_root_dir=folder,
-        callbacks=callbacks,
+        callbacks=[*callbacks, *more_callbacks],
         **defaults | options,
     )
     sampler = range(trainer.global_rank, len(module.data), trainer.world_size)
@@ -56,5 +56,13 @@ def fit(folder, batch_size=8, **options):
     return module
 
 
+class SaveAtStep3(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 3:
+            trainer.save_checkpoint(f"{trainer.default_root_dir}/step-3.ckpt")
+
+
 if __name__ == "__main__":
-    fit(sys.argv[1], batch_size=4, devices=2, strategy="ddp", use_distributed_sampler=False)
+    on_two_ranks = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    fit(sys.argv[1], batch_size=4, **on_two_ranks)
+    fit(f"{sys.argv[1]}/between-rows", 4, [SaveAtStep3()], log_every_n_steps=50, **on_two_ranks)

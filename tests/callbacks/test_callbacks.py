@@ -65,6 +65,8 @@ def test_two_ranks_reduce_and_one_writes(tmp_path):
     )
     assert process.returncode == 0, process.stderr.decode()
     assert_metrics_match_reference(tmp_path)
+    saved_between_rows = torch.load(tmp_path / "between-rows/step-3.ckpt", weights_only=True)
+    assert saved_between_rows["callbacks"]["ThroughputLogger"] == {"tokens": 120}
 
 
 def test_throughput_and_histogram(tmp_path):
