@@ -48,7 +48,19 @@ class _PlainLoader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        # PyYAML trusts a tag to fit its value, and raises whatever its conversion runs into.
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise yaml.MarkedYAMLError(
+                problem=f"the value is no !!{node.tag.rpartition(':')[2]}",
+                problem_mark=node.start_mark,
+            ) from error
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            return super().construct_mapping(node, deep)  # This refuses it.
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
