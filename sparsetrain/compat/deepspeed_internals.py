@@ -146,6 +146,17 @@ def load_loss_scaler_state(engine: Any, state: dict[str, Any]) -> None:
         vars(engine.optimizer.loss_scaler).update(state)
 
 
+def can_lower_loss_scale(engine: Any) -> bool:
+    """Return whether the engine has a dynamic fp16 loss scale that is still above its minimum."""
+    scaler = engine.optimizer.loss_scaler
+    return bool(scaler.dynamic and scaler.cur_scale > scaler.min_scale)
+
+
+def skip_steps_at_minimum_loss_scale(engine: Any) -> None:
+    """Make an overflow at the smallest loss scale skip its step, and not raise an `Exception`."""
+    engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+
+
 def disable_unwanted_features() -> None:
     """Switch off three features that DeepSpeed has no setting for."""
     import deepspeed

@@ -8,17 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from torch import Tensor, nn
 
-from sparsetrain.callbacks.loss import deepspeed_engine
 from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, user_path
-from sparsetrain.common.ranks import Ranks
 from sparsetrain.compat import lightning_internals
 from sparsetrain.config.schema import Config
-from sparsetrain.nn.shards import local_shard, unwrap_optimizer
-from sparsetrain.optim.matrix_optimizer import BLOCKS_KEY, MatrixOptimizer
+from sparsetrain.optim.matrix_optimizer import BLOCKS_KEY
 from sparsetrain.optim.registry import is_matrix_optimizer
 from sparsetrain.runs.checkpoint_files import (
     RUN_ID_KEY,
@@ -30,6 +26,7 @@ from sparsetrain.runs.checkpoint_files import (
 )
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.distributed.stopping import StopOnSignal
+from sparsetrain.training.divergence import DivergenceMonitor
 from sparsetrain.training.hardware import Hardware
 
 # One skipped step may be due to a bad batch. After this many in a row, regular saves are put off,
@@ -60,7 +57,7 @@ class CheckpointSaver(Reporter):
         self._hardware = hardware
         self._ranks = hardware.ranks
         self._stop = stop
-        self._monitor = _DivergenceMonitor(hardware.ranks)
+        self._monitor = DivergenceMonitor(hardware.ranks)
         self._running_step = 0
         self._should_save = False
 
@@ -70,6 +67,10 @@ class CheckpointSaver(Reporter):
 
     def _wants_row(self, step: int) -> bool:
         return self._is_save_due(step)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._monitor.watch(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -179,56 +180,3 @@ def _only_optimizer_blocks(checkpoint: dict[str, Any]) -> dict[str, Any]:
     states = checkpoint["optimizer_states"][0]["state"]
     block_states = {index: state for index, state in states.items() if BLOCKS_KEY in state}
     return {"state_dict": {}, "optimizer_states": [{"state": block_states}]}
-
-
-class _DivergenceMonitor:
-    """Collects the signs that a run has diverged.
-
-    The `record_*` methods work on the device, with no host sync. The other methods sync and are
-    collectives: every rank must call them, and all get the same answer.
-    """
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._first_nonfinite_step: Tensor | None = None  # It is 0 while every loss is finite.
-        self._consecutive_skips: Tensor | int = 0
-        self._seen_zero_skips = 0
-
-    def record_loss(self, loss: Tensor, step: int) -> None:
-        current = torch.where(loss.isfinite(), 0, step)
-        first = self._first_nonfinite_step
-        if first is None:
-            self._first_nonfinite_step = current
-        else:
-            self._first_nonfinite_step = torch.where(first > 0, first, current)
-
-    def record_optimizer_step(self, trainer: Trainer) -> None:
-        """Note whether ZeRO or a matrix optimizer skipped the step for gradients that overflow."""
-        engine = deepspeed_engine(trainer)
-        optimizer = unwrap_optimizer(trainer.optimizers[0])
-        skipped: Tensor | bool = False
-        if engine is not None and engine.skipped_steps > self._seen_zero_skips:
-            self._seen_zero_skips = engine.skipped_steps
-            # Under fp16, ZeRO skips steps as a matter of course while it finds the loss scale.
-            skipped = not engine.fp16_enabled()
-        elif isinstance(optimizer, MatrixOptimizer):
-            skipped = optimizer.last_step_skipped
-        # Multiplying resets the count after a step that was taken. A branch would be a host sync.
-        self._consecutive_skips = (self._consecutive_skips + 1) * skipped
-
-    def first_nonfinite_loss_step(self) -> int:
-        """Return the first step whose loss was not finite on some rank, or 0 if there was none."""
-        steps = self._ranks.gather(int(self._first_nonfinite_step or 0))
-        return min((step for step in steps if step), default=0)
-
-    def consecutive_skips(self) -> int:
-        """Return how many of the latest steps were skipped in a row."""
-        return self._ranks.all_reduce_max(int(self._consecutive_skips))
-
-    def has_finite_weights(self, module: nn.Module) -> bool:
-        """Return whether the master weights on all ranks are finite."""
-        shards = [local_shard(parameter).weights for parameter in module.parameters()]
-        weights = [shard.detach() for shard in shards if shard.numel()]
-        largest = torch.nn.utils.get_total_norm(weights, norm_type=float("inf"))
-        any_nonfinite = self._ranks.all_reduce_max(0 if largest.isfinite() else 1)
-        return not any_nonfinite

@@ -9,7 +9,9 @@ from training_cases import column, smoke
 
 from sparsetrain import UserError
 from sparsetrain.bench.models.train import bench_train
+from sparsetrain.training import hardware
 from sparsetrain.training.module import LanguageModel
+from sparsetrain.training.zero.setup import import_deepspeed
 
 SHORT = "train.steps=3", "data.seq_len=16"
 
@@ -55,3 +57,24 @@ def test_a_run_fails_if_zero_skips_its_last_steps(tmp_path, monkeypatch, optimiz
             "train.precision=bf16",
             f"optim.name={optimizer}",
         )
+
+
+@pytest.mark.parametrize(
+    ("fp16", "steps"), [('{"initial_scale_power": 3}', "4 to 13"), ('{"loss_scale": 8}', "1 to 10")]
+)
+def test_fp16_skips_count_once_the_scale_can_fall_no_further(tmp_path, monkeypatch, fp16, steps):
+    def training_step(self, batch, batch_idx):
+        loss = self.forward(batch)
+        loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+    monkeypatch.setattr(LanguageModel, "training_step", training_step)
+    # fp16 is refused on a CPU only because it is slow there.
+    monkeypatch.setattr(hardware, "_choose_precision", lambda *_: "fp16")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    accelerator = import_deepspeed(torch.device("cpu")).get_accelerator()
+    monkeypatch.setattr(accelerator, "is_fp16_supported", lambda: True)
+    (tmp_path / "z.json").write_text(f'{{"fp16": {fp16}}}')
+    overrides = ["data.seq_len=4", "train.steps=99", f"train.deepspeed={tmp_path}/z.json"]
+    with pytest.raises(UserError, match=f"from {steps} .*skipped"):
+        smoke(tmp_path / "run", *overrides)
