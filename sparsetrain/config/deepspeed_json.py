@@ -32,6 +32,17 @@ _REFUSED = {
     "torch_autocast": "train.precision sets it.",
 }
 
+# A run is data-parallel over all its ranks. A size above 1, or a switch that is on, would make it
+# something else.
+_PARALLEL_SIZES = (
+    "tensor_parallel.autotp_size",
+    "tensor_parallel.tp.tp_size",
+    "sequence_parallel_size",
+    "expert_parallel.autoep_size",
+    "pipeline.stages",
+)
+_PARALLEL_SWITCHES = ("expert_parallel.enabled", "hybrid_engine.enabled", "elasticity.enabled")
+
 # A matrix optimizer cannot work with these values. Each comes with what the optimizer needs.
 _REFUSED_WITH_MATRIX_OPTIMIZER = {
     "zero_optimization.offload_optimizer.device": ("cpu", "its state on the device"),
@@ -126,6 +137,13 @@ def user_deepspeed_config(settings: TrainSettings) -> dict[str, Any]:
     for key, advice in _REFUSED.items():
         if _lookup(config, key) not in (None, False):
             raise UserError(f"train.deepspeed: remove {key} from {path}. {advice}")
+    other_parallelism = [key for key in _PARALLEL_SIZES if _lookup(config, key) not in (None, 0, 1)]
+    other_parallelism += [key for key in _PARALLEL_SWITCHES if _lookup(config, key)]
+    if other_parallelism:
+        raise UserError(
+            f"train.deepspeed: remove {', '.join(other_parallelism)} from {path}. A run is "
+            "data-parallel over all its ranks. To shard a large model, use train.strategy=zero3."
+        )
     for key in config.keys() - _COMMON_TOP_LEVEL_KEYS:
         if nearest := difflib.get_close_matches(key, _COMMON_TOP_LEVEL_KEYS, n=1, cutoff=0.9):
             raise UserError(

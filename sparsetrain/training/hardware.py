@@ -1,7 +1,6 @@
 """Resolve the `train` keys that depend on the machine: device, precision, compilation, strategy."""
 
 import contextlib
-import os
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.deepspeed_json import zero_stage
 from sparsetrain.config.schema import TrainSettings
+from sparsetrain.training.distributed.cluster import slurm_binds_gpus, slurm_job_id
 
 _LightningPrecision = Literal["bf16-mixed", "16-mixed", "32-true"]
 _LIGHTNING_PRECISIONS: dict[str, _LightningPrecision] = {
@@ -96,13 +96,15 @@ def _choose_precision(requested: str, use_gpu: bool) -> str:
 def _choose_gpu(ranks: Ranks) -> torch.device:
     gpu_count = torch.cuda.device_count()
     # When srun binds GPUs to tasks, each rank sees only its own GPU, as device 0.
-    binds_gpus = "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_TRES_PER_TASK" in os.environ
-    if gpu_count == 1 and binds_gpus and ranks.init_method.startswith("tcp"):
+    if gpu_count == 1 and slurm_binds_gpus() and ranks.init_method.startswith("tcp"):
         return torch.device("cuda", 0)
     if gpu_count < ranks.local_size:
+        remedy = "Lower train.devices"
+        if slurm_job_id():
+            remedy = f"Ask SLURM for --gpus-per-node={ranks.local_size}"
         raise UserError(
             f"{ranks.local_size} ranks on this node need a GPU each, but torch finds {gpu_count}. "
-            "Lower train.devices, or set train.accelerator=cpu."
+            f"{remedy}, or set train.accelerator=cpu."
         )
     return torch.device("cuda", ranks.local_rank)
 

@@ -1,5 +1,6 @@
 """The ranks and the strategy that follow from the config and the environment."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,13 @@ import torch
 from sparsetrain import UserError
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.load import load_config
-from sparsetrain.training.distributed.cluster import local_ranks, requeue_slurm_job, slurm_job_id
-from sparsetrain.training.hardware import choose_strategy
+from sparsetrain.training.distributed.cluster import (
+    local_ranks,
+    requeue_slurm_job,
+    slurm_job_id,
+    warn_of_gpu_binding,
+)
+from sparsetrain.training.hardware import choose_hardware, choose_strategy
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
 SLURM = "SLURM_JOB_ID=123 SLURM_NNODES=2 SLURM_NODELIST=gpu[07-08]"
@@ -23,7 +29,7 @@ def train_settings(*overrides):
 
 def set_variables(monkeypatch, variables):
     for variable in variables.split():
-        monkeypatch.setenv(*variable.split("="))
+        monkeypatch.setenv(*variable.split("=", 1))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +47,8 @@ def set_variables(monkeypatch, variables):
         ),
         (f"{SLURM} ENVIRONMENT=BATCH SLURM_NTASKS=8 SLURM_PROCID=0", [], [Ranks(init_method="")]),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=1", [], [Ranks(init_method="")]),
-        (f"{SRUN} SLURM_PTY_PORT=1", [], [Ranks(init_method="")]),
+        (f"{SRUN} SLURM_JOB_NAME=interactive", [], [Ranks(5, 8, 1, 4, FIRST_NODE)]),
+        (f"{SRUN} SLURM_STEP_ID=4294967290", [], [Ranks(init_method="")]),
         (SRUN, ["train.devices=1", "train.nodes=1"], [Ranks()]),
         (
             "NODE_RANK=1 MASTER_ADDR=::1 MASTER_PORT=5",
@@ -81,6 +88,41 @@ def test_impossible_ranks_are_refused(monkeypatch, variables, overrides, message
     set_variables(monkeypatch, variables)
     with pytest.raises(UserError, match=message):
         local_ranks(train_settings(*overrides))
+
+
+def test_a_shell_is_told_from_its_tasks_by_its_terminal(monkeypatch):
+    set_variables(monkeypatch, f"{SRUN} SLURM_JOB_NAME=bash SLURM_PTY_PORT=1")
+    controller, terminal = os.openpty()
+    monkeypatch.setattr(os, "ctermid", lambda: os.ttyname(terminal))
+    assert local_ranks(train_settings())[0].size == 1
+    os.close(controller)
+    os.close(terminal)
+    assert local_ranks(train_settings())[0].size == 8
+
+
+@pytest.mark.parametrize(
+    ("variable", "binds"),
+    [
+        ("SLURM_TRES_PER_TASK=cpu=8", False),
+        ("SLURM_TRES_PER_TASK=cpu=8,gres/gpu=1", True),
+        ("SLURM_GPUS_PER_TASK=1", True),
+    ],
+)
+def test_ranks_never_share_a_gpu_and_binding_is_advised_against(
+    monkeypatch, caplog, variable, binds
+):
+    set_variables(monkeypatch, f"{SRUN} SLURM_PROCID=0 {variable}")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    settings = train_settings("train.precision=bf16")
+    (ranks,) = local_ranks(settings)
+    if binds:
+        assert choose_hardware(settings, ranks).device.index == 0
+    else:
+        with pytest.raises(UserError, match="--gpus-per-node=4"):
+            choose_hardware(settings, ranks)
+    warn_of_gpu_binding(ranks)
+    assert ("--gpus-per-task" in caplog.text) == binds
 
 
 def test_a_failed_requeue_names_its_command(monkeypatch, tmp_path):

@@ -9,6 +9,7 @@ from training_cases import smoke
 from sparsetrain import UserError
 from sparsetrain.config.deepspeed_json import deepspeed_config
 from sparsetrain.config.load import load_config
+from sparsetrain.training.dry_run import describe_run
 from sparsetrain.training.hardware import choose_strategy
 
 
@@ -72,6 +73,28 @@ def test_a_bad_file_is_refused_before_any_work(tmp_path, pair, content, message)
     with pytest.raises(UserError, match=message):
         pair(smoke, tmp_path / "run", "train.strategy=zero2", f"train.deepspeed={tmp_path}/z.json")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("section", "key"),
+    [
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.autotp_size"),
+        ({"sequence_parallel_size": 2, "data_parallel_size": 1}, "sequence_parallel_size"),
+        ({"expert_parallel": {"enabled": True}}, "expert_parallel.enabled"),
+        ({"pipeline": {"stages": 2}}, "pipeline.stages"),
+        ({"hybrid_engine": {"enabled": True}}, "hybrid_engine.enabled"),
+    ],
+)
+def test_a_dry_run_refuses_any_other_parallelism(tmp_path, section, key):
+    (tmp_path / "z.json").write_text(json.dumps(section))
+    with pytest.raises(UserError, match=f"remove {key} "):
+        describe_run(load_config("smoke", [f"train.deepspeed={tmp_path}/z.json"]))
+
+
+def test_parallelism_that_is_switched_off_is_accepted(tmp_path):
+    off = {"tensor_parallel": {"autotp_size": 0}, "hybrid_engine": {"enabled": False}}
+    (tmp_path / "z.json").write_text(json.dumps(off))
+    assert choose_strategy(train_settings(f"train.deepspeed={tmp_path}/z.json"), 2) == "zero2"
 
 
 def test_settings_that_deepspeed_refuses_only_together_are_a_user_error(tmp_path, pair):

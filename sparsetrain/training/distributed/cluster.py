@@ -3,6 +3,7 @@
 This module also requeues a SLURM job that is about to reach its time limit.
 """
 
+import logging
 import os
 import signal
 import subprocess
@@ -12,8 +13,13 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.schema import TrainSettings
 
+# The step in which salloc runs its shell, on clusters that open it on a compute node.
+_SALLOC_SHELL_STEP_ID = str(0xFFFFFFFA)
+
 signals_before_training: list[int] = []
 """The time-limit warnings that SLURM sent before the training loop could handle them."""
+
+log = logging.getLogger(__name__)
 
 
 def local_ranks(settings: TrainSettings) -> list[Ranks]:
@@ -114,12 +120,45 @@ def _srun_task_count() -> int:
     A batch script and an interactive shell see the job's task count too, but are single processes.
     """
     environment = os.environ
-    has_shell_name = environment.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    in_shell = "SLURM_PTY_PORT" in environment or has_shell_name
+    # The tasks that a shell starts with srun inherit its variables and its job's name, but not its
+    # terminal.
+    in_shell = "SLURM_PTY_PORT" in environment and _has_terminal()
+    in_shell |= environment.get("SLURM_STEP_ID") == _SALLOC_SHELL_STEP_ID
     in_script = environment.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in environment
     if "SLURM_PROCID" not in environment or in_shell or in_script:
         return 0
     return _env_int("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
+
+
+def _has_terminal() -> bool:
+    """Return whether this process has a controlling terminal, wherever its streams go."""
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def slurm_binds_gpus() -> bool:
+    """Return whether SLURM gives each task GPUs of its own, and hides the node's others from it."""
+    # SLURM_TRES_PER_TASK also lists a task's CPUs, as in `cpu=8,gres/gpu=1`.
+    resources = os.environ.get("SLURM_TRES_PER_TASK", "")
+    return "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in resources
+
+
+def warn_of_gpu_binding(ranks: Ranks) -> None:
+    """Advise against a binding under which a node's tasks cannot see each other's GPUs."""
+    if (
+        ranks.is_rank_zero
+        and ranks.local_size > 1
+        and _srun_task_count() > 1
+        and slurm_binds_gpus()
+    ):
+        log.warning(
+            "Warning: --gpus-per-task hides the other ranks' GPUs, so NCCL may fail or run slowly. "
+            "Use --gpus-per-node=%d instead.",
+            ranks.local_size,
+        )
 
 
 def _rendezvous_url() -> str:

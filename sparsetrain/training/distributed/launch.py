@@ -36,7 +36,11 @@ from sparsetrain.common.console import configure_logging
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import Config
-from sparsetrain.training.distributed.cluster import defer_requeue_signal, local_ranks
+from sparsetrain.training.distributed.cluster import (
+    defer_requeue_signal,
+    local_ranks,
+    warn_of_gpu_binding,
+)
 from sparsetrain.training.hardware import choose_hardware
 
 # Once a rank has failed, the others have this long to exit by themselves.
@@ -59,7 +63,9 @@ def launch(config: Config) -> str:
     defer_requeue_signal()
     node_ranks = local_ranks(config.train)
     # Refuse settings that this machine cannot run before any process is started.
-    choose_hardware(config.train, node_ranks[-1])
+    hardware = choose_hardware(config.train, node_ranks[-1])
+    if hardware.device.type == "cuda" and len(node_ranks) == 1:
+        warn_of_gpu_binding(node_ranks[0])
     _share_cpu_threads(node_ranks[0].local_size)
 
     if len(node_ranks) == 1:
