@@ -1,7 +1,8 @@
 """The perplexity of any causal language model, without all of a batch's logits in memory."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 
-from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.data.corpus import TextStream
+from sparsetrain.data.special_tokens import UNSCORED, added_bos, unscore_bos
 from sparsetrain.data.tokens import DocumentEncoder
 from sparsetrain.models.thresholds import (
     SkippedWeightCounter,
@@ -67,7 +68,8 @@ def evaluate(
 ) -> Evaluation:
     """Measure a model's perplexity on a text.
 
-    The EOS tokens between documents are scored, but not the one after the last document.
+    The EOS tokens between documents are scored, but not the one after the last document. If the
+    tokenizer adds a BOS, every sequence begins with it.
 
     Args:
         model: A causal language model.
@@ -92,18 +94,23 @@ def evaluate(
 
     token_limit = None if samples is None else samples * seq_len
     tokens = text.tokens(encoder, token_limit)
-    if len(tokens) != token_limit:  # The whole text was read, so it ends with an EOS token.
+    if len(tokens) != token_limit and tokens[-1] == encoder.eos_id:  # The whole text was read.
         tokens = tokens[:-1]
-    if not len(tokens):
+    bos_id = added_bos(tokenizer)
+    if not (tokens != bos_id).any():
         raise UserError("The tokenizer finds no token in this text.")
 
-    bos_id = getattr(model.config.get_text_config(), "bos_token_id", None)
-    if bos_id not in tokenizer.all_special_ids:  # A config's default may name an ordinary token.
-        bos_id = encoder.eos_id
+    first_id = bos_id
+    if first_id is None:
+        first_id = getattr(model.config.get_text_config(), "bos_token_id", None)
+        # A config's default may name an ordinary token.
+        if first_id not in tokenizer.all_special_ids:
+            first_id = encoder.eos_id
     # Added tokens that lie beyond the model's vocabulary do no harm unless they occur.
-    if max(int(tokens.max()), bos_id) >= vocab_size:
+    if max(int(tokens.max()), first_id) >= vocab_size:
         raise UserError(too_large)
-    return _score_tokens(model, tokens, bos_id, seq_len, batch_size, layer_thresholds)
+    sequences = _sequences(tokens, seq_len, first_id, bos_id, encoder.eos_id)
+    return _score_sequences(model, sequences, len(tokens), seq_len, batch_size, layer_thresholds)
 
 
 def context_length(config: Any) -> int | None:
@@ -135,52 +142,70 @@ def loss_to_perplexity(loss: float) -> float:
     return math.exp(loss)
 
 
-def _batches(
-    tokens: np.ndarray, bos_id: int, seq_len: int, batch_size: int
+def _sequences(
+    tokens: np.ndarray, seq_len: int, first_id: int, bos_id: int | None, eos_id: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield inputs and labels, both [batch, length], such that each token is a label once.
+    """Yield the inputs and the labels of each sequence, such that each token is a label once.
 
-    The tail of the text is a shorter sequence in a batch of its own, so nothing is padded.
+    Args:
+        tokens: The text.
+        seq_len: The most tokens in a sequence.
+        first_id: The token that the text follows.
+        bos_id: The token that every sequence begins with, or None to begin with the text's own.
+        eos_id: The token between documents.
     """
     start = 0
     while start < len(tokens):
-        remaining = len(tokens) - start
-        length = min(seq_len, remaining)
-        end = start + min(batch_size, remaining // length) * length
-        previous_token = tokens[start - 1] if start else bos_id
-        span = torch.from_numpy(np.append(previous_token, tokens[start:end]).astype(np.int64))
-        yield span[:-1].view(-1, length), span[1:].view(-1, length)
-        start = end
+        if tokens[start] == bos_id and bos_id != eos_id:  # The sequence gets its BOS below.
+            start += 1
+            continue
+        previous = tokens[start - 1] if start and bos_id is None else first_id
+        span = np.append(previous, tokens[start : start + seq_len]).astype(np.int64)
+        ids = torch.from_numpy(span)
+        yield ids[:-1], unscore_bos(ids[1:], bos_id, eos_id)
+        start += seq_len
+
+
+def _batches(
+    sequences: Iterable[tuple[Tensor, Tensor]], batch_size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Stack sequences to [batch, length]. A shorter one begins a new batch, and is not padded."""
+    for _, same_length in itertools.groupby(sequences, lambda sequence: len(sequence[0])):
+        while batch := list(itertools.islice(same_length, batch_size)):
+            inputs, labels = zip(*batch, strict=True)
+            yield torch.stack(inputs), torch.stack(labels)
 
 
 @torch.no_grad()
 @explain_out_of_memory("Lower --batch-size or --seq-len.")
-def _score_tokens(
+def _score_sequences(
     model: Any,
-    tokens: np.ndarray,
-    bos_id: int,
+    sequences: Iterable[tuple[Tensor, Tensor]],
+    total_tokens: int,
     seq_len: int,
     batch_size: int | None,
     thresholds: Mapping[str, float],
 ) -> Evaluation:
-    """Score every token once, in sequences that do not overlap. The first follows `bos_id`."""
+    """Score sequences of inputs and labels, which hold about `total_tokens` labels in all."""
     was_training = {module: module.training for module in model.modules()}
     counter = SkippedWeightCounter()
     total_loss = 0.0
     scored = 0
+    sequence_count = 0
     try:
         head = _find_chunkable_head(model.eval())
         if not batch_size:
             # Without such a head, all logits of a batch are in memory at once.
             batch_size = 1 if head is None else max(_DEFAULT_TOKENS_PER_BATCH // seq_len, 1)
         with (
-            progress("Evaluating", len(tokens)) as bar,
+            progress("Evaluating", total_tokens) as bar,
             threshold_hooks(model, thresholds, counter),
         ):
-            for inputs, labels in _batches(tokens, bos_id, seq_len, batch_size):
+            for inputs, labels in _batches(sequences, batch_size):
                 device = model.device
                 total_loss += summed_loss(model, head, inputs.to(device), labels.to(device))
-                scored += labels.numel()
+                scored += int((labels != UNSCORED).sum())
+                sequence_count += len(labels)
                 bar.update(scored, f"perplexity {loss_to_perplexity(total_loss / scored):,.2f}")
     finally:
         for module, training in was_training.items():
@@ -189,7 +214,7 @@ def _score_tokens(
         perplexity=loss_to_perplexity(total_loss / scored),
         loss=total_loss / scored,
         tokens=scored,
-        sequences=ceil_div(scored, seq_len),
+        sequences=sequence_count,
         seq_len=seq_len,
         activation_sparsity=counter.sparsity,
     )

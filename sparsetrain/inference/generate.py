@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
+from sparsetrain.data.special_tokens import stop_tokens
 from sparsetrain.inference.continuation import Continuation
 from sparsetrain.inference.decoder import make_decoder
 from sparsetrain.inference.packing.prepare import (
@@ -198,16 +199,6 @@ def _choose_tokenizer(tokenizer: object, source: str | Path) -> PreTrainedTokeni
     return tokenizer
 
 
-def _eos_token_ids(model: Any, tokenizer: Any) -> set[int]:
-    """Return the EOS tokens of the model's generation config, or else the tokenizer's."""
-    eos = model.generation_config.eos_token_id
-    if eos is None:
-        eos = tokenizer.eos_token_id
-    if eos is None:
-        return set()
-    return {eos} if isinstance(eos, int) else set(eos)
-
-
 def _check_logits(logits: Tensor, dtype: torch.dtype) -> None:
     if not logits.amax(-1).isfinite().all():
         advice = " fp16 may have overflowed: try bf16." if dtype == torch.float16 else ""
@@ -230,7 +221,7 @@ def _continue_prompts(
     ids, mask = request.left_padded(model.device)
     batch, prompt_length = ids.shape
     decoder = make_decoder(model, batch, prompt_length + request.new_tokens, compiled, thresholds)
-    eos_ids = set() if ignore_eos else _eos_token_ids(model, tokenizer)
+    eos_ids = set() if ignore_eos else set(stop_tokens(tokenizer, model.generation_config))
     continuations = [
         Continuation(tokenizer, prompt, eos_ids, None if stream is None else partial(stream, index))
         for index, prompt in enumerate(request.prompts)

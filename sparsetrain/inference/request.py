@@ -16,6 +16,7 @@ from transformers import (
 )
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.data.special_tokens import encode_prompt
 from sparsetrain.inference.evaluate import context_length
 
 _DEFAULT_NEW_TOKENS = 128
@@ -112,7 +113,7 @@ def _encode_prompt(text: str, label: str, tokenizer: Any, vocab_size: int | None
         text.encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{label} is not valid UTF-8, at character {error.start + 1:,}.") from error
-    ids = tokenizer(text, verbose=False)["input_ids"]
+    ids = encode_prompt(tokenizer, text)
     if not ids:
         raise UserError(f"{label} holds nothing that the tokenizer has a token for.")
     if vocab_size and max(ids) >= vocab_size:
