@@ -18,14 +18,27 @@ def export(
             callback=not_empty,
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="PATH", help="A new or empty folder, or with --gguf, a NAME.gguf."),
+    ],
     dtype: Annotated[
         str, typer.Option(help="auto (as stored: fp32 for a run), fp32, bf16 or fp16.")
     ] = "auto",
+    as_silu: Annotated[
+        bool,
+        typer.Option(
+            "--as-silu",
+            help="Write a ReLU model as a SiLU model that computes the same, for vLLM and others.",
+        ),
+    ] = False,
+    gguf: Annotated[
+        bool, typer.Option("--gguf", help="Write that model as GGUF, for llama.cpp and Ollama.")
+    ] = False,
 ) -> None:
-    """Write a run's model as a stock Hugging Face folder.
+    """Write a run's model as a stock Hugging Face folder, or as a GGUF file.
 
-    The folder includes the tokenizer. No GPU is needed.
+    Either includes the tokenizer. No GPU is needed.
     """
     announce_loading()
     import torch
@@ -34,4 +47,4 @@ def export(
     from sparsetrain.runs.export import export_model
 
     weight_dtype = None if dtype == "auto" else choose_dtype(dtype, torch.device("cpu"))
-    print(export_model(source, out, weight_dtype))
+    print(export_model(source, out, weight_dtype, as_silu=as_silu, gguf=gguf))

@@ -42,6 +42,7 @@ from sparsetrain.compress.calibration.data import (
 )
 from sparsetrain.compress.layers import LinearLayer, choose_layers, warn_of_unknown_weights
 from sparsetrain.compress.shards import ShardWriter
+from sparsetrain.models.as_silu import name_silu_if_marked
 from sparsetrain.models.load import load_model_tokenizer
 from sparsetrain.models.save import check_destination
 from sparsetrain.models.streamed import ModelSource, StreamedModel
@@ -374,6 +375,7 @@ def _build_config(method: CompressionMethod[Any]) -> PreTrainedConfig:
     model = method.job.model
     config = copy.deepcopy(model.config)
     config.update(method.config_updates() | {"architectures": [type(model.module).__name__]})
+    name_silu_if_marked(config)
     drop_thresholds(config)
     if method.threshold_fitter is not None:
         method.threshold_fitter.store_in(config)

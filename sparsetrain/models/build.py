@@ -22,8 +22,9 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import read_json
 from sparsetrain.models.activation import ACTIVATION_NAMES
+from sparsetrain.models.as_silu import MARK_KEY, drop_mark
 from sparsetrain.models.settings import ModelSettings
-from sparsetrain.models.thresholds import drop_thresholds
+from sparsetrain.models.thresholds import THRESHOLDS_KEY, drop_thresholds
 from sparsetrain.nn import SparseFFN
 
 _TRAINABLE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "arcee")
@@ -33,7 +34,15 @@ _NON_GATED_FAMILY = "arcee"
 _VOCABULARY_MULTIPLE = 64
 _MAX_CONFIG_CHARACTERS = 2**20
 # These keys of a config file describe a stored model's code and weights, not its architecture.
-_IGNORED_CONFIG_KEYS = ("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config")
+_IGNORED_CONFIG_KEYS = (
+    "architectures",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    THRESHOLDS_KEY,
+    MARK_KEY,
+)
 
 # This registers SDPA under a name for which `transformers` has no mask builder. The stock builder
 # causes a host sync in every forward pass, only to find that packed, unpadded sequences need no
@@ -116,6 +125,7 @@ def config_from_pretrained(
     config.hidden_act = _final_activation(settings, pretrained.hidden_act, to_relu)
     config.dtype = None
     drop_thresholds(config)  # They were calibrated for the old weights.
+    drop_mark(config)  # Loading undoes the rescaling.
     config.max_position_embeddings = max(seq_len, config.max_position_embeddings)
     return config
 

@@ -32,6 +32,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path, write_json
 from sparsetrain.compat import transformers_internals
 from sparsetrain.models.activation import check_activation_not_blended
+from sparsetrain.models.as_silu import name_relu_if_marked, restore_relu_weights
 from sparsetrain.models.files import (
     as_user_error,
     diagnose_files,
@@ -64,7 +65,8 @@ def load_model(
     """Load a causal language model as a stock `transformers` model, in eval mode.
 
     Code that comes with the model is never run. Checkpoints in the TwELL authors' format are
-    converted to the stock model that computes the same function.
+    converted to the stock model that computes the same function. What `export --as-silu` wrote
+    becomes a ReLU model again.
 
     Args:
         source: A model's folder, or its name on the Hugging Face Hub.
@@ -84,6 +86,7 @@ def load_model(
     _check_loaded_tensors(name, loading_info)
     # `from_pretrained` keeps a copy made by `from_dict`, which `load_generation_config` avoids.
     model.generation_config = generation
+    restore_relu_weights(model)
     if is_twell_config(config_dict) and config_dict.get("hidden_act") != "relu":
         log.warning(
             "%s is in the TwELL authors' format: it computes ReLU, whatever its config says.", name
@@ -251,6 +254,7 @@ def _causal_lm_config(name: str, config_dict: dict[str, Any]) -> PreTrainedConfi
     is_encoder = is_masked_lm and not getattr(config, "is_decoder", False)
     if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"{name} is of type {family!r}, which is not a causal language model.")
+    name_relu_if_marked(config)
     return config
 
 
