@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,6 +16,10 @@ from sparsetrain.common.console import announce_loading
 def evaluate(
     source: Model,
     data: Data,
+    protocol: Annotated[
+        Literal["documents", "wikitext"],
+        typer.Option(help="Score every token of every document, or as papers do on WikiText-2."),
+    ] = "documents",
     seq_len: SeqLen = None,
     samples: Annotated[
         int | None, typer.Option(min=1, help="Score only this many sequences, from the start.")
@@ -37,7 +42,8 @@ def evaluate(
     announce_loading()
     from sparsetrain.common.devices import choose_device, choose_dtype
     from sparsetrain.data.corpus import TextStream
-    from sparsetrain.inference.evaluate import evaluate as evaluate_model
+    from sparsetrain.inference.evaluate import evaluate as evaluate_documents
+    from sparsetrain.inference.evaluate import evaluate_as_wikitext
     from sparsetrain.runs.opening import open_model, open_tokenizer
 
     torch_device = choose_device(device)
@@ -45,12 +51,17 @@ def evaluate(
     # Some libraries print as they load, and standard output is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
         text = TextStream(data, text_field)
+        if protocol == "wikitext":
+            from sparsetrain.data.rows import read_rows
+
+            score = functools.partial(evaluate_as_wikitext, rows=read_rows(data, text_field))
+        else:
+            score = functools.partial(evaluate_documents, text=text)
         tokenizer = open_tokenizer(source)
         model = open_model(source, torch_device, torch_dtype)
-        result = evaluate_model(
+        result = score(
             model,
             tokenizer,
-            text,
             seq_len=seq_len,
             samples=samples,
             batch_size=batch_size,
@@ -62,6 +73,7 @@ def evaluate(
     setup = {
         "model": source,
         "data": data,
+        "protocol": protocol,
         "device": str(torch_device),
         "dtype": str(torch_dtype).removeprefix("torch."),
     }

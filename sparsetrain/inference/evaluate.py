@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,14 +113,59 @@ def evaluate(
     return _score_sequences(model, sequences, len(tokens), seq_len, batch_size, layer_thresholds)
 
 
+def evaluate_as_wikitext(
+    model: Any,
+    tokenizer: PreTrainedTokenizerFast,
+    rows: Sequence[str],
+    *,
+    seq_len: int | None = None,
+    samples: int | None = None,
+    batch_size: int | None = None,
+    thresholds: bool = True,
+) -> Evaluation:
+    """Measure perplexity as the papers on GPTQ, SparseGPT and Wanda do on WikiText-2.
+
+    The `rows` are joined by two newlines, and tokenized as one text with the tokenizer's defaults.
+    That is cut into windows of `seq_len` tokens, and the remainder is dropped. A window's first
+    token is not scored. The other arguments are those of `evaluate`.
+    """
+    layer_thresholds = applicable_thresholds(model) if thresholds else {}
+    seq_len = choose_seq_len(model, seq_len)
+    if seq_len < 2:
+        raise UserError("--seq-len must be 2 or more, since a window's first token is not scored.")
+    ids = torch.tensor(tokenizer("\n\n".join(rows), verbose=False)["input_ids"])
+    if len(ids) < seq_len:
+        raise UserError(
+            f"The text has {len(ids):,} tokens, which do not fill one window of {seq_len:,}. "
+            "Give more text, or lower --seq-len."
+        )
+    windows = ids.unfold(0, seq_len, seq_len)[:samples]
+    vocab_size = len(model.get_input_embeddings().weight)
+    if windows.max() >= vocab_size:
+        raise UserError(
+            f"The tokenizer has {len(tokenizer):,} tokens, but the model only {vocab_size:,}."
+        )
+    sequences = ((window[:-1], window[1:]) for window in windows)
+    total_tokens = len(windows) * (seq_len - 1)
+    return _score_sequences(model, sequences, total_tokens, seq_len, batch_size, layer_thresholds)
+
+
 def context_length(config: Any) -> int | None:
     """Return the most tokens that the model takes, or None if its config gives no limit."""
     text_config = config.get_text_config()
     for key in _CONTEXT_LENGTH_KEYS:
         limit = getattr(text_config, key, None)
         if isinstance(limit, int) and limit > 0:
-            return limit
+            return max(limit, _scaled_rope_length(text_config, limit))
     return None
+
+
+def _scaled_rope_length(text_config: Any, limit: int) -> int:
+    """Return the length that scaled RoPE reaches, where the config's `limit` may be the old one."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("linear", "dynamic", "yarn"):
+        return limit
+    return int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1))
 
 
 def choose_seq_len(model: Any, requested: int | None) -> int:

@@ -4,17 +4,18 @@ import gzip
 import json
 import math
 
+import pyarrow.parquet
 import pytest
 import torch
 import torch.nn.functional as F
 import typer
-from models.tiny import TEXT, tiny_model, tiny_tokenizer
+from models.tiny import TEXT, tiny_config, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 from sparsetrain import UserError
 from sparsetrain.cli.evaluate import evaluate as eval_command
 from sparsetrain.data.corpus import TextStream
-from sparsetrain.inference.evaluate import evaluate
+from sparsetrain.inference.evaluate import context_length, evaluate
 from sparsetrain.models import patch
 from sparsetrain.models.save import save_model
 
@@ -117,6 +118,45 @@ def test_the_command_prints_json_or_a_sentence(tmp_path, book):
     expected = reference_loss(model, tokenizer(TEXT).input_ids, 32)
     assert result["loss"] == pytest.approx(expected, rel=1e-5)
     assert run_command(*arguments).stdout.startswith(f"Perplexity {result['perplexity']:,.3f}")
+
+
+@pytest.mark.parametrize("name", ["rows.txt", "rows.jsonl", "rows.parquet"])
+def test_the_wikitext_protocol_scores_windows_of_the_joined_rows(tmp_path, name):
+    rows = 4 * ["", " = A fox = \n", "", "", " The quick brown fox <|endoftext|> jumps . \n"]
+    (tmp_path / "rows.txt").write_text("".join(row or " \n" for row in rows))
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows))
+    pyarrow.parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "rows.parquet")
+    model = tiny_model().eval()
+    tokenizer = tiny_tokenizer()
+    save_model(model, tokenizer, tmp_path / "model")
+
+    ids = tokenizer("\n\n".join(rows), return_tensors="pt").input_ids[0]
+    assert len(ids) % 13
+    windows = ids[: len(ids) // 13 * 13].view(-1, 13)
+    arguments = (tmp_path / "model", "--data", tmp_path / name, "--protocol", "wikitext", "--json")
+    for samples, expected in [((), windows), (("--samples", 2), windows[:2])]:
+        output = run_command(*arguments, "--device", "cpu", "--seq-len", 13, *samples).stdout
+        result = json.loads(output)
+        assert result["tokens"] == 12 * len(expected)
+        assert result["loss"] == pytest.approx(model(expected, labels=expected).loss.item(), 1e-5)
+
+    (tmp_path / "short.txt").write_text("The dog.")
+    with pytest.raises(UserError, match="window of 32"):
+        run_command(tmp_path / "model", "--data", tmp_path / "short.txt", "--protocol", "wikitext")
+
+
+@pytest.mark.parametrize(
+    ("rope", "expected"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}, 32),
+        ({"rope_type": "linear", "factor": 2.0}, 64),
+        ({"rope_type": "dynamic", "factor": 2.0}, 64),
+        ({"rope_type": "default"}, 32),
+    ],
+)
+def test_scaled_rope_lengthens_the_context(rope, expected):
+    assert context_length(tiny_config(rope_parameters=rope | {"rope_theta": 1e4})) == expected
 
 
 @pytest.mark.parametrize(

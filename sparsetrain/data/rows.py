@@ -1,0 +1,57 @@
+"""Read a source of text as the rows of a dataset, with the empty ones that training leaves out."""
+
+import io
+from pathlib import Path
+
+from sparsetrain.common.errors import UserError, first_line
+from sparsetrain.common.text import open_text, text_chunks
+from sparsetrain.data.documents import PLAIN_TEXT, find_file_type
+from sparsetrain.data.sources import HubDataset, LocalFiles, find_source
+
+
+def read_rows(name: str, field: str) -> list[str]:
+    """Return all rows of the source that `--data` names.
+
+    In plain text, each line is a row with its newline, and a blank line is an empty row. That is
+    how WikiText's files became the rows of its dataset.
+    """
+    source = find_source(name, field)
+    try:
+        if isinstance(source, LocalFiles):
+            rows = [row for path in source.paths for row in _read_file(path, field)]
+        elif isinstance(source, HubDataset):
+            import datasets
+
+            dataset = datasets.load_dataset(
+                source.repository,
+                source.subset,
+                split=source.split,
+                revision=source.revision,
+                streaming=True,
+            )
+            rows = [row[field] for row in dataset]
+        else:
+            raise UserError(f"{name} has no rows of text.")
+    except UserError:
+        raise
+    except (KeyError, OSError, ValueError) as error:
+        raise UserError(f"Cannot read the rows of {name}: {first_line(error)}") from error
+    if not all(isinstance(row, str | None) for row in rows):
+        raise UserError(f"The field {field!r} of {name} holds something other than text.")
+    return [row or "" for row in rows]
+
+
+def _read_file(path: Path, field: str) -> list[str | None]:
+    import pyarrow.json
+    import pyarrow.parquet
+
+    file_type = find_file_type(path) or PLAIN_TEXT
+    if not file_type.has_fields:
+        lines = io.StringIO("".join(text_chunks(path)))
+        return [line if line.strip() else "" for line in lines]
+    if file_type.name == "parquet":
+        table = pyarrow.parquet.read_table(path, columns=[field])
+    else:
+        with open_text(path) as stream:
+            table = pyarrow.json.read_json(io.BytesIO(stream.read().encode()))
+    return table[field].to_pylist()
