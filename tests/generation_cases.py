@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from models.tiny import padded_batch, tiny_model
+from models.tiny import padded_batch, tiny_model, tiny_tokenizer
 
 from sparsetrain.models.thresholds import read_thresholds, store_thresholds
 
@@ -119,3 +119,26 @@ def attention_case(batch, heads, kv_heads, length, head_dim, dtype, device):
         query.double(), keys.double(), values.double(), mask, scale=0.3, enable_gqa=True
     )
     return (query, keys, values, mask), exact.transpose(1, 2)
+
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}"
+    "{{ message.role[0] }}:{{ message.content }}<|endoftext|>"
+    "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def chat_tokenizer():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+def stock_answer(model, tokenizer, messages, new_tokens):
+    """Return the text with which stock `transformers` answers a chat, greedily."""
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    output = model.generate(**inputs, max_new_tokens=new_tokens)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -14,6 +14,8 @@ from sparsetrain.common.dtype_names import short_dtype
 if TYPE_CHECKING:
     import torch
 
+    from sparsetrain.inference.packing.prepare import PackMode
+
 log = logging.getLogger(__name__)
 
 
@@ -66,7 +68,20 @@ Precision = Annotated[
 Compile = Annotated[
     bool | None, typer.Option(help="Compile the decoder layers for decoding. [default: on a GPU]")
 ]
+Pack = Annotated[
+    bool | None,
+    typer.Option(
+        help="Pack every pruned layer, or run everything dense. [default: pack where it is faster]"
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+
+
+def pack_mode(pack: bool | None) -> "PackMode":
+    """Return the mode that --pack, --no-pack or neither of them stands for."""
+    if pack is None:
+        return "if_faster"
+    return "always" if pack else "never"
 
 
 # Measuring single ops

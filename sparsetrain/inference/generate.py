@@ -1,6 +1,5 @@
 """The public `generate`: continue a batch of prompts, and report the speed and the kernels."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,18 +17,17 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now
 from sparsetrain.data.special_tokens import stop_tokens
 from sparsetrain.inference.continuation import Continuation
-from sparsetrain.inference.decoder import make_decoder
+from sparsetrain.inference.decoder import StaticDecoder, StockDecoder, make_decoder
+from sparsetrain.inference.evaluate import context_length
 from sparsetrain.inference.packing.prepare import (
     PackMode,
     describe_layers,
     load_for_generate,
     resolve_device_and_dtype,
 )
-from sparsetrain.inference.request import GenerationRequest, Sampling, make_request
+from sparsetrain.inference.request import GenerationRequest, Sampling, make_request, start_chat
 from sparsetrain.models.thresholds import applicable_thresholds, read_thresholds
 from sparsetrain.runs.opening import open_architecture, open_tokenizer
-
-log = logging.getLogger(__name__)
 
 StreamCallback = Callable[[int, str], object]
 """Receives the index of a prompt, and a new piece of its continuation."""
@@ -91,6 +89,8 @@ def generate(
     tokenizer: PreTrainedTokenizerFast | None = None,
     compile: bool | None = None,
     thresholds: bool = True,
+    chat: bool = False,
+    system: str | None = None,
 ) -> Generation:
     """Continue each prompt, greedily unless `temperature`, `top_k` or `top_p` is set.
 
@@ -98,7 +98,7 @@ def generate(
         model: A model in memory, which runs as it is. Or a folder, a Hub name or a run, which is
             loaded with its pruned layers packed wherever that is faster.
         prompts: One prompt, or a list that runs as one batch.
-        max_new_tokens: The default is 128, or what the context has room for.
+        max_new_tokens: The default is 128, or 1024 with `chat`, or what the context has room for.
         temperature: Sample at this temperature. 0 is greedy.
         top_k: Sample among this many of the likeliest tokens.
         top_p: Sample among the likeliest tokens whose probabilities add up to this.
@@ -108,6 +108,8 @@ def generate(
         tokenizer: The default is the one beside the model's files.
         compile: Whether to compile the decoder layers. The default is to do so on a GPU.
         thresholds: Whether the model's activation thresholds apply to the new tokens.
+        chat: Whether each prompt is a user's message, which goes through the chat template.
+        system: With `chat`, the system message.
     """
     return load_and_generate(
         model,
@@ -119,6 +121,8 @@ def generate(
         tokenizer=tokenizer,
         compiled=compile,
         thresholds=thresholds,
+        chat=chat,
+        system=system,
     )
 
 
@@ -132,6 +136,8 @@ def load_and_generate(
     stream: StreamCallback | None,
     compiled: bool | None,
     thresholds: bool,
+    chat: bool = False,
+    system: str | None = None,
     tokenizer: PreTrainedTokenizerFast | None = None,
     device: torch.device | str = "auto",
     dtype: torch.dtype | str = "auto",
@@ -145,6 +151,8 @@ def load_and_generate(
     device, dtype = resolve_device_and_dtype(device, dtype)
     if stream is not None and not callable(stream):
         raise UserError("stream must be a function of a prompt's index and a piece of text.")
+    if system is not None and not chat:
+        raise UserError("A system message needs a chat: add --chat, or chat=True in Python.")
     if isinstance(model, str | Path):
         source = model
         config = open_architecture(source)
@@ -153,12 +161,9 @@ def load_and_generate(
         source = model.name_or_path or ""
         config = model.config
     tokenizer = _choose_tokenizer(tokenizer, source)
-    request = make_request(prompts, max_new_tokens, tokenizer, config)
-    if sampling.greedy and sampling.seed is not None:
-        log.warning(
-            "The seed changes nothing, since decoding is greedy. "
-            "Give a temperature above 0 to sample."
-        )
+    earlier = start_chat(system) if chat else None
+    request = make_request(prompts, max_new_tokens, tokenizer, config, chat=earlier)
+    sampling.warn_of_unused_seed()
     if thresholds:
         read_thresholds(config)  # This raises if the record is damaged.
 
@@ -166,16 +171,8 @@ def load_and_generate(
         model = load_for_generate(
             source, device, dtype, pack=pack, batch=len(request.prompts), thresholds=thresholds
         )
-    return _continue_prompts(
-        model,
-        tokenizer,
-        request,
-        sampling,
-        ignore_eos=ignore_eos,
-        stream=stream,
-        compiled=compiled,
-        thresholds=applicable_thresholds(model) if thresholds else {},
-    )
+    generator = TextGenerator(model, tokenizer, compiled=compiled, thresholds=thresholds)
+    return generator.run(request, sampling, ignore_eos=ignore_eos, stream=stream)
 
 
 def _check_causal_model(model: object) -> None:
@@ -205,58 +202,90 @@ def _check_logits(logits: Tensor, dtype: torch.dtype) -> None:
         raise UserError(f"The model's logits are NaN or infinite.{advice}")
 
 
-@explain_out_of_memory("Ask for fewer new tokens, or give fewer or shorter prompts.")
-def _continue_prompts(
-    model: Any,
-    tokenizer: Any,
-    request: GenerationRequest,
-    sampling: Sampling,
-    *,
-    ignore_eos: bool,
-    stream: StreamCallback | None,
-    compiled: bool | None,
-    thresholds: dict[str, float],
-) -> Generation:
-    """Run the decoding loop on a model that is ready, and time it."""
-    ids, mask = request.left_padded(model.device)
-    batch, prompt_length = ids.shape
-    decoder = make_decoder(model, batch, prompt_length + request.new_tokens, compiled, thresholds)
-    eos_ids = set() if ignore_eos else set(stop_tokens(tokenizer, model.generation_config))
-    continuations = [
-        Continuation(tokenizer, prompt, eos_ids, None if stream is None else partial(stream, index))
-        for index, prompt in enumerate(request.prompts)
-    ]
-    sampler = sampling.make_sampler(model.device)
-    arrival_times: list[float] = []  # When each step's tokens reached the host.
+class TextGenerator:
+    """Runs requests on a model that is ready, and keeps its compiled decoder between them."""
 
-    def sample(logits: Tensor) -> Tensor:
-        # The check needs a host sync, which costs nothing only for the first token.
-        if not arrival_times:
-            _check_logits(logits, model.dtype)
-        return sampler(logits)
+    def __init__(
+        self, model: Any, tokenizer: Any, *, compiled: bool | None, thresholds: bool
+    ) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._compiled = compiled
+        self._thresholds = applicable_thresholds(model) if thresholds else {}
+        self._decoder: StaticDecoder | StockDecoder | None = None
+        self._batch = 0
+        self._length = 0
 
-    def on_tokens(tokens: list[int]) -> bool:
-        arrival_times.append(time.perf_counter())
-        for continuation, token in zip(continuations, tokens, strict=True):
-            continuation.add(token)
-        return all(continuation.ended for continuation in continuations)
+    def _decoder_for(self, batch: int, length: int) -> StaticDecoder | StockDecoder:
+        """Return the last decoder if its KV cache is large enough, or else a new one."""
+        if self._decoder is None or batch != self._batch or length > self._length:
+            self._decoder = None  # Free its cache first.
+            self._batch = batch
+            # Doubling makes a growing conversation compile only a few times.
+            limit = context_length(self._model.config) or 2 * length
+            self._length = max(length, min(2 * self._length, limit))
+            self._decoder = make_decoder(
+                self._model, batch, self._length, self._compiled, self._thresholds
+            )
+        return self._decoder
 
-    start_time = now(model.device)
-    decoder.run(ids, mask, request.new_tokens, sample, on_tokens)
-    # After an early stop, one more step may still be running in the graph's memory. Wait for it.
-    now(model.device)
-    for continuation in continuations:
-        continuation.flush()
+    @explain_out_of_memory("Ask for fewer new tokens, or give fewer or shorter prompts.")
+    def run(
+        self,
+        request: GenerationRequest,
+        sampling: Sampling,
+        *,
+        ignore_eos: bool,
+        stream: StreamCallback | None,
+    ) -> Generation:
+        """Run the decoding loop, and time it."""
+        model = self._model
+        ids, mask = request.left_padded(model.device)
+        batch, prompt_length = ids.shape
+        decoder = self._decoder_for(batch, prompt_length + request.new_tokens)
+        eos_ids = (
+            set() if ignore_eos else set(stop_tokens(self._tokenizer, model.generation_config))
+        )
+        continuations = [
+            Continuation(
+                self._tokenizer,
+                request.preceding_tokens(index),
+                eos_ids,
+                None if stream is None else partial(stream, index),
+            )
+            for index in range(batch)
+        ]
+        sampler = sampling.make_sampler(model.device)
+        arrival_times: list[float] = []  # When each step's tokens reached the host.
 
-    later_tokens = sum(len(continuation.tokens) - 1 for continuation in continuations)
-    decode_seconds = arrival_times[-1] - arrival_times[0]
-    return Generation(
-        texts=[continuation.text for continuation in continuations],
-        tokens=[continuation.tokens for continuation in continuations],
-        ended=[continuation.ended for continuation in continuations],
-        prefill_seconds=arrival_times[0] - start_time,
-        tokens_per_s=later_tokens / decode_seconds if later_tokens else None,
-        loop=str(decoder),
-        kernels=describe_layers(model, batch, thresholds),
-        activation_sparsity=decoder.activation_sparsity(),
-    )
+        def sample(logits: Tensor) -> Tensor:
+            # The check needs a host sync, which costs nothing only for the first token.
+            if not arrival_times:
+                _check_logits(logits, model.dtype)
+            return sampler(logits)
+
+        def on_tokens(tokens: list[int]) -> bool:
+            arrival_times.append(time.perf_counter())
+            for continuation, token in zip(continuations, tokens, strict=True):
+                continuation.add(token)
+            return all(continuation.ended for continuation in continuations)
+
+        start_time = now(model.device)
+        decoder.run(ids, mask, request.new_tokens, sample, on_tokens)
+        # After an early stop, one more step may still run in the graph's memory. Wait for it.
+        now(model.device)
+        for continuation in continuations:
+            continuation.flush()
+
+        later_tokens = sum(len(continuation.tokens) - 1 for continuation in continuations)
+        decode_seconds = arrival_times[-1] - arrival_times[0]
+        return Generation(
+            texts=[continuation.text for continuation in continuations],
+            tokens=[continuation.tokens for continuation in continuations],
+            ended=[continuation.ended for continuation in continuations],
+            prefill_seconds=arrival_times[0] - start_time,
+            tokens_per_s=later_tokens / decode_seconds if later_tokens else None,
+            loop=str(decoder),
+            kernels=describe_layers(model, batch, self._thresholds),
+            activation_sparsity=decoder.activation_sparsity(),
+        )

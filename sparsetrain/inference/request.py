@@ -1,11 +1,13 @@
 """What to generate and how to sample it. All of this is checked before any weight is loaded."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import jinja2
 import torch
 from torch import Tensor
 from transformers import (
@@ -19,7 +21,13 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.data.special_tokens import encode_prompt
 from sparsetrain.inference.evaluate import context_length
 
+log = logging.getLogger(__name__)
+
+Chat = list[dict[str, str]]
+"""The messages of a conversation, each with its `role` and `content`."""
+
 _DEFAULT_NEW_TOKENS = 128
+_DEFAULT_ANSWER_TOKENS = 1024  # An answer usually ends by itself, and a continuation does not.
 # Below this temperature, sampling is greedy except for ties, and the logits overflow fp32.
 _MIN_TEMPERATURE = 1e-6
 
@@ -63,6 +71,14 @@ class Sampling:
             return self.top_k is None and self.top_p is None
         return self.temperature < _MIN_TEMPERATURE
 
+    def warn_of_unused_seed(self) -> None:
+        """Warn if there is a seed, but nothing to sample."""
+        if self.greedy and self.seed is not None:
+            log.warning(
+                "The seed changes nothing, since decoding is greedy. "
+                "Give a temperature above 0 to sample."
+            )
+
     def make_sampler(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """Return a function from logits [batch, vocabulary] to tokens [batch].
 
@@ -94,6 +110,11 @@ class GenerationRequest(NamedTuple):
 
     prompts: list[list[int]]
     new_tokens: int
+    is_chat: bool = False
+
+    def preceding_tokens(self, index: int) -> list[int]:
+        """Return the tokens whose text the new text of one prompt continues."""
+        return [] if self.is_chat else self.prompts[index]
 
     def left_padded(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return the ids and the attention mask, both [batch, longest prompt]."""
@@ -103,8 +124,32 @@ class GenerationRequest(NamedTuple):
         return ids.clamp(min=0), (ids >= 0).long()
 
 
-def _encode_prompt(text: str, label: str, tokenizer: Any, vocab_size: int | None) -> list[int]:
-    """Return a prompt's token ids. `label` names the prompt in messages."""
+class PromptTooLongError(UserError):
+    """A prompt and its new tokens do not fit the model's context."""
+
+
+def require_chat_template(tokenizer: Any) -> None:
+    """Raise `UserError` unless the tokenizer has a chat template."""
+    if not tokenizer.chat_template:
+        raise UserError(
+            "The model's tokenizer has no chat template, so the model can only continue text."
+        )
+
+
+def start_chat(system: str | None) -> Chat:
+    """Return a chat that holds only the system message, if there is one."""
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _render_chat(chat: Chat, tokenizer: Any) -> str:
+    require_chat_template(tokenizer)
+    try:
+        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+    except (jinja2.TemplateError, ValueError, TypeError) as error:
+        raise UserError(f"The model's chat template refuses the messages: {error}") from error
+
+
+def _check_text(text: str, label: str) -> None:
     if not isinstance(text, str):
         raise UserError(f"{label} must be a string, not a {type(text).__name__}.")
     if not text:
@@ -113,9 +158,17 @@ def _encode_prompt(text: str, label: str, tokenizer: Any, vocab_size: int | None
         text.encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{label} is not valid UTF-8, at character {error.start + 1:,}.") from error
-    ids = encode_prompt(tokenizer, text)
+
+
+def _encode(
+    text: str, label: str, tokenizer: Any, config: PreTrainedConfig, is_chat: bool
+) -> list[int]:
+    """Return the token ids of a prompt or of a rendered chat. `label` names it in messages."""
+    _check_text(text, label)
+    ids = encode_prompt(tokenizer, text, is_chat)
     if not ids:
         raise UserError(f"{label} holds nothing that the tokenizer has a token for.")
+    vocab_size = getattr(config.get_text_config(), "vocab_size", None)
     if vocab_size and max(ids) >= vocab_size:
         raise UserError(
             f"{label} holds token {max(ids):,}, but the model has only {vocab_size:,}. "
@@ -124,17 +177,47 @@ def _encode_prompt(text: str, label: str, tokenizer: Any, vocab_size: int | None
     return ids
 
 
+def _fit_new_tokens(
+    label: str, length: int, requested: int | None, context: int | None, is_chat: bool
+) -> int:
+    """Return the number of new tokens after a prompt of this length.
+
+    The default number is cut to what fits the context. A number that the user gave is not.
+    """
+    _check_count("The number of new tokens", requested)
+    new_tokens = int(requested or (_DEFAULT_ANSWER_TOKENS if is_chat else _DEFAULT_NEW_TOKENS))
+    if context is None:
+        return new_tokens
+    room = context - length
+    lengths = f"{label} has {length:,} token(s), and the model's context length is {context:,}"
+    if room <= 0:
+        raise PromptTooLongError(f"{lengths}. Shorten the prompt.")
+    if requested and new_tokens > room:
+        raise PromptTooLongError(
+            f"{lengths}, which leaves room for {room:,} new tokens, not {new_tokens:,}."
+        )
+    return min(new_tokens, room)
+
+
 def make_request(
     prompts: str | Sequence[str],
     max_new_tokens: int | None,
     tokenizer: Any,
     config: PreTrainedConfig,
+    *,
+    chat: Chat | None = None,
+    context: int | None = None,
 ) -> GenerationRequest:
     """Tokenize the prompts, and check that they and the new tokens fit the model's context.
 
-    The default number of new tokens is cut to what fits. A number that the user gave is not.
+    Args:
+        prompts: One text or several.
+        max_new_tokens: What the user asked for, or None for the default.
+        tokenizer: The model's tokenizer.
+        config: The model's config.
+        chat: If given, each prompt is the user's next message after these, which may be none.
+        context: A limit that replaces the model's context length.
     """
-    _check_count("The number of new tokens", max_new_tokens)
     texts = [prompts] if isinstance(prompts, str) else prompts
     if not isinstance(texts, list | tuple) or not texts:
         raise UserError("Give a prompt, or a list of at least one.")
@@ -142,23 +225,31 @@ def make_request(
         labels = ["The prompt"]
     else:
         labels = [f"Prompt {number}" for number in range(1, len(texts) + 1)]
-    vocab_size = getattr(config.get_text_config(), "vocab_size", None)
-    encoded = [
-        _encode_prompt(text, label, tokenizer, vocab_size)
-        for text, label in zip(texts, labels, strict=True)
-    ]
 
-    new_tokens = int(max_new_tokens or _DEFAULT_NEW_TOKENS)
-    context = context_length(config)
-    if context is None:
-        return GenerationRequest(encoded, new_tokens)
+    is_chat = chat is not None
+    encoded = []
+    for text, label in zip(texts, labels, strict=True):
+        if chat is not None:
+            _check_text(text, label)
+            text = _render_chat([*chat, {"role": "user", "content": text}], tokenizer)
+        encoded.append(_encode(text, label, tokenizer, config, is_chat))
     longest, label = max(zip(map(len, encoded), labels, strict=True))
-    room = context - longest
-    lengths = f"{label} has {longest:,} token(s), and the model's context length is {context:,}"
-    if room <= 0:
-        raise UserError(f"{lengths}. Shorten the prompt.")
-    if max_new_tokens and new_tokens > room:
-        raise UserError(
-            f"{lengths}, which leaves room for {room:,} new tokens, not {new_tokens:,}."
-        )
-    return GenerationRequest(encoded, min(new_tokens, room))
+    context = context or context_length(config)
+    new_tokens = _fit_new_tokens(label, longest, max_new_tokens, context, is_chat)
+    return GenerationRequest(encoded, new_tokens, is_chat)
+
+
+def make_chat_request(
+    chat: Chat,
+    max_new_tokens: int | None,
+    tokenizer: Any,
+    config: PreTrainedConfig,
+    *,
+    context: int | None = None,
+) -> GenerationRequest:
+    """Return the request for the next answer in a chat. The arguments are as in `make_request`."""
+    label = "The chat"
+    ids = _encode(_render_chat(chat, tokenizer), label, tokenizer, config, is_chat=True)
+    context = context or context_length(config)
+    new_tokens = _fit_new_tokens(label, len(ids), max_new_tokens, context, is_chat=True)
+    return GenerationRequest([ids], new_tokens, is_chat=True)
