@@ -5,6 +5,7 @@ is complete. So a process that is killed leaves either the old content or all of
 """
 
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -13,12 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import filelock
+
 from sparsetrain.common.errors import UserError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PARTIAL_SUFFIX = ".partial"
+_RANDOM_CHARACTERS = 8
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -63,7 +67,7 @@ def check_plot_path(path: Path, option: str) -> None:
 
 
 def _temporary_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}")
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:_RANDOM_CHARACTERS]}{_PARTIAL_SUFFIX}")
 
 
 def _flush_to_disk(path: Path) -> None:
@@ -90,6 +94,27 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         _delete(temporary)
+
+
+@contextlib.contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse at once if another process is writing `path`, and clear what a killed one left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock_file = path.with_name(f".{path.name}.lock")
+    lock = filelock.FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another process is writing {path}.") from None
+    try:
+        # The pattern is exact, so that `model` leaves a running writer of `model.v2` alone.
+        pattern = f".{glob.escape(path.name)}.{'?' * _RANDOM_CHARACTERS}{_PARTIAL_SUFFIX}"
+        for leftover in path.parent.glob(pattern):
+            _delete(leftover)
+        yield
+    finally:
+        lock_file.unlink(missing_ok=True)
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:

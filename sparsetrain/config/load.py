@@ -29,7 +29,7 @@ _MAX_FILES = 32  # in one chain of `extends`
 _MAX_INTERPOLATIONS = 32  # in one value
 
 # The keys that always hold a list. Their value may also be written as text, such as `3,1`.
-_LIST_KEYS = ("data.weights", "optim.betas", "wandb.tags")
+_LIST_KEYS = ("data.weights", "optim.betas", "run.keep_steps", "wandb.tags")
 # data.path holds one name or a list. A name may contain commas, so only brackets make it a list.
 _KEYS_THAT_TAKE_LISTS = (*_LIST_KEYS, "data.path")
 # The key that does the job of another command's flag, where their names differ.
@@ -163,6 +163,10 @@ def _read_assignments(path: Path, extended_by: tuple[Path, ...] = ()) -> Iterato
         yield from _read_assignments(parent_path, (*extended_by, path.resolve()))
     for key, value in _dotted_items(tree):
         yield _Assignment(key, value, path)
+    # A run's own config names the folder where the run was. If the run has been copied or moved
+    # since, or the working directory has changed, that is another folder.
+    if path.name == run_files.CONFIG and path.with_name(run_files.MARKER).is_file():
+        yield _Assignment("run.dir", _escape_interpolations(str(path.parent)), path)
 
 
 def _dotted_items(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -32,10 +32,16 @@ class RunSettings:
     log_every: int = 10
     save_every: int = 500
     keep_checkpoints: int = 2
+    keep_every: int | None = None
+    keep_steps: list[int] = field(default_factory=list)
 
     @property
     def folder(self) -> Path:
         return user_path(self.dir)
+
+    def keeps(self, step: int) -> bool:
+        """Return whether `step` is saved, and its checkpoint never deleted."""
+        return step in self.keep_steps or bool(self.keep_every and step % self.keep_every == 0)
 
     def check(self) -> None:
         require(
@@ -46,6 +52,8 @@ class RunSettings:
             log_every=(self.log_every > 0, "positive"),
             save_every=(self.save_every > 0, "positive"),
             keep_checkpoints=(self.keep_checkpoints > 0, "positive"),
+            keep_every=(self.keep_every is None or self.keep_every > 0, "positive"),
+            keep_steps=(all(step > 0 for step in self.keep_steps), "positive"),
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import atomic, require_writable, user_path
+from sparsetrain.common.files import atomic, require_writable, sole_writer, user_path
 from sparsetrain.models.activation import check_activation_not_blended
 from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import GENERIC_TOKENIZERS
@@ -53,7 +53,8 @@ def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, out: 
     """Write the weights, config, generation config and tokenizer to `out`, atomically."""
     check_destination(out)
     check_activation_not_blended(model.config.to_dict(), "The model")
-    with as_user_error(f"Cannot write {out}"), atomic(user_path(out).resolve()) as folder:
+    path = user_path(out).resolve()
+    with as_user_error(f"Cannot write {out}"), sole_writer(path), atomic(path) as folder:
         model.save_pretrained(folder)
         save_tokenizer(tokenizer, folder, out)
         # safetensors makes its files readable by their owner only.

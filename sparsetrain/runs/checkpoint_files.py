@@ -4,21 +4,29 @@ A checkpoint is a Lightning checkpoint that holds only tensors and plain values.
 file, or a folder with one file from each rank (a *sharded* checkpoint). Under ZeRO, a rank's file
 holds a *piece* in place of each weight and moment: a slice of the flattened tensor. Both forms can
 be read on any number of ranks.
+
+Each file is a zip archive with a CRC-32 for every tensor. torch never checks those, so
+`verify_checkpoint` does.
 """
 
 import contextlib
+import errno
 import os
+import pickle
 import re
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.serialization import config
 from transformers import PreTrainedConfig
 
 from sparsetrain.common import run_files
-from sparsetrain.common.errors import UserError
+from sparsetrain.common.errors import UserError, first_line
 from sparsetrain.common.files import atomic
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.versions import check_format, format_header
@@ -36,6 +44,11 @@ _VERSIONS = {_FILE_FORMAT: 1, _SHARD_FORMAT: 2}
 _KEYS_NEEDED_TO_RESUME = ("global_step", "optimizer_states", "loops", "random")
 _NAME_PATTERN = re.compile(r"step-(\d+)\.ckpt")
 _MISMATCHED_SHARDS = "has shards that do not fit together"
+_VERIFYING_THREADS = 8
+
+
+class DamagedCheckpointError(UserError):
+    """A checkpoint is not as it was written: it is cut short, has changed or lacks a part."""
 
 
 # Paths
@@ -56,6 +69,11 @@ def list_checkpoints(run_folder: Path) -> dict[int, Path]:
     paths = (run_folder / run_files.CHECKPOINTS).glob("*")
     by_step = {step: path for path in paths if (step := checkpoint_step(path)) is not None}
     return dict(sorted(by_step.items()))
+
+
+def keep_marker(checkpoint: Path) -> Path:
+    """Return the path of the empty file that keeps a checkpoint from ever being deleted."""
+    return checkpoint.with_suffix(".keep")
 
 
 def _shard_file(folder: Path, rank: int) -> Path:
@@ -104,7 +122,8 @@ def _save_file(contents: dict[str, Any], file: Path, checkpoint_path: Path) -> N
     """Write `file` through to the disk. An error names `checkpoint_path`, not a temporary file."""
     try:
         file.parent.mkdir(exist_ok=True)
-        with file.open("wb") as stream:
+        with_checksums = config.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
+        with file.open("wb") as stream, with_checksums:
             torch.save(contents, stream)
             stream.flush()
             os.fsync(stream.fileno())
@@ -211,30 +230,55 @@ def _collect_pieces(stored: list[dict[str, Any]], path: Path) -> TensorPieces:
 
 def _load_file(file: Path, format_name: str, checkpoint_path: Path) -> dict[str, Any]:
     """Memory-map one file of the checkpoint at `checkpoint_path`, and check its format header."""
-    try:
+    with _report_damage(file, checkpoint_path):
         contents = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except FileNotFoundError as error:
-        raise _damaged_checkpoint_error(checkpoint_path, f"lacks {file.name}") from error
-    except Exception as error:
-        # torch passes on whatever its zip reader or its unpickler raised.
-        problem = "is damaged or holds more than tensors"
-        if file != checkpoint_path:
-            problem += f", in {file.name}"
-        raise _damaged_checkpoint_error(checkpoint_path, problem) from error
 
     header = contents.get(_HEADER_KEY) if isinstance(contents, dict) else None
     check_format(header, format_name, _VERSIONS[format_name], str(file))
     if not isinstance(contents.get("state_dict"), dict):
-        raise _damaged_checkpoint_error(checkpoint_path, "holds no weights")
+        raise UserError(f"The checkpoint {checkpoint_path} holds no weights.")
     return dict(contents)
 
 
-def _damaged_checkpoint_error(path: Path, problem: str) -> UserError:
-    if len(list_checkpoints(path.parent.parent)) > 1:
-        advice = "Delete it to go back to the previous checkpoint."
-    else:
-        advice = "The run has no other checkpoint."
-    return UserError(f"The checkpoint {path} {problem}. {advice}")
+# Finding damage
+
+
+def verify_checkpoint(path: Path) -> None:
+    """Read all of a checkpoint, and raise a `DamagedCheckpointError` if a checksum is wrong."""
+
+    def verify_file(file: Path) -> None:
+        with _report_damage(file, path), zipfile.ZipFile(file) as archive:
+            if record := archive.testzip():
+                raise zipfile.BadZipFile(f"the checksum of {record} does not match")
+
+    files = sorted(path.glob("rank-*.pt")) if path.is_dir() else [path]
+    with ThreadPoolExecutor(_VERIFYING_THREADS) as threads:
+        list(threads.map(verify_file, files))
+
+
+@contextlib.contextmanager
+def _report_damage(file: Path, checkpoint_path: Path) -> Iterator[None]:
+    """Tell damage to `file` from other reasons why it cannot be read, which may pass."""
+    where = "" if file == checkpoint_path else f" in {file.name}"
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise _damaged_checkpoint_error(checkpoint_path, f"lacks {file.name}") from error
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"The checkpoint {checkpoint_path} holds more than tensors{where}, and is not loaded."
+        ) from error
+    except Exception as error:
+        # A damaged archive makes its readers raise nearly anything, such as EINVAL from a seek.
+        is_io_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if is_io_error or isinstance(error, MemoryError) or "mmap" in str(error):
+            raise UserError(f"Cannot read {file}: {first_line(error)}") from error
+        problem = f"is damaged{where} ({first_line(error)})"
+        raise _damaged_checkpoint_error(checkpoint_path, problem) from error
+
+
+def _damaged_checkpoint_error(path: Path, problem: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {path} {problem}.")
 
 
 # Checking a checkpoint against its run

@@ -19,7 +19,14 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import atomic, remove_partial, user_path, write_json, write_text
+from sparsetrain.common.files import (
+    atomic,
+    remove,
+    remove_partial,
+    user_path,
+    write_json,
+    write_text,
+)
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.text import open_text
 from sparsetrain.common.versions import format_header, read_versioned_json
@@ -29,10 +36,12 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.models.files import as_user_error, diagnose_files
 from sparsetrain.runs.checkpoint_files import (
+    DamagedCheckpointError,
     check_belongs_to_run,
     check_resumable,
     list_checkpoints,
     open_checkpoint,
+    verify_checkpoint,
 )
 
 _FORMAT = "run"
@@ -53,7 +62,7 @@ _MAY_CHANGE_ON_RESUME = (
     *_MAY_DIFFER_BETWEEN_NODES,
     "run.log_every",
     "run.save_every",
-    "run.keep_checkpoints",
+    "run.keep_",
     "train.steps",
     "train.micro_batch_size",
     "train.accelerator",
@@ -118,11 +127,14 @@ class RunFolder:
         return max(list_checkpoints(self.path).items(), default=(0, None))
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return the rows of metrics. Lines with no step, or cut short by a kill, are skipped."""
+        """Return all of `iter_rows` at once, which takes much memory for a long run."""
+        return list(self.iter_rows())
+
+    def iter_rows(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows of metrics. Lines with no step, or cut short by a kill, are skipped."""
         file = self.path / run_files.METRICS
         if not file.is_file():
-            return []
-        rows = []
+            return
         with open_text(file) as lines:
             for line in lines:
                 try:
@@ -130,12 +142,11 @@ class RunFolder:
                 except (ValueError, RecursionError):
                     continue
                 if isinstance(row, dict) and isinstance(row.get("step"), int | float):
-                    rows.append(row)
-        return rows
+                    yield row
 
     def _has_results(self) -> bool:
         """Return whether a step was saved or logged. Until then, any config may take the folder."""
-        return bool(list_checkpoints(self.path) or self.rows())
+        return bool(list_checkpoints(self.path)) or any(self.iter_rows())
 
     # Checking a config, without writing anything
 
@@ -170,7 +181,7 @@ class RunFolder:
         changes = {
             key: f"{key} was {_format_value(old[key])}, now {_format_value(value)}"
             for key, value in flatten(config).items()
-            if old[key] != value
+            if old[key] != value and key != "run.dir"
         }
         forbidden = [changes[key] for key in changes if not key.startswith(_MAY_CHANGE_ON_RESUME)]
         if forbidden:
@@ -195,16 +206,46 @@ class RunFolder:
         corpus: Corpus,
         architecture: PreTrainedConfig,
     ) -> None:
-        """Refuse to resume with other tokens or another model, or from an unfit checkpoint."""
+        """Refuse to resume with other tokens or another model."""
         if metadata["tokens"] != corpus.fingerprint:
             raise self._another_run_error("it was trained on other text, or with another tokenizer")
         if keys := _differing_keys(self.architecture(), architecture):
             raise self._another_run_error(f"its model differs in {', '.join(keys)}")
-        step, path = self.last_checkpoint()
-        if path is not None and step < config.train.steps:
-            checkpoint = open_checkpoint(path)
-            check_belongs_to_run(checkpoint, path, self.id, architecture)
-            check_resumable(checkpoint, path, step, config.optim.name)
+
+    def _fall_back_to_whole_checkpoint(
+        self, config: Config, architecture: PreTrainedConfig
+    ) -> None:
+        """Check the last whole checkpoint against the run, and then set any later ones aside."""
+        damaged = {}
+        for step, path in reversed(list_checkpoints(self.path).items()):
+            try:
+                verify_checkpoint(path)
+                checkpoint = open_checkpoint(path)
+            except DamagedCheckpointError as error:
+                damaged[path] = str(error)
+                continue
+            if step < config.train.steps:
+                check_belongs_to_run(checkpoint, path, self.id, architecture)
+                check_resumable(checkpoint, path, step, config.optim.name)
+            break
+        else:
+            if damaged:
+                raise UserError(
+                    f"{' '.join(damaged.values())} The run has no whole checkpoint, and nothing "
+                    f"was changed. Restore one, or delete {self.path / run_files.CHECKPOINTS} to "
+                    "train from the start."
+                )
+        for path, problem in damaged.items():
+            aside = path.with_name(f"{path.name}.damaged")
+            if aside.exists():
+                remove(aside)
+            path.rename(aside)
+            log.warning(
+                "Warning: %s It is now named %s, and the run goes back to step %d.",
+                problem,
+                aside.name,
+                step,
+            )
 
     def _refusal_error(self, reason: str) -> UserError:
         return UserError(f"{self.path} {reason}. Nothing was changed. Choose another run.dir.")
@@ -262,6 +303,7 @@ class RunFolder:
         deepspeed = user_deepspeed_config(config.train)
         if metadata is not None and self._has_results():
             self._check_resumable(metadata, config, corpus, architecture)
+            self._fall_back_to_whole_checkpoint(config, architecture)
             self._resume(metadata, deepspeed, changes)
         else:
             self._create(corpus, architecture, deepspeed)
@@ -304,19 +346,21 @@ class RunFolder:
     def _rewind_metrics(self) -> None:
         """Set aside the rows after the last checkpoint, since those steps will be logged again."""
         last_step, _ = self.last_checkpoint()
-        rows = self.rows()
-        if dropped := [row for row in rows if row["step"] > last_step]:
+        dropped_count = sum(row["step"] > last_step for row in self.iter_rows())
+        if dropped_count:
             file = self.path / run_files.DROPPED_METRICS
-            earlier = file.read_text(encoding="utf-8") if file.exists() else ""
-            write_text(file, earlier + _to_jsonl(dropped))
+            with atomic(file) as temporary:
+                if file.exists():
+                    shutil.copyfile(file, temporary)
+                _append_rows(temporary, (r for r in self.iter_rows() if r["step"] > last_step))
             log.warning(
                 "No checkpoint lies past step %d, so %d later row(s) move to %s.",
                 last_step,
-                len(dropped),
+                dropped_count,
                 file,
             )
-        kept = [row for row in rows if row["step"] <= last_step]
-        write_text(self.path / run_files.METRICS, _to_jsonl(kept))
+        with atomic(self.path / run_files.METRICS) as temporary:
+            _append_rows(temporary, (r for r in self.iter_rows() if r["step"] <= last_step))
 
 
 class _RankView(NamedTuple):
@@ -365,5 +409,6 @@ def _format_value(value: object) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else repr(value)
 
 
-def _to_jsonl(rows: list[dict[str, Any]]) -> str:
-    return "".join(json.dumps(row) + "\n" for row in rows)
+def _append_rows(file: Path, rows: Iterator[dict[str, Any]]) -> None:
+    with file.open("a", encoding="utf-8") as stream:
+        stream.writelines(json.dumps(row) + "\n" for row in rows)

@@ -23,11 +23,13 @@ from sparsetrain.models.load import (
     load_model_tokenizer,
 )
 from sparsetrain.runs.checkpoint_files import (
+    DamagedCheckpointError,
     assemble_tensors,
     check_belongs_to_run,
     checkpoint_step,
     list_checkpoints,
     open_checkpoint,
+    verify_checkpoint,
 )
 from sparsetrain.runs.folder import RunFolder
 
@@ -39,14 +41,25 @@ class RunCheckpoint(NamedTuple):
     path: Path
     step: int
 
+    def open(self) -> dict[str, Any]:
+        """Return the checkpoint's contents, once it is found to be whole and to be its run's."""
+        try:
+            verify_checkpoint(self.path)
+            checkpoint = open_checkpoint(self.path)
+        except DamagedCheckpointError as error:
+            paths = list_checkpoints(self.folder.path)
+            earlier = [path for step, path in paths.items() if step < self.step]
+            advice = f"Name {earlier[-1]} instead." if earlier else "The run has no earlier one."
+            raise DamagedCheckpointError(f"{error} {advice}") from error
+        check_belongs_to_run(checkpoint, self.path, self.folder.id, self.folder.architecture())
+        return checkpoint
+
     def weights(self) -> dict[str, Any]:
         """Return the `state_dict`, whose names are the Hugging Face ones with `model.` in front.
 
         The tensors of a sharded checkpoint are still in pieces, one for each rank.
         """
-        checkpoint = open_checkpoint(self.path)
-        check_belongs_to_run(checkpoint, self.path, self.folder.id, self.folder.architecture())
-        return dict(checkpoint["state_dict"])
+        return dict(self.open()["state_dict"])
 
 
 def open_model(

@@ -19,6 +19,7 @@ from sparsetrain.optim.registry import is_matrix_optimizer
 from sparsetrain.runs.checkpoint_files import (
     RUN_ID_KEY,
     checkpoint_path,
+    keep_marker,
     list_checkpoints,
     read_checkpoint,
     write_checkpoint,
@@ -62,8 +63,9 @@ class CheckpointSaver(Reporter):
         self._should_save = False
 
     def _is_save_due(self, step: int) -> bool:
-        is_last = step == self._config.train.steps
-        return step % self._config.run.save_every == 0 or is_last or bool(self._stop.signal)
+        settings = self._config.run
+        is_regular = step % settings.save_every == 0 or step == self._config.train.steps
+        return is_regular or settings.keeps(step) or bool(self._stop.signal)
 
     def _wants_row(self, step: int) -> bool:
         return self._is_save_due(step)
@@ -126,11 +128,18 @@ class CheckpointSaver(Reporter):
             write_checkpoint(checkpoint, path, self._ranks)
 
     def _delete_old_checkpoints(self) -> None:
+        """Delete all but the latest checkpoints, and those that are kept for good."""
+        settings = self._config.run
         with self._ranks.fail_together():
             if self._ranks.is_rank_zero:
-                paths = list(list_checkpoints(self._run_folder).values())
-                for path in paths[: -self._config.run.keep_checkpoints]:
-                    remove(path)
+                paths = list_checkpoints(self._run_folder)
+                # The marker outlasts the config, so a later start without these keys deletes none.
+                for step, path in paths.items():
+                    if settings.keeps(step):
+                        keep_marker(path).touch()
+                for path in list(paths.values())[: -settings.keep_checkpoints]:
+                    if not keep_marker(path).exists():
+                        remove(path)
 
     def _divergence_error(self, problem: str) -> UserError:
         paths = list(list_checkpoints(self._run_folder).values())

@@ -93,8 +93,12 @@ def _format_progress(row: Mapping[str, Any]) -> str:
 def summarize_run(folder: RunFolder, wandb_url: str | None) -> str:
     """Return a table of a run's final metrics and of where its results are."""
     step, checkpoint = folder.last_checkpoint()
-    rows = [row for row in folder.rows() if "train/loss" in row]
-    table = _summarize_metrics(rows[0], rows[-1]) if rows else {}
+    first = last = None
+    for row in folder.iter_rows():
+        if "train/loss" in row:
+            first = first or row
+            last = row
+    table = _summarize_metrics(first, last) if first and last else {}
     table["Checkpoint"] = str(checkpoint)
     table["Metrics"] = str(folder.path / run_files.METRICS)
     table["Config"] = str(folder.path / run_files.CONFIG)

@@ -202,5 +202,5 @@ def test_paths_that_nearly_name_a_model(tmp_path):
         with pytest.raises(UserError, match=pattern):
             open_model(source)
     next(run.glob("checkpoints/*")).write_bytes(b"cut")
-    with pytest.raises(UserError, match=r"damaged.*no other"):
+    with pytest.raises(UserError, match=r"damaged.*no earlier"):
         open_model(run)

@@ -1,20 +1,28 @@
 """Resuming a run in its folder, and the files that a start must leave alone."""
 
+import errno
 import json
 import os
 import re
 import shutil
+import tracemalloc
+import zipfile
 
 import pytest
 import torch
-from training_cases import column, contents, rows, smoke
+from torch.utils import serialization
+from training_cases import assert_same_weights, column, contents, rows, smoke
 
 from sparsetrain import UserError
-from sparsetrain.runs.checkpoint_files import read_checkpoint
+from sparsetrain.common.files import sole_writer
+from sparsetrain.config.load import load_config
+from sparsetrain.runs.checkpoint_files import list_checkpoints, read_checkpoint, verify_checkpoint
+from sparsetrain.runs.export import export_model
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_model
 from sparsetrain.training.display import summarize_run
 from sparsetrain.training.module import LanguageModel
+from sparsetrain.training.run import train
 
 
 def checkpoint_names(folder):
@@ -204,6 +212,92 @@ def test_a_foreign_or_stripped_checkpoint_changes_nothing(finished, damage, patt
     else:
         with pytest.raises(UserError, match=pattern):
             open_model(finished)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, cut_short])
+def test_a_damaged_checkpoint_is_refused_and_its_steps_are_taken_again(
+    original, finished, caplog, damage
+):
+    damage(finished / "checkpoints/step-00000006.ckpt")
+    with pytest.raises(UserError, match=r"step-00000006\.ckpt is damaged.*step-00000005\.ckpt"):
+        open_model(finished)
+    smoke(finished)
+    assert re.search(r"step-00000006\.ckpt is damaged.* step 5", caplog.text)
+    assert "step-00000006.ckpt.damaged" in checkpoint_names(finished)
+    assert_same_weights(finished, original)
+
+
+def test_a_run_with_no_whole_checkpoint_is_left_alone(finished):
+    for path in (finished / "checkpoints").iterdir():
+        flip_a_bit(path)
+    before = contents(finished)
+    with pytest.raises(UserError, match=r"step-00000006\.ckpt.*step-00000005\.ckpt.*no whole"):
+        smoke(finished)
+    assert contents(finished) == before
+
+
+def test_a_read_error_is_not_taken_for_damage(finished, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    before = contents(finished)
+    monkeypatch.setattr(zipfile.ZipFile, "testzip", fail)
+    with pytest.raises(UserError, match=r"Cannot read .*Input/output"):
+        smoke(finished)
+    assert contents(finished) == before
+
+
+def test_checksums_are_written_even_if_the_process_has_switched_them_off(finished):
+    with serialization.config.patch("save.compute_crc32", False):
+        smoke(finished, "train.steps=7")
+    verify_checkpoint(finished / "checkpoints/step-00000007.ckpt")
+
+
+def test_chosen_checkpoints_outlast_the_keys_that_chose_them(finished):
+    (finished / "checkpoints/step-00000005.keep").touch()
+    smoke(finished, "train.steps=10", "run.keep_every=4", "run.keep_steps=6,7")
+    smoke(finished, "train.steps=11", "run.keep_checkpoints=1")
+    assert list(list_checkpoints(finished)) == [5, 6, 7, 8, 11]
+
+
+def test_a_copied_runs_config_trains_the_copy(original, finished):
+    before = contents(original)
+    train(load_config(finished / "config.yaml", ["train.steps=7"]))
+    assert contents(original) == before
+    assert list(list_checkpoints(finished)) == [6, 7]
+    assert load_config(finished / "config.yaml", ["run.dir=other"]).run.dir == "other"
+
+
+def test_resuming_holds_one_row_of_metrics_at_a_time(finished):
+    file = finished / "metrics.jsonl"
+    file.write_text(file.read_text() * 300 + '{"step": 7}\n')
+    folder = RunFolder(finished)
+    tracemalloc.start()
+    folder._rewind_metrics()
+    summarize_run(folder, None)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(rows(finished)) == 1800
+    assert peak < file.stat().st_size / 4
+
+
+def test_an_export_clears_what_a_killed_one_left_and_no_more(original, tmp_path):
+    for name in (".m[1].0123abcd.partial", ".m[1].v2.0123abcd.partial"):
+        (tmp_path / name).mkdir()
+    with sole_writer(tmp_path / "busy"), pytest.raises(UserError, match=r"Another process.*busy"):
+        export_model(str(original), tmp_path / "busy", None)
+    export_model(str(original), tmp_path / "m[1]", None)
+    assert {path.name for path in tmp_path.iterdir()} == {"m[1]", ".m[1].v2.0123abcd.partial"}
 
 
 def test_metrics_that_an_editor_saved_keep_their_rows(finished):

@@ -211,7 +211,7 @@ def test_a_failure_on_one_rank_stops_all_and_keeps_the_checkpoints(
     ("damage", "message"),
     [("delete", "lacks rank-00001"), ("truncate", "damaged"), ("mix", "do not fit")],
 )
-def test_a_damaged_shard_is_refused(sharded_run, damage, message):
+def test_a_run_goes_back_past_a_damaged_shard(sharded_run, caplog, damage, message):
     shard = sharded_run / "checkpoints/step-00000006.ckpt/rank-00001.pt"
     other = (sharded_run / "checkpoints/step-00000005.ckpt/rank-00001.pt").read_bytes()
     if damage == "delete":
@@ -220,8 +220,13 @@ def test_a_damaged_shard_is_refused(sharded_run, damage, message):
         shard.write_bytes(other[:1000])
     else:
         shard.write_bytes(other)
-    with pytest.raises(UserError, match=f"{message}.*Delete it"):
-        train_patched(sharded_run, "train.steps=7")
+    train_patched(sharded_run, "train.steps=7")
+    assert re.search(f"step-00000006.ckpt .*{message}.* step 5", caplog.text)
+    assert checkpoint_names(sharded_run) == [
+        "step-00000005.ckpt",
+        "step-00000006.ckpt.damaged",
+        "step-00000007.ckpt",
+    ]
 
 
 def test_a_changed_config_is_reported(sharded_run, pair, caplog):
