@@ -3,8 +3,9 @@
 It streams the model as the pipeline does, but changes no weight and writes no model.
 """
 
+import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import sole_writer
 from sparsetrain.compress.calibration.calibrator import Calibrator, InputGroup
 from sparsetrain.compress.calibration.data import Data, SampleSource, check_positive, is_text
 from sparsetrain.compress.calibration.hessians import (
@@ -60,15 +62,18 @@ def compute_hessians(
         dtype: The dtype that the blocks compute in. "auto" is bf16 on a GPU and fp32 on a CPU.
     """
     check_positive(samples=samples, seq_len=seq_len, batch_size=batch_size)
-    with open_job(
-        model,
-        out,
-        tokenizer=tokenizer,
-        needs_tokenizer=is_text(data),
-        device=device,
-        dtype=dtype,
-        out_may_exist=True,
-    ) as job:
+    with (
+        open_job(
+            model,
+            out,
+            tokenizer=tokenizer,
+            needs_tokenizer=is_text(data),
+            device=device,
+            dtype=dtype,
+            out_may_exist=True,
+        ) as job,
+        _claim_folder(job),
+    ):
         requested = _check_block_numbers(layers, len(job.model.blocks))
         source = SampleSource(job.model, job.tokenizer)
         split = source.draw(data, samples, seq_len)
@@ -86,6 +91,24 @@ def compute_hessians(
                 log.info("Kept the finished blocks in %s. Repeat the command to continue.", out)
             raise
         return StoredHessians(job.out) if job.ranks.is_rank_zero else None
+
+
+@contextlib.contextmanager
+def _claim_folder(job: CompressionJob) -> Iterator[None]:
+    """Refuse on every rank if another job is writing the folder, and keep others out of it."""
+    with contextlib.ExitStack() as stack:
+        with job.ranks.fail_together():
+            if job.ranks.is_rank_zero and not job.out.is_file():
+                if not job.out.exists():
+                    stack.callback(_remove_if_empty, job.out)
+                # The lock lies inside the folder, whose parent may be read-only.
+                stack.enter_context(sole_writer(job.out / MANIFEST))
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _check_block_numbers(layers: Iterable[int] | None, block_count: int) -> list[int]:
@@ -108,11 +131,12 @@ def _check_block_numbers(layers: Iterable[int] | None, block_count: int) -> list
 
 
 def _check_folder(folder: Path, origin: HessianOrigin) -> None:
-    """Refuse a `folder` that holds anything but Hessians of this `origin` and hidden files."""
+    """Refuse a `folder` with anything but whole Hessians of this `origin` and hidden files."""
     if (folder / MANIFEST).exists():
-        difference = StoredHessians(folder).origin.describe_difference(origin)
-        if difference:
+        stored = StoredHessians(folder)
+        if difference := stored.origin.describe_difference(origin):
             raise UserError(f"{folder} holds Hessians from {difference}. Name a new folder.")
+        stored.verify()
     elif folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
         raise UserError(
             f"{folder} already exists, and holds something other than Hessians. Name a new folder."

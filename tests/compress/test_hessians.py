@@ -304,6 +304,39 @@ def test_damaged_foreign_and_newer_hessians_are_refused(tmp_path, llama):
         compress.load_hessians(tmp_path)
 
 
+def test_a_flipped_bit_is_found_by_every_reader_before_any_work(tmp_path, llama):
+    folder = tmp_path / "hessians"
+    compute(llama.folder, token_ids(), folder)
+    path = block_path(folder, 2)
+    data = bytearray(path.read_bytes())
+    data[-4] ^= 1
+    path.write_bytes(data)
+    for read in (
+        lambda: dict(compress.load_hessians(folder)),
+        lambda: compute(llama.folder, token_ids(), folder),
+        lambda: compress.quantize(
+            llama.folder, None, tmp_path / "out", hessians=folder, group_size=0
+        ),
+    ):
+        with pytest.raises(UserError, match=r"block-00002.safetensors is damaged.*checksum"):
+            read()
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_second_job_on_the_same_folder_is_refused(tmp_path, llama, monkeypatch):
+    def start_another_job_and_write(*arguments):
+        with pytest.raises(UserError, match="Another process is writing"):
+            compute(llama.folder, token_ids(), tmp_path, layers=[1])
+        write_block(*arguments)
+
+    monkeypatch.setattr(precompute, "write_block", start_another_job_and_write)
+    compute(llama.folder, token_ids(), tmp_path, layers=[0])
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "hessians.json",
+        "block-00000.safetensors",
+    }
+
+
 def test_version_1_still_opens_and_knows_its_model(tmp_path):
     folder = Path(__file__).parents[1] / "stored" / "hessians-1"
     stored = compress.load_hessians(folder / "hessians")

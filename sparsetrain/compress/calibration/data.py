@@ -321,6 +321,7 @@ def _check_stored_hessians(
     for layer in itertools.chain(*blocks):
         if not stored.tokens(layer.name):
             check_fallback(layer.name, NO_TOKENS_REASON)
+    stored.verify()
 
 
 def _draw_for_evaluation_only(

@@ -6,12 +6,14 @@ safetensors file for each transformer block. This module must import without `tr
 
 import dataclasses
 import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove_partial, user_path, write_json
@@ -71,11 +73,13 @@ def write_block(
     layer_names: Mapping[str, Sequence[str]],
 ) -> None:
     """Write one block's `hessians`. For each, `layer_names` lists the layers that share it."""
+    matrices = {name: hessian.matrix.cpu().contiguous() for name, hessian in hessians.items()}
     descriptions = {
         name: {
             "tokens": hessian.tokens,
             "sequences": hessian.sequences,
             "layers": list(layer_names[name]),
+            "crc32": _checksum(matrices[name]),
         }
         for name, hessian in hessians.items()
     }
@@ -84,7 +88,18 @@ def write_block(
     )
     path = block_path(folder, block)
     remove_partial(folder, path.name)
-    save_tensors(path, {name: hessian.matrix for name, hessian in hessians.items()}, header)
+    save_tensors(path, matrices, header)
+
+
+def _checksum(matrix: Tensor) -> int:
+    """Return the CRC-32 of the bytes of a contiguous matrix on the CPU."""
+    return zlib.crc32(matrix.numpy().data)
+
+
+def _damaged_block_error(path: Path, problem: object) -> UserError:
+    return UserError(
+        f"{path} is damaged ({problem}). Delete it, and `sparsetrain hessians` computes it again."
+    )
 
 
 def _parse_origin(record: Mapping[str, Any], path: Path) -> HessianOrigin:
@@ -110,6 +125,8 @@ class _HessianLocation(NamedTuple):
     name: str
     tokens: int
     sequences: int
+    checksum: int | None
+    """None in the files of release 0.1.0."""
 
 
 def _index_block(path: Path, origin: HessianOrigin) -> dict[str, _HessianLocation]:
@@ -122,7 +139,11 @@ def _index_block(path: Path, origin: HessianOrigin) -> dict[str, _HessianLocatio
             for name, description in header["hessians"].items():
                 tensor = file.get_slice(name)
                 location = _HessianLocation(
-                    path, name, description["tokens"], description["sequences"]
+                    path,
+                    name,
+                    description["tokens"],
+                    description["sequences"],
+                    description.get("crc32"),
                 )
                 rows, columns = tensor.get_shape()
                 layers = description["layers"]
@@ -138,9 +159,7 @@ def _index_block(path: Path, origin: HessianOrigin) -> dict[str, _HessianLocatio
     except UserError:
         raise
     except _DAMAGE_ERRORS as error:
-        raise UserError(
-            f"{path} is damaged ({error}). Delete it, and `sparsetrain hessians` computes it again."
-        ) from error
+        raise _damaged_block_error(path, error) from error
 
     difference = _parse_origin(header, path).describe_difference(origin)
     if difference:
@@ -148,11 +167,19 @@ def _index_block(path: Path, origin: HessianOrigin) -> dict[str, _HessianLocatio
     return locations
 
 
+def _read_hessian(location: _HessianLocation) -> Hessian:
+    with safe_open(location.path, "pt") as file:
+        matrix = file.get_tensor(location.name)
+    if location.checksum is not None and location.checksum != _checksum(matrix):
+        raise _damaged_block_error(location.path, f"the checksum of {location.name} is wrong")
+    return Hessian(matrix, location.tokens, location.sequences)
+
+
 class StoredHessians(Mapping[str, Hessian]):
     """A folder of Hessians, as a mapping from a layer's name to its `Hessian`.
 
-    A Hessian is read onto the CPU each time it is asked for. Layers that share an input give equal
-    ones.
+    A Hessian is read onto the CPU, and its checksum verified, each time it is asked for. Layers
+    that share an input give equal ones.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -170,10 +197,14 @@ class StoredHessians(Mapping[str, Hessian]):
         """Return how many tokens `layer`'s Hessian was summed over, without reading it."""
         return int(self._locations[layer].tokens)
 
+    def verify(self) -> None:
+        """Read every Hessian that has a checksum, and raise a `UserError` if one is damaged."""
+        for location in dict.fromkeys(self._locations.values()):
+            if location.checksum is not None:
+                _read_hessian(location)
+
     def __getitem__(self, layer: str) -> Hessian:
-        location = self._locations[layer]
-        with safe_open(location.path, "pt") as file:
-            return Hessian(file.get_tensor(location.name), location.tokens, location.sequences)
+        return _read_hessian(self._locations[layer])
 
     def __contains__(self, layer: object) -> bool:
         return layer in self._locations
@@ -198,7 +229,7 @@ class StoredHessians(Mapping[str, Hessian]):
 def load_hessians(folder: str | Path) -> StoredHessians:
     """Open a `folder` that `compute_hessians` wrote, as a mapping from layer names to Hessians.
 
-    Every file's header is checked now, so a damaged file, or one from another job, is refused
-    before any Hessian is used.
+    Every file's header is checked now, so a file that is cut short, or comes from another job, is
+    refused before any Hessian is used. A Hessian's checksum is verified when it is read.
     """
     return StoredHessians(user_path(folder))
