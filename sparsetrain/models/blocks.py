@@ -1,37 +1,108 @@
-"""The subclasses of `SparseFFN` that `patch` puts in place of a Hugging Face model's FFNs.
+"""The subclasses of `SparseFFN` that `patch` puts in place of a model's FFNs.
 
 Pickles of patched models refer to these classes and their instance attributes by name, so they
-must keep their names and stay in this module.
+must keep their names and stay in this module. Attributes that older pickles lack have defaults in
+their class.
 """
 
+import contextlib
+import inspect
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from sparsetrain.models.ffn_probe import layer_features
 from sparsetrain.models.padding import Padding
 from sparsetrain.nn.sparse_ffn import Projections, SparseFFN
+from sparsetrain.nn.weight_layout import WeightLayout
+
+_LLAMA_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class PatchedFFN(SparseFFN):
-    """Replaces a Llama-style MLP, and leaves padding tokens out of the L1 term and the statistics.
+    """Replaces an MLP module, and leaves padding tokens out of the L1 term and the statistics.
 
     It starts on the dense path, because only a controller knows when skipping zeros is faster.
 
     Args:
-        projections: The MLP's own Linear layers, which the FFN takes over.
+        projections: The MLP's own layers, which the FFN takes over.
         padding: The source of the padding mask.
+        activation: `"relu"` or `"relu2"`.
+        layout: How the layers store their weights, if not as three `nn.Linear`s do.
     """
 
-    def __init__(self, projections: Projections, padding: Padding) -> None:
-        _, up, _ = projections
+    # The children that are the gate, up and down projections, and a dropout on the output.
+    _names: tuple[str | None, ...] = _LLAMA_NAMES
+    _dropout_name: str | None = None
+
+    def __init__(
+        self,
+        projections: Projections,
+        padding: Padding,
+        activation: str = "relu",
+        layout: WeightLayout | None = None,
+    ) -> None:
+        features = layer_features(projections[2])
+        assert features is not None
+        neurons, hidden = features
         # The meta device avoids allocating projections that are replaced at once.
-        super().__init__(up.in_features, up.out_features, path="dense", device="meta")
+        super().__init__(hidden, neurons, activation=activation, path="dense", device="meta")
         self.gate_proj, self.up_proj, self.down_proj = projections
         self._padding = padding
+        if layout not in (None, self._layout):
+            self._layout = layout
         self._allocate_state()
+
+    @classmethod
+    def reserved_names(cls) -> set[str]:
+        """Return the names that the layers of a replaced module cannot keep."""
+        return {*dir(SparseFFN(1, 1, device="meta")), *dir(cls)} - set(_LLAMA_NAMES)
+
+    def adopt(self, module: nn.Module, names: tuple[str | None, ...], dropout: str | None) -> None:
+        """Take on the names, their order, and the public attributes of the replaced `module`.
+
+        Args:
+            module: The module. Its methods, such as torchtitan's `init_weights`, go on working,
+                since they see the same layers.
+            names: Its names for the gate, up and down projections.
+            dropout: Its name for a dropout on the output.
+        """
+        del self.gate_proj, self.up_proj, self.down_proj
+        self._names = names
+        self._dropout_name = dropout
+        for name, child in module.named_children():
+            if name in (*names, dropout):
+                self.add_module(name, child)
+        if names[0] is None and "gate_proj" not in names:
+            self.gate_proj = None
+
+        methods = [name for name, _ in inspect.getmembers(type(module), inspect.isfunction)]
+        for name in (*vars(module), *methods):
+            if not name.startswith("_") and not hasattr(self, name):
+                vars(self)[name] = getattr(module, name)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
             mask = self._padding.mask_for(x)
-        return super().forward(x, mask)
+        with self._cast_weights_to(x):
+            y = super().forward(x, mask)
+        return y if self._dropout_name is None else getattr(self, self._dropout_name)(y)
+
+    def _cast_weights_to(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Return autocast for layers that, as nanochat's do, cast their weights to x's dtype."""
+        if (
+            self._layout.classes
+            and x.dtype in (torch.float16, torch.bfloat16)
+            and x.dtype != self._relu_proj.weight.dtype
+            and not torch.is_autocast_enabled(x.device.type)
+        ):
+            return torch.autocast(x.device.type, x.dtype)
+        return contextlib.nullcontext()
+
+    def _projections(self) -> Projections:
+        gate, up, down = (None if name is None else getattr(self, name) for name in self._names)
+        return gate, up, down  # type: ignore[return-value]
 
 
 class BypassedLinear(nn.Linear):
@@ -45,24 +116,42 @@ class BypassedLinear(nn.Linear):
         return x
 
 
-class InlineFFN(PatchedFFN):
-    """Replaces the activation in OPT's fc2(activation(fc1(x))), and does the work of all three.
+class BypassedFactor(nn.Linear):
+    """The up projection beside a bypassed gate. It returns 1, so that the product does nothing."""
 
-    OPT has no MLP module to replace. fc1 and fc2 become `BypassedLinear`s and remain children of
-    the decoder layer only, so that their parameters keep their names.
+    def __call__(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return x.new_ones(())
+
+
+class InlineFFN(PatchedFFN):
+    """Replaces the activation in down(activation(gate(x)) * up(x)), and does the work of all four.
+
+    This serves where no module is just the FFN, as in OPT. The layers are bypassed, and remain
+    children of their own module only, so that their parameters keep their names.
     """
 
     # The projections, in a tuple so that they are not registered as children. It is None while
     # the base class's constructor runs.
     _outside: Projections | None = None
 
-    def __init__(self, projections: Projections, padding: Padding) -> None:
-        super().__init__(projections, padding)
+    def __init__(self, projections: Projections, padding: Padding, activation: str) -> None:
+        super().__init__(projections, padding, activation)
         self._outside = projections
         del self.gate_proj, self.up_proj, self.down_proj
-        _, fc1, fc2 = projections
-        fc1.__class__ = BypassedLinear
-        fc2.__class__ = BypassedLinear
+        gate, up, down = projections
+        if gate is not None:
+            gate.__class__ = BypassedLinear
+        up.__class__ = BypassedLinear if gate is None else BypassedFactor
+        down.__class__ = BypassedLinear
+
+    def take_place_of_activation(self, module: nn.Module, attribute: str) -> None:
+        """Become the attribute of `module`, such as `inner.act`, that held its activation."""
+        path, _, name = attribute.rpartition(".")
+        owner = module.get_submodule(path)
+        setattr(owner, name, self)
+        if isinstance(owner, nn.TransformerDecoderLayer):
+            # A copy of this class gets ReLU unless the activation is a plain attribute.
+            vars(owner)[name] = self
 
     def _projections(self) -> Projections:
         return self._outside or super()._projections()

@@ -134,7 +134,7 @@ def _final_activation(settings: ModelSettings, pretrained_activation: str, to_re
     """Return the activation that a pretrained model ends with, or refuse the change to it."""
     name = settings.pretrained
     old = "silu" if pretrained_activation == "swish" else pretrained_activation
-    if old not in ACTIVATION_NAMES:
+    if old not in ("silu", "relu", "relu2"):
         raise UserError(
             f"model.pretrained: {name} computes {old}, "
             "but training can continue only from SiLU, ReLU and squared ReLU."

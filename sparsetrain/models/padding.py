@@ -4,8 +4,9 @@ Pickles of patched models refer to `Padding`, its attribute and its two hooks by
 keep their names and stay in this module.
 """
 
-from collections.abc import Iterable
-from typing import Any
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -26,14 +27,29 @@ class Padding:
 
     Args:
         decoder: The module that holds the decoder layers and is called with `attention_mask`.
-        attentions: The attention module of each decoder layer.
+        attentions: The attention module of each decoder layer. If there are none, no keyword is
+            sent, and a recomputed layer finds the mask of the latest forward pass.
     """
 
-    def __init__(self, decoder: nn.Module, attentions: Iterable[nn.Module]) -> None:
+    # These defaults serve pickles that have no such attributes.
+    _sends_keyword = True
+    _mask_position: int | None = 1
+
+    def __init__(self, decoder: nn.Module, attentions: Sequence[nn.Module]) -> None:
         self._mask: Tensor | None = None  # [batch, seq_len], and False for padding
+        parameters = inspect.signature(decoder.forward).parameters
+        takes_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self._sends_keyword = takes_keywords and bool(attentions)
+        names = list(parameters)
+        self._mask_position = names.index("attention_mask") if "attention_mask" in names else None
         decoder.register_forward_pre_hook(self._enter_decoder, with_kwargs=True)
         for attention in attentions:
             attention.register_forward_pre_hook(self._enter_attention, with_kwargs=True)
+
+    @classmethod
+    def unknown(cls) -> Self:
+        """Return a `Padding` that belongs to no decoder, and so never has a mask."""
+        return cls(nn.Module(), [])
 
     def mask_for(self, x: Tensor) -> Tensor | None:
         """Return the mask [...] for an FFN's input `x` [..., hidden_size].
@@ -48,19 +64,21 @@ class Padding:
     def _enter_decoder(
         self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _ArgsAndKwargs:
-        mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+        mask = kwargs.get("attention_mask")
+        if self._mask_position is not None and len(args) > self._mask_position:
+            mask = args[self._mask_position]
         inputs = _find_decoder_inputs(args, kwargs)
         self._mask = None
         if isinstance(mask, Tensor) and mask.dim() == 2 and inputs is not None:
             # The attention mask also covers the tokens in the KV cache, which come first.
             new_tokens = inputs.shape[1]
             self._mask = mask[:, -new_tokens:] != 0
-        return args, {**kwargs, _MASK_KEYWORD: self._mask}
+        return args, ({**kwargs, _MASK_KEYWORD: self._mask} if self._sends_keyword else kwargs)
 
     def _enter_attention(
         self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _ArgsAndKwargs:
-        mask = kwargs.get(_MASK_KEYWORD)
+        mask = kwargs.get(_MASK_KEYWORD, self._mask)  # Some families drop unknown keywords.
         # Compiled activation checkpointing forbids setting attributes. The mask never differs
         # there, so this test avoids the assignment.
         if mask is not self._mask:

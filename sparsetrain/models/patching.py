@@ -1,223 +1,262 @@
-"""Replace the FFNs of a loaded `transformers` model with `SparseFFN`s."""
+"""Replace the FFNs of a model with `SparseFFN`s.
 
-from collections.abc import Iterator
+A `transformers` model gets more than other modules do: its FFNs learn of its padding, and its
+config goes on naming the activation that it computes.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedModel
-from transformers.activations import SiLUActivation
+from transformers.activations import ACT2FN
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.compat import transformers_internals
-from sparsetrain.models.activation import name_activation
-from sparsetrain.models.blocks import InlineFFN, PatchedFFN
-from sparsetrain.models.padding import Padding
-from sparsetrain.nn import FmmLinear
-from sparsetrain.nn.report import PatchReport, describe_skipped
-from sparsetrain.nn.sparse_ffn import Projections, SparseFFN
-
-# FFNs are recognized by their class, because other classes have the same children but scale, clamp
-# or normalize between them. OPT's FFN is part of its decoder layer.
-_SUPPORTED_CLASSES = (
-    "LlamaMLP",
-    "MistralMLP",
-    "Qwen2MLP",
-    "Qwen3MLP",
-    "ArceeMLP",
-    "OPTDecoderLayer",
+from sparsetrain.models.activation import (
+    ACTIVATION_NAMES,
+    activation_keys,
+    canonical_activation,
+    config_activation,
+    name_activation,
+    set_activation,
 )
-_SUPPORTED_FAMILIES = "Llama, Mistral, Qwen2, Qwen3, Arcee and OPT"
-# The names that decoder layers give their FFN, in supported and unsupported families.
-_FFN_ATTRIBUTES = ("mlp", "feed_forward", "block_sparse_moe")
-_SILU_CLASSES = (nn.SiLU, SiLUActivation)
-_ALREADY_PATCHED = "it is a SparseFFN already"
+from sparsetrain.models.blocks import PatchedFFN
+from sparsetrain.models.ffn_sites import ALREADY_PATCHED, FfnSite, find_ffns
+from sparsetrain.models.padding import Padding
+from sparsetrain.nn.report import PatchReport, describe_skipped
+from sparsetrain.ops.ffn.dense import SMOOTH_ACTIVATIONS
+
+_ATTENTION_ATTRIBUTES = ("self_attn", "attn", "attention", "self_attention")
 
 
-class FfnSite(NamedTuple):
-    """One of a model's FFNs, and its place in the model.
+def patch(
+    model: nn.Module, *, to_relu: bool = False, names: Mapping[str, str] | None = None
+) -> PatchReport:
+    """Turn the FFNs of a model into `SparseFFN`s, in place.
 
-    Attributes:
-        name: The name of `module` in the model.
-        decoder: The module that holds the list of decoder layers.
-        layer: The decoder layer.
-        module: The FFN's module, or the decoder layer itself if the FFN is inline.
-    """
+    An FFN is two or three Linear or `Conv1D` layers of one module, around ReLU, squared ReLU, SiLU
+    or GELU. It is found by what the module computes on a small input, whatever its layers are
+    called. The model keeps its outputs, its parameter objects and their names.
 
-    name: str
-    decoder: Any
-    layer: Any
-    module: Any
-
-    @property
-    def inline(self) -> bool:
-        """Whether the FFN has no module of its own, as in OPT."""
-        return self.module is self.layer
-
-    @property
-    def activation(self) -> Any:
-        """The activation module, or None if there is none under the usual name."""
-        if self.inline:
-            return getattr(self.module, "activation_fn", None)
-        return getattr(self.module, "act_fn", None)
-
-    @property
-    def uses_silu(self) -> bool:
-        return type(self.activation) in _SILU_CLASSES
-
-    @property
-    def linears(self) -> Projections:
-        """The gate, up and down projections."""
-        if self.inline:
-            return None, self.module.fc1, self.module.fc2
-        return getattr(self.module, "gate_proj", None), self.module.up_proj, self.module.down_proj
-
-    def replace(self, padding: Padding) -> PatchedFFN:
-        """Put a sparse FFN with the same projections in this FFN's place, and return it."""
-        for linear in self.linears:
-            if linear is not None:
-                # The sparse FFN does its own GEMMs, and would refuse an FmmLinear.
-                linear.__class__ = nn.Linear
-        ffn: PatchedFFN
-        if self.inline:
-            ffn = InlineFFN(self.linears, padding)
-            self.layer.activation_fn = ffn
-        else:
-            ffn = PatchedFFN(self.linears, padding)
-            self.layer.mlp = ffn
-        ffn.training = self.module.training
-        return ffn
-
-
-def patch(model: nn.Module, *, to_relu: bool = False) -> PatchReport:
-    """Turn the FFNs of a Hugging Face model into `SparseFFN`s, in place.
-
-    The model keeps its outputs, its parameter objects and their names. The new FFNs start on the
-    dense path, and leave the padding of a 2-D `attention_mask` out of the L1 term and the
-    statistics. FFNs with another activation than ReLU or SiLU, with experts, with an adapter, or
-    with quantized or offloaded weights are skipped. Patching twice changes nothing.
+    The new FFNs start on the dense path. In a `transformers` model, they leave the padding of a 2-D
+    `attention_mask` out of the L1 term and the statistics. FFNs with another activation, with
+    experts, with dropout on their hidden values, with an adapter, or with quantized or offloaded
+    weights are skipped. Patching twice changes nothing.
 
     Args:
-        model: A Llama, Mistral, Qwen2, Qwen3, Arcee or OPT model, or a module that contains one.
-        to_relu: Whether to swap FFNs that use SiLU too. They go on computing SiLU until a
+        model: Any module.
+        to_relu: Whether to swap FFNs that use SiLU or GELU too. They go on computing it until a
             controller has changed them to ReLU, over `relu_steps`.
+        names: For FFNs that are not found, the attributes that hold their `"up"`, `"activation"`,
+            `"down"` and, if there is one, `"gate"`. They may have dots. Every module that has them
+            all is taken on trust to compute down(activation(gate(x)) * up(x)), and no other is
+            searched.
 
     Returns:
         A report, which is also logged, with the names of the `swapped` FFNs and the reason for each
         `skipped` one.
 
     Raises:
-        UserError: If no FFN can be swapped, or if `to_relu` would change only some of a decoder's
-            FFNs. The model is then unchanged.
+        UserError: If no FFN can be swapped, or if `to_relu` would change only some of the FFNs that
+            share a `transformers` config. The model is then unchanged.
     """
-    sites = list(_find_ffns(model))
-    swappable = []
-    skipped = {}
-    for site in sites:
-        if reason := _unsupported_reason(site, to_relu):
-            skipped[site.name] = reason
-        else:
-            swappable.append(site)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"patch takes an nn.Module, not a {type(model).__name__}.")
+    sites = _find_sites(model, to_relu, names)
+    swappable = [site for site in sites if site.reason is None]
+    skipped = {_label(site): site.reason for site in sites if site.reason is not None}
     skip_reasons = " ".join(describe_skipped(skipped))
 
-    if not swappable and _ALREADY_PATCHED not in skipped.values():
-        details = skip_reasons or f"It has none that we know. We patch {_SUPPORTED_FAMILIES}."
-        raise UserError(f"No FFN of {type(model).__name__} can be swapped. {details}")
+    if not swappable and ALREADY_PATCHED not in skipped.values():
+        if not skipped and names is not None:
+            skip_reasons = f"None of its modules has all of {', '.join(names.values())}."
+        elif not skipped:
+            skip_reasons = (
+                "None of its modules has just two or three Linear layers around an activation. "
+                "If its FFNs are part of larger modules, give their layers as names={'up': ..., "
+                "'activation': ..., 'down': ...}."
+            )
+        raise UserError(f"No FFN of {type(model).__name__} can be swapped. {skip_reasons}")
 
-    silu_sites = [site for site in swappable if site.uses_silu]
-    changing_decoders = {site.decoder for site in silu_sites}
-    if any(site.decoder in changing_decoders and site not in silu_sites for site in sites):
-        details = skip_reasons or "Some are ReLU already."
-        raise UserError(
-            f"A config names one activation, so to_relu must change every FFN. {details}"
-        )
+    changing = [site for site in swappable if site.activation in SMOOTH_ACTIVATIONS]
+    named_by_config = [site for site in changing if _config_names_activation(site)]
+    changing_configs = {id(_decoder(site).config) for site in named_by_config}
+    for site in sites:
+        decoder = _decoder(site)
+        if decoder and id(decoder.config) in changing_configs and site not in changing:
+            details = skip_reasons or "Some are ReLU already."
+            raise UserError(
+                f"A config names one activation, so to_relu must change every FFN. {details}"
+            )
 
-    for decoder in {site.decoder for site in swappable}:
-        _patch_decoder(decoder, [site for site in sites if site.decoder is decoder], skipped)
+    for decoder, decoder_sites in _by_decoder(sites).items():
+        if any(site.reason is None for site in decoder_sites):
+            _patch_decoder(decoder, decoder_sites)
 
     note = ""
-    if silu_sites:
-        note = "They compute SiLU until a controller has changed them to ReLU, over relu_steps."
-    return PatchReport([site.name for site in swappable], skipped, "FFNs", note).log()
+    if changing:
+        old = " or ".join(sorted({ACTIVATION_NAMES[str(site.activation)] for site in changing}))
+        note = f"They compute {old} until a controller has changed them to ReLU, over relu_steps."
+    if len(named_by_config) < len(changing):
+        note += " Code that loads their weights afterwards has to compute ReLU too."
+    return PatchReport([_label(site) for site in swappable], skipped, "FFNs", note).log()
 
 
 def find_relu_ffns(model: nn.Module) -> dict[str, FfnSite]:
     """Return, by name, the FFNs that a `SparseFFN` can replace without changing the activation."""
-    sites = _find_ffns(model)
-    return {site.name: site for site in sites if not _unsupported_reason(site, to_relu=False)}
+    sites = _find_sites(model, to_relu=False, names=None)
+    return {site.name: site for site in sites if site.reason is None}
 
 
-def _find_ffns(model: nn.Module) -> Iterator[FfnSite]:
-    """Yield everything in `model` that looks like an FFN, whether or not it can be swapped."""
-    for name, module in model.named_modules():
-        # A decoder layer's name has the form DECODER.layers.INDEX.
-        name_parts = name.split(".")
-        decoder_name = ".".join(name_parts[:-2])
-        if hasattr(module, "fc1") and hasattr(module, "self_attn"):
-            decoder = model.get_submodule(decoder_name)
-            yield FfnSite(name, decoder, layer=module, module=module)
-        if not name_parts[-1].isdigit():
-            continue
-        for child_name, child in module.named_children():
-            if child_name in _FFN_ATTRIBUTES:
-                decoder = model.get_submodule(decoder_name)
-                yield FfnSite(f"{name}.{child_name}", decoder, layer=module, module=child)
+def _label(site: FfnSite) -> str:
+    return site.name or type(site.module).__name__
 
 
-def _unsupported_reason(site: FfnSite, to_relu: bool) -> str | None:
-    """Return why a `SparseFFN` cannot replace this FFN, or None if it can."""
-    activation = site.activation
-    if isinstance(activation if site.inline else site.module, SparseFFN):
-        return _ALREADY_PATCHED
-    if hasattr(site.module, "experts"):
-        return "it is a mixture of experts"
-    if activation is not None and type(activation) not in (nn.ReLU, *_SILU_CLASSES):
-        return (
-            f"its activation is {type(activation).__name__}, "
-            "and only ReLU and SiLU can become sparse"
-        )
+def _decoder(site: FfnSite) -> Any:
+    """Return the innermost `transformers` model around an FFN, or None if there is none."""
+    models = [module for _, module in site.ancestors() if isinstance(module, PreTrainedModel)]
+    return models[-1] if models else None
 
-    ffn_class = type(site.module)
-    is_stock_class = ffn_class.__module__.startswith("transformers.")
-    if ffn_class.__name__ not in _SUPPORTED_CLASSES or not is_stock_class:
-        return f"{ffn_class.__name__} is not among the FFNs of {_SUPPORTED_FAMILIES}"
-    if not isinstance(site.decoder, PreTrainedModel) or not hasattr(site.layer, "self_attn"):
-        return "it is not inside a stock decoder"
 
-    for linear in site.linears:
-        if linear is None:
-            continue
-        is_plain = type(linear) in (nn.Linear, FmmLinear) and not is_parametrized(linear)
-        if not is_plain or not linear.weight.is_floating_point():
-            return (
-                f"it holds a {type(linear).__name__}. "
-                "Merge adapters, or load the model without quantization"
-            )
-        if transformers_internals.is_offloaded(linear):
-            return "its weights are offloaded. Load the model without offloading"
+def _decoder_layer(site: FfnSite) -> nn.Module | None:
+    """Return the numbered layer of its `transformers` model that an FFN belongs to."""
+    ancestors = site.ancestors()
+    start = [module for _, module in ancestors].index(_decoder(site)) + 1
+    return next((module for name, module in ancestors[start:] if name.isdigit()), None)
 
-    if site.uses_silu and not to_relu:
-        return "its activation is SiLU. Pass to_relu=True to change it to ReLU in training"
+
+def _by_decoder(sites: list[FfnSite]) -> dict[Any, list[FfnSite]]:
+    groups = defaultdict(list)
+    for site in sites:
+        groups[_decoder(site)].append(site)
+    return groups
+
+
+def _is_stock(module: object) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
+def _find_sites(model: nn.Module, to_relu: bool, names: Mapping[str, str] | None) -> list[FfnSite]:
+    """Return the model's FFNs, each with the reason, if any, why it is not to be swapped."""
+    # The heads and projectors of a stock model can have the form of an FFN too.
+    sites = [
+        site
+        for site in find_ffns(model, names)
+        if not _is_stock(_decoder(site)) or _decoder_layer(site) is not None
+    ]
+    for decoder, decoder_sites in _by_decoder(sites).items():
+        is_shared = to_relu and decoder and _activation_is_used_elsewhere(decoder, decoder_sites)
+        for site in decoder_sites:
+            if site.reason is not None:
+                continue
+            if not _is_in_text_model(site):
+                site.reason = "it is outside the text model. Patch that part of the model by itself"
+            elif site.activation in SMOOTH_ACTIVATIONS:
+                site.reason = _cannot_change_reason(site, to_relu, bool(is_shared))
+    return sites
+
+
+def _is_in_text_model(site: FfnSite) -> bool:
+    """Return False for an FFN in the vision or audio part of a multimodal model."""
+    configs = [m.config for _, m in site.ancestors() if isinstance(m, PreTrainedModel)]
+    if not configs or configs[0].get_text_config() is configs[0]:
+        return True
+    return type(configs[-1]) is type(configs[0].get_text_config())
+
+
+def _cannot_change_reason(site: FfnSite, to_relu: bool, is_shared: bool) -> str | None:
+    """Return why an FFN with SiLU or GELU cannot change to ReLU, or None if it can."""
+    old = ACTIVATION_NAMES[str(site.activation)]
+    if not to_relu:
+        return f"its activation is {old}. Pass to_relu=True to change it to ReLU in training"
+    if _is_stock(_decoder(site)) and not _config_names_activation(site):
+        return f"its config cannot name another activation, so once saved it would load as {old}"
+    if is_shared:
+        return "other layers take their activation from the same config key, and would change too"
     return None
 
 
-def _patch_decoder(decoder: Any, sites: list[FfnSite], skipped: dict[str, str]) -> None:
-    """Swap the FFNs of one decoder. `sites` are all its FFNs, including those in `skipped`."""
-    patched_earlier = [module for module in decoder.modules() if isinstance(module, PatchedFFN)]
-    if patched_earlier:
-        padding = patched_earlier[0]._padding  # Its hooks are already on the decoder.
-    else:
-        padding = Padding(decoder, [site.layer.self_attn for site in sites])
+def _config_names_activation(site: FfnSite) -> bool:
+    """Return whether a `transformers` config chooses this FFN's activation."""
+    decoder = _decoder(site)
+    if decoder is None or not activation_keys(decoder.config):
+        return False
+    # An FFN that calls a function such as F.silu ignores the config.
+    assert site.form is not None
+    return site.form.activation_attribute is not None or any(
+        type(child) is _activation_class(decoder) for child in site.module.children()
+    )
 
-    # The user may have swapped the activation modules for ReLU without updating the config.
-    if all(type(site.activation) is nn.ReLU for site in sites):
-        name_activation(decoder.config, silu_share=0.0)
 
-    for site in sites:
-        if site.name in skipped:
-            continue
-        uses_silu = site.uses_silu  # Replacing an inline FFN removes its activation module.
+def _activation_class(decoder: Any) -> type | None:
+    name = config_activation(decoder.config)
+    return type(ACT2FN[name]) if name in ACT2FN else None
+
+
+def _activation_is_used_elsewhere(decoder: Any, sites: list[FfnSite]) -> bool:
+    """Return whether another module, such as a Mamba mixer, has the config's activation."""
+    name = config_activation(decoder.config)
+    activation_class = _activation_class(decoder)
+    in_ffns = {module for site in sites for module in site.module.modules()}
+    return name is not None and any(
+        type(module) is activation_class
+        or any(isinstance(value, str) and value == name for value in vars(module).values())
+        for module in decoder.modules()
+        if module not in in_ffns
+    )
+
+
+def _padding_of(decoder: Any, sites: list[FfnSite]) -> Padding:
+    """Return the source of the padding mask for the FFNs of a `transformers` model, or of none."""
+    if decoder is None:
+        return Padding.unknown()
+    for module in decoder.modules():
+        if isinstance(module, PatchedFFN):
+            return module._padding  # Its hooks are already on the decoder.
+    attentions = []
+    for layer in dict.fromkeys(map(_decoder_layer, sites)):
+        children = dict(layer.named_children()) if layer else {}
+        names = [name for name in _ATTENTION_ATTRIBUTES if name in children]
+        if not names or not _is_stock(layer):
+            return Padding(decoder, [])
+        attentions.append(children[names[0]])
+    return Padding(decoder, attentions)
+
+
+def _patch_decoder(decoder: Any, sites: list[FfnSite]) -> None:
+    """Swap a decoder's FFNs, except the skipped ones. `decoder` is None outside `transformers`."""
+    padding = _padding_of(decoder, sites)
+    swappable = [site for site in sites if site.reason is None]
+    follows_config = all(map(_config_names_activation, swappable))
+
+    # The user may have swapped the activation modules without updating the config.
+    activation, *others = {site.activation for site in sites}
+    if (
+        follows_config
+        and not others
+        and activation != canonical_activation(config_activation(decoder.config))
+        and not _activation_is_used_elsewhere(decoder, sites)
+    ):
+        set_activation(decoder.config, str(activation))
+
+    on_change = None
+    if follows_config:
+        old = str(config_activation(decoder.config))
+        on_change = partial(name_activation, decoder.config, old=old)
+    for site in swappable:
+        if site.activation in SMOOTH_ACTIVATIONS:
+            _turn_off_fused_inference(site)
         ffn = site.replace(padding)
-        if uses_silu:
-            ffn.start_from_silu(on_change=partial(name_activation, decoder.config))
+        if site.activation in SMOOTH_ACTIVATIONS:
+            ffn._start_from(str(site.activation), on_change)
+
+
+def _turn_off_fused_inference(site: FfnSite) -> None:
+    """Keep torch's own encoder from its fused kernel, which would go on computing GELU."""
+    for _, module in site.ancestors():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False

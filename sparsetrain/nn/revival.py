@@ -37,7 +37,11 @@ def revive(
     )
     noise.normal_(0.0, _INIT_STD, generator=generator)
 
-    _move_toward(gate.weight, noise, dead[:, None], strength, optimizer)
+    dead = ffn._layout.gate_outputs(dead)
+    transposed = ffn._layout.transposed
+    _move_toward(
+        gate.weight, noise, dead[None] if transposed else dead[:, None], strength, optimizer
+    )
     if gate.bias is not None:
         _move_toward(gate.bias, noise.new_zeros(len(dead)), dead, strength, optimizer)
 
@@ -45,7 +49,7 @@ def revive(
     # package lies below `optim`, so it cannot test for the class.
     inner = unwrap_optimizer(optimizer)
     if hasattr(inner, "clear_rows"):
-        inner.clear_rows(gate.weight, dead)
+        inner.clear_rows(gate.weight, dead, transposed=transposed)
 
 
 def _move_toward(

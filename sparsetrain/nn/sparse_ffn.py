@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparsetrain.common.errors import UserError
 from sparsetrain.nn.penalty import AddPenaltyGradient
 from sparsetrain.nn.shards import save_weights_by_reference
+from sparsetrain.nn.weight_layout import WeightLayout
 from sparsetrain.ops.ffn.decoding import (
     DENSE,
     UNIONS,
@@ -57,6 +58,9 @@ class SparseFFN(nn.Module):
     """
 
     activation = "relu"  # Pickles from before squared ReLU have no such attribute of their own.
+    _layout = WeightLayout()
+    # The activation that `_silu_share` is the share of. `patch` may make it a GELU.
+    _smooth = "silu"
     _silu_share = 0.0
     # Whether `_silu_share` is above zero. Compiled code reads this flag and not the share, so it is
     # recompiled once when the change to ReLU ends, and not at every step.
@@ -123,20 +127,22 @@ class SparseFFN(nn.Module):
         weights = []
         biases = []
         for linear in self._projections():
-            if linear is not None and type(linear).forward is not nn.Linear.forward:
+            has_own_forward = linear is not None and type(linear).forward is not nn.Linear.forward
+            if has_own_forward and type(linear) not in self._layout.classes:
                 raise UserError(
                     "SparseFFN reads its projections' weights without calling them, so it would "
                     f"skip {type(linear).__name__}.forward."
                 )
             weights.append(None if linear is None else linear.weight)
             biases.append(None if linear is None else linear.bias)
-        return weights + biases
+        return self._layout.arrange(weights, biases)
 
     def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
         """Call the op of the current path with the result of `_weights_and_biases`."""
         op: Callable[..., FfnOutput] = sparse_ffn
         if self._path == "dense":
-            op = partial(dense_ffn, silu_share=self._silu_weight if self._blended else None)
+            share = self._silu_weight if self._blended else None
+            op = partial(dense_ffn, smooth=self._smooth, smooth_share=share)
             parameters = _GroupGradients.apply(*parameters)
         gate, up, down, gate_bias, up_bias, down_bias = parameters
         return op(
@@ -165,13 +171,16 @@ class SparseFFN(nn.Module):
             )
         if path == "sparse" and self._blended:
             raise UserError(
-                "An FFN has no zeros to skip until its change from SiLU to ReLU is over."
+                "An FFN has no zeros to skip until its change from SiLU or GELU to ReLU is over."
             )
         self._path = path
 
     @property
     def silu_share(self) -> float:
-        """SiLU's share s of the activation, which is s · silu + (1 − s) · relu."""
+        """SiLU's share s of the activation, which is s · silu + (1 − s) · relu.
+
+        In an FFN that `patch` found with GELU, it is GELU's share.
+        """
         return self._silu_share
 
     def start_from_silu(self, on_change: Callable[[float], None] | None = None) -> None:
@@ -183,10 +192,15 @@ class SparseFFN(nn.Module):
         Raises:
             UserError: If the FFN's activation is squared ReLU.
         """
+        self._start_from("silu", on_change)
+
+    def _start_from(self, smooth: str, on_change: Callable[[float], None] | None = None) -> None:
+        """Start from any of `SMOOTH_ACTIVATIONS`. For the package's own use."""
         if is_squared(self.activation):
             raise UserError(
                 "An FFN can change from SiLU only to ReLU, but this one's activation is 'relu2'."
             )
+        self._smooth = smooth
         self._on_change = on_change
         self._set_silu_share(1.0)
 
@@ -212,10 +226,12 @@ class SparseFFN(nn.Module):
         The down projection's weight is stored transposed, so that each neuron's weights are
         contiguous. All parameters keep their names, shapes and values.
         """
-        _, _, down = self._projections()
-        lay_out_by_neuron(down.weight)
-        if not self._decoding:
-            down.register_state_dict_post_hook(_save_by_output)
+        gate, up, down = self._projections()
+        # A transposed layout has down's weights by neuron already, but not the others'.
+        for linear in {gate or up, up} if self._layout.transposed else {down}:
+            lay_out_by_neuron(linear.weight)
+            if not self._decoding:
+                linear.register_state_dict_post_hook(_save_by_output)
         self._decoding = True
 
     def describe(self, tokens: int) -> str:
@@ -308,9 +324,9 @@ class _GroupGradients(torch.autograd.Function):
 
 
 def _save_by_output(
-    down: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object
+    layer: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object
 ) -> None:
-    """Put a row-major copy of the down projection's transposed weight into a state dict.
+    """Put a row-major copy of a projection's transposed weight into a state dict.
 
     safetensors saves only contiguous tensors. With `keep_vars=True` the state dict holds the
     parameter itself, which is left in place.

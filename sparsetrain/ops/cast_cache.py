@@ -97,7 +97,7 @@ def _linear_forward(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _fake_linear_backward(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), torch.empty_like(weight)
+    return x.new_empty(x.shape), weight.new_empty(weight.shape)
 
 
 @custom_operator("held_linear_backward", _fake_linear_backward)

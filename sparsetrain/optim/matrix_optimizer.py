@@ -295,15 +295,19 @@ class MatrixOptimizer(Optimizer):
         return self._counters.last_step_skipped
 
     @torch.no_grad()
-    def clear_rows(self, matrix: Tensor, row_mask: Tensor) -> None:
-        """Zero the `row_state` of the rows of `matrix` for which `row_mask` [rows] is true."""
+    def clear_rows(self, matrix: Tensor, row_mask: Tensor, *, transposed: bool = False) -> None:
+        """Zero the `row_state` of the rows of `matrix` for which `row_mask` [rows] is true.
+
+        With `transposed`, the mask is of its columns, which are the outputs of a `Conv1D`.
+        """
         for assignment in self._assignments.values():
             if matrix not in assignment or not self.state.get(matrix):
                 continue
             states = assignment.block_states(matrix)
             for block in assignment.owned_blocks(matrix):
+                mask = row_mask[None, block.columns] if transposed else row_mask[block.rows, None]
                 for state_name in self.row_state:
-                    states[block.name][state_name].masked_fill_(row_mask[block.rows, None], 0)
+                    states[block.name][state_name].masked_fill_(mask, 0)
 
     @classmethod
     def estimate_memory(

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from sparsetrain import UserError
+from sparsetrain import UserError, pack
 from sparsetrain.models import load_model, patch
 from sparsetrain.nn import SparsityController, SparsitySettings, patch_linears
 from sparsetrain.nn.sparse_ffn import find_sparse_ffns
@@ -26,6 +26,14 @@ CASES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "arcee": ("arcee", {}),
+    "arcee-squared": ("arcee", {"activation": "relu2"}),
+    "llama-squared": ("llama", {"activation": "relu2"}),
+    "nemotron": ("nemotron", {"activation": "relu2"}),
+    "nanochat": ("nanochat", {"activation": "relu2"}),
+    "olmo2": ("olmo2", {}),
+    "gemma3": ("gemma3_text", {}),
+    "phi3-fused": ("phi3", {}),
+    "gpt2-conv1d": ("gpt2", {}),
     "opt": ("opt", {}),
     "opt-post-ln": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 8}),
 }
@@ -37,7 +45,7 @@ def stock_and_patched(family, activation="relu", **changes):
     """Return a stock model, and a patched one with the same weights."""
     stock = tiny_model(family, activation, **changes)
     model = tiny_model(family, activation, **changes)
-    patch(model, to_relu=activation == "silu")
+    patch(model, to_relu=not activation.startswith("relu"))
     return stock, model
 
 
@@ -67,9 +75,10 @@ def test_gradients_and_statistics_leave_out_padding(case, path):
 
 
 @pytest.mark.gpu
-@llama_and_opt
-def test_a_patched_model_runs_the_kernels(family, kernel_device):
-    stock, model = (each.cuda() for each in stock_and_patched(family, hidden_size=64))
+@pytest.mark.parametrize("case", ["llama", "opt", "nemotron", "phi3-fused", "gpt2-conv1d"])
+def test_a_patched_model_runs_the_kernels(case, kernel_device):
+    family, changes = CASES[case]
+    stock, model = (each.cuda() for each in stock_and_patched(family, hidden_size=64, **changes))
     batch = {name: tensor.cuda() for name, tensor in padded_batch().items()}
     controller = SparsityController(model, SparsitySettings(coefficient=COEFFICIENT, path="sparse"))
     with torch.autocast("cuda", torch.float16):
@@ -239,6 +248,55 @@ def test_the_config_names_the_true_activation_throughout_the_change_to_relu(tmp_
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "activation"),
+    [
+        ("gpt2", "gelu_new"),
+        ("gemma3_text", "gelu_pytorch_tanh"),
+        ("opt", "gelu"),
+        ("phi3", "silu"),
+        ("olmo2", "silu"),
+    ],
+)
+def test_other_families_change_to_relu_and_load_as_stock_models(family, activation, tmp_path):
+    stock, model = stock_and_patched(family, activation)
+    batch = padded_batch()
+    controller = SparsityController(model, SparsitySettings(target=4, relu_steps=2))
+    assert model.config.to_dict() == stock.config.to_dict()
+    assert_close(model(**batch).logits, stock(**batch).logits)
+    for _ in range(2):
+        controller.attach(model(**batch).loss).backward()
+        controller.step()
+    model.save_pretrained(tmp_path)
+    expected = tiny_model(family, "relu")(**batch).logits
+    assert_close(model(**batch).logits, expected)
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(**batch).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("mpt", "cannot name another"), ("recurrent_gemma", "same config key")]
+)
+def test_to_relu_refuses_a_model_that_would_load_as_another(family, reason):
+    model = tiny_model(family, "gelu", attention_window_size=8)
+    with pytest.raises(UserError, match=reason):
+        patch(model, to_relu=True)
+
+
+@pytest.mark.parametrize("case", ["arcee-squared", "nanochat", "phi3-fused", "gpt2-conv1d"])
+def test_a_packed_model_decodes_from_the_fired_rows(case, tmp_path):
+    family, changes = CASES[case]
+    stock = tiny_model(family, **changes).eval()
+    model = tiny_model(family, **changes)
+    pack(model)
+    assert [ffn.describe(tokens=4) for ffn in find_sparse_ffns(model)] == ["fired rows (torch)"] * 2
+    ids = padded_batch()["input_ids"]
+    with torch.no_grad():
+        for tokens in (ids[:, :1], ids):
+            assert_close(model(tokens).logits, stock(tokens).logits)
+    model.save_pretrained(tmp_path)
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, stock(ids).logits)
+
+
 def test_the_activation_module_overrules_the_config():
     model = tiny_model("llama", "silu")
     for layer in model.model.layers:
@@ -251,12 +309,11 @@ def test_the_activation_module_overrules_the_config():
     ("family", "activation", "changes", "reason"),
     [
         ("llama", "silu", {}, "to_relu=True"),
-        ("llama", "gelu", {}, "GELU"),
-        ("opt", "gelu", {}, "GELU"),
-        ("arcee", "relu2", {}, "ReLUSquared"),
+        ("llama", "gelu", {}, "GELU.*to_relu=True"),
+        ("opt", "gelu", {}, "GELU.*to_relu=True"),
+        ("llama", "mish", {}, "Mish"),
         ("mixtral", "relu", {"num_local_experts": 2}, "mixture of experts"),
-        ("granite", "relu", {}, "GraniteMLP.*Llama, Mistral"),
-        ("gpt2", "relu", {}, "GPT2MLP.*Llama, Mistral"),
+        ("bitnet", "relu2", {}, "does not compute"),  # It has a norm before its down projection.
     ],
 )
 def test_nothing_to_swap_is_an_error(family, activation, changes, reason):

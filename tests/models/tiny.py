@@ -26,12 +26,17 @@ def tiny_config(family="llama", activation="relu", **changes):
     }
     if family == "opt":
         values |= {"ffn_dim": 40, "activation_function": activation, "dropout": 0.0}
-    elif family != "gpt2":
+    elif family == "gpt2":
+        values |= {"n_inner": 40, "activation_function": activation}
+        values |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    else:
         values |= {
             "intermediate_size": 40,
             "num_key_value_heads": 1,
             "head_dim": 8,
-            "hidden_act": activation,
+            "hidden_activation"
+            if family in ("gemma2", "gemma3_text")
+            else "hidden_act": activation,
         }
     return AutoConfig.for_model(family, **values | changes)
 
@@ -79,7 +84,7 @@ def run_stock(model, batch):
     hooks = [
         module.register_forward_pre_hook(record)
         for name, module in model.named_modules()
-        if name.endswith(("down_proj", "fc2"))
+        if name.endswith(("down_proj", "fc2", "mlp.c_proj"))
     ]
     output = model(**batch)
     for hook in hooks:

@@ -225,7 +225,7 @@ def prepare_for_decode(
 
     # Swap the FFNs. No controller reads their statistics, so they need not track the padding.
     for ffn in ffns.values():
-        ffn.replace(Padding(nn.Module(), []))
+        ffn.replace(Padding.unknown())
     model.to(device).eval().requires_grad_(False)
     if pack != "never":
         for module in model.modules():
@@ -285,8 +285,9 @@ def _choose_sparse_ffns(
     ffn_layers = set()
     for name, ffn in find_relu_ffns(model).items():
         layers = {layer_names[layer] for layer in ffn.linears if layer is not None}
-        # An inline FFN has no module of its own that is replaced, so it loses no hooks.
-        if not layers <= plan.zeros.keys() or (is_hooked(ffn.module) and not ffn.inline):
+        # Hooks on a module that is more than an FFN, such as a decoder layer, are not the FFN's.
+        has_hooks = is_hooked(ffn.module) and ffn.form is not None and ffn.form.is_alone
+        if has_hooks or not layers <= plan.zeros.keys():
             continue
         # A `SparseFFN` applies no threshold.
         if any(plan.thresholds.get(layer) for layer in layers):

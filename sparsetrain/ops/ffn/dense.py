@@ -1,5 +1,8 @@
 """The FFN's dense path. It is faster than the sparse one while many neurons fire."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,14 +11,24 @@ from sparsetrain.ops.cast_cache import linear
 from sparsetrain.ops.dtypes import accumulator_dtype
 from sparsetrain.ops.ffn.interface import FfnOutput, check_arguments, is_squared, mean_over_tokens
 
+SMOOTH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+}
+"""The activations from which an FFN can change to ReLU, by their names in `transformers`."""
 
-def _activate(pre_activation: Tensor, silu_share: Tensor | None) -> tuple[Tensor, Tensor]:
+
+def _activate(
+    pre_activation: Tensor, smooth: str, smooth_share: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Return the activations, and a mask of where the ReLU fires."""
-    # Activation: ReLU, optionally blended with SiLU.
+    # Activation: ReLU, optionally blended with SiLU or GELU.
     relu = pre_activation.relu()
-    if silu_share is None:
+    if smooth_share is None:
         return relu, relu != 0
-    return silu_share * F.silu(pre_activation) + (1 - silu_share) * relu, relu != 0
+    blend = smooth_share * SMOOTH_ACTIVATIONS[smooth](pre_activation) + (1 - smooth_share) * relu
+    return blend, relu != 0
 
 
 def dense_ffn(
@@ -29,22 +42,23 @@ def dense_ffn(
     down_bias: Tensor | None = None,
     mask: Tensor | None = None,
     activation: str = "relu",
-    silu_share: Tensor | None = None,
+    smooth: str = "silu",
+    smooth_share: Tensor | None = None,
 ) -> FfnOutput:
     """Compute the results of `sparse_ffn`, from the same arguments, with dense PyTorch ops.
 
-    If the scalar `silu_share` is given, the activation is that share of SiLU and the rest of ReLU.
-    That is not defined for squared ReLU.
+    If the scalar `smooth_share` is given, the activation is that share of `smooth` and the rest of
+    ReLU. That is not defined for squared ReLU.
     """
     squared = is_squared(activation)
-    assert silu_share is None or not squared
+    assert smooth_share is None or not squared
     check_arguments(x, [gate, up, down, gate_bias, up_bias, down_bias], mask)
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     if gate is None:
-        g, fired = _activate(linear(rows, up, up_bias), silu_share)
+        g, fired = _activate(linear(rows, up, up_bias), smooth, smooth_share)
         h = g
     else:
-        g, fired = _activate(linear(rows, gate, gate_bias), silu_share)
+        g, fired = _activate(linear(rows, gate, gate_bias), smooth, smooth_share)
         h = g * linear(rows, up, up_bias)
     if squared:
         h = h * g  # Activation: the square.
