@@ -17,6 +17,7 @@ from sparsetrain.cli import (
     export,
     generate,
     report,
+    serve,
     simulate,
     train,
 )
@@ -73,6 +74,7 @@ app.command("hessians", rich_help_panel=_COMPRESS)(compress.hessians)
 
 _RUN = "Run a model"
 app.command("generate", rich_help_panel=_RUN)(generate.generate)
+app.command("serve", rich_help_panel=_RUN)(serve.serve)
 app.command("eval", rich_help_panel=_RUN)(evaluate.evaluate)
 
 _MEASURE = "Measure and check a machine"

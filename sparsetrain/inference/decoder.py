@@ -59,10 +59,10 @@ def _warn_on_failure(consequence: str) -> Iterator[None]:
         warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
-def _static_cache_unsupported_reason(model: Any, cache_layers: int) -> str | None:
+def static_cache_unsupported_reason(model: Any) -> str | None:
     """Return why the model cannot use a `KVCache`, or None if nothing is known against it."""
     config = model.config.get_text_config()
-    if transformers_internals.has_recurrent_state(model) or not cache_layers:
+    if transformers_internals.has_recurrent_state(model) or not count_cache_layers(model):
         return "its cache does more than keep keys and values"
     if (
         not transformers_internals.supports_attention_backends(model)
@@ -162,10 +162,9 @@ class StaticDecoder:
 
     def _set_up_cache(self, model: Any, length: int) -> None:
         """Create the KV cache, and run a prefill of one token, which allocates its tensors."""
-        cache_layers = count_cache_layers(model)
-        if reason := _static_cache_unsupported_reason(model, cache_layers):
+        if reason := static_cache_unsupported_reason(model):
             raise StaticCacheUnsupportedError(reason)
-        self._cache = KVCache(cache_layers, length, model.device)
+        self._cache = KVCache(count_cache_layers(model), length, model.device)
 
         parameters = inspect.signature(model.forward).parameters
         # `transformers` renamed this argument after version 5.17.

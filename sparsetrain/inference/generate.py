@@ -60,19 +60,23 @@ class Generation:
         if self.tokens_per_s:
             speed += f", then {self.tokens_per_s:,.1f} tokens/s"
         lines = [f"{token_count:,} new token(s): {speed} ({self.loop})."]
-
-        layers_by_kernel = defaultdict(list)
-        for name, kernel in self.kernels.items():
-            layers_by_kernel[kernel].append(name.rpartition(".")[2])
-        for kernel, names in layers_by_kernel.items():
-            distinct_names = ", ".join(dict.fromkeys(names))
-            lines.append(f"{len(names):4} × {kernel} [{distinct_names}]")
-
+        lines += describe_kernels(self.kernels)
         if self.activation_sparsity is not None:
             lines.append(
                 f"The thresholds reached an activation sparsity of {self.activation_sparsity:.1%}."
             )
         return "\n".join(lines)
+
+
+def describe_kernels(kernels: dict[str, str]) -> list[str]:
+    """Return a line for each kernel, with the number and the kinds of the layers that it runs."""
+    layers_by_kernel = defaultdict(list)
+    for name, kernel in kernels.items():
+        layers_by_kernel[kernel].append(name.rpartition(".")[2])
+    return [
+        f"{len(names):4} × {kernel} [{', '.join(dict.fromkeys(names))}]"
+        for kernel, names in layers_by_kernel.items()
+    ]
 
 
 def generate(

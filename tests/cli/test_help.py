@@ -32,7 +32,7 @@ def test_commands_are_grouped_by_task():
     assert list(commands.items()) == [
         ("Train", ["train", "prepare", "report", "export"]),
         ("Compress", ["quantize", "prune", "thresholds", "hessians"]),
-        ("Run a model", ["generate", "eval"]),
+        ("Run a model", ["generate", "serve", "eval"]),
         ("Measure and check a machine", ["doctor", "probe", "atlas", "simulate", "bench"]),
     ]
 

@@ -139,7 +139,7 @@ def test_the_stock_loop_applies_thresholds_as_the_static_one_does(monkeypatch):
     recording_format = dataclasses.replace(RLC_CSC, thresholded_linear=recorded_spmspv)
     monkeypatch.setitem(WEIGHT_FORMATS, RlcCsc, recording_format)
     monkeypatch.setattr(
-        "sparsetrain.inference.decoder._static_cache_unsupported_reason", lambda *_: "a test"
+        "sparsetrain.inference.decoder.static_cache_unsupported_reason", lambda *_: "a test"
     )
     with pytest.warns(FallbackWarning):
         stock = generate()
