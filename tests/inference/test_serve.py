@@ -101,6 +101,11 @@ def served_model(server):
     return server.served.engine.manager.model
 
 
+def forbid_eos_and_slow_down(head, inputs, logits):
+    logits[..., 0] = -torch.inf
+    time.sleep(0.002)
+
+
 def test_a_completion_runs_on_the_packed_layers(server, model):
     layer = served_model(server).model.layers[0]
     assert isinstance(layer.mlp, SparseFFN)
@@ -172,13 +177,9 @@ def test_a_client_that_hangs_up_frees_its_place(tmp_path, stream):
         steps = []
         has_started = threading.Event()
 
-        def count_and_forbid_eos(_, __, logits):
-            logits[..., 0] = -torch.inf
-            steps.append(1)
-            has_started.set()
-            time.sleep(0.002)
-
-        served_model(server).lm_head.register_forward_hook(count_and_forbid_eos)
+        head = served_model(server).lm_head
+        head.register_forward_hook(forbid_eos_and_slow_down)
+        head.register_forward_hook(lambda *_: steps.append(1) or has_started.set())
         with connect(server) as connection:
             send(connection, {"prompt": "dog", "max_tokens": 4000, "stream": stream})
             assert has_started.wait(60)
@@ -299,6 +300,17 @@ def test_a_model_that_fails_tells_its_client_and_stops_the_server(tmp_path, stre
             list(complete(server, stream=stream))
         with pytest.raises(UserError, match="stopped"):
             server.outcome.result(60)
+
+
+def test_stopping_ends_an_open_stream_with_an_error(tmp_path):
+    save(tmp_path)
+    with running(tmp_path) as server:
+        served_model(server).lm_head.register_forward_hook(forbid_eos_and_slow_down)
+        chunks = complete(server, max_tokens=4000, stream=True)
+        server.should_exit = True
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(chunks)
+        assert server.outcome.result(60) is None
 
 
 def test_the_command_listens_on_localhost_and_reads_the_key(folder, model, monkeypatch):

@@ -192,5 +192,8 @@ class BatchingEngine:
 
     def close(self) -> None:
         """Stop both threads. Requests that are still open fail."""
-        self.manager.stop(block=True, hard_stop=True)
+        for reply in list(self._replies.values()):
+            reply.deliver(EngineError("The server is stopping."))
+        if self.is_running:
+            self.manager.stop(block=True, hard_stop=True)
         self._reader.join()

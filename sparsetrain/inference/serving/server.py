@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 # On a CPU, `transformers` would take most of the machine's memory for the KV cache.
 _CPU_CACHE_TOKENS = 16384
-# After Ctrl-C, open requests get this long to finish.
+# After Ctrl-C, clients get this long to read that their requests have ended.
 _SHUTDOWN_SECONDS = 5
 
 
@@ -82,18 +82,25 @@ class ModelServer(uvicorn.Server):
         super().__init__(config)
         self.served = served
         self._listener = listener
+        self._has_failed = False
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether to stop, which a failed model is one more reason for."""
-        return await super().on_tick(counter) or not self.served.engine.is_running
+        self._has_failed = not self.served.engine.is_running
+        return await super().on_tick(counter) or self._has_failed
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stop the model first, so that each open request ends with an error and not in silence."""
+        await asyncio.to_thread(self.served.engine.close)
+        await super().shutdown(sockets)
 
     def answer_requests(self) -> None:
         """Answer until a signal arrives or `should_exit` is set. Raise if the model fails."""
         with contextlib.suppress(KeyboardInterrupt):
             self.run(sockets=[self._listener])
-        if not self.served.engine.is_running:
+        if self._has_failed:
             raise UserError("The model failed with the error above, so the server has stopped.")
 
 
