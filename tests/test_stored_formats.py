@@ -20,7 +20,7 @@ from sparsetrain import UserError, compress
 from sparsetrain.atlas import records
 from sparsetrain.common.versions import format_header
 from sparsetrain.compress.quantization import method
-from sparsetrain.data import tokens
+from sparsetrain.data import token_cache, workers
 from sparsetrain.data.corpus import prepare_corpus
 from sparsetrain.data.settings import DataSettings
 from sparsetrain.models import load_model
@@ -91,12 +91,24 @@ def test_an_atlas_opens_and_keeps_its_records_when_it_is_written_again(own_atlas
 
 def test_a_token_cache_opens_and_holds_its_text(tmp_path):
     (folder,) = (STORED / "token-cache-1" / "tokens").iterdir()
-    stored = tokens.open_tokens(folder)
+    stored = token_cache.open_tokens(folder)
     tokenizer = str(STORED / "checkpoint-1" / "tokenizer")
     settings = DataSettings(path=str(TEXT), tokenizer=tokenizer, seq_len=8, cache_dir=str(tmp_path))
     corpus = prepare_corpus(settings, seed=0, batch_size=1)
     assert corpus.tokenizer.decode(stored.ids.tolist()) == TEXT.read_text() + EOS_TOKEN
-    assert tokens.open_tokens(corpus.cache_folders[0]).checksum == stored.checksum
+    assert token_cache.open_tokens(corpus.cache_folders[0]).checksum == stored.checksum
+
+
+def test_unfinished_tokens_are_joined_without_tokenizing(tmp_path, monkeypatch):
+    cache = str(shutil.copytree(STORED / "token-shard-1", tmp_path / "cache"))
+    monkeypatch.setattr(
+        workers, "encode_segments", lambda *_: pytest.fail("the shard was not used")
+    )
+    tokenizer = str(STORED / "checkpoint-1" / "tokenizer")
+    settings = DataSettings(path=str(TEXT), tokenizer=tokenizer, seq_len=8, cache_dir=cache)
+    corpus = prepare_corpus(settings, seed=0, batch_size=1)
+    ids = token_cache.open_tokens(corpus.cache_folders[0]).ids
+    assert corpus.tokenizer.decode(ids.tolist()) == TEXT.read_text() + EOS_TOKEN
 
 
 def test_an_unfinished_model_is_finished_without_redoing_its_block(tmp_path, monkeypatch):

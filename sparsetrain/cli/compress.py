@@ -22,6 +22,7 @@ from sparsetrain.cli.options import (
     AsJson,
     Data,
     Device,
+    KeepSpecialTokens,
     Model,
     Precision,
     SeqLen,
@@ -102,6 +103,7 @@ def hessians(
     ] = None,
     batch_size: BatchSize = None,
     text_field: TextField = "text",
+    keep_special_tokens: KeepSpecialTokens = False,
     device: Device = "auto",
     dtype: Precision = "auto",
     as_json: Annotated[
@@ -110,7 +112,7 @@ def hessians(
 ) -> None:
     """Store each layer's Hessian XᵀX, for quantize or prune."""
     blocks = _parse_block_numbers(layers)
-    with _open_inputs(source, data, None, text_field) as inputs:
+    with _open_inputs(source, data, None, text_field, keep_special_tokens) as inputs:
         assert inputs.data is not None
         stored = compress.compute_hessians(
             inputs.model,
@@ -161,6 +163,7 @@ def quantize(
     eval_samples: EvalSamples = 16,
     batch_size: BatchSize = None,
     text_field: TextField = "text",
+    keep_special_tokens: KeepSpecialTokens = False,
     device: Device = "auto",
     dtype: Precision = "auto",
     wandb: Wandb = False,
@@ -168,7 +171,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's weights to 4 or 8 bits with GPTQ."""
-    with _open_inputs(source, data, eval_data, text_field) as inputs:
+    with _open_inputs(source, data, eval_data, text_field, keep_special_tokens) as inputs:
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
         report = compress.quantize(
             inputs.model,
@@ -225,6 +228,7 @@ def prune(
     eval_samples: EvalSamples = 16,
     batch_size: BatchSize = None,
     text_field: TextField = "text",
+    keep_special_tokens: KeepSpecialTokens = False,
     device: Device = "auto",
     dtype: Precision = "auto",
     wandb: Wandb = False,
@@ -232,7 +236,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Set a fraction of a model's weights to zero."""
-    with _open_inputs(source, data, eval_data, text_field) as inputs:
+    with _open_inputs(source, data, eval_data, text_field, keep_special_tokens) as inputs:
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
         report = compress.prune(
             inputs.model,
@@ -273,6 +277,7 @@ def thresholds(
     eval_samples: EvalSamples = 16,
     batch_size: BatchSize = None,
     text_field: TextField = "text",
+    keep_special_tokens: KeepSpecialTokens = False,
     device: Device = "auto",
     dtype: Precision = "auto",
     wandb: Wandb = False,
@@ -280,7 +285,7 @@ def thresholds(
     as_json: AsJson = False,
 ) -> None:
     """Calibrate thresholds under which activations count as zero."""
-    with _open_inputs(source, data, eval_data, text_field) as inputs:
+    with _open_inputs(source, data, eval_data, text_field, keep_special_tokens) as inputs:
         assert inputs.data is not None
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
         report = compress.calibrate_thresholds(
@@ -330,7 +335,7 @@ class _CompressionInputs:
 
 @contextlib.contextmanager
 def _open_inputs(
-    source: str, data: str | None, eval_data: str | None, text_field: str
+    source: str, data: str | None, eval_data: str | None, text_field: str, keep_special_tokens: bool
 ) -> Iterator[_CompressionInputs]:
     """Open a command's inputs, and send whatever is printed inside the context to stderr.
 
@@ -341,8 +346,10 @@ def _open_inputs(
         from sparsetrain.common.ranks import launched_ranks
         from sparsetrain.data.corpus import TextStream
 
-        text = None if data is None else TextStream(data, text_field)
-        eval_text = None if eval_data is None else TextStream(eval_data, text_field)
+        text = None if data is None else TextStream(data, text_field, keep_special_tokens)
+        eval_text = (
+            None if eval_data is None else TextStream(eval_data, text_field, keep_special_tokens)
+        )
         is_rank_zero = launched_ranks().is_rank_zero
         if not is_rank_zero:
             silence_console()

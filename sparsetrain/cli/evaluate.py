@@ -9,7 +9,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from sparsetrain.cli.options import Data, Device, Model, Precision, SeqLen, TextField
+from sparsetrain.cli.options import (
+    Data,
+    Device,
+    KeepSpecialTokens,
+    Model,
+    Precision,
+    SeqLen,
+    TextField,
+)
 from sparsetrain.common.console import announce_loading
 
 
@@ -29,6 +37,7 @@ def evaluate(
         typer.Option(min=1, help="Sequences per forward pass. [default: up to 4096 tokens' worth]"),
     ] = None,
     text_field: TextField = "text",
+    keep_special_tokens: KeepSpecialTokens = False,
     device: Device = "auto",
     dtype: Precision = "auto",
     thresholds: Annotated[
@@ -50,7 +59,7 @@ def evaluate(
     torch_dtype = choose_dtype(dtype, torch_device)
     # Some libraries print as they load, and standard output is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
-        text = TextStream(data, text_field)
+        text = TextStream(data, text_field, keep_special_tokens)
         if protocol == "wikitext":
             from sparsetrain.data.rows import read_rows
 

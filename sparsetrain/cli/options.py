@@ -51,6 +51,13 @@ Model = Annotated[
 ]
 Data = Annotated[str, typer.Option(metavar="PATH", help=DATA_HELP, callback=not_empty)]
 TextField = Annotated[str, typer.Option(help="The field or column that holds the text.")]
+KeepSpecialTokens = Annotated[
+    bool,
+    typer.Option(
+        "--keep-special-tokens",
+        help="Keep the special tokens that the text spells out, as a rendered chat needs.",
+    ),
+]
 SeqLen = Annotated[
     int | None,
     typer.Option(

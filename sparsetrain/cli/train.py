@@ -52,11 +52,14 @@ def train(
 
 
 def prepare(config: ConfigName, overrides: Overrides = None) -> None:
-    """Tokenize a config's text into the cache, ahead of training."""
+    """Tokenize a config's text into the cache, ahead of training.
+
+    Processes that run the same command share the work, and a repeated command continues it.
+    """
     loaded = _load_config(config, overrides or [])
     from sparsetrain.training.inputs import RunInputs
 
-    corpus = RunInputs(loaded).corpus()
+    corpus = RunInputs(loaded).corpus(reread=True)
     for name, tokens, folder in zip(
         loaded.data.paths, corpus.token_counts, corpus.cache_folders, strict=True
     ):

@@ -4,13 +4,14 @@ Each entry is a folder `ROOT/KIND/KEY`, whose key is a digest of everything that
 from. An entry is never changed once it exists.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from sparsetrain.common.files import atomic, remove_partial, user_path, write_text
 
@@ -65,6 +66,29 @@ class Cache:
         return note.read_text(encoding="utf-8") if note.is_file() else None
 
     def write_note(self, key: str, value: str) -> None:
-        """Store a short string under `key`. Unlike an entry, a note can be overwritten."""
+        """Store a short string under `key`. Unlike an entry, a note can be overwritten.
+
+        A note only saves work, so a cache that is read-only or full goes without it.
+        """
         if self.read_note(key) != value:
-            write_text(self.root / "notes" / key, value)
+            with contextlib.suppress(OSError):
+                write_text(self.root / "notes" / key, value)
+
+    def remember(self, key: str, compute: Callable[[], str], wait: bool) -> str | None:
+        """Return the note under `key`, computing and storing it first if it is missing.
+
+        If another process is computing it, wait for that one, or without `wait` return None.
+        """
+        if note := self.read_note(key):
+            return note
+        with contextlib.ExitStack() as held:
+            try:
+                lock = FileLock(self.root / "notes" / f".{key}.lock")
+                held.enter_context(lock.acquire(blocking=wait))
+            except Timeout:
+                return None
+            except OSError:  # The cache is read-only.
+                pass
+            note = self.read_note(key) or compute()
+            self.write_note(key, note)
+        return note

@@ -9,6 +9,7 @@ import contextlib
 import gzip
 import io
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -47,6 +48,12 @@ def _open_decompressed(path: Path) -> Any:
     return path.open("rb")
 
 
+def _open_span(path: Path, span: range) -> Any:
+    import pyarrow
+
+    return pyarrow.OSFile(os.fsencode(path)).get_stream(span.start, len(span))
+
+
 def _detect_encoding(first_bytes: bytes, path: Path) -> str:
     """Return the encoding that a file's BOM names, or UTF-8. Refuse data that is compressed."""
     for magic, suffix in _COMPRESSION_BY_MAGIC.items():
@@ -61,13 +68,18 @@ def _detect_encoding(first_bytes: bytes, path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, span: range | None = None) -> Iterator[TextIO]:
     """Open a text file for reading, with every line ending translated to a newline.
 
     Invalid UTF-8 raises no error here. Pass what you read to `check_text`, which names the line.
+
+    Args:
+        path: The file.
+        span: The bytes to read, of a file that is not compressed. None reads all.
     """
     try:
-        with io.BufferedReader(_open_decompressed(path)) as stream:
+        source = _open_decompressed(path) if span is None else _open_span(path, span)
+        with io.BufferedReader(source) as stream:
             encoding = _detect_encoding(stream.peek(4), path)
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
@@ -89,6 +101,15 @@ def check_not_lfs_pointer(start: str, path: Path) -> None:
         )
 
 
+def is_text(text: str) -> bool:
+    """Return whether `text` has no NUL and no bytes that did not decode."""
+    try:
+        text.encode()  # many times faster than a search
+    except UnicodeEncodeError:
+        return False
+    return "\0" not in text
+
+
 def check_text(text: str, path: Path, first_line: int) -> None:
     """Refuse text that holds a NUL or bytes that did not decode.
 
@@ -99,7 +120,7 @@ def check_text(text: str, path: Path, first_line: int) -> None:
     """
     if first_line == 1:
         check_not_lfs_pointer(text, path)
-    bad_character = _NOT_TEXT.search(text)
+    bad_character = None if is_text(text) else _NOT_TEXT.search(text)
     if bad_character is None:
         return
     if "\0" in text:

@@ -229,6 +229,8 @@ def run_pipeline(method: CompressionMethod[ReportT], data_options: DataOptions) 
     """Compress the model of `method.job` into the job's folder, and return the method's report."""
     job = method.job
     model = job.model
+    block_count = len(method.blocks)
+    shards = ShardWriter(job.out, block_count)
     data = load_calibration_data(
         data_options,
         SampleSource(model, job.tokenizer),
@@ -236,9 +238,8 @@ def run_pipeline(method: CompressionMethod[ReportT], data_options: DataOptions) 
         method.blocks,
         calibrate=method.needs_calibration,
         check_fallback=method.check_fallback,
+        stored_digest=shards.stored_settings().get("data_digest"),
     )
-    block_count = len(method.blocks)
-    shards = ShardWriter(job.out, block_count)
     settings = method.settings() | {"skip": method.skip} | data.settings
 
     with _claim_output(job, shards, settings, method.output_bytes()):

@@ -22,6 +22,7 @@ from sparsetrain.compress.calibration.hessians import (
     HessianOrigin,
     StoredHessians,
     block_path,
+    read_manifest,
     write_block,
     write_manifest,
 )
@@ -76,7 +77,10 @@ def compute_hessians(
     ):
         requested = _check_block_numbers(layers, len(job.model.blocks))
         source = SampleSource(job.model, job.tokenizer)
-        split = source.draw(data, samples, seq_len)
+        stored_digest = None
+        with contextlib.suppress(UserError):  # A folder that is unfit is refused below.
+            stored_digest = read_manifest(job.out).data_digest
+        split = source.draw(data, samples, seq_len, stored_digest)
         origin = source.describe_origin(data, split)
 
         missing = _find_missing_blocks(job, origin, requested)

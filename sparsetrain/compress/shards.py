@@ -74,6 +74,12 @@ class ShardWriter:
             Path(lock.lock_file).unlink(missing_ok=True)
             lock.release()
 
+    def stored_settings(self) -> dict[str, Any]:
+        """Return the settings of an interrupted job. `claim` is what refuses unreadable ones."""
+        with contextlib.suppress(UserError):
+            return read_versioned_json(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
+        return {}
+
     def has_block(self, block: int) -> bool:
         return self._shard_path(block).exists()
 

@@ -5,6 +5,9 @@
 """
 
 import contextlib
+import functools
+import itertools
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,15 +20,20 @@ from transformers import PreTrainedTokenizerFast
 from sparsetrain.common.cache import Cache, digest
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import NewerFormatError
+from sparsetrain.data.data_source import DataSource, SourceRecord, token_entry
 from sparsetrain.data.mixture import Mixture, count_sequences
-from sparsetrain.data.settings import DataSettings
-from sparsetrain.data.sources import DataSource, find_source
+from sparsetrain.data.settings import RULES, DataSettings
+from sparsetrain.data.sources import find_source
+from sparsetrain.data.token_cache import TokenArray
+from sparsetrain.data.token_files import SET_TOKEN_DTYPE, TokenFiles
 from sparsetrain.data.tokenizer import load_tokenizer, train_tokenizer
 from sparsetrain.data.tokens import DocumentEncoder
 
 # These bound the text that a tokenizer is trained on. That bound is a part of its cache key.
 _TOKENIZER_SAMPLE_CHARACTERS = 2**26
 _CHARACTERS_PER_TOKEN = 4
+
+log = logging.getLogger(__name__)
 
 
 # Training
@@ -43,6 +51,7 @@ class Corpus:
         cache_folders: The cache folder of each source's tokens.
         token_counts: The number of tokens in each source.
         fingerprint: A digest of all tokens. A run stores it, to notice other text when it resumes.
+        records: How each source was read. A run stores these, to read it alike when it resumes.
     """
 
     tokenizer: PreTrainedTokenizerFast
@@ -52,6 +61,7 @@ class Corpus:
     cache_folders: list[Path]
     token_counts: list[int]
     fingerprint: str
+    records: list[SourceRecord]
 
 
 def prepare_corpus(
@@ -59,6 +69,8 @@ def prepare_corpus(
     seed: int,
     batch_size: int,
     tokenizer: PreTrainedTokenizerFast | None = None,
+    records: list[SourceRecord] | None = None,
+    reread: bool = False,
 ) -> Corpus:
     """Tokenize whatever is not cached yet, and hold out the end of each source.
 
@@ -67,13 +79,15 @@ def prepare_corpus(
         seed: The seed for the order of the training sequences.
         batch_size: The sequences in an optimizer step. The text must fill at least one batch.
         tokenizer: A replacement for `settings.tokenizer`, such as a pretrained model's own.
+        records: How an earlier start of the same run read each source, or None for a new run.
+        reread: Whether to verify cached tokens even if nothing has written to them since.
     """
     if not settings.paths:
         raise UserError(
             "No text given. Add data.path=FILE, a folder, a glob or a Hugging Face dataset's name."
         )
     cache = Cache(settings.cache_dir)
-    sources = [find_source(name, settings.text_field) for name in settings.paths]
+    sources = find_sources(settings, records)
     # A named tokenizer is loaded first, so that a wrong name fails before the text is hashed.
     if tokenizer is None and settings.tokenizer is not None:
         tokenizer = load_tokenizer(settings.tokenizer)
@@ -81,22 +95,63 @@ def prepare_corpus(
     if tokenizer is None:
         tokenizer = _trained_tokenizer(sources, fingerprints, settings, cache)
 
-    encoder = DocumentEncoder(tokenizer)
-    arrays = [
-        source.tokens(cache, fingerprint, encoder, settings.max_tokens)
-        for source, fingerprint in zip(sources, fingerprints, strict=True)
-    ]
+    encoder_for = functools.cache(partial(DocumentEncoder, tokenizer, settings.keep_special_tokens))
+    if records is None:
+        rules = [_choose_rules(cache, text, encoder_for(RULES), settings) for text in fingerprints]
+    else:
+        rules = [record.rules for record in records]
+    arrays = []
+    for source, fingerprint, version in zip(sources, fingerprints, rules, strict=True):
+        array = source.tokens(cache, fingerprint, encoder_for(version), settings.max_tokens, reread)
+        _warn_of_spelt_out(source.name, array, "data.keep_special_tokens=true")
+        arrays.append(array)
+
+    encoder = encoder_for(min(rules))
     train, held_out = _split_off_validation([array.ids for array in arrays], settings, batch_size)
     weights = settings.weights or [count_sequences(len(ids), settings.seq_len) for ids in train]
+    mixture = partial(Mixture, weights=weights, seq_len=settings.seq_len, bos_id=encoder.bos_id)
     return Corpus(
         tokenizer=tokenizer,
         vocab_size=encoder.vocab_size,
-        train=Mixture(train, weights, settings.seq_len, seed),
-        validation=Mixture(held_out, weights, settings.seq_len, seed=0),
+        train=mixture(train, seed=seed),
+        validation=mixture(held_out, seed=0),
         cache_folders=[array.folder for array in arrays],
         token_counts=[len(array.ids) for array in arrays],
         fingerprint=digest([array.checksum for array in arrays]),
+        records=[source.record(version) for source, version in zip(sources, rules, strict=True)],
     )
+
+
+def find_sources(settings: DataSettings, records: list[SourceRecord] | None) -> list[DataSource]:
+    """Return the sources that `settings` name, as a run with these `records` chose them."""
+    return [
+        find_source(name, settings.text_field, settings.token_dtype, record)
+        for name, record in itertools.zip_longest(settings.paths, records or [])
+    ]
+
+
+def _choose_rules(cache: Cache, text: str, encoder: DocumentEncoder, settings: DataSettings) -> int:
+    """Return the newest rules, unless the cache holds only the first rules' ids, and they do."""
+
+    def is_cached(fingerprint: str | None) -> bool:
+        return bool(
+            fingerprint and token_entry(cache, text, fingerprint, settings.max_tokens).is_dir()
+        )
+
+    if not is_cached(encoder.fingerprint) and is_cached(encoder.first_rules_fingerprint()):
+        return 1
+    return RULES
+
+
+def _warn_of_spelt_out(name: str, array: TokenArray, option: str) -> None:
+    if array.spelt_out:
+        log.warning(
+            "Warning: %s spells out the special token %s, which stays plain text. If a chat "
+            "template rendered this text, %s keeps its markers.",
+            name,
+            array.spelt_out,
+            option,
+        )
 
 
 def _trained_tokenizer(
@@ -164,21 +219,36 @@ class TextStream:
     Args:
         name: A file, a folder, a glob or a Hub dataset.
         field: The field or column that holds the text.
+        keep_special_tokens: Whether a special token that the text spells out becomes that token.
+        rules: The version of the reading rules.
     """
 
-    def __init__(self, name: str, field: str = "text") -> None:
+    def __init__(
+        self, name: str, field: str = "text", keep_special_tokens: bool = False, rules: int = RULES
+    ) -> None:
         self.name = name
-        self._source = find_source(name, field)
+        self._field = field
+        self._keep_special_tokens = keep_special_tokens
+        self.rules = rules
         self._cache = Cache()
-        self._fingerprint = self._source.fingerprint(self._cache)
         with _name_flag_in_errors():
-            if next(self._source.pieces(), None) is None:
+            self._source = find_source(name, field, record=SourceRecord(rules))
+            self._fingerprint = self._source.fingerprint(self._cache)
+            has_ids = isinstance(self._source, TokenFiles)
+            if not has_ids and next(self._source.pieces(), None) is None:
                 raise UserError(f"No text found in {name}: its documents are empty.")
 
-    def tokens(self, encoder: DocumentEncoder, limit: int | None = None) -> np.ndarray:
+    def under_first_rules(self) -> "TextStream":
+        """Return the same source as the first rules read it, which stored work may depend on."""
+        return TextStream(self.name, self._field, self._keep_special_tokens, rules=1)
+
+    def tokens(self, tokenizer: PreTrainedTokenizerFast, limit: int | None = None) -> np.ndarray:
         """Return the first `limit` token ids, or all of them, with EOS after each document."""
+        encoder = DocumentEncoder(tokenizer, self._keep_special_tokens, self.rules)
         with _name_flag_in_errors():
-            return self._source.tokens(self._cache, self._fingerprint, encoder, limit).ids
+            array = self._source.tokens(self._cache, self._fingerprint, encoder, limit)
+        _warn_of_spelt_out(self.name, array, "--keep-special-tokens")
+        return np.asarray(array.ids)
 
 
 @contextlib.contextmanager
@@ -189,4 +259,5 @@ def _name_flag_in_errors() -> Iterator[None]:
     except NewerFormatError:
         raise
     except UserError as error:
-        raise UserError(str(error).replace("data.text_field", "--text-field")) from error
+        message = str(error).replace("data.text_field", "--text-field")
+        raise UserError(message.replace(SET_TOKEN_DTYPE, "")) from error

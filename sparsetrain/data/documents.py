@@ -1,118 +1,90 @@
-"""Read the documents in one file, as pieces of text of bounded length.
+"""Read the documents in one file.
 
 Each file type has a reader function and a line in `FILE_TYPES`, at the end of this module. A reader
 takes a path and the name of the text field, and yields pieces. It can pass each of its records to
 `record_pieces`, or the chunks of one document to `split_document`.
 """
 
+import codecs
+import contextlib
+import csv
+import itertools
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparsetrain.common.errors import UserError, suggest
-from sparsetrain.common.text import COMPRESSIONS, check_text, open_text, text_chunks
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.text import (
+    COMPRESSIONS,
+    check_text,
+    is_text,
+    open_text,
+    read_small_text,
+    text_chunks,
+)
+from sparsetrain.data.records import Piece, needed_columns, record_pieces, split_document
 
-MAX_LINE_CHARACTERS = 2**26  # in a JSONL file
+MAX_LINE_CHARACTERS = 2**26  # in a JSONL or CSV file
+MAX_JSON_CHARACTERS = 2**28  # in a JSON array, which is read whole
 
-_MAX_PIECE_CHARACTERS = 2**15
-_PARQUET_BATCH_ROWS = 256
-# Matches up to the last place where a word is followed by a space and another word.
-_UP_TO_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class TextPiece(NamedTuple):
-    """A document, or a part of a long one. Pieces bound memory, and are tokenized in parallel."""
-
-    text: str
-    ends_document: bool
-
-
-# Cutting documents into pieces
+_TABLE_BATCH_ROWS = 256
+_LINE_END_SEARCH_BYTES = 2**22
 
 
-def split_document(chunks: Iterable[str]) -> Iterator[TextPiece]:
-    """Yield the pieces of one document, given as consecutive chunks. A blank one yields none.
-
-    Where possible, a cut falls before a space between two words. Tokenizers split there too, so the
-    pieces give the same tokens as the whole document would.
-    """
-    pending = ""
-    was_cut = False
-    for chunk in chunks:
-        pending += chunk
-        start = 0
-        while len(pending) - start > _MAX_PIECE_CHARACTERS:
-            limit = start + _MAX_PIECE_CHARACTERS
-            words = _UP_TO_LAST_WORD_GAP.match(pending, start, limit)
-            end = words.end() if words else limit
-            yield TextPiece(pending[start:end], ends_document=False)
-            start = end
-            was_cut = True
-        pending = pending[start:]
-    if was_cut or pending.strip():
-        yield TextPiece(pending, ends_document=True)
+# Plain text and JSON
 
 
-def record_pieces(record: Any, field: str, location: str) -> Iterator[TextPiece]:
-    """Return the pieces of the document in one JSON object or table row.
-
-    Args:
-        record: The object or row.
-        field: The field that holds the text. A null there counts as an empty document.
-        location: Where the record is, such as "a.jsonl, line 3", for error messages.
-    """
-    if not isinstance(record, dict):
-        raise UserError(
-            f'{location}: expected an object such as {{"{field}": "..."}}, '
-            f"not a {type(record).__name__}."
-        )
-    if field not in record:
-        raise _missing_field_error(field, record, location)
-    text = record[field]
-    if text is not None and not isinstance(text, str):
-        raise UserError(
-            f"{location}: the field {field!r} is of type {type(text).__name__}, not text."
-        )
-    # Scraped text often holds half of an escaped emoji, a lone surrogate that tokenizers refuse.
-    return split_document([_SURROGATE.sub("\ufffd", text or "")])
-
-
-def _missing_field_error(field: str, fields: Iterable[str], location: str) -> UserError:
-    return UserError(
-        f"{location}: there is no field {field!r}. Set data.text_field. {suggest(field, fields)}"
-    )
-
-
-# Readers
-
-
-def _read_plain_text(path: Path, field: str) -> Iterator[TextPiece]:
+def _read_plain_text(path: Path, field: str) -> Iterator[Piece]:
     """Read the whole file as one document. Plain text has no fields."""
     return split_document(text_chunks(path))
 
 
-def _read_jsonl(path: Path, field: str) -> Iterator[TextPiece]:
-    """Read one document from each line."""
-    with open_text(path) as stream:
-        number = 0
-        while line := stream.readline(MAX_LINE_CHARACTERS + 1):
-            number += 1
-            location = f"{path}, line {number}"
-            check_text(line, path, number)
+class _Line(NamedTuple):
+    """The line `offset`, counted from 1 at the byte `start` of a file."""
+
+    path: Path
+    start: int
+    offset: int
+
+    @property
+    def number(self) -> int:
+        """The line's number in the whole file. This reads the file, so only an error asks."""
+        if not self.start:
+            return self.offset
+        with open_text(self.path, range(self.start)) as earlier_lines:
+            return sum(1 for _ in earlier_lines) + self.offset
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.number}"
+
+
+def _checked_lines(path: Path, span: range | None = None) -> Iterator[tuple[str, _Line]]:
+    """Yield each line of a file, or of a span of its bytes, with its place."""
+    start = span.start if span else 0
+    with open_text(path, span) as stream:
+        for offset, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), "")):
+            location = _Line(path, start, offset + 1)
+            if start + offset == 0 or not is_text(line):
+                check_text(line, path, location.number)
             if len(line) > MAX_LINE_CHARACTERS:
                 raise UserError(
                     f"{location}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
                 )
-            line = line.lstrip("\ufeff")  # files joined with cat keep their byte order marks
-            if line.strip():
-                yield from record_pieces(_parse_json_line(line, location), field, location)
+            yield line, location
 
 
-def _parse_json_line(line: str, location: str) -> Any:
+def _read_jsonl(path: Path, field: str, span: range | None = None) -> Iterator[Piece]:
+    """Read one document from each line, of the whole file or of a span of its bytes."""
+    for line, location in _checked_lines(path, span):
+        line = line.lstrip("\ufeff")  # files joined with cat keep their byte order marks
+        if line.strip():
+            yield from record_pieces(_parse_json_line(line, location), field, location)
+
+
+def _parse_json_line(line: str, location: object) -> Any:
     try:
         return json.loads(line, strict=False)  # allows raw tabs and the like inside strings
     except json.JSONDecodeError as error:
@@ -124,22 +96,121 @@ def _parse_json_line(line: str, location: str) -> Any:
         raise UserError(f"{location}: broken JSON: {error}.") from error
 
 
-def _read_parquet(path: Path, field: str) -> Iterator[TextPiece]:
-    """Read one document from each row."""
+def _split_lines(path: Path, count: int) -> list[range]:
+    """Return up to `count` spans of bytes, each of whole lines."""
+    size = path.stat().st_size
+    cuts = {0, size}
+    with path.open("rb") as stream:
+        has_wide_bom = stream.read(4).startswith(
+            (codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)
+        )
+        if has_wide_bom or path.suffix.lower() in COMPRESSIONS:
+            return []
+        for index in range(1, count):
+            stream.seek(size * index // count)
+            if stream.readline(_LINE_END_SEARCH_BYTES).endswith(b"\n"):
+                cuts.add(stream.tell())
+    return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
+
+
+def _read_json(path: Path, field: str) -> Iterator[Piece]:
+    """Read an array of records, one indented record, or lines, which C4 names `.json.gz`."""
+    start = next(text_chunks(path), "").lstrip()
+    if not start.startswith("[") and start.partition("\n")[0].strip() != "{":
+        yield from _read_jsonl(path, field)
+        return
+    try:
+        content = json.loads(read_small_text(path, MAX_JSON_CHARACTERS), strict=False)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path}: broken JSON: {error}.") from error
+    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
+        yield from record_pieces(record, field, f"{path}, item {number}")
+
+
+# Tables
+
+
+def _read_csv(path: Path, field: str, delimiter: str) -> Iterator[Piece]:
+    """Read one document from each row below the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    lines = (line for line, _ in _checked_lines(path))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    rows = filter(None, reader)  # A blank line is an empty row.
+    try:
+        header = next(rows, [])
+        for row in rows:
+            location = f"{path}, line {reader.line_num}"
+            record = dict(zip(header, row, strict=False))
+            if len(row) != len(header):
+                needed_columns(field, header, location)  # Another delimiter is the likelier cause.
+                raise UserError(f"{location}: {len(row)} values under {len(header)} headings.")
+            yield from record_pieces(record, field, location)
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: broken CSV: {error}.") from error
+
+
+@contextlib.contextmanager
+def _open_table(path: Path, kind: str) -> Iterator[Any]:
+    """Open a file for pyarrow, which takes no name that is not UTF-8, and explain its errors."""
     import pyarrow
-    import pyarrow.parquet
 
     try:
-        # With these settings pyarrow streams a row group, and does not load the whole of it.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
-            if field not in table.schema_arrow.names:
-                raise _missing_field_error(field, table.schema_arrow.names, str(path))
-            batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[field])
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield from record_pieces(row, field, f"{path}, row {number}")
+        with path.open("rb") as stream:
+            yield stream
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} holds text that is not valid UTF-8.") from error
     except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error}") from error
+        raise UserError(f"Cannot read {path} as {kind}: {error}") from error
+
+
+def _row_pieces(batches: Iterable[Any], field: str, path: Path, first: int = 1) -> Iterator[Piece]:
+    """Read one document from each row of Arrow's record batches. The first has number `first`."""
+    rows = (
+        row
+        for batch in batches
+        for start in range(0, len(batch), _TABLE_BATCH_ROWS)
+        for row in batch.slice(start, _TABLE_BATCH_ROWS).to_pylist()
+    )
+    for number, row in enumerate(rows, first):
+        yield from record_pieces(row, field, f"{path}, row {number}")
+
+
+def _read_parquet(path: Path, field: str, span: range | None = None) -> Iterator[Piece]:
+    """Read one document from each row, of the whole file or of a span of its row groups."""
+    import pyarrow.parquet
+
+    with _open_table(path, "Parquet") as stream:
+        # With these settings pyarrow streams a row group, and does not load the whole of it.
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        columns = needed_columns(field, table.schema_arrow.names, path)
+        earlier_groups = range(span.start if span else 0)
+        earlier_rows = sum(table.metadata.row_group(group).num_rows for group in earlier_groups)
+        batches = table.iter_batches(_TABLE_BATCH_ROWS, span, columns, use_threads=False)
+        yield from _row_pieces(batches, field, path, earlier_rows + 1)
+
+
+def _split_row_groups(path: Path, count: int) -> list[range]:
+    """Return up to `count` spans of a Parquet file's row groups."""
+    import pyarrow.parquet
+
+    with _open_table(path, "Parquet") as stream:
+        groups = pyarrow.parquet.read_metadata(stream).num_row_groups
+    cuts = sorted({groups * index // count for index in range(count + 1)})
+    return list(itertools.starmap(range, itertools.pairwise(cuts)))
+
+
+def _read_arrow(path: Path, field: str) -> Iterator[Piece]:
+    """Read one document from each row of an Arrow stream, as `save_to_disk` writes, or file."""
+    import pyarrow.ipc
+
+    with _open_table(path, "Arrow") as stream:
+        if stream.peek().startswith(b"ARROW1"):
+            table = pyarrow.ipc.open_file(stream)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            batches = table = pyarrow.ipc.open_stream(stream)
+        columns = needed_columns(field, table.schema.names, path)
+        yield from _row_pieces((batch.select(columns) for batch in batches), field, path)
 
 
 # The table of file types
@@ -155,21 +226,32 @@ class FileType:
         has_fields: Whether the text field matters. If so, it too is a part of the cache's keys.
         compressible: Whether the file may be compressed as a whole, as in `a.jsonl.gz`. The reader
             must then open it through `common.text`.
+        split: A function that divides a file into up to so many spans, or into none if it cannot.
+            The reader must then take such a span as its third argument.
+        since: The first version of the reading rules that takes such files.
     """
 
     name: str
-    read: Callable[[Path, str], Iterator[TextPiece]]
-    has_fields: bool
-    compressible: bool
+    read: Callable[..., Iterator[Piece]]
+    has_fields: bool = True
+    compressible: bool = True
+    split: Callable[[Path, int], list[range]] | None = None
+    since: int = 2
 
 
-PLAIN_TEXT = FileType("text", _read_plain_text, has_fields=False, compressible=True)
+PLAIN_TEXT = FileType("text", _read_plain_text, has_fields=False, since=1)
 
 FILE_TYPES = {
     ".txt": PLAIN_TEXT,
     ".md": PLAIN_TEXT,
-    ".jsonl": FileType("jsonl", _read_jsonl, has_fields=True, compressible=True),
-    ".parquet": FileType("parquet", _read_parquet, has_fields=True, compressible=False),
+    ".jsonl": FileType("jsonl", _read_jsonl, split=_split_lines, since=1),
+    ".json": FileType("json", _read_json),
+    ".csv": FileType("csv", partial(_read_csv, delimiter=",")),
+    ".tsv": FileType("tsv", partial(_read_csv, delimiter="\t")),
+    ".parquet": FileType(
+        "parquet", _read_parquet, compressible=False, split=_split_row_groups, since=1
+    ),
+    ".arrow": FileType("arrow", _read_arrow, compressible=False),
 }
 
 
@@ -187,6 +269,5 @@ def describe_file_types() -> str:
     compressible = [suffix for suffix, file_type in FILE_TYPES.items() if file_type.compressible]
     others = [suffix for suffix in FILE_TYPES if suffix not in compressible]
     return (
-        f"{', '.join(compressible)} (each also as {' or '.join(COMPRESSIONS)}), "
-        f"and {', '.join(others)}"
+        f"{', '.join(compressible)} (each also as {' or '.join(COMPRESSIONS)}), {', '.join(others)}"
     )

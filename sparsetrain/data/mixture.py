@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from sparsetrain.common.arithmetic import ceil_div
+from sparsetrain.data.special_tokens import cut_sequence
 
 _FEISTEL_ROUNDS = 4
 
@@ -49,6 +50,7 @@ class Mixture:
         weights: Each source's relative share of the positions.
         seq_len: The tokens in a sequence.
         seed: The seed of the shuffle.
+        bos_id: The token that every sequence begins with, in place of its first, or None.
 
     Attributes:
         sizes: The number of sequences in each source.
@@ -56,8 +58,14 @@ class Mixture:
     """
 
     def __init__(
-        self, sources: Sequence[np.ndarray], weights: Sequence[float], seq_len: int, seed: int
+        self,
+        sources: Sequence[np.ndarray],
+        weights: Sequence[float],
+        seq_len: int,
+        seed: int,
+        bos_id: int | None = None,
     ) -> None:
+        self._bos_id = bos_id
         self._sources = sources
         self._seq_len = seq_len
         self._seed = seed
@@ -90,7 +98,7 @@ class Mixture:
         size = self.sizes[source]
         epoch, index = divmod(taken_before, size)
         start = permute_index(index, size, f"{self._seed}/{source}/{epoch}") * self._seq_len
-        return self._sources[source][start : start + self._seq_len + 1]
+        return cut_sequence(self._sources[source], start, self._seq_len + 1, self._bos_id)
 
     def batch(self, positions: Iterable[int]) -> dict[str, torch.Tensor]:
         """Return `input_ids` and `labels`, each an int64 tensor of [len(positions), seq_len].
@@ -98,5 +106,5 @@ class Mixture:
         The labels are already shifted: each is the token that follows its input.
         """
         sequences = np.stack([self.sequence(position) for position in positions])
-        tokens = torch.from_numpy(sequences.astype(np.int64))
+        tokens = torch.from_numpy(sequences)
         return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}

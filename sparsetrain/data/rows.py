@@ -6,7 +6,8 @@ from pathlib import Path
 from sparsetrain.common.errors import UserError, first_line
 from sparsetrain.common.text import open_text, text_chunks
 from sparsetrain.data.documents import PLAIN_TEXT, find_file_type
-from sparsetrain.data.sources import HubDataset, LocalFiles, find_source
+from sparsetrain.data.hub import HubDataset
+from sparsetrain.data.sources import LocalFiles, find_source
 
 
 def read_rows(name: str, field: str) -> list[str]:
@@ -42,6 +43,7 @@ def read_rows(name: str, field: str) -> list[str]:
 
 
 def _read_file(path: Path, field: str) -> list[str | None]:
+    import pyarrow.ipc
     import pyarrow.json
     import pyarrow.parquet
 
@@ -51,6 +53,10 @@ def _read_file(path: Path, field: str) -> list[str | None]:
         return [line if line.strip() else "" for line in lines]
     if file_type.name == "parquet":
         table = pyarrow.parquet.read_table(path, columns=[field])
+    elif file_type.name == "arrow":
+        table = pyarrow.ipc.open_stream(path).read_all()
+    elif file_type.name not in ("json", "jsonl"):
+        raise UserError(f"{path} cannot keep empty rows apart. Use text, JSONL, Parquet or Arrow.")
     else:
         with open_text(path) as stream:
             table = pyarrow.json.read_json(io.BytesIO(stream.read().encode()))

@@ -4,9 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from sparsetrain.common.errors import UserError, require
+from sparsetrain.common.errors import UserError, one_of, require
 
 MIN_VOCAB_SIZE = 257  # a token for every byte, and EOS
+
+RULES = 2
+"""The version of the reading rules, which choose a source's files and its tokens.
+
+A run keeps the version that it began with. Version 1 read only text, JSONL and Parquet, took a
+dataset's card for text, added no BOS, and tokenized a long document's pieces without context.
+"""
+
+_TOKEN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "int64")
 
 
 @dataclass(kw_only=True)
@@ -17,6 +26,8 @@ class DataSettings:
         path: The name of one source, or a list of names.
         weights: Each source's share of the sequences. None means in proportion to their sizes.
         text_field: The field or column that holds a document.
+        keep_special_tokens: Whether a special token that a text spells out becomes that token.
+        token_dtype: The type of the ids in a file that does not state it. None tells it from them.
         tokenizer: A folder or a Hub name. None trains a byte-level BPE on the text.
         vocab_size: The size of a trained tokenizer's vocabulary.
         seq_len: The tokens in a sequence.
@@ -28,6 +39,8 @@ class DataSettings:
     path: Any = None
     weights: list[float] | None = None
     text_field: str = "text"
+    keep_special_tokens: bool = False
+    token_dtype: str | None = None
     tokenizer: str | None = None
     vocab_size: int = 32768
     seq_len: int = 2048
@@ -50,6 +63,7 @@ class DataSettings:
             "data",
             path=(paths_are_names, "a name or a list of names"),
             weights=(all(0 < weight < math.inf for weight in self.weights or ()), "positive"),
+            token_dtype=one_of(self.token_dtype or _TOKEN_DTYPES[0], _TOKEN_DTYPES),
             vocab_size=(self.vocab_size >= MIN_VOCAB_SIZE, f"at least {MIN_VOCAB_SIZE}"),
             seq_len=(self.seq_len > 0, "positive"),
             validation_fraction=(0 < self.validation_fraction < 1, "between 0 and 1"),

@@ -3,7 +3,9 @@
 BOS     If the tokenizer puts a token before a text, every document, every sequence and every prompt
         begins with that token, once. Perplexity never scores it at the start of a document.
 EOS     It follows every document, and no prompt.
-Chats   They get exactly the tokens that the tokenizer's chat template writes.
+Chats   They get the tokens that the tokenizer's chat template writes, with no BOS added. As a
+        document, a chat is followed by EOS unless it ends with one.
+Text    A special token that a document spells out stays text, unless the user keeps such tokens.
 Stops   Generation stops at the EOS of the tokenizer, at those of the generation config, and at the
         token with which the chat template ends an answer.
 """
@@ -14,6 +16,8 @@ from typing import Any
 import jinja2
 import numpy as np
 from transformers import GenerationConfig, PreTrainedTokenizerFast
+
+from sparsetrain.data.settings import RULES
 
 UNSCORED = -100
 """The label that `cross_entropy` ignores."""
@@ -38,14 +42,17 @@ def added_bos(tokenizer: PreTrainedTokenizerFast) -> int | None:
     return next(iter(_added_prefix(tokenizer)), None)
 
 
-def cut_sequence(tokens: Any, start: int, length: int, bos_id: int | None) -> np.ndarray:
+def cut_sequence(
+    tokens: Any, start: int, length: int, bos_id: int | None, rules: int = RULES
+) -> np.ndarray:
     """Return up to `length` of `tokens` from `start` on, as int64, with BOS in place of the first.
 
     If the second is a BOS already, the sequence begins there, so that it does not begin with two.
+    The first version of the reading `rules` did not look.
     """
     ids = np.array(tokens[start : start + length + 1], dtype=np.int64)
     if bos_id is not None:
-        if len(ids) > length and ids[1] == bos_id:
+        if rules > 1 and len(ids) > length and ids[1] == bos_id:
             return ids[1:]
         ids[0] = bos_id
     return ids[:length]
@@ -87,7 +94,7 @@ def end_of_turn(tokenizer: PreTrainedTokenizerFast) -> int | None:
     _, found, ending = rendered.rpartition(_ANSWER)
     special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
     ids = encode_prompt(tokenizer, ending, is_chat=True) if found else []
-    not_blank = itertools.dropwhile(lambda token: not tokenizer.decode([token]).strip(), ids)
+    not_blank = itertools.dropwhile(lambda token: not str(tokenizer.decode([token])).strip(), ids)
     first = next(not_blank, None)
     return first if first in special else None
 

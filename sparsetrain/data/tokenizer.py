@@ -9,7 +9,10 @@ from transformers import PreTrainedTokenizerFast
 from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
-from sparsetrain.data.sources import DataSource
+from sparsetrain.data.data_source import DataSource
+from sparsetrain.data.records import Chat, TextPiece
+from sparsetrain.data.token_files import needs_tokenizer_error
+from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import read_tokenizer
 
 EOS_TOKEN = "<|endoftext|>"
@@ -50,7 +53,8 @@ def train_tokenizer(
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=EOS_TOKEN, eos_token=EOS_TOKEN
     )
-    tokenizer.save_pretrained(folder)
+    with as_user_error(f"Cannot save the tokenizer in {folder.parent}"):
+        tokenizer.save_pretrained(folder)
 
 
 def _sample_text(sources: Sequence[DataSource], characters: int) -> list[str]:
@@ -60,11 +64,15 @@ def _sample_text(sources: Sequence[DataSource], characters: int) -> list[str]:
         for source in sources:
             taken = 0
             for piece in source.pieces():
+                if not isinstance(piece, TextPiece):
+                    content = "a chat" if isinstance(piece, Chat) else "token ids"
+                    raise needs_tokenizer_error(piece.location, content)
                 texts.append(piece.text)
                 taken += len(piece.text)
                 bar.update(0, f"{source.name}: {taken:,} characters")
                 if taken * len(sources) >= characters:
                     break
+            source.check_unchanged()
             if taken == 0:
                 raise UserError(f"No text found in {source.name}: its documents are empty.")
     return texts

@@ -1,152 +1,199 @@
-"""Tokenize documents, and write and open the token cache's entries.
-
-An entry is a folder of two files:
-
-    tokens.bin    one flat array of little-endian 16- or 32-bit ids, with EOS after every document
-    tokens.json   the format header, and the array's length, dtype and SHA-256
-"""
+"""Decide which token ids a document gets: BOS and EOS, a chat's template, a long text's cuts."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Iterator
 
-import numpy as np
+import jinja2
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sparsetrain.common.cache import digest
-from sparsetrain.common.console import progress
-from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import write_json
-from sparsetrain.common.versions import NewerFormatError, format_header, read_versioned_json
-from sparsetrain.data.documents import TextPiece
+from sparsetrain.common.errors import UserError, first_line
+from sparsetrain.data.records import (
+    Chat,
+    Piece,
+    TextPiece,
+    TokenRow,
+    replace_surrogates,
+    split_document,
+)
+from sparsetrain.data.settings import RULES
+from sparsetrain.data.special_tokens import added_bos
+from sparsetrain.data.workers import Segment, tokenize
 
-_FORMAT = "token-cache"
-_VERSION = 1
-_BYTES_PER_ID = {"<u2": 2, "<u4": 4}
-
-_BATCH_CHARACTERS = 2**21  # tokenized in one call
-# Each piece counts for this much more than its length, or a batch of short ones would be huge.
-_PIECE_OVERHEAD_CHARACTERS = 64
-
-ProgressCallback = Callable[[float], None]
-"""A function that is told what fraction of a source has been read."""
+_CONTEXT_CHARACTERS = 64  # on each side of a cut
+_MAX_UNCUT_CHARACTERS = 2**20
+# Some templates print today's date. A chat must get the same tokens on every day, so this macro
+# hides the function that they call.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format | replace('%d', '01') | replace('%m', '01')"
+    " | replace('%b', 'Jan') | replace('%B', 'January') | replace('%Y', '2025') }}{% endmacro %}"
+)
 
 
-class TokenArray(NamedTuple):
-    """One source's token ids, their SHA-256, and the cache folder that holds them."""
-
-    ids: np.ndarray
-    checksum: str
-    folder: Path
+def outside_vocabulary_error(location: object, token: int, vocab_size: int) -> UserError:
+    return UserError(
+        f"{location} holds the token id {token}, but the tokenizer's vocabulary has only "
+        f"{vocab_size:,}. Name the tokenizer that made these ids."
+    )
 
 
 class DocumentEncoder:
-    """A copy of a tokenizer that is set up for documents, and adds EOS after each but no BOS.
+    """A copy of a tokenizer that is set up for documents. It neither pads nor truncates.
 
-    It neither pads nor truncates. A special token that is spelled out in a document, such as
-    `<|endoftext|>`, is encoded as plain text.
+    Args:
+        tokenizer: The tokenizer, which is not changed.
+        keep_special: Whether a special token that a text spells out, such as `<|endoftext|>`,
+            becomes that token. Otherwise it is encoded as plain text.
+        rules: The version of the reading rules.
 
     Attributes:
+        backend: The copy.
+        bos_id: The id that the tokenizer puts before a text, or None.
         eos_id: The id of EOS.
         vocab_size: One more than the largest id.
+        dtype: The narrowest of the cache's types that holds every id.
         fingerprint: A digest of everything that decides the ids, for cache keys.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.encode_special_tokens = True
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, keep_special: bool = False, rules: int = RULES
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._keep_special = keep_special
+        self._rules = rules
+        self.backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.bos_id = None if rules == 1 else added_bos(tokenizer)
         self.eos_id = tokenizer.eos_token_id
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
-        backend_hash = hashlib.sha256(self._backend.to_str().encode()).hexdigest()
-        self.fingerprint = digest(backend_hash, self.eos_id)
+        self.dtype = "<u2" if self.vocab_size <= 2**16 else "<u4"
 
-    def encode(self, pieces: list[TextPiece]) -> list[int]:
-        """Return the ids of all pieces in one list, with EOS where a document ends."""
-        texts = [piece.text for piece in pieces]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        ids = []
-        for piece, encoding in zip(pieces, encodings, strict=True):
-            ids += encoding.ids
-            if piece.ends_document:
-                ids.append(self.eos_id)
-        return ids
+        backend_hash = hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+        self.fingerprint = self._first_fingerprint = digest(backend_hash, self.eos_id)
+        if rules > 1:
+            options = (rules, self.bos_id, keep_special, tokenizer.chat_template)
+            self.fingerprint = digest(backend_hash, self.eos_id, *options)
 
+        # Where one token is both, the EOS of a document is the BOS of the next.
+        self._bos = [] if self.bos_id in (None, self.eos_id) else [self.bos_id]
+        added = tokenizer.added_tokens_decoder.values()
+        markers = {token.content for token in added if token.special} - {tokenizer.unk_token, ""}
+        self._marker_starts = {marker[:2] for marker in markers}
+        self._marker = re.compile("|".join(map(re.escape, sorted(markers))))
 
-def _batch_pieces(pieces: Iterator[TextPiece]) -> Iterator[list[TextPiece]]:
-    batch = []
-    characters = 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text) + _PIECE_OVERHEAD_CHARACTERS
-        if characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch = []
-            characters = 0
-    yield batch
+    def first_rules_fingerprint(self) -> str | None:
+        """Return the `fingerprint` under the first rules, if the ids that they gave will do.
 
+        They added no BOS, and tokenized a long document's pieces without context. That changes at
+        most a word at each cut, unless the tokenizer marks the start of a text.
+        """
+        texts = ["one.", " two", "one. two", "one.two", "two"]
+        start, spaced, whole, joined, end = (e.ids for e in tokenize(self.backend, texts, False))
+        marks_start = start + spaced != whole or start + end != joined
+        is_alike = self.bos_id is None and not self._keep_special and not marks_start
+        return self._first_fingerprint if is_alike else None
 
-def write_tokens(
-    name: str,
-    read_pieces: Callable[[ProgressCallback], Iterator[TextPiece]],
-    encoder: DocumentEncoder,
-    limit: int | None,
-    folder: Path,
-) -> None:
-    """Tokenize a source in constant memory, and write it as a cache entry.
+    def spelt_out(self, segment: Segment) -> str | None:
+        """Return a special token that `segment` spells out and will not get, if there is one."""
+        if segment.keeps_special or not any(start in segment.text for start in self._marker_starts):
+            return None
+        match = self._marker.search(segment.text)
+        return match[0] if match else None
 
-    Args:
-        name: The source's name, for messages.
-        read_pieces: The source's `pieces` method.
-        encoder: The tokenizer.
-        limit: The number of tokens at which to stop, or None to take them all.
-        folder: The entry's folder, which must exist.
-    """
-    dtype = "<u2" if encoder.vocab_size <= 2**16 else "<u4"
-    count = 0
-    checksum = hashlib.sha256()
-    with progress(f"Tokenizing {name}", 1.0) as bar, (folder / "tokens.bin").open("wb") as out:
+    def segments(self, pieces: Iterable[Piece]) -> Iterator[tuple[Segment, bool]]:
+        """Yield the work for `workers.encode_segments`, and whether each segment is of a chat."""
+        remaining = iter(pieces)
+        for piece in remaining:
+            if isinstance(piece, TokenRow):
+                yield self._row_segment(piece), False
+            elif isinstance(piece, Chat):
+                rendered = split_document([self._render(piece)])
+                for first in rendered:
+                    for segment in self._document_segments(first, rendered, [], keep_special=True):
+                        yield segment, True
+            else:
+                before = self._bos
+                if self._keep_special and before and piece.text.startswith(self._spelling(before)):
+                    before = []
+                for segment in self._document_segments(
+                    piece, remaining, before, self._keep_special
+                ):
+                    yield segment, False
 
-        def show_progress(fraction_read: float) -> None:
-            fraction_of_limit = count / limit if limit else 0.0
-            bar.update(max(fraction_read, fraction_of_limit), f"{count:,} tokens")
+    def _spelling(self, ids: list[int]) -> str:
+        return str(self.backend.id_to_token(ids[0]))
 
-        for batch in _batch_pieces(read_pieces(show_progress)):
-            ids = encoder.encode(batch)
-            if limit is not None:
-                ids = ids[: limit - count]
-            data = np.array(ids, dtype).tobytes()
-            out.write(data)
-            checksum.update(data)
-            count += len(ids)
-            if count == limit:
-                break
-    if count == 0:
-        raise UserError(f"No text found in {name}: its documents are empty.")
-    metadata = {"tokens": count, "dtype": dtype, "sha256": checksum.hexdigest()}
-    write_json(folder / "tokens.json", format_header(_FORMAT, _VERSION) | metadata)
+    def _row_segment(self, row: TokenRow) -> Segment:
+        """Frame a row as one document, unless its own EOS shows that it has been framed."""
+        ids = row.ids.tolist()
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self.vocab_size:
+                raise outside_vocabulary_error(row.location, extreme, self.vocab_size)
+        if ids and self.eos_id not in ids:
+            before = [] if ids[0] == self.bos_id else self._bos
+            ids = [*before, *ids, self.eos_id]
+        return Segment(ids, "", 0, self._keep_special, [])
 
+    def _render(self, chat: Chat) -> str:
+        if not self._tokenizer.chat_template:
+            raise UserError(f"{chat.location} is a chat, but the tokenizer has no chat template.")
+        try:
+            template = self._tokenizer.get_chat_template()
+            if "strftime_now" in template:
+                template = _FIXED_DATE + template
+            rendered = self._tokenizer.apply_chat_template(
+                chat.messages, chat_template=template, tokenize=False
+            )
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            raise UserError(
+                f"{chat.location}: the chat template refuses this chat: {first_line(error)}"
+            ) from error
+        return replace_surrogates(str(rendered))
 
-def open_tokens(folder: Path) -> TokenArray:
-    """Memory-map a cache entry without reading it. Its length is verified, but not its checksum."""
-    damaged = (
-        f"The token cache {folder} is damaged. Delete that folder, and it will be built again."
-    )
-    try:
-        metadata = read_versioned_json(
-            folder / "tokens.json", _FORMAT, _VERSION, tokens=int, dtype=str, sha256=str
-        )
-    except NewerFormatError:
-        raise
-    except UserError as error:
-        raise UserError(f"{damaged} {error}") from error
+    def _document_segments(
+        self, piece: TextPiece, later: Iterator[Piece], before: list[int], keep_special: bool
+    ) -> Iterator[Segment]:
+        """Yield the segments of the document that starts with `piece` and goes on in `later`.
 
-    file = folder / "tokens.bin"
-    expected_bytes = metadata["tokens"] * _BYTES_PER_ID.get(metadata["dtype"], 0)
-    if expected_bytes == 0 or not file.is_file() or file.stat().st_size != expected_bytes:
-        raise UserError(damaged)
-    ids = np.memmap(file, metadata["dtype"], mode="r")
-    return TokenArray(ids=ids, checksum=metadata["sha256"], folder=folder)
+        A segment begins with the end of the one before it. So the tokenizer does not take it for
+        the start of a text, and the segments get the ids that the whole document would.
+        """
+        text = piece.text
+        context_tokens = 0
+        while not piece.ends_document:
+            following = next(later)
+            assert isinstance(following, TextPiece)
+            piece = following
+            end = len(text)
+            text += piece.text
+            cut = (end, end, 0) if self._rules == 1 else self._find_cut(text, end, keep_special)
+            if cut is not None:
+                context_start, end, next_context_tokens = cut
+                yield Segment(before, text[:end], context_tokens, keep_special, [])
+                before = []
+                text = text[context_start:]
+                context_tokens = next_context_tokens
+        after = [self.eos_id]
+        if keep_special and text.rstrip().endswith(self._spelling(after)):
+            after = []
+        yield Segment(before, text, context_tokens, keep_special, after)
+
+    def _find_cut(self, text: str, near: int, keep_special: bool) -> tuple[int, int, int] | None:
+        """Find the last place up to `near` where what follows leaves the tokens before it alone.
+
+        Returns:
+            The start of the context before that place, the place, and the number of the context's
+            tokens. None if there is no such place nearby.
+        """
+        if near < 4 * _CONTEXT_CHARACTERS:
+            return None
+        for end in range(near, near - _CONTEXT_CHARACTERS, -1):
+            start = end - _CONTEXT_CHARACTERS
+            texts = [text[start:end], text[start : end + _CONTEXT_CHARACTERS]]
+            alone, followed = (e.ids for e in tokenize(self.backend, texts, keep_special))
+            if followed[: len(alone)] == alone:
+                return start, end, len(alone)
+        return (near, near, 0) if near > _MAX_UNCUT_CHARACTERS else None

@@ -17,7 +17,6 @@ from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.data.corpus import TextStream
 from sparsetrain.data.special_tokens import UNSCORED, added_bos, unscore_bos
-from sparsetrain.data.tokens import DocumentEncoder
 from sparsetrain.models.thresholds import (
     SkippedWeightCounter,
     applicable_thresholds,
@@ -84,17 +83,15 @@ def evaluate(
     seq_len = choose_seq_len(model, seq_len)
     if tokenizer.eos_token_id is None:
         raise UserError("The model's tokenizer has no EOS token, which separates documents.")
-    encoder = DocumentEncoder(tokenizer)
+    eos_id = tokenizer.eos_token_id
     vocab_size = len(model.get_input_embeddings().weight)
-    too_large = (
-        f"The tokenizer has {encoder.vocab_size:,} tokens, but the model only {vocab_size:,}."
-    )
+    too_large = f"The tokenizer has {len(tokenizer):,} tokens, but the model only {vocab_size:,}."
     if tokenizer.vocab_size > vocab_size:
         raise UserError(too_large)
 
     token_limit = None if samples is None else samples * seq_len
-    tokens = text.tokens(encoder, token_limit)
-    if len(tokens) != token_limit and tokens[-1] == encoder.eos_id:  # The whole text was read.
+    tokens = text.tokens(tokenizer, token_limit)
+    if len(tokens) != token_limit and tokens[-1] == eos_id:  # The whole text was read.
         tokens = tokens[:-1]
     bos_id = added_bos(tokenizer)
     if not (tokens != bos_id).any():
@@ -105,11 +102,11 @@ def evaluate(
         first_id = getattr(model.config.get_text_config(), "bos_token_id", None)
         # A config's default may name an ordinary token.
         if first_id not in tokenizer.all_special_ids:
-            first_id = encoder.eos_id
+            first_id = eos_id
     # Added tokens that lie beyond the model's vocabulary do no harm unless they occur.
     if max(int(tokens.max()), first_id) >= vocab_size:
         raise UserError(too_large)
-    sequences = _sequences(tokens, seq_len, first_id, bos_id, encoder.eos_id)
+    sequences = _sequences(tokens, seq_len, first_id, bos_id, eos_id)
     return _score_sequences(model, sequences, len(tokens), seq_len, batch_size, layer_thresholds)
 
 

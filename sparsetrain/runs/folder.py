@@ -6,6 +6,7 @@ of the folder's files are in `common.run_files`.
 """
 
 import contextlib
+import dataclasses
 import json
 import logging
 import shutil
@@ -34,6 +35,7 @@ from sparsetrain.config.deepspeed_json import user_deepspeed_config
 from sparsetrain.config.load import flatten, load_config, to_yaml
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
+from sparsetrain.data.data_source import SourceRecord
 from sparsetrain.models.files import as_user_error, diagnose_files
 from sparsetrain.runs.checkpoint_files import (
     DamagedCheckpointError,
@@ -94,8 +96,8 @@ class RunFolder:
     def metadata(self) -> dict[str, Any] | None:
         """Return the content of the run's marker file, or None if no run has started here.
 
-        Its keys are `id`, `tokens` (the corpus's fingerprint) and `deepspeed` (what the user's
-        DeepSpeed JSON set).
+        Its keys are `id`, `tokens` (the corpus's fingerprint), `sources` (how each was read) and
+        `deepspeed` (what the user's DeepSpeed JSON set).
         """
         marker = self.path / run_files.MARKER
         if not marker.is_file():
@@ -112,6 +114,19 @@ class RunFolder:
         if self.metadata() is None:
             raise UserError(f"{self.path} holds no sparsetrain run.")
         return load_config(self.path / run_files.CONFIG, overrides or [])
+
+    def source_records(self, count: int) -> list[SourceRecord] | None:
+        """Return how the run read each of its `count` sources, or None if it has not begun."""
+        metadata = self.metadata()
+        if metadata is None or not self._has_results():
+            return None
+        # The first reading rules left no record.
+        stored = metadata.get("sources", [{"rules": 1}] * count)
+        try:
+            records = [SourceRecord(**record) for record in stored]
+        except TypeError as error:
+            raise UserError(f"{self.path / run_files.MARKER} has no proper sources.") from error
+        return records if len(records) == count else None
 
     def architecture(self) -> PreTrainedConfig:
         """Return the Hugging Face config of the run's model."""
@@ -317,6 +332,7 @@ class RunFolder:
         metadata = format_header(_FORMAT, _VERSION) | {
             "id": uuid.uuid4().hex[:12],
             "tokens": corpus.fingerprint,
+            "sources": [dataclasses.asdict(record) for record in corpus.records],
             "deepspeed": deepspeed,
         }
         write_json(self.path / run_files.MARKER, metadata)
@@ -328,7 +344,10 @@ class RunFolder:
     ) -> None:
         # An earlier start that took no step may have left this subfolder.
         shutil.rmtree(self.path / name, ignore_errors=True)
-        with atomic(self.path / name) as temporary:
+        with (
+            atomic(self.path / name) as temporary,
+            as_user_error(f"Cannot save {self.path / name}"),
+        ):
             content.save_pretrained(temporary)
 
     def _resume(

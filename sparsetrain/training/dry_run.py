@@ -14,7 +14,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.config.deepspeed_json import deepspeed_config, offload_device, zero_stage
 from sparsetrain.config.load import to_yaml
 from sparsetrain.config.schema import Config, TrainSettings
-from sparsetrain.data.sources import find_source
+from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.build import build_model, count_parameters
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
@@ -48,8 +48,7 @@ def describe_run(config: Config) -> str:
     folder = RunFolder(config.run.dir)
     folder.resolve_revival(config)
     folder.check(config)
-    for name in config.data.paths:
-        find_source(name, config.data.text_field)
+    find_sources(config.data, folder.source_records(len(config.data.paths)))
 
     caveats = []
     vocab_size = None

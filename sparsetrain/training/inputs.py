@@ -60,11 +60,19 @@ class RunInputs:
             )
         return tokenizer
 
-    def corpus(self) -> Corpus:
-        """Return the tokenized text, and log how many epochs the run makes over each source."""
+    def corpus(self, reread: bool = False) -> Corpus:
+        """Return the tokenized text, and log how many epochs the run makes over each source.
+
+        With `reread`, cached tokens are verified even if nothing has written to them since.
+        """
         config = self._config
         corpus = prepare_corpus(
-            config.data, config.run.seed, config.train.batch_size, self._pretrained_tokenizer
+            config.data,
+            config.run.seed,
+            config.train.batch_size,
+            self._pretrained_tokenizer,
+            self._folder.source_records(len(config.data.paths)),
+            reread,
         )
         sequences_read = config.train.steps * config.train.batch_size
         for name, tokens, share, sequences in zip(

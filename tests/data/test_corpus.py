@@ -1,35 +1,17 @@
 """Preparing a corpus: its tokenizer, the token cache and the held-out split."""
 
 import json
-import random
 import re
-import types
+import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import transformers
+from data_cases import make_tokenizer, prepare, tokens_of, words
 
 from sparsetrain import UserError
-from sparsetrain.data.corpus import prepare_corpus
-from sparsetrain.data.settings import DataSettings
-from sparsetrain.data.tokens import open_tokens
-
-
-def words(count, seed=0):
-    vocabulary = ["the", "cat", "sat", "on", "a", "mat,", "naïve", "and\n\n"]
-    return " ".join(random.Random(seed).choices(vocabulary, k=count))
-
-
-def prepare(tmp_path, path, batch_size=2, **settings):
-    defaults = {"vocab_size": 300, "seq_len": 16, "cache_dir": str(tmp_path / "cache")}
-    names = [str(item) for item in path] if isinstance(path, list) else str(path)
-    data = DataSettings(path=names, **(defaults | settings))
-    return prepare_corpus(data, seed=0, batch_size=batch_size)
-
-
-def tokens_of(corpus):
-    return open_tokens(corpus.cache_folders[0]).ids
+from sparsetrain.data import file_states
+from sparsetrain.data.data_source import SourceRecord
 
 
 @pytest.fixture
@@ -55,7 +37,7 @@ def test_eos_follows_each_document_but_its_spelling_stays_text(tmp_path):
 def test_the_cache_is_keyed_by_content_and_tokenizer(tmp_path, book, monkeypatch):
     first = prepare(tmp_path, book)
     with monkeypatch.context() as patch:
-        for builder in ("sources.write_tokens", "corpus.train_tokenizer"):
+        for builder in ("data_source.build_tokens", "corpus.train_tokenizer"):
             patch.setattr(
                 f"sparsetrain.data.{builder}", lambda *_: pytest.fail("the cache was not used")
             )
@@ -99,7 +81,13 @@ def test_held_out_labels_are_never_trained_on(tmp_path, book):
 def test_too_little_text_says_exactly_what_is_needed(tmp_path, book, batch_size, fraction):
     def with_tokens(count):
         return prepare(
-            tmp_path, book, batch_size, seq_len=128, validation_fraction=fraction, max_tokens=count
+            tmp_path,
+            book,
+            None,
+            batch_size,
+            seq_len=128,
+            validation_fraction=fraction,
+            max_tokens=count,
         )
 
     with pytest.raises(UserError, match=r" 100 tokens.*data\.max_tokens") as error:
@@ -153,29 +141,53 @@ def test_sources_mix_by_weight_or_by_size(tmp_path, book):
     assert prepare(tmp_path, paths, weights=[1, 4]).train.shares == [0.2, 0.8]
 
 
-def test_a_hub_dataset_streams_once_and_then_works_offline(tmp_path, monkeypatch):
-    """This uses the real `datasets` library, pointed at a local folder in place of the Hub."""
-    datasets = pytest.importorskip("datasets")
-    (tmp_path / "repo").mkdir()
-    (tmp_path / "repo/test.jsonl").write_text(json.dumps({"text": words(500)}))
-    name = "owner/books:small:test"
-    load = datasets.load_dataset
-    requests = []
+@pytest.mark.parametrize("note_from_bytes", [0, 2**24])
+def test_a_flipped_bit_in_the_cache_is_found(tmp_path, book, monkeypatch, note_from_bytes):
+    monkeypatch.setattr(file_states, "_NOTE_FROM_BYTES", note_from_bytes)
+    file = prepare(tmp_path, book).cache_folders[0] / "tokens.bin"
+    data = bytearray(file.read_bytes())
+    data[100] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(UserError, match=f"{file.parent.name} .*damaged.*checksum"):
+        prepare(tmp_path, book)
 
-    def load_locally(repository, subset, *, split, revision, streaming):
-        requests.append((repository, subset, revision))
-        return load(
-            str(tmp_path / "repo"), split=split, streaming=streaming, cache_dir=str(tmp_path / "hf")
-        )
 
-    with pytest.raises(UserError, match=f"{name} .*local path.*Hub"):
-        prepare(tmp_path, name)
-    with monkeypatch.context() as patch:
-        patch.setattr(datasets, "load_dataset", load_locally)
-        patch.setattr(
-            huggingface_hub, "dataset_info", lambda *_, **__: types.SimpleNamespace(sha="abc")
-        )
-        online = prepare(tmp_path, name)
-    assert set(requests) == {("owner/books", "small", "abc")}
-    assert online.tokenizer.decode(tokens_of(online)[:-1].tolist()) == words(500)
-    assert prepare(tmp_path, name).cache_folders == online.cache_folders
+def test_rereading_finds_damage_that_moved_no_timestamp(tmp_path, book, monkeypatch):
+    monkeypatch.setattr(file_states, "_NOTE_FROM_BYTES", 0)
+    monkeypatch.setattr(file_states.FileState, "note_key", lambda file: file.path.name)
+    file = prepare(tmp_path, book).cache_folders[0] / "tokens.bin"
+    file.write_bytes(file.read_bytes()[::-1])
+    prepare(tmp_path, book)
+    for reread in (True, False):
+        with pytest.raises(UserError, match="checksum"):
+            prepare(tmp_path, book, reread=reread)
+
+
+def test_a_read_only_cache_serves_a_renamed_large_file(tmp_path, book, monkeypatch):
+    monkeypatch.setattr(file_states, "_NOTE_FROM_BYTES", 0)
+    first = prepare(tmp_path, book)
+    # Permissions do not bind root, but nobody can write into a folder that is a file.
+    shutil.rmtree(tmp_path / "cache/notes")
+    (tmp_path / "cache/notes").touch()
+    moved = book.rename(tmp_path / "moved.txt")
+    assert prepare(tmp_path, moved, reread=True).fingerprint == first.fingerprint
+    with pytest.raises(UserError, match=r"lacks the tokens of .*moved\.txt"):
+        prepare(tmp_path, moved, make_tokenizer(), cache_dir=str(tmp_path / "cache/notes"))
+
+
+@pytest.mark.parametrize(("adds", "rules"), [("$A", 1), ("<bos> $A", 2)])
+def test_a_new_run_takes_the_first_rules_tokens_unless_they_lack_bos(tmp_path, book, adds, rules):
+    tokenizer = make_tokenizer(adds)
+    first = prepare(tmp_path, book, tokenizer, records=[SourceRecord(rules=1)])
+    second = prepare(tmp_path, book, tokenizer)
+    assert second.records == [SourceRecord(rules)]
+    assert (second.cache_folders == first.cache_folders) == (rules == 1)
+
+
+def test_a_full_disk_under_the_tokenizer_is_named(tmp_path, book, monkeypatch):
+    def fail(*_):
+        raise Exception("No space left on device (os error 28)")  # as `tokenizers` raises it
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "save_pretrained", fail)
+    with pytest.raises(UserError, match=r"tokenizer .*cache.*No space"):
+        prepare(tmp_path, book)

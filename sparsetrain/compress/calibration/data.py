@@ -32,7 +32,7 @@ from sparsetrain.compress.calibration.hessians import HessianOrigin, StoredHessi
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.reconstruction import NO_TOKENS_REASON
 from sparsetrain.data.corpus import TextStream
-from sparsetrain.data.tokens import DocumentEncoder
+from sparsetrain.data.special_tokens import added_bos, cut_sequence
 from sparsetrain.inference.evaluate import choose_seq_len, loss_to_perplexity
 from sparsetrain.models.streamed import StreamedModel, model_fingerprint
 
@@ -108,20 +108,18 @@ def _split_text(
         raise UserError(
             "Text needs the model's tokenizer, with an EOS token to put between documents."
         )
-    tokens = text.tokens(DocumentEncoder(tokenizer), _SAMPLING_RANGE * max(samples, 64) * seq_len)
+    tokens = text.tokens(tokenizer, _SAMPLING_RANGE * max(samples, 64) * seq_len)
     if len(tokens) < samples * seq_len:
         raise UserError(
             f"Too little calibration text: {text.name} has {len(tokens):,} tokens, and "
             f"{samples:,} samples of {seq_len:,} need {samples * seq_len:,}. "
             "Give more text, or lower --samples or --seq-len."
         )
-    windows = torch.from_numpy(tokens.astype(np.int64)).split(seq_len)
-
-    # A model whose tokenizer starts every text with BOS has never seen a sequence without it.
-    bos = tokenizer.bos_token_id
-    if bos is not None and tokenizer("a")["input_ids"][0] == bos:
-        for window in windows:
-            window[0] = bos
+    bos_id = added_bos(tokenizer)
+    windows = [
+        torch.from_numpy(cut_sequence(tokens, start, seq_len, bos_id, text.rules))
+        for start in range(0, len(tokens), seq_len)
+    ]
 
     # RandomState gives the same order in every NumPy release. A last, shorter window stays last.
     full_windows = len(tokens) // seq_len
@@ -183,10 +181,23 @@ class SampleSource:
     model: StreamedModel
     tokenizer: PreTrainedTokenizerFast | None
 
-    def draw(self, data: Data, samples: int, seq_len: int | None) -> SampleSplit:
-        """Return the checked `split_samples` of `data`. Without `seq_len`, the model decides it."""
+    def draw(
+        self, data: Data, samples: int, seq_len: int | None, stored_digest: str | None = None
+    ) -> SampleSplit:
+        """Return the checked `split_samples` of `data`. Without `seq_len`, the model decides it.
+
+        `stored_digest` is that of the samples behind stored work. If only the first reading rules
+        give those, they are used, so that the work continues.
+        """
         module = self.model.module
-        split = split_samples(data, self.tokenizer, samples, choose_seq_len(module, seq_len))
+        seq_len = choose_seq_len(module, seq_len)
+        split = split_samples(data, self.tokenizer, samples, seq_len)
+        if stored_digest and is_text(data) and split.digest() != stored_digest:
+            with contextlib.suppress(UserError):
+                text = data if isinstance(data, TextStream) else TextStream(str(data))
+                earlier = split_samples(text.under_first_rules(), self.tokenizer, samples, seq_len)
+                if earlier.digest() == stored_digest:
+                    split = earlier
         sequences = [*split.calibration, *split.remainder]
         choose_seq_len(module, max(map(len, sequences)))  # This refuses ids that are too long.
 
@@ -206,7 +217,7 @@ class SampleSource:
         if origin is not None and is_text(data):
             # A text that is too short to give those samples is another text.
             with contextlib.suppress(UserError):
-                split = self.draw(data, origin.samples, origin.seq_len)
+                split = self.draw(data, origin.samples, origin.seq_len, origin.data_digest)
                 if split.digest() == origin.data_digest:
                     return split.remainder
         return self.draw(data, 0, seq_len).remainder
@@ -348,6 +359,7 @@ def load_calibration_data(
     *,
     calibrate: bool,
     check_fallback: Callable[[str, str], None],
+    stored_digest: str | None = None,
 ) -> CalibrationData:
     """Open and check the data that `options` name.
 
@@ -359,6 +371,7 @@ def load_calibration_data(
         calibrate: Whether the job needs statistics. If not, `options.data` is only evaluated on.
         check_fallback: Is given the name of each layer whose stored Hessian is unusable, and the
             reason. It raises unless the job can do without that Hessian.
+        stored_digest: The digest of the samples that an interrupted job used, if there is one.
     """
     model = source.model
     calibrator = None
@@ -372,7 +385,7 @@ def load_calibration_data(
         if options.data is not None:
             unseen = source.draw_held_out(options.data, origin, options.seq_len)
     elif options.data is not None and calibrate:
-        split = source.draw(options.data, options.samples, options.seq_len)
+        split = source.draw(options.data, options.samples, options.seq_len, stored_digest)
         origin = source.describe_origin(options.data, split)
         calibrator = Calibrator(model, split.calibration, options.batch_size, ranks)
         unseen = split.remainder

@@ -111,7 +111,7 @@ def _parse_origin(record: Mapping[str, Any], path: Path) -> HessianOrigin:
     return HessianOrigin(**{field.name: record[field.name] for field in fields})
 
 
-def _read_manifest(folder: Path) -> HessianOrigin:
+def read_manifest(folder: Path) -> HessianOrigin:
     path = folder / MANIFEST
     if not path.is_file():
         raise UserError(f"{folder} holds no Hessians: it has no {MANIFEST}.")
@@ -184,7 +184,7 @@ class StoredHessians(Mapping[str, Hessian]):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.origin = _read_manifest(folder)
+        self.origin = read_manifest(folder)
         self._locations: dict[str, _HessianLocation] = {}
         for path in sorted(folder.glob("block-*.safetensors")):
             self._locations |= _index_block(path, self.origin)
