@@ -67,7 +67,9 @@ EvalData = Annotated[
 ]
 EvalSamples = Annotated[int, typer.Option(min=0, help="How many held-out sequences to score.")]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Log the report to W&B.")]
-WandbProject = Annotated[str, typer.Option(help="The project that --wandb logs to.")]
+WandbProject = Annotated[
+    str, typer.Option(envvar="WANDB_PROJECT", help="The project that --wandb logs to.")
+]
 
 # For each field of a layer's report, its heading and its format in the table.
 _QUANTIZATION_COLUMNS = {
@@ -373,7 +375,7 @@ def _start_wandb(
 ) -> Any:
     """Return a W&B run that records the command's options, or None on any rank but 0.
 
-    It starts before the work does, so that a failure to log in costs no time.
+    It starts before the work does, so that a warning of W&B comes early.
     """
     if not inputs.is_rank_zero:
         return None
@@ -422,8 +424,10 @@ def _show_report(
         print(f"{report}\nWrote {out}.")
 
     if wandb_run is not None:
-        with contextlib.redirect_stdout(sys.stderr):
+        from sparsetrain.callbacks.wandb_run import finish_wandb_run, warn_on_failure
+
+        with contextlib.redirect_stdout(sys.stderr), warn_on_failure("the report"):
             for layer in fields["layers"]:
                 wandb_run.log({f"layer/{key}": value for key, value in layer.items()})
             wandb_run.log({key: value for key, value in fields.items() if key != "layers"})
-            wandb_run.finish()
+            finish_wandb_run(wandb_run)

@@ -22,6 +22,7 @@ from sparsetrain.cli import (
     train,
 )
 from sparsetrain.cli.options import warn_of_repeated_data_flags
+from sparsetrain.cli.sweeps import add_train_command
 from sparsetrain.common.console import configure_logging, print_always
 from sparsetrain.common.errors import UserError
 
@@ -105,7 +106,7 @@ def main() -> None:
     configure_logging()
     warn_of_repeated_data_flags(sys.argv)
     try:
-        app()
+        app(add_train_command(sys.argv[1:]))
     except (UserError, OSError) as error:
         print_always(f"Error: {error}")
         sys.exit(1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sparsetrain.cli.sweeps import choose_trial_folder, parameters_to_overrides
 from sparsetrain.common.console import announce_loading
 
 if TYPE_CHECKING:
@@ -69,7 +70,9 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 def _load_config(source: str, overrides: list[str]) -> "Config":
     from sparsetrain.config.load import load_config, refuse_flags
 
+    overrides = list(parameters_to_overrides(overrides))
     refuse_flags([source, *overrides])
     config = load_config(source, overrides)
+    choose_trial_folder(config)
     announce_loading()
     return config

@@ -30,9 +30,9 @@ def process_group_backend(strategy: Any) -> str:
     return strategy._get_process_group_backend()
 
 
-def remove_wandb_init_argument(logger: Any, name: str) -> None:
-    """Keep a `WandbLogger` that has not started yet from passing `name` to `wandb.init`."""
-    logger._wandb_init.pop(name, None)
+def wandb_init_arguments(logger: Any) -> dict[str, Any]:
+    """Return the dict that a `WandbLogger` will pass to `wandb.init`. Changes to it take effect."""
+    return logger._wandb_init
 
 
 class OptimizerCreationHook:

@@ -7,6 +7,7 @@ Nothing here imports torch.
 
 import functools
 import math
+import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
@@ -145,10 +146,15 @@ class WandbSettings:
     """Whether and where a run logs to Weights & Biases."""
 
     mode: str = "auto"
-    project: str = "sparsetrain"
+    # This variable is read here, so that a resumed run tells if it moves to another project.
+    project: str = field(default_factory=lambda: os.environ.get("WANDB_PROJECT") or "sparsetrain")
     entity: str | None = None
     name: str | None = None
     tags: list[str] = field(default_factory=list)
+    group: str | None = None
+    job_type: str | None = None
+    samples: int = 0
+    artifact: bool = False
 
     def check(self) -> None:
         valid_project = 0 < len(self.project) <= 128 and set(self.project).isdisjoint("/\\#?%:")
@@ -158,6 +164,7 @@ class WandbSettings:
             mode=one_of(self.mode, ("auto", "online", "offline", "disabled")),
             project=(valid_project, "1 to 128 characters, none of them / \\ # ? % :"),
             tags=(all(0 < len(tag) <= 64 for tag in self.tags), "of 1 to 64 characters each"),
+            samples=(0 <= self.samples <= 64, "from 0 to 64"),
         )
 
 

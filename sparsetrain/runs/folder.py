@@ -109,6 +109,16 @@ class RunFolder:
         """The random id that ties checkpoints and W&B runs to this run, which must have started."""
         return str((self.metadata() or {})["id"])
 
+    @property
+    def wandb_id(self) -> str:
+        """The id of the run in W&B. It differs from `id` if a sweep gave it, or it was deleted."""
+        return str((self.metadata() or {}).get("wandb_id", self.id))
+
+    def set_wandb_id(self, wandb_id: str) -> None:
+        if wandb_id != self.wandb_id:
+            metadata = self.metadata() or {}
+            write_json(self.path / run_files.MARKER, metadata | {"wandb_id": wandb_id})
+
     def config(self, overrides: list[str] | None = None) -> Config:
         """Return the config of the run's last start, with any `key=value` overrides applied."""
         if self.metadata() is None:

@@ -1,13 +1,10 @@
 """What each rank does in a training run, from checking the config to the closing summary."""
 
 import contextlib
-import dataclasses
 import logging
 import signal
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -18,10 +15,8 @@ from sparsetrain.callbacks import (
     SparsityControl,
     SparsityLogger,
     ThroughputLogger,
-    wandb_logger,
 )
 from sparsetrain.common.console import silence_console
-from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.compat import torch_internals
 from sparsetrain.config.schema import Config
@@ -47,6 +42,7 @@ from sparsetrain.training.hardware import (
 from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.validation import ValidationLogger
+from sparsetrain.training.wandb_reporter import WandbReporter
 from sparsetrain.training.zero.setup import check_deepspeed_config, preserve_local_rank
 
 # These warnings of Lightning and torch do not apply to our runs.
@@ -62,13 +58,6 @@ _IGNORED_WARNINGS = (
 )
 
 log = logging.getLogger(__name__)
-
-
-class _TrainingResult(NamedTuple):
-    stop_signal: int = 0
-    """The signal that stopped the run before its last step, or 0."""
-    wandb_url: str | None = None
-    """The run's page in W&B, if W&B is online."""
 
 
 def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
@@ -102,14 +91,25 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
             "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
             ranks.size,
         )
-    with hardware.process_group(), folder.open_for_training(config, corpus, architecture, ranks):
-        result = _train_remaining_steps(folder, config, hardware, inputs, corpus, architecture)
-        with ranks.fail_together():
-            if result.stop_signal:
-                _report_stop_and_requeue(folder, result.stop_signal, ranks)
-    if result.stop_signal:
-        raise SystemExit(128 + result.stop_signal)
-    return summarize_run(folder, result.wandb_url) if ranks.is_rank_zero else ""
+    wandb = WandbReporter(config, corpus, ranks)
+    with contextlib.ExitStack() as wandb_run:
+        wandb_run.enter_context(wandb.finishing())
+        with (
+            hardware.process_group(),
+            folder.open_for_training(config, corpus, architecture, ranks),
+        ):
+            stop_signal = _train_remaining_steps(
+                folder, config, hardware, inputs, corpus, architecture, wandb
+            )
+            with ranks.fail_together():
+                if stop_signal:
+                    wandb_run.close()  # A requeue ends W&B's service too.
+                    _report_stop_and_requeue(folder, stop_signal, ranks)
+        if stop_signal:
+            raise SystemExit(128 + stop_signal)
+        # The other ranks are free by now, so a long upload cannot time their collectives out.
+        wandb.log_export()
+    return summarize_run(folder, wandb.url) if ranks.is_rank_zero else ""
 
 
 def _train_remaining_steps(
@@ -119,15 +119,20 @@ def _train_remaining_steps(
     inputs: RunInputs,
     corpus: Corpus,
     architecture: PreTrainedConfig,
-) -> _TrainingResult:
-    """Build the model and the callbacks, and train from the last checkpoint in `folder`, if any."""
+    wandb: WandbReporter,
+) -> int:
+    """Build the model and the callbacks, and train from the last checkpoint in `folder`, if any.
+
+    Returns:
+        The signal that stopped the run before its last step, or 0.
+    """
     ranks = hardware.ranks
     saved_step, checkpoint = folder.last_checkpoint()
     if saved_step == config.train.steps:
         log.info(
             "This run is complete. Raise train.steps to continue it, or choose another run.dir."
         )
-        return _TrainingResult()
+        return 0
 
     model_line = f"Model: {describe_model(config, architecture, ranks.size)}."
     log.info("%s", " ".join([model_line, *inputs.model_notes(architecture)]))
@@ -136,23 +141,18 @@ def _train_remaining_steps(
         log.info("Continuing from step %d.", saved_step)
 
     stop = StopOnSignal(ranks)
-    callbacks = _build_callbacks(config, hardware, corpus, stop)
-    with contextlib.ExitStack() as cleanup:
-        logger = None
-        with ranks.fail_together():
-            module = LanguageModel(config, architecture, corpus.train, hardware)
-            inputs.load_pretrained_weights(module.model, ranks)
-            if ranks.is_rank_zero:
-                logger = cleanup.enter_context(_wandb_run(config, folder.id))
-        fit(module, config, hardware, callbacks, logger, checkpoint)
-        wandb_url = None if logger is None else _online_url(logger)
-
-    stopped_early = module.global_step < config.train.steps
-    return _TrainingResult(stop.signal if stopped_early else 0, wandb_url)
+    callbacks = _build_callbacks(config, hardware, corpus, stop, wandb)
+    with ranks.fail_together():
+        module = LanguageModel(config, architecture, corpus.train, hardware)
+        inputs.load_pretrained_weights(module.model, ranks)
+        if ranks.is_rank_zero:
+            wandb.start(architecture)
+    fit(module, config, hardware, callbacks, wandb.logger, checkpoint)
+    return stop.signal if module.global_step < config.train.steps else 0
 
 
 def _build_callbacks(
-    config: Config, hardware: Hardware, corpus: Corpus, stop: StopOnSignal
+    config: Config, hardware: Hardware, corpus: Corpus, stop: StopOnSignal, wandb: WandbReporter
 ) -> list[Callback]:
     """Return a run's callbacks, in the order in which they add their metrics to a logged step.
 
@@ -169,6 +169,7 @@ def _build_callbacks(
         callbacks.append(SparsityControl(config.sparsity, seed=config.run.seed))
         callbacks.append(SparsityLogger())
     callbacks.append(ValidationLogger(corpus.validation, config.train, hardware.ranks))
+    callbacks.append(wandb)
     callbacks.append(TrainingProgressBar())
     return callbacks
 
@@ -230,38 +231,3 @@ def _report_stop_and_requeue(folder: RunFolder, stop_signal: int, ranks: Ranks) 
     if stop_signal == signal.SIGUSR1 and ranks.is_rank_zero and job_id:
         requeue_slurm_job(job_id)
         log.warning("SLURM job %s is queued again.", job_id)
-
-
-@contextlib.contextmanager
-def _wandb_run(config: Config, run_id: str) -> Iterator[WandbLogger]:
-    """Start a W&B run, yield its logger, and finish it with an exit code that shows any failure."""
-    import wandb
-
-    sections = dataclasses.asdict(config)
-    try:
-        logger = wandb_logger(
-            config.run.folder, **sections["wandb"], config=sections, run_id=run_id
-        )
-        wandb_run = logger.experiment
-    except wandb.Error as error:
-        raise UserError(
-            f"W&B could not start: {error} Run `wandb login`, or set wandb.mode=offline."
-        ) from error
-
-    exit_code = 1
-    try:
-        yield logger
-        exit_code = 0
-    finally:
-        try:
-            wandb_run.finish(exit_code)
-        except Exception:
-            # W&B's service process is gone, and the user has been told. Tear W&B down now, or its
-            # exit hook would fail once more.
-            with contextlib.suppress(Exception):
-                wandb.teardown(exit_code)
-
-
-def _online_url(logger: WandbLogger) -> str | None:
-    wandb_run: Any = logger.experiment
-    return wandb_run.url if wandb_run and wandb_run.settings.mode == "online" else None

@@ -26,7 +26,7 @@ def invoke(*arguments):
     [
         ("train smoke --data text/", "data.path=VALUE"),
         ("train --out=here smoke", "run.dir=VALUE"),
-        ("train smoke --train.steps=5", "train.steps=VALUE"),
+        ("train smoke --train.steps 5", "train.steps=VALUE"),
         ("prepare smoke --seq-len 8", "data.seq_len=VALUE"),
         ("train smoke --dry-rn", "key=value"),
     ],

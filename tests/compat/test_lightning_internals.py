@@ -72,8 +72,7 @@ def test_a_strategy_names_its_backend():
 
 def test_an_argument_of_wandb_init_is_removed(tmp_path):
     logger = WandbLogger(save_dir=tmp_path, offline=True, notes="unwanted")
-    assert logger._wandb_init["notes"] == "unwanted"
-    lightning_internals.remove_wandb_init_argument(logger, "notes")
+    assert lightning_internals.wandb_init_arguments(logger).pop("notes") == "unwanted"
     assert "notes" not in logger._wandb_init
 
 

@@ -307,10 +307,10 @@ def test_ranks_read_disjoint_data_of_uneven_size(tmp_path, pair):
     assert len(set(sequences[:7])) == len(set(sequences[7:])) == len(set(sequences)) == 7
 
 
-def test_only_rank_0_logs(tmp_path, pair):
-    metrics, _ = pair(
-        train_patched, tmp_path, *strategy_overrides("zero2", tmp_path), "wandb.mode=offline"
-    )
+def test_only_rank_0_logs_although_all_generate_the_samples(tmp_path, pair):
+    wandb = ("wandb.mode=offline", "wandb.samples=1", "train.validate_every=3", "data.seq_len=8")
+    metrics, _ = pair(train_patched, tmp_path, *strategy_overrides("zero3", tmp_path), *wandb)
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/table/val/*"))) == 2
     assert column(metrics, "step") == [1, 2, 3, 4, 5, 6]
     assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 1
 
