@@ -9,21 +9,25 @@ The rows of narrower FFNs are padded with zeros.
 
 import logging
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Optimizer
 
 from sparsetrain.atlas.ffn import cost_model, launch_cost, sparse_cost
 from sparsetrain.atlas.zones import ffn_correction
 from sparsetrain.common.devices import kernel_unsupported_reason
+from sparsetrain.common.dtensors import compute_device, reshard
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.common.versions import check_format, format_header
 from sparsetrain.nn.penalty import L1Coefficient, SetPenaltyWeights
 from sparsetrain.nn.revival import revive
 from sparsetrain.nn.settings import SparsitySettings
+from sparsetrain.nn.shards import list_optimizers
 from sparsetrain.nn.sparse_ffn import SparseFFN, find_sparse_ffns
 from sparsetrain.ops.ffn.function import uses_hopper_backend
 
@@ -100,6 +104,7 @@ class SparsityController:
 
         self.settings = settings
         self.blocks = ffns
+        self._model = model
         self._seed = seed
         self._steps = 0
         self._coefficient = L1Coefficient(settings, len(ffns), device)
@@ -167,17 +172,19 @@ class SparsityController:
         coefficient = self._coefficient.value(self._steps) * (share / len(ffns))
         return SetPenaltyWeights.apply(loss, coefficient, [ffn._penalty_weight for ffn in ffns])
 
-    def step(self, optimizer: torch.optim.Optimizer | None = None) -> StepStatistics:
+    def step(self, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> StepStatistics:
         """Finish an optimizer step: steer the coefficient, revive neurons and choose the paths.
 
         Call it after every optimizer step, on every rank.
 
         Args:
-            optimizer: The optimizer, whose state is cleared for the rows of revived neurons.
+            optimizer: The optimizer, or a list of them. Their state is cleared for the rows of
+                revived neurons.
 
         Returns:
             The statistics of the step that has just run.
         """
+        optimizers = list_optimizers(optimizer)
         firing, tokens, l1_sums, calls = self._take_step_sums()
         is_dead = self._update_dead_neurons(firing, tokens)
 
@@ -201,7 +208,7 @@ class SparsityController:
             # While SiLU has a share, every neuron gets a gradient and there are no zeros to skip.
             return statistics
         if self.settings.revive and self._steps % self.settings.revive_every == 0:
-            self._revive_neurons(is_dead, optimizer)
+            self._revive_neurons(is_dead, optimizers)
         if self.settings.path == "auto":
             self._chooser.update(self._predict_costs(rates, tokens / calls), self._steps)
         return statistics
@@ -263,14 +270,15 @@ class SparsityController:
             if share == 0 and self.settings.path == "sparse":
                 ffn.path = "sparse"
 
-    def _revive_neurons(self, is_dead: Tensor, optimizer: torch.optim.Optimizer | None) -> None:
+    def _revive_neurons(self, is_dead: Tensor, optimizers: list[Optimizer]) -> None:
         """Revive the neurons that `is_dead` [ffns, width] marks in the trainable FFNs."""
+        reshard(self._model)
         for index in self._trainable_indices():
             ffn = self.blocks[index]
             # A tuple of integers has the same hash in every process, so all ranks draw equal noise.
             seed = hash((self._seed, self._steps, index)) % 2**63
             dead_neurons = is_dead[index, : ffn.intermediate_size]
-            revive(ffn, dead_neurons, self.settings.revive_strength, seed, optimizer)
+            revive(ffn, dead_neurons, self.settings.revive_strength, seed, *optimizers)
 
     def _predict_costs(self, rates: Tensor, tokens_per_call: Tensor) -> Tensor:
         """Return [ffns]: each FFN's predicted time on the sparse path over its dense time."""
@@ -334,13 +342,18 @@ def _check_settings(settings: SparsitySettings, ffns: list[SparseFFN]) -> None:
 
 def _common_device(ffns: list[SparseFFN]) -> torch.device:
     """Return the device that all the FFNs are on."""
-    devices = {ffn._relu_proj.weight.device for ffn in ffns}
+    devices = {compute_device(ffn._relu_proj.weight) for ffn in ffns}
     if len(devices) > 1:
         raise UserError(
             "The model's FFNs are on several devices. "
-            "To spread a model over devices, use several ranks and ZeRO-3."
+            "To spread a model over devices, use several ranks and ZeRO-3 or FSDP2."
         )
-    return devices.pop()
+    device = devices.pop()
+    if device.type == "meta":
+        raise UserError(
+            "The model is on the meta device. Make its SparsityController after to_empty()."
+        )
+    return device
 
 
 class _PathChooser:

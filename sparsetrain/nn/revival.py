@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsetrain.nn.shards import full_shape, local_shard, unwrap_optimizer
+from sparsetrain.nn.shards import full_shape, local_shard, optimizer_of, unwrap_optimizer
 from sparsetrain.nn.sparse_ffn import SparseFFN
 from sparsetrain.ops.dtypes import accumulator_dtype
 
@@ -16,7 +16,7 @@ def revive(
     dead: Tensor,
     strength: float,
     seed: int,
-    optimizer: torch.optim.Optimizer | None,
+    *optimizers: torch.optim.Optimizer | None,
 ) -> None:
     """Move the dead neurons' gate rows toward fresh noise, and clear their optimizer state.
 
@@ -28,9 +28,10 @@ def revive(
         dead: A bool mask [neurons] of the rows to move.
         strength: The fraction of the way to move, where 1 replaces the row.
         seed: The seed of the noise. All ranks must pass the same one, so that their weights agree.
-        optimizer: The optimizer whose state is cleared, if there is one.
+        optimizers: The optimizers whose state is cleared, if there are any.
     """
     gate = ffn._relu_proj
+    optimizer = optimizer_of(gate.weight, optimizers)
     generator = torch.Generator(dead.device).manual_seed(seed)
     noise = torch.empty(
         full_shape(gate.weight), dtype=accumulator_dtype(gate.weight.dtype), device=dead.device
@@ -43,7 +44,8 @@ def revive(
         gate.weight, noise, dead[None] if transposed else dead[:, None], strength, optimizer
     )
     if gate.bias is not None:
-        _move_toward(gate.bias, noise.new_zeros(len(dead)), dead, strength, optimizer)
+        bias_optimizer = optimizer_of(gate.bias, optimizers)
+        _move_toward(gate.bias, noise.new_zeros(len(dead)), dead, strength, bias_optimizer)
 
     # A `MatrixOptimizer` keeps a matrix's state in blocks, which it has to clear itself. This
     # package lies below `optim`, so it cannot test for the class.

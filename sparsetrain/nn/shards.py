@@ -1,16 +1,17 @@
 """Read and change this rank's part of a parameter's master weights and optimizer state.
 
-The same code works with DeepSpeed ZeRO, where a rank holds a flat slice of each parameter, and
-without it, where a rank holds the whole parameter. Nothing here imports DeepSpeed.
+The same code works with DeepSpeed ZeRO, where a rank holds a flat slice of each parameter, with
+FSDP2, where it holds a part of a DTensor, and with neither. Nothing here imports DeepSpeed.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsetrain.common.dtensors import is_dtensor, local_part, local_tensor
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import deepspeed_internals, torch_internals
 from sparsetrain.compat.deepspeed_internals import full_shape
@@ -23,6 +24,30 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
+def list_optimizers(optimizers: Any) -> list[Any]:
+    """Return None, an optimizer, or a collection of optimizers as a list of them."""
+    if not isinstance(optimizers, Iterable):
+        return [] if optimizers is None else [optimizers]
+    found = list(optimizers)
+    for optimizer in found:
+        if not hasattr(optimizer, "param_groups"):
+            raise UserError(
+                f"The {type(optimizers).__name__} of optimizers holds a "
+                f"{type(optimizer).__name__}, which is not an optimizer."
+            )
+    return found
+
+
+def optimizer_of(parameter: Tensor, optimizers: Sequence[Any]) -> Any:
+    """Return the optimizer that updates `parameter`, or None if there is none."""
+    if len(optimizers) == 1:
+        return optimizers[0]  # Under ZeRO, its groups hold flat partitions and not the parameter.
+    for optimizer in optimizers:
+        if any(each is parameter for group in optimizer.param_groups for each in group["params"]):
+            return optimizer
+    return None
+
+
 class ParameterShard(NamedTuple):
     """Views of this rank's part of a parameter and of its elementwise optimizer state.
 
@@ -33,7 +58,7 @@ class ParameterShard(NamedTuple):
     start: int | None
     """Where the 1-D views begin in the flattened parameter.
 
-    It is None without ZeRO, where the views are the whole parameter in its own shape.
+    It is None without ZeRO, where the views have as many dimensions as the parameter.
     """
     weights: Tensor
     """The master weights, which the optimizer updates."""
@@ -43,7 +68,7 @@ class ParameterShard(NamedTuple):
     def select(self, tensor: Tensor) -> Tensor:
         """Return this shard's part of a tensor that broadcasts to the parameter's full shape."""
         if self.start is None:
-            return tensor
+            return local_part(tensor, like=self.parameter)
         flat = tensor.expand(full_shape(self.parameter)).flatten()
         return flat[self.start : self.start + len(self.weights)].to(self.weights.device)
 
@@ -57,9 +82,14 @@ def local_shard(
     parameter: Tensor, optimizer: torch.optim.Optimizer | None = None
 ) -> ParameterShard:
     """Return this rank's shard of `parameter`. Pass its `optimizer` to get the moments too."""
+    if torch_internals.is_sharded(parameter) and not is_dtensor(parameter):
+        raise UserError(
+            "FullyShardedDataParallel has flattened the weights, and sparsetrain cannot change "
+            "them there. Use FSDP2's fully_shard."
+        )
     if not deepspeed_internals.is_sharded(parameter):
         moments = _elementwise_state(optimizer, parameter, index=...)
-        return ParameterShard(parameter, start=None, weights=parameter, moments=moments)
+        return ParameterShard(parameter, None, local_tensor(parameter), moments)
 
     if deepspeed_internals.is_swapped_to_nvme(parameter):
         raise UserError(
@@ -78,7 +108,7 @@ def _elementwise_state(optimizer: Any, weights: Tensor | None, index: Any) -> di
     if optimizer is None or weights is None:
         return {}
     return {
-        name: value[index]
+        name: local_tensor(value)[index]
         for name, value in optimizer.state.get(weights, {}).items()
         if getattr(value, "shape", None) == weights.shape
     }

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.common.dtensors import is_dtensor
 from sparsetrain.common.errors import UserError
 from sparsetrain.nn.penalty import AddPenaltyGradient
 from sparsetrain.nn.shards import save_weights_by_reference
@@ -135,6 +136,12 @@ class SparseFFN(nn.Module):
                 )
             weights.append(None if linear is None else linear.weight)
             biases.append(None if linear is None else linear.bias)
+        if any(is_dtensor(weight) for weight in weights):
+            raise UserError(
+                "A SparseFFN needs whole weights, but one is a DTensor during the forward pass. "
+                "Apply fully_shard to the FFN or to a module around it, and not to its "
+                "projections. Tensor parallelism is not supported."
+            )
         return self._layout.arrange(weights, biases)
 
     def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:

@@ -1,7 +1,7 @@
 """The AdamW step that a matrix optimizer takes for embeddings and vectors.
 
 It runs torch's fused kernel. The moments are fp32, or fp64 for fp64 weights, even if the weights
-are bf16 or fp16.
+are bf16 or fp16. A DTensor's moments are DTensors too, so that a checkpoint can reshard them.
 """
 
 from collections.abc import Mapping
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from sparsetrain.common.dtensors import local_tensor
 from sparsetrain.ops.dtypes import accumulator_dtype
 
 
 def new_adamw_state(parameter: Tensor) -> dict[str, Tensor]:
     """Return a zeroed step count and zeroed moments for `parameter`."""
     dtype = accumulator_dtype(parameter.dtype)
+    zeros = torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
     return {
-        "step": parameter.new_zeros((), dtype=torch.float32),
-        "exp_avg": parameter.new_zeros(parameter.shape, dtype=dtype),
-        "exp_avg_sq": parameter.new_zeros(parameter.shape, dtype=dtype),
+        "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+        "exp_avg": zeros,
+        "exp_avg_sq": zeros.clone(),
     }
 
 
@@ -39,8 +41,8 @@ def adamw_step(
         adamw(
             params=weights,
             grads=[_to_kernel_format(p.grad) for p in parameters if p.grad is not None],
-            exp_avgs=[states[p]["exp_avg"] for p in parameters],
-            exp_avg_sqs=[states[p]["exp_avg_sq"] for p in parameters],
+            exp_avgs=[local_tensor(states[p]["exp_avg"]) for p in parameters],
+            exp_avg_sqs=[local_tensor(states[p]["exp_avg_sq"]) for p in parameters],
             max_exp_avg_sqs=[],
             state_steps=[states[p]["step"] for p in parameters],
             fused=True,
@@ -55,14 +57,14 @@ def adamw_step(
         )
 
     if in_place := [parameter for parameter in states if _has_kernel_format(parameter)]:
-        run_kernel(in_place, in_place)
+        run_kernel(in_place, [local_tensor(parameter) for parameter in in_place])
 
     # The other parameters are updated through a copy, one at a time to save memory.
     for parameter in states:
         if not _has_kernel_format(parameter):
             weights = _to_kernel_format(parameter)
             run_kernel([parameter], [weights])
-            parameter.copy_(weights)
+            local_tensor(parameter).copy_(weights)
 
 
 def _has_kernel_format(tensor: Tensor) -> bool:
@@ -71,4 +73,4 @@ def _has_kernel_format(tensor: Tensor) -> bool:
 
 
 def _to_kernel_format(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulator_dtype(tensor.dtype)).contiguous()
+    return local_tensor(tensor).to(accumulator_dtype(tensor.dtype)).contiguous()

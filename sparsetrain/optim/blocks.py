@@ -174,6 +174,9 @@ class BlockAssignment:
         process_group: The ranks that divide the blocks, or None in a single process.
     """
 
+    exchange: Any = None
+    """The optimizer may keep the `BlockExchange` of these rounds here."""
+
     def __init__(
         self,
         matrices: list[Tensor],

@@ -1,9 +1,10 @@
 """Bring each block's gradient to the rank that owns the block, and its update to the weights.
 
-`ReplicatedExchange` serves one process and DDP, and `ShardedExchange` serves ZeRO. blocks.py
-explains blocks, batches and rounds.
+`ReplicatedExchange` serves one process and DDP, `FlatExchange` serves ZeRO, and `DTensorExchange`
+serves FSDP2. blocks.py explains blocks, batches and rounds.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsetrain.common.arithmetic import ceil_div
+from sparsetrain.common.dtensors import local_tensor
 from sparsetrain.optim.blocks import BlockRound, MatrixBlock, matrix_shape
 
 
@@ -65,7 +68,7 @@ class ReplicatedExchange(NamedTuple):
 
 
 class ShardSpan(NamedTuple):
-    """The elements `start:stop` of a flattened parameter, which one ZeRO rank holds."""
+    """The elements `start:stop` of a flattened parameter, which one rank holds."""
 
     start: int
     stop: int
@@ -76,6 +79,7 @@ class ShardSpan(NamedTuple):
 class _FlatRectangle(NamedTuple):
     """A rectangle of a matrix inside a flat partition, described as `as_strided` takes it."""
 
+    parameter: Tensor
     shape: tuple[int, int]
     strides: tuple[int, int]
     offset: int
@@ -123,7 +127,7 @@ def _overlap_rectangles(block: MatrixBlock, span: ShardSpan) -> Iterator[_FlatRe
             shape = (1, min(width - column, remaining))
         matrix_index = (block.rows.start + row) * matrix_width + block.columns.start + column
         offset = span.flat_offset + matrix_index - span.start
-        rectangle = _FlatRectangle(shape, strides=(matrix_width, 1), offset=offset)
+        rectangle = _FlatRectangle(block.parameter, shape, strides=(matrix_width, 1), offset=offset)
         yield rectangle
         position += rectangle.numel
 
@@ -144,39 +148,42 @@ class _RoundRoute(NamedTuple):
     """How many elements of `batch_parts` lie in each rank's partition."""
 
 
-class ShardedExchange:
-    """The exchange for ZeRO, where each rank has a flat partition of the weights and gradients.
+class _ShardedExchange:
+    """An exchange in which each rank has a span of each matrix's weights and gradients.
 
     A round takes two all-to-all collectives. Only that round's gradients are in flight, and each
     element goes only to the rank that needs it.
 
     Args:
-        flat: This rank's fp32 partition. Its `.grad` holds the same part of the gradients.
-        spans: For each parameter in the partition, its span on every rank.
+        spans: For each matrix, its span on every rank.
         rank: This process's rank in `process_group`.
         process_group: The ranks that hold the partitions.
     """
 
     def __init__(
-        self, flat: Tensor, spans: Mapping[Tensor, list[ShardSpan]], rank: int, process_group: Any
+        self, spans: Mapping[Tensor, list[ShardSpan]], rank: int, process_group: Any
     ) -> None:
-        self._flat = flat
         self._spans = spans
         self._rank = rank
         self._process_group = process_group
         self._routes: dict[int, _RoundRoute] = {}
 
     def has_gradient(self, parameter: Tensor) -> bool:
-        # ZeRO fills in zeros for a missing gradient.
-        return True
+        raise NotImplementedError
+
+    def _flat_weights(self, parameter: Tensor) -> Tensor:
+        """Return the contiguous partition that holds this rank's span of `parameter`."""
+        raise NotImplementedError
+
+    def _flat_gradients(self, parameter: Tensor) -> Tensor:
+        """Return the gradients of `_flat_weights`, in the same layout."""
+        raise NotImplementedError
 
     def collect_gradients(self, round_: BlockRound) -> Tensor:
         route = self._route(round_)
         gradients = round_.new_empty(len(round_.batches[self._rank]))
-        flat_gradient = self._flat.grad
-        assert flat_gradient is not None
-        outgoing = [rectangle.select(flat_gradient) for rectangle in route.shard_parts]
-        received = self._all_to_all(outgoing, route.shard_counts, route.batch_counts)
+        outgoing = [part.select(self._flat_gradients(part.parameter)) for part in route.shard_parts]
+        received = self._all_to_all(round_, outgoing, route.shard_counts, route.batch_counts)
         sizes = [part.stop - part.start for part in route.batch_parts]
         for part, values in zip(route.batch_parts, received.split(sizes), strict=True):
             gradients.view(-1)[part] = values
@@ -185,11 +192,12 @@ class ShardedExchange:
     def apply_updates(self, round_: BlockRound, updates: Tensor, decay: Tensor) -> None:
         route = self._route(round_)
         outgoing = [updates.view(-1)[part] for part in route.batch_parts]
-        received = self._all_to_all(outgoing, route.batch_counts, route.shard_counts)
+        received = self._all_to_all(round_, outgoing, route.batch_counts, route.shard_counts)
         sizes = [rectangle.numel for rectangle in route.shard_parts]
         for rectangle, update in zip(route.shard_parts, received.split(sizes), strict=True):
-            weights = rectangle.select(self._flat)
-            torch.addcmul(update.view_as(weights), weights, decay, out=weights)
+            if self.has_gradient(rectangle.parameter):
+                weights = rectangle.select(self._flat_weights(rectangle.parameter))
+                torch.addcmul(update.view_as(weights), weights, decay, out=weights)
 
     def _route(self, round_: BlockRound) -> _RoundRoute:
         if id(round_) not in self._routes:
@@ -218,13 +226,67 @@ class ShardedExchange:
         return route
 
     def _all_to_all(
-        self, parts: list[Tensor], send_counts: list[int], receive_counts: list[int]
+        self, round_: BlockRound, parts: list[Tensor], send_counts: list[int], receive_counts: list[int]
     ) -> Tensor:
         """Pack `parts` into one buffer, exchange it, and return the flat buffer received."""
-        outgoing = self._flat.new_empty(sum(send_counts))
-        incoming = self._flat.new_empty(sum(receive_counts))
+        outgoing = torch.empty(sum(send_counts), dtype=round_.dtype, device=round_.device)
+        incoming = outgoing.new_empty(sum(receive_counts))
         destinations = outgoing.split([part.numel() for part in parts])
         for part, destination in zip(parts, destinations, strict=True):
             destination.view_as(part).copy_(part)
         dist.all_to_all_single(incoming, outgoing, receive_counts, send_counts, self._process_group)
         return incoming
+
+
+class FlatExchange(_ShardedExchange):
+    """The exchange for ZeRO, where a rank keeps its spans of all the matrices in one partition.
+
+    `flat` is that partition, in fp32. Its `.grad` holds the same part of the gradients.
+    """
+
+    def __init__(
+        self, flat: Tensor, spans: Mapping[Tensor, list[ShardSpan]], rank: int, process_group: Any
+    ) -> None:
+        super().__init__(spans, rank, process_group)
+        self._flat = flat
+
+    def has_gradient(self, parameter: Tensor) -> bool:
+        # ZeRO fills in zeros for a missing gradient.
+        return True
+
+    def _flat_weights(self, parameter: Tensor) -> Tensor:
+        return self._flat
+
+    def _flat_gradients(self, parameter: Tensor) -> Tensor:
+        assert self._flat.grad is not None
+        return self._flat.grad
+
+
+class DTensorExchange(_ShardedExchange):
+    """The exchange for FSDP2, where a matrix's local tensor is a partition of its own.
+
+    The matrices are sharded along their first dimension, over the ranks of `process_group`.
+    """
+
+    def __init__(self, matrices: list[Tensor], process_group: Any) -> None:
+        world_size = dist.get_world_size(process_group)
+        spans = {matrix: _chunk_spans(matrix.shape, world_size) for matrix in matrices}
+        super().__init__(spans, dist.get_rank(process_group), process_group)
+
+    def has_gradient(self, parameter: Tensor) -> bool:
+        return parameter.grad is not None
+
+    def _flat_weights(self, parameter: Tensor) -> Tensor:
+        return local_tensor(parameter)
+
+    def _flat_gradients(self, parameter: Tensor) -> Tensor:
+        if parameter.grad is None:
+            return torch.zeros_like(local_tensor(parameter))
+        return local_tensor(parameter.grad).contiguous()
+
+
+def _chunk_spans(shape: torch.Size, world_size: int) -> list[ShardSpan]:
+    """Return each rank's span when the first dimension is cut as `torch.chunk` cuts it."""
+    chunk_numel = ceil_div(shape[0], world_size) * shape[1:].numel()
+    bounds = [min(rank * chunk_numel, shape.numel()) for rank in range(world_size + 1)]
+    return [ShardSpan(start, stop, flat_offset=0) for start, stop in itertools.pairwise(bounds)]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from sparsetrain.common.devices import device_guard
+from sparsetrain.common.dtensors import is_dtensor, local_part, local_tensor
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format
 from sparsetrain.ops.dtypes import accumulator_dtype
@@ -25,7 +26,7 @@ from sparsetrain.optim.blocks import (
     schedule_rounds,
 )
 from sparsetrain.optim.counters import StepCounters
-from sparsetrain.optim.exchange import BlockExchange, ReplicatedExchange
+from sparsetrain.optim.exchange import BlockExchange, DTensorExchange, ReplicatedExchange
 from sparsetrain.optim.groups import (
     check_block_count,
     check_foldable,
@@ -33,6 +34,7 @@ from sparsetrain.optim.groups import (
     group_matrices,
     model_param_groups,
     sharded_parameters_error,
+    sharding_group,
 )
 from sparsetrain.optim.settings import OptimSettings, check_adamw_options
 
@@ -73,7 +75,7 @@ class MatrixOptimizer(Optimizer):
     This class sorts the parameters, cuts the matrices into blocks, divides the blocks among ranks,
     exchanges gradients and updates, applies weight decay, skips steps whose gradients are not
     finite, and saves and loads the state. The state is fp32, or fp64 for fp64 parameters.
-    training/zero/optimizer.py runs any subclass under ZeRO.
+    The parameters may be FSDP2's, and training/zero/optimizer.py runs any subclass under ZeRO.
 
     To add an optimizer, write a subclass that sets `name`, `state_header` and `row_state` and
     implements `state_shapes` and `compute_updates`, and list it in registry.py. The other hooks are
@@ -83,7 +85,8 @@ class MatrixOptimizer(Optimizer):
         params: Parameters, groups of them, or a model. Vectors get AdamW, and so does a group with
             `precondition=False`. A model is sorted into groups by `model_param_groups`.
         lr, betas, eps, weight_decay: As in AdamW.
-        process_group: Under DDP, the ranks that divide the blocks' work and state.
+        process_group: Under DDP, the ranks that divide the blocks' work and state. Under FSDP2 they
+            are the ranks that hold the shards.
         **options: The subclass's own defaults for a parameter group. If `block_size` is among them,
             matrices are cut into blocks of at least that size. Otherwise each matrix is one block.
     """
@@ -125,6 +128,8 @@ class MatrixOptimizer(Optimizer):
             "eps": eps,
             "weight_decay": weight_decay,
             "precondition": True,
+            # torch.distributed.checkpoint restores only keys that a group has. See `state_dict`.
+            self.name: self.state_header,
         }
         groups = model_param_groups(params) if isinstance(params, nn.Module) else params
         super().__init__(groups, defaults | options)
@@ -203,12 +208,27 @@ class MatrixOptimizer(Optimizer):
         if not gradients:
             return loss
 
-        is_valid = self._begin_step(_total_norm(gradients))
+        is_valid = self._begin_step(self._gradient_norm(gradients))
         for assignment, group in zip(assignments, self.param_groups, strict=True):
-            exchange = ReplicatedExchange(assignment.rank, self._process_group)
-            self._step_matrices(assignment, exchange, is_valid, group)
+            self._step_matrices(assignment, self._exchange(assignment), is_valid, group)
             self._step_adamw([p for p in group["params"] if p not in assignment], is_valid, group)
         return loss
+
+    def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        """Return the L2 norm of all gradients together, including the other ranks' shards."""
+        norm = _total_norm([local_tensor(gradient) for gradient in gradients])
+        if any(map(is_dtensor, gradients)):
+            dist.all_reduce(norm.square_(), group=self._process_group)
+            norm.sqrt_()
+        return norm
+
+    def _exchange(self, assignment: BlockAssignment) -> BlockExchange:
+        if not any(map(is_dtensor, assignment.matrices)):
+            return ReplicatedExchange(assignment.rank, self._process_group)
+        # The assignment keeps the exchange, which plans its routes only once.
+        if assignment.exchange is None:
+            assignment.exchange = DTensorExchange(assignment.matrices, self._process_group)
+        return assignment.exchange
 
     def _begin_step(self, gradient_norm: Tensor) -> Tensor:
         """Count a step, and return a bool scalar on the device that says whether to take it."""
@@ -335,6 +355,7 @@ class MatrixOptimizer(Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         self._check_group(group)
+        self._process_group = sharding_group(group, self._process_group, self._title())
         self.param_groups.append(group)
         self._checked_parameters.update(group["params"])
 
@@ -413,6 +434,9 @@ class MatrixOptimizer(Optimizer):
 
         With a `process_group`, it holds only this rank's blocks, unless `consolidate_state_dict`
         has just been called.
+
+        Each parameter group holds the header and the counts too, because
+        `torch.distributed.checkpoint` keeps nothing but `state` and `param_groups`.
         """
         # Moving or pickling `self.state` turns its views into copies that no step updates.
         for assignment in self._assignments.values():
@@ -426,7 +450,10 @@ class MatrixOptimizer(Optimizer):
                 all_blocks = self.state[parameter][BLOCKS_KEY] | self._gathered[parameter]
                 state_dict["state"][index] = {BLOCKS_KEY: all_blocks}
         self._gathered = {}
-        return state_dict | self._header_and_counts()
+        header = self._header_and_counts()
+        for group in state_dict["param_groups"]:
+            group[self.name] = dict(header[self.name])
+        return state_dict | header
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -456,7 +483,8 @@ class MatrixOptimizer(Optimizer):
                     # empty state dict before it moves the model to its device.
                     assignments[group_index] = assignment
 
-        super().load_state_dict({"state": {}, "param_groups": saved_groups})
+        groups = [group | {self.name: self.state_header} for group in saved_groups]
+        super().load_state_dict({"state": {}, "param_groups": groups})
         self._assignments = assignments
         self._counters = counters
         self._gathered = {}
@@ -470,8 +498,9 @@ class MatrixOptimizer(Optimizer):
     def _load_counters(self, state_dict: Mapping[str, Any]) -> StepCounters:
         """Check a state dict's format header, and return the counters that it holds."""
         version = self.state_header["version"]
-        check_format(state_dict.get(self.name), self.name, version, "The optimizer's state")
-        saved = state_dict[self.name]
+        first_group: Mapping[str, Any] = next(iter(state_dict.get("param_groups", [])), {})
+        saved = state_dict.get(self.name, first_group.get(self.name))
+        check_format(saved, self.name, version, "The optimizer's state")
         counts = {key: count for key, count in saved.items() if key not in self.state_header}
         return StepCounters(self._title(), counts)
 
@@ -525,4 +554,6 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _copy_state(destination: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
     for name, tensor in destination.items():
-        tensor.copy_(source[name])
+        saved = source[name]
+        part = local_tensor(saved) if is_dtensor(saved) else local_part(saved, like=tensor)
+        local_tensor(tensor).copy_(part)

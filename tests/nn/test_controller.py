@@ -10,6 +10,7 @@ from torch import nn
 
 from sparsetrain import FallbackWarning, UserError
 from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings
+from sparsetrain.optim import Muon
 
 
 def run_step(model, controller, x, optimizer=None):
@@ -116,6 +117,33 @@ def test_revival_touches_only_dead_gate_rows():
     is_cleared = (optimizer.state[model.gate_proj.weight]["exp_avg"] == 0).all(1)
     assert is_cleared.nonzero().tolist() == [[3]]
     assert run_step(model, controller, torch.randn(200, 8), optimizer).dead == 0
+
+
+@pytest.mark.parametrize("muon_class", [Muon, torch.optim.Muon])
+def test_revival_clears_the_state_of_several_optimizers(muon_class):
+    ffn = SparseFFN(8, 16, bias=True)
+    muon = muon_class([p for p in ffn.parameters() if p.dim() == 2])
+    adamw = torch.optim.AdamW([p for p in ffn.parameters() if p.dim() == 1])
+    controller = SparsityController(
+        ffn, SparsitySettings(target=4, revive=True, dead_after_tokens=1)
+    )
+    for silent in ([], [3]):
+        silence(ffn, silent)
+        controller.attach(ffn(torch.randn(200, 8)).square().mean()).backward()
+        muon.step()
+        adamw.step()
+        controller.step([adamw, muon])
+    state = muon.state[ffn.gate_proj.weight]
+    momentum = state["blocks"]["0:16,0:8"] if muon_class is Muon else state
+    assert torch.equal(momentum["momentum_buffer"].eq(0).all(1), torch.arange(16) == 3)
+    assert torch.equal(adamw.state[ffn.gate_proj.bias]["exp_avg"] == 0, torch.arange(16) == 3)
+    with pytest.raises(UserError, match=r"dict.*str"):
+        controller.step({"muon": muon})
+
+
+def test_a_model_on_the_meta_device_is_refused():
+    with pytest.raises(UserError, match="meta"):
+        SparsityController(SparseFFN(8, 64, device="meta"))
 
 
 def test_a_frozen_ffn_is_not_revived_and_does_not_count_toward_the_target():

@@ -5,8 +5,6 @@ import torch
 import torch.distributed as dist
 from optim.shampoo_cases import make_shampoo, take_steps, tensors_in
 from rank_cases import before_each_batch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 
 from sparsetrain.optim import Shampoo, blocks
 from sparsetrain.training.module import LanguageModel
@@ -73,8 +71,3 @@ def step_plain_shampoo_under_zero(stage, ranks):
         engine.step()
     finally:
         engine.destroy()
-
-
-def make_shampoo_for_a_dtensor(ranks):
-    mesh = init_device_mesh("cpu", (ranks.size,))
-    Shampoo([distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)])])

@@ -220,11 +220,6 @@ def test_plain_shampoo_refuses_zeros_partitions(pair, stage):
         pair(shampoo_on_ranks.step_plain_shampoo_under_zero, stage)
 
 
-def test_plain_shampoo_refuses_a_dtensor(pair):
-    with pytest.raises(UserError, match="sharded"):
-        pair(shampoo_on_ranks.make_shampoo_for_a_dtensor)
-
-
 @pytest.mark.parametrize(
     ("user_json", "message"),
     [

@@ -16,7 +16,7 @@ from sparsetrain.common.ranks import Ranks
 from sparsetrain.compat import deepspeed_internals
 from sparsetrain.nn.shards import full_shape, local_shard
 from sparsetrain.optim.blocks import BlockAssignment
-from sparsetrain.optim.exchange import ShardedExchange, ShardSpan
+from sparsetrain.optim.exchange import FlatExchange, ShardSpan
 from sparsetrain.optim.matrix_optimizer import MatrixOptimizer
 
 
@@ -50,13 +50,13 @@ class ZeroAdapter(MatrixOptimizer):
         self._engine = engine
         self._first_partition = next(iter(partitions))
         self._counted_zero_skips = 0
-        self._matrix_partitions: dict[Tensor, tuple[BlockAssignment, ShardedExchange]] = {}
+        self._matrix_partitions: dict[Tensor, tuple[BlockAssignment, FlatExchange]] = {}
         for flat, parameters in partitions.items():
             if parameters[0] not in self._matrices:
                 continue
             spans = self._gather_spans(flat, parameters, ranks)
             assignment = self._assign_blocks(parameters, self.param_groups[0])
-            exchange = ShardedExchange(flat, spans, assignment.rank, self._process_group)
+            exchange = FlatExchange(flat, spans, assignment.rank, self._process_group)
             self._matrix_partitions[flat] = assignment, exchange
             # Here the assignments are numbered by partition, not by parameter group.
             self._assignments[len(self._assignments)] = assignment
