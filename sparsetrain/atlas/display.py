@@ -47,6 +47,8 @@ def _stock_flops(record: AtlasRecord) -> int:
     """Return stock PyTorch's floating-point operations for a record's problem."""
     # A gated FFN's training step has nine GEMMs.
     factors = {"matmul": 2, "spmm": 2, "gram": 2 * record.shape[0], "ffn": 18}
+    if record.layout == "ungated":
+        factors["ffn"] = 12
     return math.prod(record.shape) * factors[record.op]
 
 

@@ -69,7 +69,8 @@ class AtlasRecord:
     """A measurement of one path of an op against stock PyTorch. Its fields are the file's keys.
 
     Attributes:
-        op, dtype, layout, shape: As in `OpProblem`. Version 1 of the file has no `spmm`.
+        op, dtype, layout, shape: As in `OpProblem`. Version 1 of the file has no `spmm`. An FFN
+            that a controller timed has the layout `gated` or `ungated`.
         device: The name of the device.
         density: The fraction of non-zeros in the sparse operand, or 1 if there is none.
         path: The path that was measured.
@@ -217,6 +218,11 @@ def load_records() -> list[AtlasRecord]:
     records = [*read_atlas(SHIPPED_ATLAS), *user_records]
     records.sort(key=lambda record: record.libraries == library_versions())
     return list({record.key: record for record in records}.values())
+
+
+def shipped_devices() -> set[str]:
+    """Return the names of the devices whose measurements ship with the package."""
+    return {record.device for record in read_atlas(SHIPPED_ATLAS)}
 
 
 def store_records(records: Iterable[AtlasRecord]) -> None:

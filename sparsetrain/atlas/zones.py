@@ -12,7 +12,13 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from sparsetrain.atlas.formats import max_spmm_tokens
-from sparsetrain.atlas.records import AtlasRecord, library_versions, load_records, store_records
+from sparsetrain.atlas.records import (
+    AtlasRecord,
+    library_versions,
+    load_records,
+    shipped_devices,
+    store_records,
+)
 from sparsetrain.common.devices import device_name
 
 STRASSEN_LEVELS = {"strassen": 1, "strassen2": 2}
@@ -182,6 +188,32 @@ def sparse_gram_wins(density: float) -> bool:
     return density < _MAX_SPARSE_GRAM_DENSITY
 
 
+def _nearby_ffn_probes(
+    device: torch.device, path: str, hidden: int, neurons: int
+) -> list[AtlasRecord]:
+    """Return what `probe` has measured for FFNs of about this size."""
+    # Probes with any number of tokens count, so each record is compared at its own number.
+    return [
+        record
+        for record in load_records()
+        if (record.op, record.layout) == ("ffn", "nt")
+        and (record.device, record.path) == (device_name(device), path)
+        and _log_distance(record, (record.shape[0], hidden, neurons))
+        <= math.log(_MAX_SIZE_RATIO) / 2
+    ]
+
+
+def has_ffn_costs(device: torch.device, path: str, hidden: int, neurons: int) -> bool:
+    """Return whether the FFN's cost model was fitted on this device, or probed at about this size.
+
+    The GPUs of the shipped atlas are those on which it was fitted. The arguments are those of
+    `ffn_correction`.
+    """
+    if device.type != "cuda" or _nearby_ffn_probes(device, path, hidden, neurons):
+        return True
+    return device_name(device) in shipped_devices()
+
+
 def ffn_correction(device: torch.device, path: str, hidden: int, neurons: int) -> float:
     """Return the factor that makes the FFN's cost model agree with probes of about this size.
 
@@ -191,14 +223,7 @@ def ffn_correction(device: torch.device, path: str, hidden: int, neurons: int) -
         hidden: The FFN's hidden size.
         neurons: The FFN's number of neurons.
     """
-    # Probes with any number of tokens count, so each record is compared at its own number.
-    nearby = [
-        record
-        for record in load_records()
-        if (record.op, record.device, record.path) == ("ffn", device_name(device), path)
-        and _log_distance(record, (record.shape[0], hidden, neurons))
-        <= math.log(_MAX_SIZE_RATIO) / 2
-    ]
+    nearby = _nearby_ffn_probes(device, path, hidden, neurons)
     if not nearby:
         return 1.0
     # Take a geometric mean in which probes near the break-even density count most.

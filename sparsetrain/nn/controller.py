@@ -18,18 +18,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
-from sparsetrain.atlas.ffn import cost_model, launch_cost, sparse_cost
-from sparsetrain.atlas.zones import ffn_correction
 from sparsetrain.common.devices import kernel_unsupported_reason
 from sparsetrain.common.dtensors import compute_device, reshard
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.common.versions import check_format, format_header
+from sparsetrain.nn.path_costs import PathCosts
 from sparsetrain.nn.penalty import L1Coefficient, SetPenaltyWeights
 from sparsetrain.nn.revival import revive
 from sparsetrain.nn.settings import SparsitySettings
 from sparsetrain.nn.shards import list_optimizers
 from sparsetrain.nn.sparse_ffn import SparseFFN, find_sparse_ffns
-from sparsetrain.ops.ffn.function import uses_hopper_backend
 
 _FORMAT = "sparsity-controller"
 _VERSION = 2  # In version 1, the coefficient and its level are always scalars.
@@ -72,7 +70,8 @@ class SparsityController:
     """Makes every `SparseFFN` of a model sparse during training.
 
     It adds the L1 term to the loss, steers the term's coefficient, tracks and revives dead neurons,
-    and chooses each FFN's path. It never makes the GPU wait for the host.
+    and chooses each FFN's path. It never makes the GPU wait for the host, except that on a GPU that
+    is not in the atlas, the first step times both paths.
 
         controller = SparsityController(model, SparsitySettings(target=30))
         controller.attach(loss).backward()  # after every forward pass
@@ -113,11 +112,7 @@ class SparsityController:
         # [ffns, width + 3]: the sums over the current step's forward passes. See `attach`.
         self._sums: Tensor | None = None
 
-        # [ffns]: the shape of each FFN.
         self._neurons = torch.tensor([ffn.intermediate_size for ffn in ffns], device=device)
-        self._hidden = torch.tensor([ffn.hidden_size for ffn in ffns], device=device)
-        gates = [ffn._projections()[0] for ffn in ffns]
-        self._gated = torch.tensor([gate is not None for gate in gates], device=device)
 
         # [ffns, width]: which entries are neurons and not padding, and for how many tokens each
         # neuron has not fired.
@@ -125,14 +120,7 @@ class SparsityController:
         self._exists = torch.arange(width, device=device) < self._neurons[:, None]
         self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
 
-        # The cost model of the sparse path, and [ffns] factors that fit it to the atlas's probes.
-        shapes = [(ffn.hidden_size, ffn.intermediate_size) for ffn in ffns]
-        hopper = settings.path == "auto" and all(
-            uses_hopper_backend(device, *shape) for shape in shapes
-        )
-        self._costs = cost_model(device, hopper)
-        corrections = [ffn_correction(device, self._costs.path, *shape) for shape in shapes]
-        self._correction = torch.tensor(corrections, device=device)
+        self._costs = PathCosts(ffns, device) if settings.path == "auto" else None
         self._chooser = _PathChooser(ffns)
 
         self._update_silu_share()
@@ -209,8 +197,12 @@ class SparsityController:
             return statistics
         if self.settings.revive and self._steps % self.settings.revive_every == 0:
             self._revive_neurons(is_dead, optimizers)
-        if self.settings.path == "auto":
-            self._chooser.update(self._predict_costs(rates, tokens / calls), self._steps)
+        if self._costs is not None:
+            costs = self._costs.predict(rates, tokens / calls).float()
+            if _is_distributed():
+                # Ranks can differ in their GPUs and timings, and all wait for the slowest.
+                dist.all_reduce(costs, dist.ReduceOp.MAX)
+            self._chooser.update(costs, self._steps)
         return statistics
 
     @property
@@ -230,7 +222,7 @@ class SparsityController:
                 "SparsityController.step() found no forward pass: call attach(loss) after each one."
             )
         self._sums = None
-        if dist.is_available() and dist.is_initialized():
+        if _is_distributed():
             dist.all_reduce(sums)
         tokens, l1_sums, calls = sums[:, -3:].unbind(1)
         return sums[:, :-3], tokens, l1_sums, calls
@@ -280,14 +272,6 @@ class SparsityController:
             dead_neurons = is_dead[index, : ffn.intermediate_size]
             revive(ffn, dead_neurons, self.settings.revive_strength, seed, *optimizers)
 
-    def _predict_costs(self, rates: Tensor, tokens_per_call: Tensor) -> Tensor:
-        """Return [ffns]: each FFN's predicted time on the sparse path over its dense time."""
-        problem = (self._neurons, self._hidden, tokens_per_call, self._gated)
-        device_cost = sparse_cost(rates, *problem, self._costs) * self._correction
-        # However fast its kernels are, the sparse path takes as long as their launches on the host.
-        host_cost = launch_cost(*problem, self._costs)
-        return device_cost.maximum(host_cost)
-
     def state_dict(self) -> dict[str, Any]:
         """Return the controller's state, as tensors and plain values. Call it between steps."""
         return format_header(_FORMAT, _VERSION) | {
@@ -319,6 +303,10 @@ class SparsityController:
                 self._chooser.record_costs(costs)
             for ffn, path in zip(self.blocks, state["paths"], strict=True):
                 ffn.path = path
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _check_settings(settings: SparsitySettings, ffns: list[SparseFFN]) -> None:
@@ -384,7 +372,7 @@ class _PathChooser:
             ffn.path = path
             log.info("Step %d: layer %d moves to the %s path.", step, index, path)
 
-        costs = costs.float().clamp(max=_MAX_COST)
+        costs = costs.clamp(max=_MAX_COST)
         if self._smoothed_costs is not None:
             costs = self._smoothed_costs.lerp(costs, _COST_SMOOTHING)
         itemsizes = torch.stack([ffn._itemsize for ffn in self._ffns])

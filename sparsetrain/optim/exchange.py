@@ -226,7 +226,11 @@ class _ShardedExchange:
         return route
 
     def _all_to_all(
-        self, round_: BlockRound, parts: list[Tensor], send_counts: list[int], receive_counts: list[int]
+        self,
+        round_: BlockRound,
+        parts: list[Tensor],
+        send_counts: list[int],
+        receive_counts: list[int],
     ) -> Tensor:
         """Pack `parts` into one buffer, exchange it, and return the flat buffer received."""
         outgoing = torch.empty(sum(send_counts), dtype=round_.dtype, device=round_.device)

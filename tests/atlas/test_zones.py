@@ -121,7 +121,7 @@ def test_a_probe_refines_the_triangles_built_in_zone():
 
 
 def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
-    from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings, controller
+    from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings, path_costs
 
     def path_after_training():
         ffn = SparseFFN(16, 64)
@@ -131,7 +131,7 @@ def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
             control.step()
         return ffn.path
 
-    monkeypatch.setattr(controller, "sparse_cost", lambda *_, **__: torch.tensor([0.8]))
+    monkeypatch.setattr(path_costs, "sparse_cost", lambda *_, **__: torch.tensor([0.8]))
     assert path_after_training() == "sparse"
     zones.add_measurements(
         [

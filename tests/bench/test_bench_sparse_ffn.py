@@ -11,6 +11,7 @@ from training_cases import smoke
 from typer.testing import CliRunner
 
 from sparsetrain import UserError
+from sparsetrain.atlas.synthetic_ffn import synthetic_inputs
 from sparsetrain.bench.ops import ffn, ffn_inputs
 from sparsetrain.cli.main import app
 
@@ -31,7 +32,7 @@ def run(tmp_path_factory):
 
 
 def test_synthetic_firing_is_heavy_tailed():
-    inputs = ffn_inputs.synthetic_inputs(2048, 128, 2048, nonzeros=20, gated=True, device=CPU)
+    inputs = synthetic_inputs(2048, 128, 2048, nonzeros=20, gated=True, device=CPU)
     mask = (inputs.x @ inputs.gate.T > 0).float()
     per_token = mask.sum(1)
     per_neuron = mask.sum(0)

@@ -209,7 +209,8 @@ def sparse_ffn_on_gpu(**settings):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("per_layer", [False, True])
-def test_steps_and_path_switches_cause_no_host_sync(kernel_device, per_layer):
+def test_steps_and_path_switches_cause_no_host_sync(kernel_device, monkeypatch, per_layer):
+    monkeypatch.setattr("sparsetrain.nn.path_costs.has_ffn_costs", lambda *_: True)
     model, controller, x = sparse_ffn_on_gpu(per_layer=per_layer)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     torch.cuda.set_sync_debug_mode("error")

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparsetrain.common.ranks import SINGLE_PROCESS
 from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings
+from sparsetrain.nn.path_costs import PathCosts
 from sparsetrain.ops.ffn.backends import reference
 from sparsetrain.optim import Muon, Shampoo, muon
 
@@ -153,6 +154,15 @@ def resume_from_a_full_state_dict(optimizer, consolidate, ranks):
     second.restore(state, dsd.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
     second.controller.load_state_dict(first.controller.state_dict())
     return second.train(range(3, 6))
+
+
+def paths_when_one_rank_is_slow(slow_rank, ranks):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        cost = 1.3 if ranks.rank == slow_rank else 0.5
+        monkeypatch.setattr(PathCosts, "predict", lambda *_: torch.full((2,), cost))
+        job = Job(ranks, "adamw", "layers", path="auto")
+        job.train(range(3))
+    return [ffn.path for ffn in job.controller.blocks]
 
 
 def misuse(case, ranks):

@@ -48,6 +48,11 @@ def test_two_ranks_train_as_one_process_does(pair, optimizer, layout, options):
         assert_same_run(run, one_process(optimizer))
 
 
+@pytest.mark.parametrize(("slow_rank", "path"), [(None, "sparse"), (1, "dense")])
+def test_ranks_with_different_costs_choose_the_same_paths(pair, slow_rank, path):
+    assert pair.each(cases.paths_when_one_rank_is_slow, slow_rank) == [[path] * 2] * 2
+
+
 def test_nan_in_one_shard_skips_the_step_on_every_rank(pair):
     expected = cases.train("muon", nan_in_step=2)
     assert expected["counts"] == [{"steps": 5, "skipped_steps": 1}]

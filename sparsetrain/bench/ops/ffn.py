@@ -6,24 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain.atlas.ffn import cost_model, sparse_cost
 from sparsetrain.atlas.records import AtlasRecord, OpProblem, library_versions
+from sparsetrain.atlas.synthetic_ffn import FfnInputs, synthetic_inputs
 from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means
 from sparsetrain.bench.ops.common import round_significant, skip_if_out_of_memory
-from sparsetrain.bench.ops.ffn_inputs import (
-    FfnInputs,
-    inputs_from_masks,
-    inputs_from_run,
-    synthetic_inputs,
-)
+from sparsetrain.bench.ops.ffn_inputs import inputs_from_masks, inputs_from_run
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import device_name
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import median_ms
 from sparsetrain.ops import sparse_ffn
+from sparsetrain.ops.ffn.baseline import baseline_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import uses_hopper_backend
 
@@ -48,13 +44,6 @@ _COLUMNS = {
     "inference_speedup": ("speed-up", "{:.2f}×"),
     "error": ("error ÷\nPyTorch's", "{:.2f}"),
 }
-
-
-def baseline_ffn(x: Tensor, gate: Tensor | None, up: Tensor, down: Tensor) -> Tensor:
-    """Compute the dense FFN without the L1 term and statistics that the sparse FFN also returns."""
-    if gate is None:
-        return F.linear(F.linear(x, up).relu(), down)
-    return F.linear(F.linear(x, gate).relu() * F.linear(x, up), down)
 
 
 def _forward_backward(ffn: Callable[..., Any], operands: _Operands, dy: Tensor) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsetrain import ops
 from sparsetrain.atlas.records import AtlasRecord, OpProblem, format_shape
+from sparsetrain.atlas.synthetic_ffn import synthetic_inputs
 from sparsetrain.atlas.zones import choose_path
 from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means, used_columns
 from sparsetrain.bench.ops.common import (
@@ -20,7 +21,7 @@ from sparsetrain.bench.ops.common import (
     random_operand,
     skip_if_out_of_memory,
 )
-from sparsetrain.bench.ops.ffn_inputs import read_masks, synthetic_inputs
+from sparsetrain.bench.ops.ffn_inputs import read_masks
 from sparsetrain.common.console import progress
 from sparsetrain.formats import TwELL
 from sparsetrain.ops.dtypes import accumulator_dtype
