@@ -12,6 +12,9 @@ from torch import nn
 from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import now, peak_memory
+from sparsetrain.models.ffn_probe import layer_features
+
+_FUSED_QKV_NAMES = ("qkv_proj", "c_attn", "query_key_value")
 
 
 # Checkpoints store the callback's state under its class name, so the name must not change.
@@ -136,14 +139,17 @@ def _token_shape(batch: Any) -> torch.Size:
 def _dense_flops_per_token(module: nn.Module, seq_len: int) -> float:
     """Return a dense model's FLOPs for one token's forward and backward pass.
 
-    Each weight of a Linear layer costs six, and causal attention costs six for each query feature
-    and position.
+    Each weight of a Linear or `Conv1D` layer costs six, and causal attention costs six for each
+    query feature and position.
     """
     weights = 0
     query_features = 0
     for name, child in module.named_modules():
-        if isinstance(child, nn.Linear):
-            weights += child.in_features * child.out_features
+        if features := layer_features(child):
+            inputs, outputs = features
+            weights += inputs * outputs
             if name.endswith("q_proj"):
-                query_features += child.out_features
+                query_features += outputs
+            elif name.endswith(_FUSED_QKV_NAMES):
+                query_features += inputs  # In these families, queries are as wide as the input.
     return 6.0 * (weights + query_features * seq_len)

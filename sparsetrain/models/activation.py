@@ -20,6 +20,9 @@ ACTIVATION_NAMES = {
 }
 """What messages call the activations that we train, by their `hidden_act`."""
 
+STARTED_FROM_KEY = "sparsetrain_started_from"
+"""The key under which a run's config names the activation that it changes from, unless SiLU."""
+
 # Other names that `transformers` has for the same functions.
 _SYNONYMS = {
     "swish": "silu",
@@ -62,6 +65,16 @@ def set_activation(config: PreTrainedConfig, activation: str) -> None:
     """Make a config name this activation for its FFNs."""
     for key in activation_keys(config):
         setattr(config, key, activation)
+
+
+def starting_activation(config: PreTrainedConfig) -> str:
+    """Return the activation from which the run with this config changes to ReLU."""
+    return getattr(config, STARTED_FROM_KEY, "silu")
+
+
+def drop_start(config: PreTrainedConfig) -> None:
+    """Remove the record of the activation that a run started from, if the config has one."""
+    vars(config).pop(STARTED_FROM_KEY, None)
 
 
 def name_activation(config: PreTrainedConfig, silu_share: float, old: str = "silu") -> None:

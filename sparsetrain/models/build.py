@@ -5,7 +5,7 @@ The config always names the activation that the trained model really computes, s
 """
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import (
@@ -21,13 +21,23 @@ from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import read_json
-from sparsetrain.models.activation import ACTIVATION_NAMES
+from sparsetrain.models.activation import (
+    ACTIVATION_NAMES,
+    STARTED_FROM_KEY,
+    canonical_activation,
+    config_activation,
+    drop_start,
+    set_activation,
+)
 from sparsetrain.models.as_silu import MARK_KEY, drop_mark
+from sparsetrain.models.families import LEARNED_POSITION_FAMILIES, check_family, decoder_layers
+from sparsetrain.models.ffn_probe import layer_features
+from sparsetrain.models.ffn_sites import find_ffns
+from sparsetrain.models.padding import Padding
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import THRESHOLDS_KEY, drop_thresholds
-from sparsetrain.nn import SparseFFN
+from sparsetrain.ops.ffn.dense import SMOOTH_ACTIVATIONS
 
-_TRAINABLE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "arcee")
 # Arcee is the stock model that equals a Llama without a gate projection.
 _NON_GATED_FAMILY = "arcee"
 # The vocabulary is padded to a multiple of this, so that the LM head's GEMM has aligned tiles.
@@ -42,6 +52,7 @@ _IGNORED_CONFIG_KEYS = (
     "quantization_config",
     THRESHOLDS_KEY,
     MARK_KEY,
+    STARTED_FROM_KEY,
 )
 
 # This registers SDPA under a name for which `transformers` has no mask builder. The stock builder
@@ -75,30 +86,35 @@ def config_from_settings(
             "rms_norm_eps": 1e-5,
         }
     else:
-        config_dict = _read_config_file(settings.config, settings.gated)
+        config_dict = _read_config_file(settings.config)
     config_dict |= {
-        "hidden_act": _activation_name(settings),
         "vocab_size": round_up(vocab_size, _VOCABULARY_MULTIPLE),
         "bos_token_id": eos_token_id,
         "eos_token_id": eos_token_id,
         "pad_token_id": None,
     }
-    if not settings.gated:
+    if not settings.gated and config_dict["model_type"] == "llama":
         config_dict["model_type"] = _NON_GATED_FAMILY
 
     try:
-        positions = config_dict.get("max_position_embeddings", 0)
-        config_dict["max_position_embeddings"] = max(seq_len, positions)
+        key = "n_positions" if "n_positions" in config_dict else "max_position_embeddings"
+        config_dict[key] = max(seq_len, config_dict.get(key, 0))
         config = AutoConfig.for_model(**config_dict)
     except Exception as error:  # The config classes raise validation errors of their own.
         raise UserError(f"These model settings do not make a model: {error}") from error
+    set_activation(config, _activation_name(settings))
 
     heads = config.num_attention_heads
-    kv_heads = config.num_key_value_heads
-    if kv_heads <= 0 or heads % kv_heads:
+    kv_heads = getattr(config, "num_key_value_heads", heads)
+    if kv_heads is None or kv_heads <= 0 or heads % kv_heads:
         raise UserError(
             f"model.config: num_key_value_heads is {kv_heads}, "
             f"which does not divide the {heads} heads."
+        )
+    if not settings.gated and ffn_shape(config).gated:
+        raise UserError(
+            f"model.gated=false needs a llama config, or one whose FFNs have no gate, "
+            f"but {settings.config} is {config.model_type}."
         )
     return config
 
@@ -111,69 +127,75 @@ def config_from_pretrained(
     Args:
         settings: The `model` section of the run's config.
         pretrained: The config of the model that `settings.pretrained` names. It is not changed.
-        to_relu: Whether the user has asked for a change from SiLU to ReLU.
+        to_relu: Whether the user has asked for a change from SiLU or GELU to ReLU.
         seq_len: The length of the training sequences.
     """
     name = settings.pretrained
-    _check_family(pretrained.model_type, f"model.pretrained: {name}")
+    check_family(pretrained.model_type, f"model.pretrained: {name}")
     if getattr(pretrained, "quantization_config", None):
         raise UserError(
             f"model.pretrained: {name} is quantized. Name the model that it was made from."
         )
 
+    positions = pretrained.max_position_embeddings
+    if pretrained.model_type in LEARNED_POSITION_FAMILIES and seq_len > positions:
+        raise UserError(
+            f"model.pretrained: {name} has embeddings for {positions} positions, "
+            f"but data.seq_len is {seq_len}."
+        )
+
     config = copy.deepcopy(pretrained)
-    config.hidden_act = _final_activation(settings, pretrained.hidden_act, to_relu)
+    old = str(canonical_activation(config_activation(pretrained)))
+    new = _final_activation(settings, old, to_relu)
+    if new != old or old == "silu":
+        set_activation(config, new)
+    drop_start(config)
+    if new != old and old != "silu":
+        setattr(config, STARTED_FROM_KEY, old)
     config.dtype = None
     drop_thresholds(config)  # They were calibrated for the old weights.
     drop_mark(config)  # Loading undoes the rescaling.
-    config.max_position_embeddings = max(seq_len, config.max_position_embeddings)
+    config.max_position_embeddings = max(seq_len, positions)
     return config
 
 
-def _final_activation(settings: ModelSettings, pretrained_activation: str, to_relu: bool) -> str:
+def _final_activation(settings: ModelSettings, old: str, to_relu: bool) -> str:
     """Return the activation that a pretrained model ends with, or refuse the change to it."""
     name = settings.pretrained
-    old = "silu" if pretrained_activation == "swish" else pretrained_activation
-    if old not in ("silu", "relu", "relu2"):
+    if old not in ACTIVATION_NAMES:
         raise UserError(
             f"model.pretrained: {name} computes {old}, "
-            "but training can continue only from SiLU, ReLU and squared ReLU."
+            "but training can continue only from SiLU, GELU, ReLU and squared ReLU."
         )
     if settings.activation == "relu2" and old != "relu2":
         raise UserError(
             f"{name} computes {ACTIVATION_NAMES[old]}, which cannot be changed to squared ReLU. "
             "Leave out model.activation=relu2."
         )
-    if old != "silu":
+    if old not in SMOOTH_ACTIVATIONS:
         if to_relu or settings.ffn == "silu":
             raise UserError(
                 f"{name} computes {ACTIVATION_NAMES[old]} already. "
                 "Set model.ffn=sparse or relu, and sparsity.relu_steps=null."
             )
         return old
-    if settings.ffn != "silu" and not to_relu:
+    if settings.ffn == "silu":
+        return old
+    if not to_relu:
         raise UserError(
-            f"{name} computes SiLU, and ReLU in its place harms the model until it has been "
-            "trained further. To change it gradually, set model.ffn=sparse and "
+            f"{name} computes {ACTIVATION_NAMES[old]}, and ReLU in its place harms the model until "
+            "it has been trained further. To change it gradually, set model.ffn=sparse and "
             "sparsity.relu_steps to a number of steps (0 swaps at once). "
-            "To keep SiLU, set model.ffn=silu."
+            f"To keep {ACTIVATION_NAMES[old]}, set model.ffn=silu."
         )
-    return _activation_name(settings)
+    return "relu"
 
 
 def _activation_name(settings: ModelSettings) -> str:
     return "silu" if settings.ffn == "silu" else settings.activation
 
 
-def _check_family(family: object, subject: str) -> None:
-    """Raise `UserError`, with a message that starts with `subject`, for an untrainable family."""
-    if family not in _TRAINABLE_FAMILIES:
-        raise UserError(
-            f"{subject} has model_type {family!r}. We train {', '.join(_TRAINABLE_FAMILIES)}."
-        )
-
-
-def _read_config_file(file_or_folder: str, gated: bool) -> dict[str, Any]:
+def _read_config_file(file_or_folder: str) -> dict[str, Any]:
     """Return the architecture's keys from the config.json that `model.config` names."""
     path = user_path(file_or_folder)
     if path.is_dir():
@@ -184,14 +206,7 @@ def _read_config_file(file_or_folder: str, gated: bool) -> dict[str, Any]:
         raise UserError(f"model.config: {error}") from error
 
     family = config_dict.get("model_type") if isinstance(config_dict, dict) else None
-    _check_family(family, f"model.config: {path}")
-    if not gated and family not in ("llama", _NON_GATED_FAMILY):
-        raise UserError(
-            f"model.gated=false needs a llama or {_NON_GATED_FAMILY} config, "
-            f"but {path} is {family}."
-        )
-    if gated and family == _NON_GATED_FAMILY:
-        raise UserError(f"{path} describes FFNs without a gate. Set model.gated=false.")
+    check_family(family, f"model.config: {path}")
     return {key: value for key, value in config_dict.items() if key not in _IGNORED_CONFIG_KEYS}
 
 
@@ -205,31 +220,37 @@ def build_model(config: PreTrainedConfig, sparse: bool, device: torch.device) ->
     """
     # A sliding window needs the mask that only the stock SDPA backend builds.
     attention = "sdpa" if getattr(config, "sliding_window", None) else _CAUSAL_SDPA
+    if config.model_type == "gemma2":
+        attention = "eager"  # SDPA cannot cap the attention scores.
     with device:
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32
         )
     if sparse:
-        for layer in model.model.layers:
-            layer.mlp = _to_sparse_ffn(layer.mlp, config.hidden_act)
+        for site in find_ffns(model):
+            if site.reason is not None:
+                raise UserError(f"The model's {site.name} cannot become sparse: {site.reason}.")
+            site.replace(Padding.unknown())
     return model
 
 
-def _to_sparse_ffn(mlp: Any, activation: str) -> SparseFFN:
-    """Return a `SparseFFN` that takes over the Linear layers of a Llama-style MLP."""
-    gate = getattr(mlp, "gate_proj", None)
-    up = mlp.up_proj
-    ffn = SparseFFN(
-        up.in_features,
-        up.out_features,
-        gated=gate is not None,
-        activation=activation,
-        device="meta",
-    )
-    ffn.gate_proj = gate
-    ffn.up_proj = up
-    ffn.down_proj = mlp.down_proj
-    return ffn.to(up.weight.device)  # This moves the FFN's statistics off the meta device.
+class FfnShape(NamedTuple):
+    """The number of neurons in each of a model's FFNs, and whether they have a gate."""
+
+    neurons: int
+    gated: bool
+
+
+def ffn_shape(config: PreTrainedConfig) -> FfnShape:
+    """Return the shape of the FFNs of this config's model, which families name in several ways."""
+    try:
+        layer = decoder_layers(build_model(config, sparse=False, device=torch.device("meta")))[0]
+    except Exception as error:  # The model classes check some settings too.
+        raise UserError(f"These model settings do not make a model: {error}") from error
+    # OPT's FFN has no module of its own. In every family, the down projection is created last.
+    children = getattr(layer, "mlp", layer).children()
+    *inputs, (neurons, _) = filter(None, map(layer_features, children))
+    return FfnShape(neurons, gated=sum(outputs for _, outputs in inputs) > neurons)
 
 
 def count_parameters(config: PreTrainedConfig) -> int:

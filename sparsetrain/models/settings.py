@@ -13,9 +13,10 @@ class ModelSettings:
     """The model that a run trains. By default it is a Llama of the sizes given here.
 
     Attributes:
-        ffn: `sparse`, or a dense baseline without an L1 term: `relu` or `silu`.
+        ffn: `sparse`, or a dense baseline without an L1 term: `relu` or `silu`. Under `silu`, a
+            pretrained model with GELU keeps that.
         activation: `relu`, or `relu2` for squared ReLU. It applies unless `ffn` is `silu`.
-        gated: Whether the FFNs have a gate projection.
+        gated: Whether a Llama's FFNs have a gate projection. Other families keep their own form.
         config: A Hugging Face config file, or its folder. It replaces the fields from
             `hidden_size` on.
         pretrained: A Hugging Face folder or Hub name, a run or a checkpoint to start from. It

@@ -233,13 +233,19 @@ class SparseFFN(nn.Module):
         The down projection's weight is stored transposed, so that each neuron's weights are
         contiguous. All parameters keep their names, shapes and values.
         """
-        gate, up, down = self._projections()
-        # A transposed layout has down's weights by neuron already, but not the others'.
-        for linear in {gate or up, up} if self._layout.transposed else {down}:
-            lay_out_by_neuron(linear.weight)
+        for linear in self._lay_out_by_neuron():
             if not self._decoding:
                 linear.register_state_dict_post_hook(_save_by_output)
         self._decoding = True
+
+    def _lay_out_by_neuron(self) -> set[nn.Linear]:
+        """Make each neuron's weights contiguous, and return the projections that this changes."""
+        gate, up, down = self._projections()
+        # A transposed layout has down's weights by neuron already, but not the others'.
+        linears = {gate or up, up} if self._layout.transposed else {down}
+        for linear in linears:
+            lay_out_by_neuron(linear.weight)
+        return linears
 
     def describe(self, tokens: int) -> str:
         """Return the name of the kernel that a call on `tokens` tokens runs with gradients off."""

@@ -14,24 +14,30 @@ LOGITS_PER_CHUNK = 2**28
 """About how many logits (tokens × vocabulary) are in memory at a time."""
 
 _CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""`_cross_entropy_with_gradient`, compiled or not."""
+"""`_cross_entropy_with_gradient`, compiled or not, with its `softcap` given."""
 
 
-def _cross_entropy_with_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _cross_entropy_with_gradient(
+    logits: Tensor, labels: Tensor, softcap: float | None
+) -> tuple[Tensor, Tensor]:
     """Return each token's loss [tokens], and the gradient of that loss [tokens, vocabulary].
 
     When this is compiled, no fp32 copy of the logits reaches memory.
     """
     upcast = logits.to(accumulator_dtype(logits.dtype))
+    if softcap is not None:
+        upcast = softcap * (upcast / softcap).tanh()
     logsumexp = upcast.logsumexp(1, keepdim=True)
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     gradient = (upcast - logsumexp).exp() - is_label.to(upcast.dtype)
+    if softcap is not None:
+        gradient = gradient * (1 - (upcast / softcap).square())
     losses = (logsumexp - upcast.gather(1, labels[:, None]))[:, 0]
     return losses, gradient.to(logits.dtype)
 
 
 @functools.cache
-def _compiled_cross_entropy() -> _CrossEntropy:
+def _compiled_cross_entropy() -> Callable[..., tuple[Tensor, Tensor]]:
     return torch.compile(_cross_entropy_with_gradient, dynamic=False, fullgraph=True)
 
 
@@ -91,7 +97,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, compiled: bool = False
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    softcap: float | None = None,
+    compiled: bool = False,
 ) -> Tensor:
     """Return `F.cross_entropy(F.linear(hidden, weight), labels)`, the mean over all tokens.
 
@@ -101,11 +112,13 @@ def linear_cross_entropy(
         hidden: [..., hidden size]: the final hidden states.
         weight: [vocabulary, hidden size]: the head's weight.
         labels: [...]: each token's target.
+        softcap: If given, the logits become softcap · tanh(logits / softcap), as in Gemma 2.
         compiled: Whether to run the softmax through `torch.compile`.
     """
     hidden = hidden.flatten(0, -2).to(compute_dtype(hidden))
     labels = labels.flatten()
-    cross_entropy = _compiled_cross_entropy() if compiled else _cross_entropy_with_gradient
+    function = _compiled_cross_entropy() if compiled else _cross_entropy_with_gradient
+    cross_entropy = functools.partial(function, softcap=softcap)
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         return _LinearCrossEntropy.apply(hidden, weight, labels, cross_entropy)
     return _chunked_loss(hidden, weight, labels, cross_entropy, gradients=None)

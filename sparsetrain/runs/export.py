@@ -10,6 +10,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import require_writable, user_path
+from sparsetrain.models.activation import (
+    ACTIVATION_NAMES,
+    activation_keys,
+    canonical_activation,
+    config_activation,
+)
 from sparsetrain.models.as_silu import GATED_FAMILIES, read_scales, restore_relu_weights, to_silu
 from sparsetrain.models.files import as_user_error
 from sparsetrain.models.save import check_destination, save_model
@@ -17,17 +23,6 @@ from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.runs.opening import find_checkpoint, open_architecture, open_model, open_tokenizer
 
 _RELU_NAMES = {"relu": "ReLU", "relu2": "squared ReLU"}  # by `hidden_act`
-# llama.cpp never reads `hidden_act`. Its graph for each `model_type` has a fixed activation.
-_LLAMA_CPP_ACTIVATIONS = {
-    "llama": "SiLU",
-    "mistral": "SiLU",
-    "mixtral": "SiLU",
-    "qwen2": "SiLU",
-    "qwen2_moe": "SiLU",
-    "qwen3": "SiLU",
-    "qwen3_moe": "SiLU",
-    "arcee": "squared ReLU",
-}
 # The KL divergence in nats a token that rescaling may cause. It is about 0.5% of perplexity.
 _MAX_DIVERGENCE = 0.005
 _SAMPLE_TEXT = """The river rose in the night, and by six o'clock the lower road was under water.
@@ -98,7 +93,7 @@ def _choose_gguf_path(out: Path) -> Path:
 def _needs_rescaling(config: PreTrainedConfig, source: str) -> bool:
     """Return whether other programs need `to_silu` for this model, or raise if that cannot help."""
     family = config.model_type
-    activation = getattr(config, "hidden_act", None) or getattr(config, "activation_function", None)
+    activation = config_activation(config)
     if family in GATED_FAMILIES and activation in ("silu", "swish"):
         return False
     if family == "arcee" and activation == "relu2":
@@ -139,16 +134,18 @@ def _rescale_and_check(model: Any, tokenizer: Any, source: str) -> tuple[Any, st
 
 def _describe_model(model: PreTrainedModel) -> str:
     details = [type(model).__name__]
-    if hasattr(model.config, "hidden_act"):
-        details.append(str(model.config.hidden_act))
+    if activation := config_activation(model.config):
+        details.append(activation)
     details.append(str(model.dtype).removeprefix("torch."))
     return ", ".join(details)
 
 
 def llama_cpp_warning(config: PreTrainedConfig) -> str | None:
     """Return a warning if this is a ReLU model that llama.cpp would run with another activation."""
-    ours = _RELU_NAMES.get(str(getattr(config, "hidden_act", None)))
-    theirs = _LLAMA_CPP_ACTIVATIONS.get(config.model_type)
+    ours = _RELU_NAMES.get(str(config_activation(config)))
+    # llama.cpp never reads the key. Its graph for each `model_type` has that family's default.
+    defaults = [getattr(type(config), key, None) for key in activation_keys(config)]
+    theirs = ACTIVATION_NAMES.get(str(canonical_activation(defaults[0]))) if defaults else None
     if ours is None or theirs is None or ours == theirs:
         return None
     remedy = "transformers runs it correctly."

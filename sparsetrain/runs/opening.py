@@ -15,6 +15,7 @@ from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.data.tokenizer import load_tokenizer
+from sparsetrain.models.activation import drop_start
 from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import (
     load_architecture,
@@ -111,7 +112,7 @@ def find_checkpoint(source: str | Path) -> RunCheckpoint | None:
     relu_steps = checkpoint.folder.config().sparsity.relu_steps or 0
     if checkpoint.step < relu_steps:
         raise UserError(
-            f"{source} is between SiLU and ReLU, at step {checkpoint.step} of "
+            f"{source} is between SiLU or GELU and ReLU, at step {checkpoint.step} of "
             f"sparsity.relu_steps={relu_steps}, and no stock model computes that. "
             f"Train it to step {relu_steps} first."
         )
@@ -139,6 +140,7 @@ def _find_named_checkpoint(path: Path) -> RunCheckpoint:
 
 def _load_stock_model(checkpoint: RunCheckpoint, dtype: torch.dtype | None) -> PreTrainedModel:
     config = checkpoint.folder.architecture()
+    drop_start(config)
     stored = checkpoint.weights()
     if config.tie_word_embeddings:
         stored.pop("model.lm_head.weight", None)  # `transformers` ties it to the embeddings again

@@ -14,6 +14,7 @@ from sparsetrain.common import run_files
 from sparsetrain.common.console import ProgressBar, progress
 from sparsetrain.common.devices import device_name
 from sparsetrain.config.schema import Config
+from sparsetrain.models.activation import config_activation
 from sparsetrain.models.build import count_parameters
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.hardware import Hardware
@@ -23,7 +24,7 @@ def describe_model(config: Config, architecture: PreTrainedConfig, world_size: i
     """Return the model's size, the run's length and its batch size as one line."""
     settings = config.train
     ffn = f"{config.model.ffn} FFN"
-    if architecture.hidden_act == "relu2":
+    if config_activation(architecture) == "relu2":
         ffn += " with squared ReLU"
     text = (
         f"{count_parameters(architecture) / 1e6:,.1f}M parameters, {ffn}; "

@@ -16,7 +16,7 @@ from sparsetrain.config.load import to_yaml
 from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.models.build import build_model, count_parameters
+from sparsetrain.models.build import build_model, count_parameters, ffn_shape
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.groups import model_param_groups
 from sparsetrain.optim.matrix_optimizer import MatrixMemory
@@ -239,9 +239,10 @@ def _activation_bytes(
     head_dim = getattr(architecture, "head_dim", None) or hidden // heads
 
     # For each token, a decoder layer saves the inputs and outputs of its two norms, attention's
-    # queries, keys, values and output, and the FFN's hidden tensors. Arcee's FFN has no gate.
-    attention_numel = 2 * head_dim * (heads + architecture.num_key_value_heads)
-    ffn_numel = (1 if architecture.model_type == "arcee" else 3) * architecture.intermediate_size
+    # queries, keys, values and output, and the FFN's hidden tensors.
+    attention_numel = 2 * head_dim * (heads + getattr(architecture, "num_key_value_heads", heads))
+    neurons, gated = ffn_shape(architecture)
+    ffn_numel = (3 if gated else 1) * neurons
     layer_bytes = 2 * hidden * residual_bytes
     layer_bytes += (2 * hidden + attention_numel + ffn_numel) * compute_bytes
 
@@ -257,7 +258,7 @@ def _activation_bytes(
     if config.model.ffn == "sparse":
         # A sparse FFN saves less than a dense one, but takes scratch memory in backward.
         dense_ffn_bytes = (saved_layers + 1) * ffn_numel * compute_bytes
-        sparse_ffn_bytes = _SPARSE_SCRATCH_BYTES * architecture.intermediate_size
+        sparse_ffn_bytes = _SPARSE_SCRATCH_BYTES * neurons
         per_token += max(sparse_ffn_bytes - dense_ffn_bytes, 0)
     # The final norm has an input, an output and that output's gradient.
     per_token += hidden * (residual_bytes + 2 * compute_bytes)

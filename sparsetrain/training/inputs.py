@@ -14,7 +14,8 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.inference.packing.plan import make_plan
-from sparsetrain.models.build import config_from_pretrained, config_from_settings
+from sparsetrain.models.activation import ACTIVATION_NAMES, config_activation, starting_activation
+from sparsetrain.models.build import config_from_pretrained, config_from_settings, ffn_shape
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_architecture, open_model, open_tokenizer
 
@@ -116,7 +117,7 @@ class RunInputs:
                 f"{architecture.vocab_size}."
             )
         if config.model.ffn == "sparse":
-            config.sparsity.check_width(architecture.intermediate_size)
+            config.sparsity.check_width(ffn_shape(architecture).neurons)
         return architecture
 
     def load_pretrained_weights(self, model: nn.Module, ranks: Ranks) -> None:
@@ -148,7 +149,7 @@ class RunInputs:
         if config_file is not None:
             return [
                 f"Its sizes come from {config_file}, not from the model keys. "
-                f"Its activation is {architecture.hidden_act}, whatever that file says."
+                f"Its activation is {config_activation(architecture)}, whatever that file says."
             ]
         if self._pretrained is None:
             return []
@@ -160,7 +161,8 @@ class RunInputs:
         relu_steps = self._config.sparsity.relu_steps
         if relu_steps is not None:
             duration = f"over {relu_steps:,} steps" if relu_steps else "at once"
-            notes.append(f"Its activation changes from SiLU to ReLU {duration}.")
+            old = ACTIVATION_NAMES[starting_activation(architecture)]
+            notes.append(f"Its activation changes from {old} to ReLU {duration}.")
             if relu_steps > self._config.train.steps:
                 notes.append(
                     "The run ends before that change is complete, so it must be continued before "

@@ -18,8 +18,11 @@ from sparsetrain.common.ranks import Ranks
 from sparsetrain.compat import torch_internals
 from sparsetrain.config.schema import Config
 from sparsetrain.data.mixture import Mixture
+from sparsetrain.models.activation import starting_activation
 from sparsetrain.models.build import build_model
+from sparsetrain.models.families import decoder_layers, decoder_of, logit_transform, outer_norms
 from sparsetrain.nn.cast_cache import enable_cast_cache
+from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 from sparsetrain.ops import cast_cache
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.optim.registry import matrix_optimizer_class
@@ -51,6 +54,7 @@ class LanguageModel(LightningModule):
         self._config = config
         self._data = data
         self._hardware = hardware
+        self._logit_transform = logit_transform(architecture)
         is_sparse = config.model.ffn == "sparse"
 
         # All ranks draw the same initial weights, and then each gets its own seed for dropout.
@@ -60,16 +64,16 @@ class LanguageModel(LightningModule):
         if not hardware.ranks.is_rank_zero:
             torch.manual_seed(hash((config.run.seed, hardware.ranks.rank)) % 2**32)
 
-        layers = self.model.model.layers
+        layers = decoder_layers(self.model)
         if is_sparse and config.sparsity.relu_steps is not None:
-            for layer in layers:
-                layer.mlp.start_from_silu()
+            for ffn in find_sparse_ffns(layers):
+                ffn._start_from(starting_activation(architecture))
         self._cached_weights = enable_cast_cache(layers) if self._should_cache_casts() else []
 
         # Layers are compiled one by one. They share one graph for each FFN path, so depth costs no
         # compile time. ZeRO-3's hooks run around `forward`, and so stay outside the graphs.
         if hardware.compile:
-            for module in (*layers, self.model.model.norm):
+            for module in (*layers, *outer_norms(self.model)):
                 module.forward = torch.compile(module.forward, dynamic=False)
         # Checkpointing wraps the compiled graph. The checkpointing of `transformers` would lie
         # inside the graph and keep it from compiling.
@@ -89,9 +93,16 @@ class LanguageModel(LightningModule):
 
     def forward(self, batch: TokenBatch) -> Tensor:
         """Return the mean cross-entropy of a batch, without holding all its logits at once."""
-        hidden = self.model.model(input_ids=batch["input_ids"], use_cache=False).last_hidden_state
-        head = self.model.lm_head.weight
-        return linear_cross_entropy(hidden, head, batch["labels"], compiled=self._hardware.compile)
+        decoder = decoder_of(self.model)
+        hidden = decoder(input_ids=batch["input_ids"], use_cache=False).last_hidden_state
+        scale, softcap = self._logit_transform
+        return linear_cross_entropy(
+            hidden if scale == 1 else hidden * scale,
+            self.model.get_output_embeddings().weight,
+            batch["labels"],
+            softcap=softcap,
+            compiled=self._hardware.compile,
+        )
 
     def training_step(self, batch: TokenBatch, batch_idx: int) -> Tensor:
         # `self(batch)` would run this module's hooks, which ZeRO has already run for this batch.

@@ -21,7 +21,8 @@ from sparsetrain.callbacks.wandb_run import finish_wandb_run, wandb_logger, warn
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
-from sparsetrain.models.build import count_parameters
+from sparsetrain.models.activation import config_activation
+from sparsetrain.models.build import count_parameters, ffn_shape
 from sparsetrain.runs.export import export_model
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.validation import continue_greedily
@@ -41,16 +42,17 @@ def built_config(config: Config, architecture: PreTrainedConfig) -> dict[str, An
     They differ from the config's keys if a config file, a pretrained model or a tokenizer set them.
     """
     sections = dataclasses.asdict(config)
+    neurons, gated = ffn_shape(architecture)
     sections["model"] |= {
-        "gated": architecture.model_type != "arcee",
-        "activation": architecture.hidden_act,
+        "gated": gated,
+        "activation": config_activation(architecture),
         "hidden_size": architecture.hidden_size,
-        "intermediate_size": architecture.intermediate_size,
+        "intermediate_size": neurons,
         "layers": architecture.num_hidden_layers,
         "heads": architecture.num_attention_heads,
-        "kv_heads": architecture.num_key_value_heads,
+        "kv_heads": getattr(architecture, "num_key_value_heads", None),
         "tie_embeddings": architecture.tie_word_embeddings,
-        "rope_theta": architecture.rope_parameters.get("rope_theta"),
+        "rope_theta": getattr(architecture, "rope_parameters", {}).get("rope_theta"),
     }
     sections["data"]["vocab_size"] = architecture.vocab_size
     return sections | {"architecture": architecture.to_diff_dict()}

@@ -127,7 +127,7 @@ def test_a_model_can_come_from_a_hugging_face_config_file(tmp_path, extra):
     ("content", "message"),
     [
         ("{", "not .*JSON"),
-        ('{"model_type": "gpt2"}', "gpt2.*llama"),
+        ('{"model_type": "mamba"}', "mamba.*llama"),
         ('{"model_type": "qwen2", "num_attention_heads": 4}', "num_key_value_heads.* 4 "),
     ],
 )

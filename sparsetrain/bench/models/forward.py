@@ -15,7 +15,7 @@ from sparsetrain.bench.models.common import (
 )
 from sparsetrain.common.cuda_graphs import capture_graph
 from sparsetrain.common.devices import choose_dtype
-from sparsetrain.ops.ffn.decoding import lay_out_by_neuron
+from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 from sparsetrain.training.hardware import choose_hardware, fastest_attention
 
 _WARMUP_STEPS = 3
@@ -58,10 +58,10 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
         # Cast only the parameters, because the rotary tables must stay in fp32.
         for parameter in module.parameters():
             parameter.data = parameter.data.to(choose_dtype(hardware.precision, device))
-        sparse_ffns = [layer.mlp for layer in module.model.model.layers] if ffn == "sparse" else []
-        for mlp in sparse_ffns:
-            mlp.path = "sparse"
-            lay_out_by_neuron(mlp.down_proj.weight)
+        sparse_ffns = find_sparse_ffns(module)
+        for sparse_ffn in sparse_ffns:
+            sparse_ffn.path = "sparse"
+            sparse_ffn._lay_out_by_neuron()
 
         # A CUDA graph allocates its memory while it is captured, so the peak is measured there.
         with fastest_attention():

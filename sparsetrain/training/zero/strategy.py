@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import deepspeed_internals, lightning_internals
+from sparsetrain.models.families import decoder_layers
 from sparsetrain.nn.shards import full_shape, local_shard, save_weights_by_reference
 from sparsetrain.runs.checkpoint_files import open_checkpoint, read_slice_into, stored_piece
 from sparsetrain.training.hardware import Hardware
@@ -91,12 +92,13 @@ class ZeroStrategy(lightning_internals.OptimizerCreationHook, DeepSpeedStrategy)
             self._matrix_optimizer.attach(engine, partitions, self._ranks)
 
     def _prepare_for_stage_3(self, module: Any) -> None:
-        for layer in module.model.model.layers:
+        for layer in decoder_layers(module.model):
             # A leaf module is gathered in one collective, and has no hooks in its compiled graph.
             self._deepspeed.utils.set_z3_leaf_module(layer, True)
             layer.forward = functools.partial(_forward_by_reference, layer, layer.forward)
         # The loss reads the head's weight without calling the head, so ZeRO must be told of it.
-        self._deepspeed.zero.register_external_parameter(module, module.model.lm_head.weight)
+        head = module.model.get_output_embeddings()
+        self._deepspeed.zero.register_external_parameter(module, head.weight)
 
     def teardown(self) -> None:
         if self.model is not self.lightning_module:
