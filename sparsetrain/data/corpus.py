@@ -24,6 +24,7 @@ from sparsetrain.data.data_source import DataSource, SourceRecord, token_entry
 from sparsetrain.data.mixture import Mixture, count_sequences
 from sparsetrain.data.settings import RULES, DataSettings
 from sparsetrain.data.sources import find_source
+from sparsetrain.data.special_tokens import DocumentStarts
 from sparsetrain.data.token_cache import TokenArray
 from sparsetrain.data.token_files import SET_TOKEN_DTYPE, TokenFiles
 from sparsetrain.data.tokenizer import load_tokenizer, train_tokenizer
@@ -32,6 +33,7 @@ from sparsetrain.data.tokens import DocumentEncoder
 # These bound the text that a tokenizer is trained on. That bound is a part of its cache key.
 _TOKENIZER_SAMPLE_CHARACTERS = 2**26
 _CHARACTERS_PER_TOKEN = 4
+_TOKENS_SEARCHED_FOR_MARKS = 2**22
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +111,10 @@ def prepare_corpus(
     encoder = encoder_for(min(rules))
     train, held_out = _split_off_validation([array.ids for array in arrays], settings, batch_size)
     weights = settings.weights or [count_sequences(len(ids), settings.seq_len) for ids in train]
-    mixture = partial(Mixture, weights=weights, seq_len=settings.seq_len, bos_id=encoder.bos_id)
+    starts = _document_starts(tokenizer, settings, arrays) if settings.mask_documents else None
+    mixture = partial(
+        Mixture, weights=weights, seq_len=settings.seq_len, bos_id=encoder.bos_id, starts=starts
+    )
     return Corpus(
         tokenizer=tokenizer,
         vocab_size=encoder.vocab_size,
@@ -141,6 +146,25 @@ def _choose_rules(cache: Cache, text: str, encoder: DocumentEncoder, settings: D
     if not is_cached(encoder.fingerprint) and is_cached(encoder.first_rules_fingerprint()):
         return 1
     return RULES
+
+
+def _document_starts(
+    tokenizer: PreTrainedTokenizerFast, settings: DataSettings, arrays: list[TokenArray]
+) -> DocumentStarts:
+    """Return the tokens that start documents, and warn of a source that seems to lack them."""
+    has_chats = settings.keep_special_tokens or any(array.has_chats for array in arrays)
+    starts = DocumentStarts.of(tokenizer, has_chats)
+    marks = [token for token in starts if token is not None]
+    for name, array in zip(settings.paths, arrays, strict=True):
+        sample = np.asarray(array.ids[:_TOKENS_SEARCHED_FOR_MARKS])
+        if not np.isin(sample, marks).any():
+            log.warning(
+                "Warning: data.mask_documents finds no end of a document in the first %s tokens "
+                "of %s. Without EOS between them, documents are not masked.",
+                f"{len(sample):,}",
+                name,
+            )
+    return starts
 
 
 def _warn_of_spelt_out(name: str, array: TokenArray, option: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from sparsetrain.common.arithmetic import ceil_div
-from sparsetrain.data.special_tokens import cut_sequence
+from sparsetrain.data.special_tokens import DocumentStarts, cut_sequence
 
 _FEISTEL_ROUNDS = 4
 
@@ -51,6 +51,7 @@ class Mixture:
         seq_len: The tokens in a sequence.
         seed: The seed of the shuffle.
         bos_id: The token that every sequence begins with, in place of its first, or None.
+        starts: Where documents start, if batches are to have `position_ids` that restart there.
 
     Attributes:
         sizes: The number of sequences in each source.
@@ -64,8 +65,10 @@ class Mixture:
         seq_len: int,
         seed: int,
         bos_id: int | None = None,
+        starts: DocumentStarts | None = None,
     ) -> None:
         self._bos_id = bos_id
+        self._starts = starts
         self._sources = sources
         self._seq_len = seq_len
         self._seed = seed
@@ -107,4 +110,7 @@ class Mixture:
         """
         sequences = np.stack([self.sequence(position) for position in positions])
         tokens = torch.from_numpy(sequences)
-        return {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}
+        batch = {"input_ids": tokens[:, :-1].contiguous(), "labels": tokens[:, 1:].contiguous()}
+        if self._starts is not None:
+            batch["position_ids"] = torch.from_numpy(self._starts.positions(sequences))
+        return batch

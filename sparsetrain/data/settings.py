@@ -31,6 +31,7 @@ class DataSettings:
         tokenizer: A folder or a Hub name. None trains a byte-level BPE on the text.
         vocab_size: The size of a trained tokenizer's vocabulary.
         seq_len: The tokens in a sequence.
+        mask_documents: Whether attention and positions stay within each document of a sequence.
         validation_fraction: The share of each source, at its end, that is held out.
         max_tokens: The most tokens to take from the start of each source.
         cache_dir: Where tokens are cached. None means the default of `common.cache.Cache`.
@@ -44,6 +45,7 @@ class DataSettings:
     tokenizer: str | None = None
     vocab_size: int = 32768
     seq_len: int = 2048
+    mask_documents: bool = False
     validation_fraction: float = 0.01
     max_tokens: int | None = None
     cache_dir: str | None = None

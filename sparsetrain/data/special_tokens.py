@@ -6,17 +6,19 @@ EOS     It follows every document, and no prompt.
 Chats   They get the tokens that the tokenizer's chat template writes, with no BOS added. As a
         document, a chat is followed by EOS unless it ends with one.
 Text    A special token that a document spells out stays text, unless the user keeps such tokens.
+Masks   A document starts at its BOS. One without starts at the EOS before it, which serves as BOS.
 Stops   Generation stops at the EOS of the tokenizer, at those of the generation config, and at the
         token with which the chat template ends an answer.
 """
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
+from sparsetrain.common.errors import UserError
 from sparsetrain.data.settings import RULES
 
 UNSCORED = -100
@@ -82,16 +84,20 @@ def encode_prompt(
     return prefix + ids
 
 
-def end_of_turn(tokenizer: PreTrainedTokenizerFast) -> int | None:
-    """Return the special token with which the chat template ends an answer, if there is one."""
+def _rendered_example(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Return a chat that ends in `_ANSWER` as the template writes it, or nothing if it does not."""
     if not tokenizer.chat_template:
-        return None
+        return ""
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
     try:
-        rendered = str(tokenizer.apply_chat_template(chat, tokenize=False))
+        return str(tokenizer.apply_chat_template(chat, tokenize=False))
     except (jinja2.TemplateError, ValueError, TypeError):  # It is a template for another task.
-        return None
-    _, found, ending = rendered.rpartition(_ANSWER)
+        return ""
+
+
+def end_of_turn(tokenizer: PreTrainedTokenizerFast) -> int | None:
+    """Return the special token with which the chat template ends an answer, if there is one."""
+    _, found, ending = _rendered_example(tokenizer).rpartition(_ANSWER)
     special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
     ids = encode_prompt(tokenizer, ending, is_chat=True) if found else []
     not_blank = itertools.dropwhile(lambda token: not str(tokenizer.decode([token])).strip(), ids)
@@ -107,3 +113,37 @@ def stop_tokens(
     tokens = list(named) if isinstance(named, list | tuple) else [named]
     tokens += [tokenizer.eos_token_id, end_of_turn(tokenizer)]
     return [token for token in dict.fromkeys(tokens) if token is not None]
+
+
+class DocumentStarts(NamedTuple):
+    """The tokens at which a document of a packed sequence starts. Either may be None."""
+
+    bos_id: int | None
+    eos_id: int | None
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerFast, has_chats: bool) -> "DocumentStarts":
+        """Return the starts in a corpus. In one with chats, EOS may be a mere end of a turn."""
+        bos_id = added_bos(tokenizer)
+        eos_id = tokenizer.eos_token_id
+        chat = encode_prompt(tokenizer, _rendered_example(tokenizer), True) if has_chats else []
+        if eos_id not in chat:
+            return cls(bos_id, eos_id)
+        if bos_id == eos_id or chat[0] != bos_id or chat.count(chat[0]) > 1:
+            raise UserError(
+                "data.mask_documents cannot tell where a chat ends, since its template ends every "
+                f"turn with the tokenizer's EOS, {tokenizer.eos_token}. Save a copy of the "
+                "tokenizer with another eos_token, such as its base model's."
+            )
+        return cls(bos_id, None)
+
+    def positions(self, sequences: np.ndarray) -> np.ndarray:
+        """Return each input's position in its document, [batch, length], from [batch, length + 1].
+
+        So every label is predicted from its own document alone.
+        """
+        inputs = sequences[:, :-1]
+        labels = sequences[:, 1:]
+        is_start = (inputs == self.bos_id) | ((inputs == self.eos_id) & (labels != self.bos_id))
+        columns = np.arange(inputs.shape[1])
+        return np.asarray(columns - np.maximum.accumulate(is_start * columns, axis=1))

@@ -16,6 +16,7 @@ from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.inference.packing.plan import make_plan
 from sparsetrain.models.activation import ACTIVATION_NAMES, config_activation, starting_activation
 from sparsetrain.models.build import config_from_pretrained, config_from_settings, ffn_shape
+from sparsetrain.models.document_attention import check_document_attention
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import open_architecture, open_model, open_tokenizer
 
@@ -116,6 +117,8 @@ class RunInputs:
                 f"The tokenizer has {vocab_size} tokens, but {self._pretrained} has only "
                 f"{architecture.vocab_size}."
             )
+        if config.data.mask_documents:
+            check_document_attention(architecture, seq_len)
         if config.model.ffn == "sparse":
             config.sparsity.check_width(ffn_shape(architecture).neurons)
         return architecture

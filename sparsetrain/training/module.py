@@ -20,6 +20,7 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.mixture import Mixture
 from sparsetrain.models.activation import starting_activation
 from sparsetrain.models.build import build_model
+from sparsetrain.models.document_attention import DocumentMasks
 from sparsetrain.models.families import decoder_layers, decoder_of, logit_transform, outer_norms
 from sparsetrain.nn.cast_cache import enable_cast_cache
 from sparsetrain.nn.sparse_ffn import find_sparse_ffns
@@ -31,7 +32,7 @@ from sparsetrain.training.hardware import Hardware, out_of_memory_advice
 from sparsetrain.training.zero.optimizer import zero_optimizer_class
 
 TokenBatch = dict[str, Tensor]
-"""`input_ids` and `labels`, each [sequences, seq_len]."""
+"""`input_ids`, `labels`, and `position_ids` if documents are masked, each [sequences, seq_len]."""
 
 
 class LanguageModel(LightningModule):
@@ -64,6 +65,9 @@ class LanguageModel(LightningModule):
         if not hardware.ranks.is_rank_zero:
             torch.manual_seed(hash((config.run.seed, hardware.ranks.rank)) % 2**32)
 
+        self._masks = None
+        if config.data.mask_documents:
+            self._masks = DocumentMasks(self.model, hardware.device)
         layers = decoder_layers(self.model)
         if is_sparse and config.sparsity.relu_steps is not None:
             for ffn in find_sparse_ffns(layers):
@@ -94,7 +98,8 @@ class LanguageModel(LightningModule):
     def forward(self, batch: TokenBatch) -> Tensor:
         """Return the mean cross-entropy of a batch, without holding all its logits at once."""
         decoder = decoder_of(self.model)
-        hidden = decoder(input_ids=batch["input_ids"], use_cache=False).last_hidden_state
+        masks = {} if self._masks is None else self._masks.inputs(batch["position_ids"])
+        hidden = decoder(input_ids=batch["input_ids"], use_cache=False, **masks).last_hidden_state
         scale, softcap = self._logit_transform
         return linear_cross_entropy(
             hidden if scale == 1 else hidden * scale,
