@@ -1,4 +1,4 @@
-"""The `sparsetrain bench` commands. `--help` lists them in this order: whole models, then ops."""
+"""The `sparsetrain bench` commands. `--help` lists them in this order: models, ops, and text."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +10,13 @@ from sparsetrain.cli.options import (
     ActivationSparsities,
     AsJson,
     Compile,
+    Data,
     Device,
     Dtype,
     Precision,
     Seconds,
     Sparsities,
+    TextField,
     dtype_or_default,
     sparsity_points,
 )
@@ -387,3 +389,27 @@ def matmul(
     if not problems:
         problems = default_problems(torch_device, dtype)
     bench_matmul(problems, torch_device, seconds).show(as_json)
+
+
+# Text
+
+
+@app.command()
+def prepare(
+    data: Data = "python-stdlib",
+    text_field: TextField = "text",
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A folder or a Hub name. [default: one trained on the text]")
+    ] = None,
+    megabytes: Annotated[
+        float | None, typer.Option(min=0.1, help="How much text. [default: 64 for each core]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time tokenizing into an empty cache, beside the bare tokenizer.
+
+    The start of --data is repeated to fill a temporary JSONL file, and one of a tenth of its size.
+    """
+    from sparsetrain.bench.prepare import bench_prepare
+
+    bench_prepare(data, text_field, tokenizer, megabytes).show(as_json)
