@@ -59,8 +59,8 @@ class Muon(MatrixOptimizer):
     name = _FORMAT
     state_header = format_header(_FORMAT, _VERSION)
     row_state = ("momentum_buffer",)
-    # At its peak the iteration holds one fp32 tensor and four in bf16.
-    scratch_tensors = 3
+    # A square matrix needs the most: 3.64 fp32 tensors of its size were measured.
+    scratch_tensors = 4
 
     def __init__(
         self,
