@@ -21,7 +21,7 @@ from sparsetrain.cli.options import (
     sparsity_points,
 )
 from sparsetrain.cli.sizes import GRAM_HELP, MATMUL_HELP, parse_layer_sizes, parse_problems
-from sparsetrain.cli.train import Overrides
+from sparsetrain.cli.train import ConfigName, Overrides
 
 app = typer.Typer(
     no_args_is_help=True, help="Measure speed against dense PyTorch.", rich_markup_mode=None
@@ -37,6 +37,69 @@ RunOrConfig = Annotated[
 
 
 # Whole models
+
+
+@app.command()
+def quality(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(help="The folder for the study's runs, results and plot.")],
+    overrides: Overrides = None,
+    arm: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="'NAME [KEY=VALUE]...'",
+            help="dense, narrow, adamw, sparse or a new name, with any keys of its own. "
+            "Repeatable. [default: those four]",
+        ),
+    ] = None,
+    tokens: Annotated[
+        list[str] | None,
+        typer.Option(help="A budget, such as 100M. Repeatable. [default: the config's]"),
+    ] = None,
+    lr: Annotated[
+        list[float] | None,
+        typer.Option(help="A learning rate. Repeatable. [default: each arm's optim.lr]"),
+    ] = None,
+    seed: Annotated[
+        list[int] | None, typer.Option(help="A seed. Repeatable. [default: run.seed]")
+    ] = None,
+    eval_data: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH",
+            help="A text to score each run on. Repeatable: arms are judged on the first. "
+            "[default: the validation split]",
+        ),
+    ] = None,
+    narrow: Annotated[
+        float, typer.Option(help="The narrow arm's share of the FFN's width.")
+    ] = 0.45,
+    jobs: Annotated[
+        int, typer.Option(min=1, max=64, help="The runs at once. With several, none is timed.")
+    ] = 1,
+    report_only: Annotated[
+        bool, typer.Option("--report-only", help="Only compare the results that --out holds.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train sparse and dense arms, and compare loss for time.
+
+    Each finished run is kept as a JSON file, so a study can be run in parts.
+    """
+    from sparsetrain.bench.quality.study import StudyOptions, bench_quality
+
+    options = StudyOptions(
+        out=out,
+        arms=arm or [],
+        tokens=tokens or [],
+        rates=lr or [],
+        seeds=seed or [],
+        eval_data=eval_data or [],
+        narrow_share=narrow,
+        jobs=jobs,
+        report_only=report_only,
+    )
+    bench_quality(config, overrides or [], options).show(as_json)
 
 
 @app.command()

@@ -10,7 +10,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from sparsetrain.callbacks.reporter import MetricsRow, Reporter
-from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import remove, user_path
 from sparsetrain.compat import lightning_internals
 from sparsetrain.config.schema import Config
@@ -27,7 +26,7 @@ from sparsetrain.runs.checkpoint_files import (
 )
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.distributed.stopping import StopOnSignal
-from sparsetrain.training.divergence import DivergenceMonitor
+from sparsetrain.training.divergence import DivergenceError, DivergenceMonitor
 from sparsetrain.training.hardware import Hardware
 
 # One skipped step may be due to a bad batch. After this many in a row, regular saves are put off,
@@ -141,13 +140,13 @@ class CheckpointSaver(Reporter):
                     if not keep_marker(path).exists():
                         remove(path)
 
-    def _divergence_error(self, problem: str) -> UserError:
+    def _divergence_error(self, problem: str) -> DivergenceError:
         paths = list(list_checkpoints(self._run_folder).values())
         if paths:
             saved = f"The last good checkpoint is {paths[-1]}."
         else:
             saved = "No checkpoint had been saved."
-        return UserError(
+        return DivergenceError(
             f"{problem}. {saved} Try a lower optim.lr or a longer optim.warmup_steps, in a new "
             "run.dir."
         )

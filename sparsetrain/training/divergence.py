@@ -5,10 +5,15 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from sparsetrain.callbacks.loss import deepspeed_engine
+from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.compat import deepspeed_internals
 from sparsetrain.nn.shards import local_shard, unwrap_optimizer
 from sparsetrain.optim.matrix_optimizer import MatrixOptimizer
+
+
+class DivergenceError(UserError):
+    """A run has stopped, because its loss, its gradients or its weights are no longer finite."""
 
 
 class DivergenceMonitor:

@@ -1,0 +1,169 @@
+"""`bench quality` trains its arms in parts, and finds the time to a loss from whole runs only."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from sparsetrain import UserError
+from sparsetrain.bench.quality import study
+from sparsetrain.bench.quality.comparison import ArmComparison
+from sparsetrain.bench.quality.results import RunResult, elapsed_seconds, read_results
+from sparsetrain.cli.main import app
+from sparsetrain.runs.folder import RunFolder
+
+STORED = Path(__file__).parents[1] / "stored" / "quality-run-1"
+TINY = ["smoke", "wandb.mode=disabled", "optim.name=muon", "model.layers=1", "data.seq_len=16"]
+BUDGET = "--tokens=512"
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def run_study(out, *arguments):
+    return invoke("bench", "quality", *TINY, "--out", out, *arguments)
+
+
+def result(arm, tokens, loss, seconds, lr=1e-3, seed=0, device="H100"):
+    identity = {"arm": arm, "tokens": tokens, "lr": lr, "seed": seed, "settings": {}, "texts": {}}
+    losses = {} if loss is None else {"validation": loss}
+    return RunResult(**identity, device=device, losses=losses, seconds=seconds)
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.setattr(study, "train", lambda config: pytest.fail("A run was trained."))
+
+
+def test_the_four_arms_are_trained_once_and_scored_as_eval_scores_them(tmp_path, monkeypatch):
+    text = tmp_path / "held out.txt"
+    text.write_text("def main():\n    return 1\n" * 20)
+    out = tmp_path / "study"
+    arguments = [BUDGET, "--eval-data", text, "sparsity.per_layer=true"]
+    report = run_study(out, *arguments)
+
+    configs = {path.name.split("-")[0]: RunFolder(path).config() for path in out.glob("runs/*")}
+    assert {
+        arm: (config.model.ffn, config.model.intermediate_size, config.optim.name)
+        for arm, config in configs.items()
+    } == {
+        "dense": ("silu", 256, "muon"),
+        "narrow": ("silu", 128, "muon"),
+        "adamw": ("sparse", 256, "adamw"),
+        "sparse": ("sparse", 256, "muon"),
+    }
+    assert configs["sparse"].sparsity.per_layer
+    assert not configs["adamw"].sparsity.per_layer
+    assert {config.train.steps for config in configs.values()} == {4}
+
+    rows = {row["arm"]: row for row in report["rows"]}
+    scored = invoke("eval", configs["sparse"].run.dir, "--data", text, "--seq-len=16")
+    assert rows["sparse"]["loss"] == pytest.approx(scored["loss"])
+    assert rows["sparse"]["against_dense"] == rows["sparse"]["loss"] / rows["dense"]["loss"] - 1
+    last_row = RunFolder(configs["sparse"].run.dir).rows()[-1]
+    assert rows["sparse"]["most_nonzeros"] == last_row["nonzeros/layer_00"]
+    assert (out / "quality.png").read_bytes().startswith(b"\x89PNG")
+
+    # The results alone are enough to go on.
+    shutil.rmtree(out / "runs")
+    monkeypatch.setattr(study, "train", lambda config: pytest.fail("A run was trained again."))
+    assert run_study(out, *arguments) == report
+    # A dense arm does not depend on the recipe, but the sparse one does.
+    assert run_study(out, *arguments, "sparsity.target=8", "--arm=dense") == report
+    with pytest.raises(UserError, match=r"arm sparse .* sparsity\.target"):
+        run_study(out, *arguments, "sparsity.target=8")
+    text.write_text("Another text.")
+    with pytest.raises(UserError, match=r"held out\.txt"):
+        run_study(out, *arguments)
+
+
+def test_a_rate_that_diverges_is_recorded_and_the_study_goes_on(tmp_path):
+    report = run_study(tmp_path, BUDGET, "--arm=dense optim.name=adamw", "--lr=1e30", "--lr=3e-3")
+    good, diverged = report["rows"]
+    assert (diverged["lr"], diverged["diverged"]) == (1e30, 1)
+    assert "loss" not in diverged
+    last_row = RunFolder(tmp_path / "runs" / "dense-512-lr0.003-seed0").rows()[-1]
+    assert good["loss"] == last_row["val/loss"]
+
+
+def test_runs_that_share_a_device_are_not_timed(tmp_path):
+    (row,) = run_study(tmp_path, BUDGET, "--arm=mine model.ffn=relu", "--jobs=2")["rows"]
+    assert row["arm"] == "mine"
+    assert row["loss"] > 0
+    assert "seconds" not in row
+
+
+@pytest.mark.parametrize(
+    ("argument", "fact"),
+    [
+        ("--tokens=many", "'many'"),
+        ("--tokens=100", "one step of 128"),
+        ("--arm=dens", "dense"),
+        ("--arm=../up optim.lr=1", r"\.\./up"),
+        ("--arm=mine optim.rate=1", r"optim\.rate"),
+        ("--arm=mine 'optim", "--arm"),
+        ("--narrow=2", "--narrow"),
+        ("--lr=-1", r"optim\.lr"),
+        ("--eval-data=missing.txt", r"missing\.txt"),
+        ("model.ffn=silu", r"model\.ffn"),
+        ("train.devices=2", r"train\.devices"),
+        ("--report-only", "no result"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(tmp_path, no_training, argument, fact):
+    with pytest.raises(UserError, match=fact):
+        run_study(tmp_path, argument)
+
+
+def test_time_to_a_loss_is_interpolated_between_whole_runs_at_their_best_rate():
+    comparison = ArmComparison(
+        [
+            result("dense", 100, 3.1, 90.0, seed=0),
+            result("dense", 100, 2.9, 110.0, seed=1),
+            result("dense", 100, 3.5, 100.0, lr=1e-2),
+            result("sparse", 100, 3.1, 40.0),
+            result("sparse", 400, 2.9, 160.0),
+            result("sparse", 400, None, None, lr=1e-2),
+        ]
+    )
+    # A loss of 3.0 lies halfway, which in log tokens is 200 tokens and 80 seconds.
+    assert comparison.speedups() == {"sparse_speedup_to_dense_at_100": pytest.approx(100 / 80)}
+
+
+@pytest.mark.parametrize(
+    "longer",
+    [
+        result("sparse", 400, 3.01, 160.0),
+        result("sparse", 400, 2.9, None),
+        result("sparse", 400, 2.9, 160.0, device="H200"),
+    ],
+)
+def test_no_speed_is_extrapolated_or_taken_from_another_device(longer):
+    runs = [result("dense", 100, 3.0, 100.0), result("sparse", 100, 3.1, 40.0), longer]
+    assert ArmComparison(runs).speedups() == {}
+
+
+def test_compiling_is_left_out_of_the_time_but_the_dense_start_is_not():
+    speeds = [1, 100, 100, 100, 100, 100, 100, 200, 200, 200, 2, 200, 200, 200]
+    rows = [
+        {"tokens": 200 * number, "throughput/tokens_per_s": speed}
+        for number, speed in enumerate(speeds, 1)
+    ]
+    assert elapsed_seconds(rows)[-1] == pytest.approx(7 * 2 + 7 * 1, abs=1)
+    assert elapsed_seconds(rows)[6] == 7 * 2
+
+
+def test_stored_results_open_and_a_damaged_one_is_named(tmp_path, no_training):
+    out = shutil.copytree(STORED, tmp_path / "study")
+    report = run_study(out, "--report-only")
+    assert [round(row["loss"], 3) for row in report["rows"]] == [5.911, 5.905, 5.572, 5.568]
+    assert "sparse_speedup_to_dense_at_10k" in report
+
+    file = out / "dense-5k-lr0.003-seed0.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"seconds": "long"}))
+    with pytest.raises(UserError, match=r"dense-5k.*seconds"):
+        read_results(out)
