@@ -1,8 +1,10 @@
 """The Lightning callback that runs a `SparsityController`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from sparsetrain.common.errors import UserError
@@ -30,6 +32,8 @@ class SparsityControl(Callback):
         # then, a checkpoint's state waits in `_loaded_state`.
         self._controller: SparsityController | None = None
         self._loaded_state: dict[str, Any] = {}
+        # Where a steered coefficient starts if there is no state. For the package's own use.
+        self._initial_coefficient: torch.Tensor | None = None
         self._statistics: StepStatistics | None = None
         self._finished_step = 0
 
@@ -41,6 +45,9 @@ class SparsityControl(Callback):
         state = self.state_dict()  # A checkpoint or an earlier `fit` may have left one.
         controller = SparsityController(pl_module, self._settings, seed=self._seed)
         self._controller = controller
+        if not state and (coefficient := self._initial_coefficient) is not None:
+            no_error_yet = torch.full_like(coefficient, math.nan)
+            state = controller.state_dict() | {"coefficient": coefficient, "level": no_error_yet}
         if state:
             controller.load_state_dict(state)
         self._loaded_state = {}

@@ -29,6 +29,7 @@ class RunSettings:
     """Where a run's results go, and how often it logs and saves."""
 
     dir: str = "runs/default"
+    branch_from: str | None = None
     seed: int = 0
     log_every: int = 10
     save_every: int = 500
@@ -49,6 +50,7 @@ class RunSettings:
             self,
             "run",
             dir=(bool(self.dir), "a folder"),
+            branch_from=(self.branch_from != "", "a run or a checkpoint"),
             seed=(0 <= self.seed < 2**32, "from 0 to 2³² - 1"),
             log_every=(self.log_every > 0, "positive"),
             save_every=(self.save_every > 0, "positive"),
@@ -189,6 +191,10 @@ class Config:
         # If the FFN's width comes from a file, it is checked once that file has been read.
         if is_sparse and self.model.config is None and self.model.pretrained is None:
             self.sparsity.check_width(self.model.intermediate_size)
+
+        if self.run.branch_from is None:
+            rule = "cosine or wsd, unless run.branch_from names a checkpoint to cool down"
+            require(self.optim, "optim", schedule=(self.optim.schedule != "cooldown", rule))
 
         if is_matrix_optimizer(self.optim.name):
             rule = f"false under optim.name={self.optim.name}, whose matmuls belong on the device"

@@ -9,7 +9,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -71,7 +71,7 @@ def prepare_corpus(
     seed: int,
     batch_size: int,
     tokenizer: PreTrainedTokenizerFast | None = None,
-    records: list[SourceRecord] | None = None,
+    records: Sequence[SourceRecord | None] | None = None,
     reread: bool = False,
 ) -> Corpus:
     """Tokenize whatever is not cached yet, and hold out the end of each source.
@@ -81,7 +81,7 @@ def prepare_corpus(
         seed: The seed for the order of the training sequences.
         batch_size: The sequences in an optimizer step. The text must fill at least one batch.
         tokenizer: A replacement for `settings.tokenizer`, such as a pretrained model's own.
-        records: How an earlier start of the same run read each source, or None for a new run.
+        records: How an earlier start of the same run read each source, or None for a new one.
         reread: Whether to verify cached tokens even if nothing has written to them since.
     """
     if not settings.paths:
@@ -98,10 +98,10 @@ def prepare_corpus(
         tokenizer = _trained_tokenizer(sources, fingerprints, settings, cache)
 
     encoder_for = functools.cache(partial(DocumentEncoder, tokenizer, settings.keep_special_tokens))
-    if records is None:
-        rules = [_choose_rules(cache, text, encoder_for(RULES), settings) for text in fingerprints]
-    else:
-        rules = [record.rules for record in records]
+    rules = [
+        record.rules if record else _choose_rules(cache, text, encoder_for(RULES), settings)
+        for text, record in itertools.zip_longest(fingerprints, records or [])
+    ]
     arrays = []
     for source, fingerprint, version in zip(sources, fingerprints, rules, strict=True):
         array = source.tokens(cache, fingerprint, encoder_for(version), settings.max_tokens, reread)
@@ -127,7 +127,9 @@ def prepare_corpus(
     )
 
 
-def find_sources(settings: DataSettings, records: list[SourceRecord] | None) -> list[DataSource]:
+def find_sources(
+    settings: DataSettings, records: Sequence[SourceRecord | None] | None
+) -> list[DataSource]:
     """Return the sources that `settings` name, as a run with these `records` chose them."""
     return [
         find_source(name, settings.text_field, settings.token_dtype, record)

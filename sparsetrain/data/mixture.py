@@ -7,6 +7,7 @@ among ranks and micro-batches in any way, and a resumed run finds its place from
 import hashlib
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +43,31 @@ def count_sequences(tokens: int, seq_len: int) -> int:
     return max(tokens - 1, 0) // seq_len
 
 
+def _shares_of_rest(weights: Sequence[float]) -> list[Fraction]:
+    """Return each source's share of the positions that the sources before it leave."""
+    # With exact fractions, no rounding error can skip or repeat a sequence.
+    exact = [Fraction(weight) for weight in weights]
+    return [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
+
+
+def count_taken(weights: Sequence[float], position: int) -> list[int]:
+    """Return how many of the positions before `position` each source of a `Mixture` has taken."""
+    counts = []
+    for share in _shares_of_rest(weights):
+        counts.append(int(position * share))
+        position -= counts[-1]
+    return counts
+
+
+class Shift(NamedTuple):
+    """Where a source stands in its own order. A branch sets it, to go on where its parent was."""
+
+    shuffle: int
+    """The number that seeds the source's order. It is normally the source's index."""
+    offset: int
+    """What is added to the number of sequences that the source has given."""
+
+
 class Mixture:
     """The sequences of several sources, interleaved by weight and shuffled anew in every epoch.
 
@@ -56,6 +82,7 @@ class Mixture:
     Attributes:
         sizes: The number of sequences in each source.
         shares: The weights, normalized so that they sum to 1.
+        shifts: Each source's `Shift`.
     """
 
     def __init__(
@@ -73,11 +100,10 @@ class Mixture:
         self._seq_len = seq_len
         self._seed = seed
         self.sizes = [count_sequences(len(tokens), seq_len) for tokens in sources]
-        # With exact fractions, no rounding error can skip or repeat a sequence.
-        exact = [Fraction(weight) for weight in weights]
-        self.shares = [float(weight / sum(exact)) for weight in exact]
-        # Each source's share of the positions that the sources before it leave. The last is 1.
-        self._shares_of_rest = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
+        self.weights = list(weights)
+        self.shares = [weight / sum(weights) for weight in weights]
+        self.shifts = [Shift(index, 0) for index in range(len(sources))]
+        self._shares_of_rest = _shares_of_rest(weights)
 
     def locate(self, position: int) -> tuple[int, int]:
         """Return the index of the source at `position`, and how many sequences it gave before.
@@ -99,8 +125,9 @@ class Mixture:
         """
         source, taken_before = self.locate(position)
         size = self.sizes[source]
-        epoch, index = divmod(taken_before, size)
-        start = permute_index(index, size, f"{self._seed}/{source}/{epoch}") * self._seq_len
+        shuffle, offset = self.shifts[source]
+        epoch, index = divmod(taken_before + offset, size)
+        start = permute_index(index, size, f"{self._seed}/{shuffle}/{epoch}") * self._seq_len
         return cut_sequence(self._sources[source], start, self._seq_len + 1, self._bos_id)
 
     def batch(self, positions: Iterable[int]) -> dict[str, torch.Tensor]:

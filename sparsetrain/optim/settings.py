@@ -24,6 +24,7 @@ class OptimSettings:
 
     schedule: str = "cosine"
     warmup_steps: int = 100
+    rewarmup_steps: int = 0
     decay_fraction: float = 0.2
     final_lr_fraction: float = 0.1
 
@@ -41,8 +42,9 @@ class OptimSettings:
             self,
             "optim",
             name=one_of(self.name, tuple(OPTIMIZERS)),
-            schedule=one_of(self.schedule, ("cosine", "wsd")),
+            schedule=one_of(self.schedule, ("cosine", "wsd", "cooldown")),
             warmup_steps=(self.warmup_steps >= 0, "zero or more"),
+            rewarmup_steps=(self.rewarmup_steps >= 0, "zero or more"),
             decay_fraction=(0 <= self.decay_fraction <= 1, "from 0 to 1"),
             final_lr_fraction=(0 <= self.final_lr_fraction <= 1, "from 0 to 1"),
         )

@@ -293,8 +293,8 @@ def check_belongs_to_run(
     """
     if checkpoint.get(RUN_ID_KEY, run_id) != run_id:
         raise UserError(
-            f"{path} comes from another run. Move it back. To start a run from another run's "
-            "weights, use model.pretrained."
+            f"{path} comes from another run. Move it back. To start a run from it, use "
+            "run.branch_from or model.pretrained."
         )
     if mismatch := _find_weight_mismatch(checkpoint["state_dict"], architecture):
         raise UserError(f"{path} does not fit its run's model: {mismatch}.")

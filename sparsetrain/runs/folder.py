@@ -11,7 +11,7 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ from sparsetrain.config.load import flatten, load_config, to_yaml
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.data.data_source import SourceRecord
+from sparsetrain.data.mixture import Shift
 from sparsetrain.models.files import as_user_error, diagnose_files
 from sparsetrain.runs.checkpoint_files import (
     DamagedCheckpointError,
@@ -78,11 +79,20 @@ _MAY_CHANGE_ON_RESUME = (
     "train.nodes",
     "train.offload",
     "train.deepspeed",
+    "optim.rewarmup_steps",
     "optim.root_every",
     "sparsity.path",
 )
 
 log = logging.getLogger(__name__)
+
+
+class BranchPoint(NamedTuple):
+    """Where a branch left its parent."""
+
+    parent_id: str
+    step: int
+    shifts: list[Shift]
 
 
 class RunFolder:
@@ -96,8 +106,9 @@ class RunFolder:
     def metadata(self) -> dict[str, Any] | None:
         """Return the content of the run's marker file, or None if no run has started here.
 
-        Its keys are `id`, `tokens` (the corpus's fingerprint), `sources` (how each was read) and
-        `deepspeed` (what the user's DeepSpeed JSON set).
+        Its keys are `id`, `tokens` (the corpus's fingerprint), `sources` (how each was read),
+        `weights` (of the sources) and `deepspeed` (what the user's DeepSpeed JSON set). It may also
+        have `wandb_id` and `branch`.
         """
         marker = self.path / run_files.MARKER
         if not marker.is_file():
@@ -116,8 +127,29 @@ class RunFolder:
 
     def set_wandb_id(self, wandb_id: str) -> None:
         if wandb_id != self.wandb_id:
-            metadata = self.metadata() or {}
-            write_json(self.path / run_files.MARKER, metadata | {"wandb_id": wandb_id})
+            self._update_metadata(wandb_id=wandb_id)
+
+    def branch_point(self) -> BranchPoint | None:
+        """Return where this run left its parent, or None if it is no branch."""
+        stored = (self.metadata() or {}).get("branch")
+        if stored is None:
+            return None
+        try:
+            shifts = [Shift(*map(int, shift)) for shift in stored["shifts"]]
+            return BranchPoint(stored["parent_id"], int(stored["step"]), shifts)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{self.path / run_files.MARKER} has no proper branch.") from error
+
+    def set_branch_point(self, point: BranchPoint) -> None:
+        self._update_metadata(branch=point._asdict())
+
+    def _update_metadata(self, **values: Any) -> None:
+        write_json(self.path / run_files.MARKER, (self.metadata() or {}) | values)
+
+    def id_at(self, step: int) -> str:
+        """Return the id in the checkpoint of `step`. A branch's first one is its parent's."""
+        point = self.branch_point()
+        return point.parent_id if point and point.step == step else self.id
 
     def config(self, overrides: list[str] | None = None) -> Config:
         """Return the config of the run's last start, with any `key=value` overrides applied."""
@@ -128,7 +160,7 @@ class RunFolder:
     def source_records(self, count: int) -> list[SourceRecord] | None:
         """Return how the run read each of its `count` sources, or None if it has not begun."""
         metadata = self.metadata()
-        if metadata is None or not self._has_results():
+        if metadata is None or not self.has_started():
             return None
         # The first reading rules left no record.
         stored = metadata.get("sources", [{"rules": 1}] * count)
@@ -169,8 +201,10 @@ class RunFolder:
                 if isinstance(row, dict) and isinstance(row.get("step"), int | float):
                     yield row
 
-    def _has_results(self) -> bool:
+    def has_started(self) -> bool:
         """Return whether a step was saved or logged. Until then, any config may take the folder."""
+        if self.metadata() is None:
+            return False
         return bool(list_checkpoints(self.path)) or any(self.iter_rows())
 
     # Checking a config, without writing anything
@@ -183,7 +217,7 @@ class RunFolder:
         """
         if config.sparsity.revive is not None:
             return
-        if self.metadata() is not None and self._has_results():
+        if self.has_started():
             config.sparsity.revive = self.config().sparsity.revive
         else:
             config.sparsity.revive = config.model.pretrained is None
@@ -199,19 +233,16 @@ class RunFolder:
         if self.metadata() is None:
             self._check_no_foreign_files()
             return []
-        if not self._has_results():
+        if not self.has_started():
             return []
 
-        old = flatten(self.config())
-        changes = {
-            key: f"{key} was {_format_value(old[key])}, now {_format_value(value)}"
-            for key, value in flatten(config).items()
-            if old[key] != value and key != "run.dir"
-        }
+        changes = describe_changes(self.config(), config)
         forbidden = [changes[key] for key in changes if not key.startswith(_MAY_CHANGE_ON_RESUME)]
         if forbidden:
             raise self._another_run_error("; ".join(forbidden))
         last_step, _ = self.last_checkpoint()
+        if config.run.branch_from is not None and not last_step:
+            raise self._refusal_error("is a branch that has lost all its checkpoints")
         if last_step > config.train.steps:
             raise self._refusal_error(
                 f"has reached step {last_step}, past train.steps={config.train.steps}"
@@ -250,15 +281,14 @@ class RunFolder:
                 damaged[path] = str(error)
                 continue
             if step < config.train.steps:
-                check_belongs_to_run(checkpoint, path, self.id, architecture)
+                check_belongs_to_run(checkpoint, path, self.id_at(step), architecture)
                 check_resumable(checkpoint, path, step, config.optim.name)
             break
         else:
             if damaged:
                 raise UserError(
                     f"{' '.join(damaged.values())} The run has no whole checkpoint, and nothing "
-                    f"was changed. Restore one, or delete {self.path / run_files.CHECKPOINTS} to "
-                    "train from the start."
+                    f"was changed. Restore one, or choose another run.dir."
                 )
         for path, problem in damaged.items():
             aside = path.with_name(f"{path.name}.damaged")
@@ -296,18 +326,26 @@ class RunFolder:
 
     @contextlib.contextmanager
     def open_for_training(
-        self, config: Config, corpus: Corpus, architecture: PreTrainedConfig, ranks: Ranks
+        self,
+        config: Config,
+        corpus: Corpus,
+        architecture: PreTrainedConfig,
+        ranks: Ranks,
+        on_create: Callable[[], None],
     ) -> Iterator[None]:
         """Create or resume the run, and hold its lock during the `with` block.
 
-        Every rank must call this. Rank 0 takes the lock and writes the folder. Then all ranks check
-        that they see that same folder, and have the same config and tokens.
+        Every rank must call this. Rank 0 takes the lock and writes the folder, and calls
+        `on_create` if the run is new. Then all ranks check that they see that same folder, and have
+        the same config and tokens.
         """
         with contextlib.ExitStack() as stack:
             with ranks.fail_together():
                 if ranks.is_rank_zero:
                     stack.enter_context(self.lock())
                     self._create_or_resume(config, corpus, architecture)
+                    if not self.has_started():
+                        on_create()
             with ranks.fail_together():
                 if self.path.is_dir():
                     list(self.path.iterdir())  # makes a network file system refresh its cache
@@ -326,7 +364,7 @@ class RunFolder:
         changes = self.check(config)
         metadata = self.metadata()
         deepspeed = user_deepspeed_config(config.train)
-        if metadata is not None and self._has_results():
+        if metadata is not None and self.has_started():
             self._check_resumable(metadata, config, corpus, architecture)
             self._fall_back_to_whole_checkpoint(config, architecture)
             self._resume(metadata, deepspeed, changes)
@@ -343,6 +381,7 @@ class RunFolder:
             "id": uuid.uuid4().hex[:12],
             "tokens": corpus.fingerprint,
             "sources": [dataclasses.asdict(record) for record in corpus.records],
+            "weights": corpus.train.weights,
             "deepspeed": deepspeed,
         }
         write_json(self.path / run_files.MARKER, metadata)
@@ -367,7 +406,7 @@ class RunFolder:
         old_deepspeed = metadata.get("deepspeed", {})
         if old_deepspeed != deepspeed:
             changes = [*changes, f"DeepSpeed's JSON held {old_deepspeed}, now {deepspeed}"]
-            write_json(self.path / run_files.MARKER, metadata | {"deepspeed": deepspeed})
+            self._update_metadata(deepspeed=deepspeed)
         for change in changes:
             log.warning("Changed since the last start: %s.", change)
         self._rewind_metrics()
@@ -431,6 +470,16 @@ def _differing_keys(old: PreTrainedConfig, new: PreTrainedConfig) -> list[str]:
         for key, value in new_values.items()
         if not key.startswith("_") and old_values.get(key) != value
     ]
+
+
+def describe_changes(old: Config, new: Config) -> dict[str, str]:
+    """Return a phrase for each key but `run.dir` that has another value in `new`."""
+    old_values = flatten(old)
+    return {
+        key: f"{key} was {_format_value(old_values[key])}, now {_format_value(value)}"
+        for key, value in flatten(new).items()
+        if old_values[key] != value and key != "run.dir"
+    }
 
 
 def _format_value(value: object) -> str:

@@ -52,7 +52,9 @@ class RunCheckpoint(NamedTuple):
             earlier = [path for step, path in paths.items() if step < self.step]
             advice = f"Name {earlier[-1]} instead." if earlier else "The run has no earlier one."
             raise DamagedCheckpointError(f"{error} {advice}") from error
-        check_belongs_to_run(checkpoint, self.path, self.folder.id, self.folder.architecture())
+        check_belongs_to_run(
+            checkpoint, self.path, self.folder.id_at(self.step), self.folder.architecture()
+        )
         return checkpoint
 
     def weights(self) -> dict[str, Any]:
@@ -97,18 +99,9 @@ def find_checkpoint(source: str | Path) -> RunCheckpoint | None:
 
     A checkpoint from the middle of a change from SiLU to ReLU is refused.
     """
-    path = user_path(source)
-    if not run_files.is_trained_model(path):
+    checkpoint = locate_checkpoint(source)
+    if checkpoint is None:
         return None
-    folder = RunFolder(path)
-    if folder.metadata() is None:
-        checkpoint = _find_named_checkpoint(path)
-    else:
-        step, last = folder.last_checkpoint()
-        if last is None:
-            raise UserError(f"{source} has no checkpoint yet.")
-        checkpoint = RunCheckpoint(folder, last, step)
-
     relu_steps = checkpoint.folder.config().sparsity.relu_steps or 0
     if checkpoint.step < relu_steps:
         raise UserError(
@@ -117,6 +110,20 @@ def find_checkpoint(source: str | Path) -> RunCheckpoint | None:
             f"Train it to step {relu_steps} first."
         )
     return checkpoint
+
+
+def locate_checkpoint(source: str | Path) -> RunCheckpoint | None:
+    """Return what `find_checkpoint` does, even if no stock model computes it."""
+    path = user_path(source)
+    if not run_files.is_trained_model(path):
+        return None
+    folder = RunFolder(path)
+    if folder.metadata() is None:
+        return _find_named_checkpoint(path)
+    step, last = folder.last_checkpoint()
+    if last is None:
+        raise UserError(f"{source} has no checkpoint yet.")
+    return RunCheckpoint(folder, last, step)
 
 
 def _find_named_checkpoint(path: Path) -> RunCheckpoint:

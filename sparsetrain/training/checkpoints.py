@@ -143,7 +143,7 @@ class CheckpointSaver(Reporter):
     def _divergence_error(self, problem: str) -> DivergenceError:
         paths = list(list_checkpoints(self._run_folder).values())
         if paths:
-            saved = f"The last good checkpoint is {paths[-1]}."
+            saved = f"The last good checkpoint is {paths[-1]}, which run.branch_from takes."
         else:
             saved = "No checkpoint had been saved."
         return DivergenceError(

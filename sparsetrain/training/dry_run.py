@@ -48,7 +48,8 @@ def describe_run(config: Config) -> str:
     folder = RunFolder(config.run.dir)
     folder.resolve_revival(config)
     folder.check(config)
-    find_sources(config.data, folder.source_records(len(config.data.paths)))
+    inputs = RunInputs(config)
+    find_sources(config.data, inputs.source_records())
 
     caveats = []
     vocab_size = None
@@ -62,7 +63,6 @@ def describe_run(config: Config) -> str:
     if may_use_gpus and (settings.devices or 1) > gpu_count:
         caveats.append(f"This machine has {gpu_count or 'no'} GPU(s).")
 
-    inputs = RunInputs(config)
     architecture = inputs.architecture(vocab_size)
     comments = [
         describe_model(config, architecture, world_size),

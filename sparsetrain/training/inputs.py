@@ -2,9 +2,11 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common import run_files
@@ -12,13 +14,16 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus, prepare_corpus
+from sparsetrain.data.data_source import SourceRecord
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.inference.packing.plan import make_plan
 from sparsetrain.models.activation import ACTIVATION_NAMES, config_activation, starting_activation
 from sparsetrain.models.build import config_from_pretrained, config_from_settings, ffn_shape
 from sparsetrain.models.document_attention import check_document_attention
+from sparsetrain.runs.branching import find_parent, inherited_architecture, inherited_records
+from sparsetrain.runs.checkpoint_files import open_checkpoint
 from sparsetrain.runs.folder import RunFolder
-from sparsetrain.runs.opening import open_architecture, open_model, open_tokenizer
+from sparsetrain.runs.opening import find_checkpoint, open_architecture, open_model, open_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -27,27 +32,35 @@ class RunInputs:
     """Loads the inputs that a config names, each when it is asked for.
 
     A run that began from `model.pretrained` no longer needs that model once it has a checkpoint.
-    From then on, the tokenizer and the architecture come from the run's own folder.
+    From then on, the tokenizer and the architecture come from the run's own folder. A branch takes
+    them from its parent's folder at first, and then from its own.
     """
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._pretrained = config.model.pretrained
         self._folder = RunFolder(config.run.dir)
-        self._resumes_pretrained = (
+        self._parent = find_parent(config)
+        resumes_pretrained = (
             self._pretrained is not None
             and self._folder.metadata() is not None
             and self._folder.last_checkpoint()[0] > 0
             and self._folder.config().model.pretrained == self._pretrained
         )
+        # The run that holds the tokenizer and the architecture, if the config does not decide them.
+        self._model_run: RunFolder | None = None
+        if self._parent is not None:
+            self._model_run = self._parent.folder
+        elif resumes_pretrained or config.run.branch_from is not None:
+            self._model_run = self._folder
 
     @functools.cached_property
     def _pretrained_tokenizer(self) -> PreTrainedTokenizerFast | None:
         """The pretrained model's tokenizer. Only if this is None does `data.tokenizer` apply."""
+        if self._model_run is not None:
+            return load_tokenizer(self._model_run.path / run_files.TOKENIZER)
         if self._pretrained is None:
             return None
-        if self._resumes_pretrained:
-            return load_tokenizer(self._folder.path / run_files.TOKENIZER)
         try:
             tokenizer = open_tokenizer(self._pretrained)
         except UserError as error:
@@ -62,6 +75,12 @@ class RunInputs:
             )
         return tokenizer
 
+    def source_records(self) -> Sequence[SourceRecord | None] | None:
+        """Return how the run, or a new branch's parent, has read each source so far."""
+        if self._parent is not None:
+            return inherited_records(self._parent.folder, self._config)
+        return self._folder.source_records(len(self._config.data.paths))
+
     def corpus(self, reread: bool = False) -> Corpus:
         """Return the tokenized text, and log how many epochs the run makes over each source.
 
@@ -73,10 +92,12 @@ class RunInputs:
             config.run.seed,
             config.train.batch_size,
             self._pretrained_tokenizer,
-            self._folder.source_records(len(config.data.paths)),
+            self.source_records(),
             reread,
         )
-        sequences_read = config.train.steps * config.train.batch_size
+        start = self._parent or self._folder.branch_point()
+        own_steps = config.train.steps - (start.step if start else 0)
+        sequences_read = own_steps * config.train.batch_size
         for name, tokens, share, sequences in zip(
             config.data.paths,
             corpus.token_counts,
@@ -100,13 +121,13 @@ class RunInputs:
         """
         config = self._config
         seq_len = config.data.seq_len
-        if self._pretrained is None:
+        if self._model_run is not None:
+            architecture = inherited_architecture(self._model_run, config)
+        elif self._pretrained is None:
             model_vocab_size = vocab_size or config.data.vocab_size
             architecture = config_from_settings(
                 config.model, model_vocab_size, eos_token_id, seq_len
             )
-        elif self._resumes_pretrained:
-            architecture = self._folder.architecture()
         else:
             original = open_architecture(self._pretrained)
             changes_to_relu = config.sparsity.relu_steps is not None
@@ -125,7 +146,7 @@ class RunInputs:
 
     def load_pretrained_weights(self, model: nn.Module, ranks: Ranks) -> None:
         """Copy the weights of `model.pretrained` into `model`, unless a checkpoint will follow."""
-        if self._pretrained is None or self._resumes_pretrained:
+        if self._pretrained is None or self._model_run is not None:
             return
         pretrained = open_model(self._pretrained)
         model.load_state_dict(pretrained.state_dict())
@@ -145,6 +166,21 @@ class RunInputs:
                 "transformers finds the generation config of %s invalid, so the run drops it.",
                 self._pretrained,
             )
+
+    def pretrained_coefficient(self) -> Tensor | None:
+        """Return the last L1 coefficient of `model.pretrained`, if that is a sparse run of ours."""
+        if self._pretrained is None or self._model_run is not None:
+            return None
+        checkpoint = find_checkpoint(self._pretrained)
+        if checkpoint is None:
+            return None
+        state = open_checkpoint(checkpoint.path).get("callbacks", {}).get("SparsityControl")
+        if not state:
+            return None
+        fixed = checkpoint.folder.config().sparsity.coefficient
+        if fixed is None:
+            return state["coefficient"].clone()
+        return torch.tensor(fixed) if fixed else None
 
     def model_notes(self, architecture: PreTrainedConfig) -> list[str]:
         """Return sentences on whatever overrides the config's keys or changes the activation."""

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +28,7 @@ from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.optim.settings import OptimSettings
 from sparsetrain.training.hardware import Hardware, out_of_memory_advice
+from sparsetrain.training.schedule import Schedule
 from sparsetrain.training.zero.optimizer import zero_optimizer_class
 
 TokenBatch = dict[str, Tensor]
@@ -56,6 +56,7 @@ class LanguageModel(LightningModule):
         self._data = data
         self._hardware = hardware
         self._logit_transform = logit_transform(architecture)
+        self._schedule = Schedule(config.optim, config.train.steps)
         is_sparse = config.model.ffn == "sparse"
 
         # All ranks draw the same initial weights, and then each gets its own seed for dropout.
@@ -133,14 +134,16 @@ class LanguageModel(LightningModule):
     def configure_optimizers(self) -> Any:
         return build_optimizer(self.model, self._config.optim, self._hardware)
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._schedule.save(checkpoint)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._schedule.load(checkpoint)
         for group in checkpoint["optimizer_states"][0]["param_groups"]:
             group.update(_changeable_options(self._config.optim, self._hardware))
 
     def on_train_batch_start(self, batch: TokenBatch, batch_idx: int) -> None:
-        # The schedule is a function of the step, so there is no scheduler with state to save.
-        settings = self._config.optim
-        lr = settings.lr * lr_factor(settings, self._config.train.steps, self.global_step)
+        lr = self._schedule.rate(self.global_step + 1)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = lr
         if self._cached_weights:
@@ -225,23 +228,3 @@ def _changeable_options(settings: OptimSettings, hardware: Hardware) -> dict[str
         # None lets torch choose among its other implementations.
         return {"fused": True if hardware.allows_fused_adamw else None}
     return optimizer_class.changeable_options(settings, hardware.precision)
-
-
-def lr_factor(settings: OptimSettings, total_steps: int, finished_steps: int) -> float:
-    """Return the fraction of the peak learning rate for the step after `finished_steps`.
-
-    After a linear warm-up, `cosine` decays at once. `wsd` stays at the peak and decays linearly
-    over the last `decay_fraction` of the steps. Both end at `final_lr_fraction`.
-    """
-    step = finished_steps + 1
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-
-    is_wsd = settings.schedule == "wsd"
-    decay_start = settings.warmup_steps
-    if is_wsd:
-        decay_start = max(decay_start, total_steps - round(total_steps * settings.decay_fraction))
-    progress = (step - decay_start) / max(total_steps - decay_start, 1)
-    progress = min(max(progress, 0.0), 1.0)
-    remaining = 1 - progress if is_wsd else (1 + math.cos(math.pi * progress)) / 2
-    return settings.final_lr_fraction + (1 - settings.final_lr_fraction) * remaining

@@ -1,6 +1,7 @@
 """What each rank does in a training run, from checking the config to the closing summary."""
 
 import contextlib
+import functools
 import logging
 import signal
 import warnings
@@ -22,6 +23,7 @@ from sparsetrain.compat import torch_internals
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.ops import cast_cache
+from sparsetrain.runs.branching import create_branch
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.checkpoints import CheckpointSaver
 from sparsetrain.training.display import (
@@ -91,12 +93,13 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
             "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
             ranks.size,
         )
+    on_create = functools.partial(create_branch, config, corpus)
     wandb = WandbReporter(config, corpus, ranks)
     with contextlib.ExitStack() as wandb_run:
         wandb_run.enter_context(wandb.finishing())
         with (
             hardware.process_group(),
-            folder.open_for_training(config, corpus, architecture, ranks),
+            folder.open_for_training(config, corpus, architecture, ranks, on_create),
         ):
             stop_signal = _train_remaining_steps(
                 folder, config, hardware, inputs, corpus, architecture, wandb
@@ -139,9 +142,11 @@ def _train_remaining_steps(
     log.info(describe_hardware(hardware))
     if checkpoint:
         log.info("Continuing from step %d.", saved_step)
+    if branch_point := folder.branch_point():
+        corpus.train.shifts = branch_point.shifts
 
     stop = StopOnSignal(ranks)
-    callbacks = _build_callbacks(config, hardware, corpus, stop, wandb)
+    callbacks = _build_callbacks(config, hardware, inputs, corpus, stop, wandb)
     with ranks.fail_together():
         module = LanguageModel(config, architecture, corpus.train, hardware)
         inputs.load_pretrained_weights(module.model, ranks)
@@ -152,7 +157,12 @@ def _train_remaining_steps(
 
 
 def _build_callbacks(
-    config: Config, hardware: Hardware, corpus: Corpus, stop: StopOnSignal, wandb: WandbReporter
+    config: Config,
+    hardware: Hardware,
+    inputs: RunInputs,
+    corpus: Corpus,
+    stop: StopOnSignal,
+    wandb: WandbReporter,
 ) -> list[Callback]:
     """Return a run's callbacks, in the order in which they add their metrics to a logged step.
 
@@ -166,7 +176,9 @@ def _build_callbacks(
         LossLogger(),
     ]
     if config.model.ffn == "sparse":
-        callbacks.append(SparsityControl(config.sparsity, seed=config.run.seed))
+        control = SparsityControl(config.sparsity, seed=config.run.seed)
+        control._initial_coefficient = inputs.pretrained_coefficient()
+        callbacks.append(control)
         callbacks.append(SparsityLogger())
     callbacks.append(ValidationLogger(corpus.validation, config.train, hardware.ranks))
     callbacks.append(wandb)

@@ -123,8 +123,11 @@ class WandbReporter(Reporter):
         if self._run.settings.mode == "online":
             self.url = self._run.url
             self._folder.set_wandb_id(self._run.id)
+        branch_point = self._folder.branch_point()
         for row in self._folder.iter_rows():
-            self._best.add(row)
+            # A parent's losses may be on other text, but its time counts.
+            is_parents = branch_point is not None and row["step"] <= branch_point.step
+            self._best.add(row | {"val/loss": None} if is_parents else row)
         self._summarize({"parameters": count_parameters(architecture)} | self._best.summary)
 
     @contextlib.contextmanager

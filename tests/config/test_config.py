@@ -9,7 +9,7 @@ from sparsetrain import UserError
 from sparsetrain.config.load import flatten, load_config, presets, to_yaml
 from sparsetrain.config.schema import Config, OptimSettings
 from sparsetrain.training.dry_run import describe_run as dry_run
-from sparsetrain.training.module import lr_factor
+from sparsetrain.training.schedule import lr_factor
 
 
 def load_from_text(tmp_path, text, encoding="utf-8"):
