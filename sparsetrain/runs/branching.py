@@ -19,6 +19,7 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus, prepare_corpus
 from sparsetrain.data.data_source import SourceRecord
 from sparsetrain.data.mixture import Shift, count_taken
+from sparsetrain.models.families import LEARNED_POSITION_FAMILIES
 from sparsetrain.runs.checkpoint_files import RUN_ID_KEY, check_resumable, checkpoint_path
 from sparsetrain.runs.folder import BranchPoint, RunFolder, describe_changes
 from sparsetrain.runs.opening import RunCheckpoint, locate_checkpoint, open_tokenizer
@@ -80,10 +81,17 @@ def inherited_records(parent: RunFolder, config: Config) -> list[SourceRecord | 
     return [records.get(name) for name in config.data.paths]
 
 
-def inherited_architecture(parent: RunFolder, config: Config) -> PreTrainedConfig:
-    architecture = parent.architecture()
-    positions = max(architecture.max_position_embeddings, config.data.seq_len)
-    architecture.max_position_embeddings = positions
+def inherited_architecture(run: RunFolder, config: Config) -> PreTrainedConfig:
+    """Return a run's architecture, with a context that is long enough for `data.seq_len`."""
+    architecture = run.architecture()
+    positions = architecture.max_position_embeddings
+    if config.data.seq_len > positions:
+        if architecture.model_type in LEARNED_POSITION_FAMILIES:
+            raise UserError(
+                f"{run.path} has embeddings for {positions} positions, "
+                f"but data.seq_len is {config.data.seq_len}."
+            )
+        architecture.max_position_embeddings = config.data.seq_len
     return architecture
 
 

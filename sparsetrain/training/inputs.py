@@ -187,8 +187,11 @@ class RunInputs:
         config_file = self._config.model.config
         if config_file is not None:
             return [
-                f"Its sizes come from {config_file}, not from the model keys. "
-                f"Its activation is {config_activation(architecture)}, whatever that file says."
+                f"Its sizes come from {config_file}, not from the model keys: "
+                f"{architecture.num_hidden_layers} layers of {architecture.hidden_size} × "
+                f"{ffn_shape(architecture).neurons}, with {architecture.num_attention_heads} "
+                f"heads. Whatever it says, the activation is {config_activation(architecture)}, "
+                f"and the tokenizer gives a vocabulary of {architecture.vocab_size:,}."
             ]
         if self._pretrained is None:
             return []

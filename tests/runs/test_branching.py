@@ -134,6 +134,23 @@ def test_a_sharded_checkpoint_branches_onto_one_rank(tmp_path, pair):
     assert column(table, "train/lr") == column(rows(tmp_path / "parent"), "train/lr")
 
 
+def test_a_branch_may_lengthen_the_context_unless_its_positions_are_learned(parent, tmp_path):
+    longer = ("train.steps=9", "data.seq_len=96")
+    smoke(tmp_path / "rope", f"run.branch_from={parent}", *longer)
+    assert open_model(tmp_path / "rope").config.max_position_embeddings == 96
+
+    file = tmp_path / "gpt2.json"
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64, "vocab_size": 50257}
+    file.write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    described = describe_run(load_config("smoke", [f"model.config={file}", f"run.dir={tmp_path}"]))
+    assert re.search("16 × 64.* 2 heads.*vocabulary of 512", described)
+    smoke(tmp_path / "gpt2", f"model.config={file}", "train.steps=1")
+    with pytest.raises(UserError, match=r"64 positions.*96"):
+        smoke(
+            tmp_path / "x", f"model.config={file}", f"run.branch_from={tmp_path / 'gpt2'}", *longer
+        )
+
+
 def test_a_run_of_the_first_release_branches(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored", tmp_path / "stored"))
     train(RunFolder("checkpoint-1").config(["run.dir=branch", "run.branch_from=checkpoint-1"]))
