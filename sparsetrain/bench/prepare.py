@@ -140,7 +140,7 @@ def bench_prepare(
     cores = usable_cores()
     sample = _sample_documents(data, field)
     full_size = (megabytes or 64 * cores) * 1e6
-    rows = []
+    rows: list[TableRow] = []
     with tempfile.TemporaryDirectory(prefix="sparsetrain-") as folder:
         file = Path(folder, "text.jsonl")
         settings = DataSettings(

@@ -1,6 +1,7 @@
 """The `sparsetrain` program: its list of commands, its --help, and its entry point."""
 
 import inspect
+import io
 import sys
 from typing import Annotated, Any
 
@@ -104,6 +105,8 @@ def _root(
 def main() -> None:
     """Run the command in `sys.argv`, and report a user's mistake without a traceback."""
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be UTF-8.
     warn_of_repeated_data_flags(sys.argv)
     try:
         app(add_train_command(sys.argv[1:]))

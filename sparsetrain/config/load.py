@@ -6,6 +6,7 @@ OmegaConf applies each to the schema's defaults, converts the value from text to
 at the end resolves interpolations such as `${model.ffn}`.
 """
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +21,15 @@ from sparsetrain.common import run_files
 from sparsetrain.common.dtype_names import short_dtype
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.common.files import user_path
-from sparsetrain.common.text import read_small_text
+from sparsetrain.common.text import is_text, read_small_text
 from sparsetrain.config.plain_yaml import parse_yaml
 from sparsetrain.config.schema import Config
 
 _MAX_CHARACTERS = 2**20  # in one file
 _MAX_FILES = 32  # in one chain of `extends`
 _MAX_INTERPOLATIONS = 32  # in one value
+# The last name in an interpolation, such as `dir` in `${run.dir}` and `0` in `${wandb.tags[0]}`.
+_INTERPOLATED_NAME = re.compile(r"\$\{[^${},]*?(\w+)[\]'\" ]*[},]")
 
 # The keys that always hold a list. Their value may also be written as text, such as `3,1`.
 _LIST_KEYS = ("data.weights", "optim.betas", "run.keep_steps", "wandb.tags")
@@ -83,6 +86,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     merged = OmegaConf.structured(Config)
     for assignment in assignments:
         _apply(merged, assignment)
+    _check_expansion(merged)
     try:
         config = OmegaConf.to_object(merged)
     except OmegaConfBaseException as error:
@@ -94,8 +98,45 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     if config.train.accelerator == "cuda":
         config.train.accelerator = "gpu"
     config.train.precision = short_dtype(config.train.precision)
+    for key, value in flatten(config).items():
+        if not all(is_text(str(item)) for item in (value if isinstance(value, list) else [value])):
+            raise UserError(
+                f"{key} is {value!r}, which is not UTF-8 and so cannot be saved with the run. "
+                "Rename that file, or name it by a glob."
+            )
     config.check()
     return config
+
+
+def _check_expansion(config: DictConfig) -> None:
+    """Refuse interpolations that would multiply into a huge value, before OmegaConf builds it."""
+    texts_by_name = collections.defaultdict(list)
+    tree: Any = OmegaConf.to_container(config)
+    for key, value in _dotted_items(tree):
+        texts_by_name[key.rpartition(".")[2]].append((key, str(value)))
+        for index, item in enumerate(value if isinstance(value, list) else []):
+            texts_by_name[str(index)].append((key, str(item)))
+    lengths: dict[str, int] = {}
+
+    def length(name: str) -> int:
+        """Return the most characters that a value of this name can expand to."""
+        if name not in lengths:
+            lengths[name] = 0  # This ends a cycle, which OmegaConf reports.
+            for key, text in texts_by_name.get(name, []):
+                total = len(text) + sum(map(length, _INTERPOLATED_NAME.findall(text)))
+                if total > _MAX_CHARACTERS and "${" in text:
+                    raise UserError(
+                        f"The interpolations in {key} expand beyond the limit of "
+                        f"{_MAX_CHARACTERS:,} characters."
+                    )
+                lengths[name] = max(lengths[name], total)
+        return lengths[name]
+
+    try:
+        for name in texts_by_name:
+            length(name)
+    except RecursionError as error:
+        raise UserError("The config's interpolations form too long a chain.") from error
 
 
 def to_yaml(config: Config) -> str:

@@ -1,5 +1,6 @@
 """Loading a config: presets, YAML files, overrides, and their errors and limits."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -169,3 +170,20 @@ def test_learning_rate_schedules():
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
     assert set(re.findall(r"^\| `([a-z]+\.[a-z_]+)`", page, re.MULTILINE)) == set(flatten(Config()))
+
+
+def test_interpolations_that_multiply_are_refused_before_they_expand():
+    keys = ["run.dir", "data.text_field", "data.tokenizer", "data.cache_dir", "wandb.project"]
+    keys += ["wandb.name", "wandb.entity", "model.config"]
+    chain = [f"{key}=" + f"${{{earlier}}}" * 30 for earlier, key in itertools.pairwise(keys)]
+    assert len(load_config("smoke", chain[:2]).data.tokenizer) == 900 * len("runs/smoke")
+    items = ["a", *(f"'{f'${{wandb.tags[{index}]}}' * 30}'" for index in range(9))]
+    for overrides in (chain, [f"wandb.tags=[{', '.join(items)}]"]):
+        with pytest.raises(UserError, match=r"wandb\..*1,048,576 characters"):
+            load_config("smoke", overrides)
+
+
+@pytest.mark.parametrize("key", ["data.path", "run.dir"])
+def test_a_name_that_is_not_utf8_is_refused(key):
+    with pytest.raises(UserError, match=f"{key} .*caf.*UTF-8"):
+        load_config("smoke", [f"{key}=caf\udce9.txt"])
