@@ -12,6 +12,7 @@ from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import TrainSettings
 from sparsetrain.data.mixture import Mixture
+from sparsetrain.models.families import decoder_of
 
 
 class ValidationLogger(Reporter):
@@ -58,12 +59,14 @@ def continue_greedily(trainer: Trainer, ids: Tensor, prompt_length: int, vocab_s
     the model needs no KV cache. Attention is causal, so the later tokens make no difference.
     """
     model: Any = trainer.lightning_module.model
+    decoder = decoder_of(model)
+    head = model.get_output_embeddings()
     ids = ids.to(trainer.lightning_module.device, copy=True)
     with _evaluating(trainer):
         for position in range(prompt_length, ids.shape[1]):
-            hidden = model.model(input_ids=ids, use_cache=False).last_hidden_state
+            hidden = decoder(input_ids=ids, use_cache=False).last_hidden_state
             # The head has more rows than the tokenizer has tokens if it is padded.
-            ids[:, position] = model.lm_head(hidden[:, position - 1])[:, :vocab_size].argmax(-1)
+            ids[:, position] = head(hidden[:, position - 1])[:, :vocab_size].argmax(-1)
     return ids.cpu()
 
 

@@ -168,6 +168,15 @@ def test_the_config_the_samples_and_the_artifact_are_of_the_model_that_was_built
     assert_same_weights(run, tmp_path / "plain")
 
 
+def test_samples_come_from_a_gpt2_with_document_masks_too(tmp_path):
+    file = tmp_path / "gpt2.json"
+    file.write_text(json.dumps({"model_type": "gpt2", "n_embd": 16, "n_layer": 1, "n_head": 2}))
+    keys = (f"model.config={file}", "data.mask_documents=true", "data.seq_len=8", "train.steps=1")
+    smoke(tmp_path, *keys, "wandb.mode=offline", "wandb.samples=3")
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/val/*.json")
+    assert len(json.loads(table.read_text())["data"]) == 3
+
+
 def test_a_server_that_does_not_answer_makes_the_run_offline(tmp_path, server, monkeypatch, caplog):
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.5")
     monkeypatch.setenv("WANDB_SILENT", "true")  # Or W&B asks the server for the user's name.
