@@ -22,6 +22,8 @@ PACKED_PATHS = ("sparse", "expand")
 # even if the weight has to be expanded for it.
 MAX_COLUMN_MAJOR_TOKENS = 1
 MAX_RLC_CSC_TOKENS = 4
+# The quantized GEMM unpacks its weight once for each 32 tokens. This limit is an estimate.
+MAX_QUANTIZED_TOKENS = 64
 
 _DENSE_WEIGHTS_PER_US = 1.5e6
 _DENSE_FIXED_US = 3.0

@@ -210,6 +210,10 @@ def decode(
             "[default: 30 for 1.5b]"
         ),
     ] = None,
+    bits: Annotated[
+        int | None,
+        typer.Option(help="Quantize a random model to 4 or 8 bits, in place of pruning it."),
+    ] = None,
     layers: Annotated[
         int | None,
         typer.Option(min=1, help="A random model's decoder layers. [default: those of --shape]"),
@@ -219,7 +223,7 @@ def decode(
         typer.Option(
             min=1,
             help="The sequences that are decoded together. "
-            "[default: 16 for 13b and 7b, 2 for tiny; 1 otherwise, or with thresholds]",
+            "[default: 16 for 13b and 7b, 2 for tiny; 1 otherwise, or with thresholds or --bits]",
         ),
     ] = None,
     prompt_tokens: Annotated[
@@ -247,7 +251,7 @@ def decode(
     torch_device = use_device(device)
     torch_dtype = choose_dtype(dtype, torch_device)
     model = choose_model(
-        source, shape, layers, sparsity, nonzeros, activation_sparsity, torch_device
+        source, shape, layers, sparsity, nonzeros, activation_sparsity, torch_device, bits
     )
     if batch is None:
         batch = 1 if isinstance(model, str) else model.shape.batch
@@ -370,6 +374,41 @@ def spmm(
         sizes=parse_layer_sizes(size),
         sparsities=sparsity or DEFAULT_SPARSITIES,
         token_counts=tokens or [8, 16, 32],
+        dtype=dtype_or_default(dtype, torch_device),
+        device=torch_device,
+        seconds=seconds,
+    )
+    report.show(as_json)
+
+
+@app.command()
+def quantized(
+    size: Annotated[
+        list[str] | None,
+        typer.Option(help="OUTPUTSxINPUTS. Repeatable. [default: 5120x13824 both ways on a GPU]"),
+    ] = None,
+    bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
+    tokens: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="The tokens in a call. Repeatable. [default: 1, 16 and 128]"),
+    ] = None,
+    device: Device = "auto",
+    dtype: Dtype = None,
+    seconds: Seconds = 0.02,
+    as_json: AsJson = False,
+) -> None:
+    """Time a quantized layer whose weight stays packed.
+
+    The baselines are cuBLAS and PyTorch's int4 matmul. The results are checked against fp64.
+    """
+    from sparsetrain.bench.ops.quantized import bench_quantized
+    from sparsetrain.common.devices import use_device
+
+    torch_device = use_device(device)
+    report = bench_quantized(
+        sizes=parse_layer_sizes(size),
+        bits=bits,
+        token_counts=tokens or [1, 16, 128],
         dtype=dtype_or_default(dtype, torch_device),
         device=torch_device,
         seconds=seconds,

@@ -78,7 +78,8 @@ Compile = Annotated[
 Pack = Annotated[
     bool | None,
     typer.Option(
-        help="Pack every pruned layer, or run everything dense. [default: pack where it is faster]"
+        help="Pack every pruned layer, or run everything dense. "
+        "[default: pack where it is faster, and keep quantized weights packed]"
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]

@@ -106,6 +106,16 @@ def fp8_matmul(
     return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
 
 
+def int4_matmul(words: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return PyTorch's CUDA matmul of a bf16 x with the tensors of a symmetric 4-bit weight."""
+    pairs = words.view(torch.uint8)
+    tiled = torch._convert_weight_to_int4pack((pairs << 4) | (pairs >> 4), 8)  # High code first.
+    scales_and_offsets = torch.stack([scales.T, torch.zeros_like(scales.T)], -1).bfloat16()
+    scales_and_offsets = scales_and_offsets.contiguous()
+    group_size = 8 * words.shape[1] // scales.shape[1]
+    return lambda x: torch._weight_int4pack_mm(x, tiled, group_size, scales_and_offsets)
+
+
 def tuned_2_4_matmul(weight: Tensor, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Compress a 2:4 `weight` for cuSPARSELt, and find the fastest algorithm for `x @ weight.T`.
 

@@ -54,6 +54,20 @@ def is_rebuilt_when_quantized(module: nn.Module) -> bool:
     return type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION
 
 
+def forget_quantizer(model: Any) -> None:
+    """Make a model of compressed-tensors a plain one, once its quantized layers have been swapped.
+
+    It is then saved without a `quantization_config`, and its first forward pass expands nothing.
+    """
+    model.ct_decompress_hook.remove()
+    for name in ("ct_decompress_hook", "hf_quantizer", "is_quantized", "quantization_method"):
+        vars(model).pop(name, None)
+    for module in model.modules():
+        if (config := vars(module).get("config")) is not None:
+            vars(config).pop("quantization_config", None)
+            vars(config).pop("_is_quantized", None)
+
+
 def is_expert_stack(module: nn.Module) -> bool:
     """Return whether the module holds a mixture's experts in stacked weights, one for each."""
     return hasattr(module, "is_transposed")

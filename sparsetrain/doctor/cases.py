@@ -4,6 +4,7 @@ A case draws its inputs from a `CaseInputs`, runs an op, and yields a `Compariso
 No size is a whole number of tiles, so that the kernels' edge handling runs too.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,9 +22,11 @@ from sparsetrain.compress.quantization.grid import (
 )
 from sparsetrain.compress.reconstruction import factorize
 from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.gram import pack_twell
+from sparsetrain.ops.quantized import quantized_linear
 from sparsetrain.ops.weight_formats import expand_weight
 
 # Accumulation in fp32 loses more than fp32's epsilon, so no epsilon is taken to be below this.
@@ -59,6 +62,10 @@ class CaseInputs:
     def ternary(self, *shape: int) -> Tensor:
         """Draw values from −1, 0 and 1."""
         return torch.randint(-1, 2, shape, generator=self._generator).double()
+
+    def codes(self, bits: int, *shape: int) -> Tensor:
+        """Draw unsigned integers of so many bits, as uint8."""
+        return torch.randint(2**bits, shape, generator=self._generator, dtype=torch.uint8)
 
     def sparse(self, rows: int, columns: int, densities: tuple[float, ...]) -> Tensor:
         """Draw a sparse Gaussian matrix whose rows take `densities` in turn."""
@@ -239,6 +246,26 @@ def expand(
     weight[40:300, :50] = 0  # long runs of zeros within columns
     packed_weight = weight_format.from_dense(inputs.to_device(weight))
     yield compare("the weight", expand_weight(packed_weight), weight, 0)
+
+
+def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check the GEMV, the GEMM and expanding, for 4 bits with zero points and 8 bits without."""
+    for bits, group_size in ((4, 32), (8, 24)):
+        codes = inputs.codes(bits, 45, 1056)
+        scales = inputs.normal(45, 1056 // group_size, std=2.0**-bits)
+        zero_points = inputs.codes(bits, *scales.shape) if bits == 4 else None
+        weight = QuantizedMatrix.from_codes(codes, bits, scales, zero_points)
+        dense = weight.to_dense()
+        weight = dataclasses.replace(weight.to(inputs.device), scales=inputs.to_device(scales))
+        rounded = dense.to(inputs.dtype)
+        yield compare(f"the {bits}-bit weight", expand_weight(weight), rounded, 0)
+
+        bias = inputs.normal(45)
+        for tokens in (1, 5):
+            x = inputs.normal(tokens, 1056)
+            y = quantized_linear(inputs.to_device(x), weight, inputs.to_device(bias))
+            name = f"y of {tokens} token(s) in {bits} bits"
+            yield compare(name, y, F.linear(x, dense, bias), inputs.epsilon)
 
 
 def attention(inputs: CaseInputs) -> Iterator[Comparison]:

@@ -147,6 +147,12 @@ _GPU_CHECKS = (
         kernels=("rlc_csc_expand",),
     ),
     KernelCheck(
+        "quantized weights",
+        TRITON,
+        cases.quantized,
+        kernels=("quantized_gemv_kernel", "quantized_gemm_kernel", "quantized_expand_kernel"),
+    ),
+    KernelCheck(
         "decoding attention",
         TRITON,
         cases.attention,

@@ -77,6 +77,13 @@ def load_model(
         UserError: If there is no such model, if a file is damaged, or if a tensor is missing or
             has the wrong shape.
     """
+    model = load_as_stored(source, dtype)
+    expand_compressed_layers(model)
+    return model.to(device)
+
+
+def load_as_stored(source: str | Path, dtype: torch.dtype | None) -> Any:
+    """Do what `load_model` does on a CPU, but leave the layers of compressed-tensors compressed."""
     name = resolve_source(source)
     config_dict = _read_config_dict(name)
     config = _causal_lm_config(name, config_dict)
@@ -91,7 +98,24 @@ def load_model(
         log.warning(
             "%s is in the TwELL authors' format: it computes ReLU, whatever its config says.", name
         )
-    return model.to(device)
+    return model
+
+
+def expand_compressed_layers(model: Any) -> None:
+    """Have compressed-tensors unpack its weights, which it does in the first forward pass."""
+    if _is_compressed(model.config.to_dict()):
+        with diagnose_weight_errors(model.name_or_path), _hide_progress_bars(), torch.no_grad():
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
+
+
+def _is_compressed(config_dict: dict[str, Any]) -> bool:
+    quantization = config_dict.get("quantization_config") or {}
+    return quantization.get("quant_method") == "compressed-tensors"
+
+
+def _hide_progress_bars() -> contextlib.AbstractContextManager[Any]:
+    """Hide the progress bars of compressed-tensors, which cannot be turned off."""
+    return contextlib.redirect_stderr(io.StringIO())
 
 
 def _from_pretrained(
@@ -102,7 +126,7 @@ def _from_pretrained(
     dtype: torch.dtype | None,
 ) -> tuple[Any, dict[str, Any]]:
     """Call `from_pretrained` as the checkpoint's format needs. Return the model and its report."""
-    # The three calls below share these options.
+    # The two calls below share these options.
     options = {
         "config": config,
         "generation_config": generation,
@@ -119,16 +143,8 @@ def _from_pretrained(
         return stock_class.from_pretrained(None, state_dict=tensors, **options)
 
     auto_class: Any = transformers.AutoModelForCausalLM
-    quantization = config_dict.get("quantization_config") or {}
-    if quantization.get("quant_method") != "compressed-tensors":
+    with _hide_progress_bars() if _is_compressed(config_dict) else contextlib.nullcontext():
         return auto_class.from_pretrained(name, **options)
-
-    # compressed-tensors unpacks the weights in the first forward pass, so one is run here. It
-    # draws progress bars that cannot be turned off.
-    with contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
-        model, loading_info = auto_class.from_pretrained(name, **options)
-        model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
-    return model, loading_info
 
 
 def _read_all_tensors(name: str) -> dict[str, Tensor]:

@@ -79,9 +79,19 @@ class WeightFormat:
     Otherwise only its floating-point tensors are cast, which suits integer codes with scales.
     """
 
+    needs_nvrtc: bool = True
+    """Whether its kernels are CUDA sources. Triton's kernels need no more than Triton."""
+
+    def has_kernels(self, weight: PackedWeight | Tensor) -> bool:
+        """Return whether the format's kernels can run on the weight's device and dtype."""
+        find_reason: Callable[[torch.device, torch.dtype], str | None] = (
+            kernel_unsupported_reason if self.needs_nvrtc else devices.kernel_unsupported_reason
+        )
+        return not find_reason(weight.device, weight.dtype)
+
     def choose_path(self, weight: PackedWeight | Tensor, tokens: int, path: str = "auto") -> str:
         """Return `sparse` or `expand`, or `torch` where no kernel can run."""
-        if kernel_unsupported_reason(weight.device, weight.dtype):
+        if not self.has_kernels(weight):
             return "torch"
         if path != "auto":
             return path
@@ -89,11 +99,7 @@ class WeightFormat:
 
     def expand(self, weight: PackedWeight) -> Tensor:
         """Return `weight.to_dense()`, by a kernel if one can run. It may not be contiguous."""
-        if (
-            self.expand_kernel is None
-            or not weight.shape.numel()
-            or kernel_unsupported_reason(weight.device, weight.dtype)
-        ):
+        if self.expand_kernel is None or not weight.shape.numel() or not self.has_kernels(weight):
             return weight.to_dense()
         with devices.device_guard(weight.device):
             return self.expand_kernel(weight)

@@ -13,7 +13,9 @@ from torch import Tensor
 from sparsetrain.atlas.formats import LayerWorkload, estimate_dense_us
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.formats.packed import PackedWeight
+from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.packed import WeightFormat
+from sparsetrain.ops.quantized import QUANTIZED
 from sparsetrain.ops.spmm import THREE_LAYER
 from sparsetrain.ops.spmspv import COLUMN_MAJOR, RLC_CSC
 
@@ -21,6 +23,7 @@ WEIGHT_FORMATS: dict[type, WeightFormat] = {
     Tensor: COLUMN_MAJOR,
     ThreeLayer: THREE_LAYER,
     RlcCsc: RLC_CSC,
+    QuantizedMatrix: QUANTIZED,
 }
 """Each format, by the class that stores its weights. In a tie, the earlier one is chosen."""
 

@@ -32,6 +32,14 @@ def test_a_pruned_shape():
     assert result["prefill_slowdown"] == sparse["prefill_ms"] / dense["prefill_ms"]
 
 
+@pytest.mark.parametrize("options", [["--bits", 4], ["--bits", 8, "--nonzeros", 12]])
+def test_a_quantized_shape_has_the_same_weights_on_both_sides(options):
+    result = json.loads(bench(*options, "--json"))
+    assert (result["bits"], result["batch"]) == (options[1], 1)
+    assert result["kernels"]["unpacked in plain torch"] == 14
+    assert result["rows"][1]["logit_error"] < 1e-5
+
+
 def test_a_relu_shape_fires_as_asked():
     result = json.loads(bench("--nonzeros", 12, "--new-tokens", 60, "--json"))
     assert result["correct"] is True

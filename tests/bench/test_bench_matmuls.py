@@ -56,6 +56,25 @@ def test_spmm_checks_its_results(monkeypatch):
         bench_table(command)
 
 
+def test_quantized_times_both_paths_and_fails_on_a_wrong_result(monkeypatch):
+    report = bench_json("quantized --size 24x256 --tokens 1 --tokens 3 --dtype bf16")
+    assert report["correct"]
+    assert [row["bytes"] for row in report["rows"]] == [(4 + 16 / 128) / 16] * 2
+    monkeypatch.setattr(
+        "sparsetrain.bench.ops.quantized.quantized_linear",
+        lambda x, weight, path: x @ weight.to_dense().flip(1).T,
+    )
+    with pytest.raises(UserError, match=r"Wrong result.*24 × 256"):
+        bench_table("quantized --size 24x256 --tokens 1")
+
+
+@pytest.mark.gpu
+def test_quantized_has_pytorchs_int4_matmul_beside_it():
+    (row,) = bench_json("quantized --size 1024x1024 --tokens 1")["rows"]
+    assert row["chosen"] == "sparse"
+    assert row["torch_int4"] > 0
+
+
 def test_spmspv_times_every_format_at_every_pair_of_sparsities():
     report = bench_json(
         "spmspv --size 256x64 --sparsity 0.6 --activation-sparsity 0 --activation-sparsity 0.5"
@@ -78,6 +97,8 @@ def test_spmspv_fails_if_the_threshold_is_ignored(monkeypatch):
     ("command", "facts"),
     [
         ("spmm --sparsity 50", "--sparsity.*0 to 1.*50"),
+        ("quantized --bits 3", "--bits.*3"),
+        ("quantized --size 8x12", "multiple of 8.*12"),
         ("spmm --size 8x8x8", "28672x7168.*'8x8x8'"),
         ("spmspv --size 256x64 --activation-sparsity 50", "--activation-sparsity.*0 to 1.*50"),
     ],

@@ -2,6 +2,7 @@
 
     python compile_kernels.py CAPABILITY           the FFN's training step, gram, GPTQ and Strassen
     python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
+    python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
 
 The tests run this as a script, because their own process has Triton in interpreter mode.
 """
@@ -17,8 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sparsetrain.formats import TwELL
+from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.kernels import tiling
-from sparsetrain.kernels.decode import few_hidden, skip_columns
+from sparsetrain.kernels.decode import few_hidden, quantized, skip_columns
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
@@ -120,6 +122,17 @@ def launch_gram_gptq_and_strassen(dtype):
     strassen_backend.multiply(x.T, None, square, levels=1, add=False)
 
 
+def launch_quantized():
+    for bits, group_size, dtype in ((4, 128, torch.bfloat16), (8, 24, torch.float16)):
+        codes = torch.empty(100, 1152, dtype=torch.uint8)
+        scales = torch.empty(100, 1152 // group_size, dtype=dtype)
+        zero_points = None if bits == 4 else scales.byte()
+        weight = QuantizedMatrix.from_codes(codes, bits, scales, zero_points)
+        for tokens in (1, 40):
+            quantized.quantized_linear(scales.new_empty(tokens, 1152), weight, scales[:, 0])
+        quantized.expand(weight)
+
+
 def stack_bytes(kernel):
     """Return the size of the kernel's stack frame, which is where spilled registers go."""
     with tempfile.NamedTemporaryFile() as file:
@@ -147,6 +160,10 @@ def describe(kernel):
 
 def main():
     kernels = compile_instead_of_launching(int(sys.argv[1]))
+    if sys.argv[2:] == ["quantized"]:
+        launch_quantized()
+        print(json.dumps([describe(kernel) for kernel in kernels]))
+        return
     is_decoding = sys.argv[2:] == ["decoding"]
     launch = launch_decoding if is_decoding else launch_training_step
     for squared in (False, True):

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import gguf
 import pytest
 import tokenizers
 import torch
@@ -18,6 +17,8 @@ from typer.testing import CliRunner
 from sparsetrain import UserError
 from sparsetrain.cli.main import app
 from sparsetrain.runs.export import export_model
+
+gguf = pytest.importorskip("gguf")
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-results"), reason="needs llama.cpp's programs on the PATH"

@@ -15,7 +15,11 @@ import torch
 from torch import Tensor
 
 from sparsetrain.bench.harness import BenchmarkReport
-from sparsetrain.bench.models.random_models import RandomModel, threshold_after_prompt
+from sparsetrain.bench.models.random_models import (
+    RandomModel,
+    pack_rounded_layers,
+    threshold_after_prompt,
+)
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explain_out_of_memory
 from sparsetrain.common.errors import UserError
@@ -266,6 +270,8 @@ def _describe_setup(
         setup = {"weights": "random", "shape": f"{shape.layers} × {shape.hidden} × {shape.neurons}"}
         if source.sparsity:
             setup["sparsity"] = source.sparsity
+        if source.bits:
+            setup["bits"] = source.bits
     return setup | {
         "dtype": str(dtype).removeprefix("torch."),
         "batch": workload.batch,
@@ -285,13 +291,15 @@ def bench_decode(
     """
     if not isinstance(source, RandomModel):
         _check_context(source, workload)
+    bits = source.bits if isinstance(source, RandomModel) else None
     gc.collect()
     baseline_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with progress("Measuring", 2) as bar:
         bar.update(0, "dense")
         model = _load_model(source, workload, device, dtype)
-        require_something_to_skip(model)
+        if not bits:
+            require_something_to_skip(model)
         prepare_for_decode(model, device, pack="never")
         dense = _measure(model, workload, thresholds={}, text=None, baseline_bytes=baseline_bytes)
         text = dense.text
@@ -313,6 +321,8 @@ def bench_decode(
         sparse_reference = dense_reference
         if thresholds:
             sparse_reference, _ = _reference_pass(model, text, workload, thresholds)
+        if bits:
+            pack_rounded_layers(model, bits)
         prepare_for_decode(model, device, batch=workload.batch)
         gc.collect()
         sparse = _measure(

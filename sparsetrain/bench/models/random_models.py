@@ -1,5 +1,6 @@
 """Llama models with random weights, which decode as fast as real sparse models of their shape."""
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +10,11 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 
 from sparsetrain.common.errors import UserError, suggest
+from sparsetrain.formats.quantized import QUANTIZED_BITS, QuantizedMatrix
+from sparsetrain.inference.packing.quantized_layers import fuse_quantized_siblings
 from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.models.thresholds import store_thresholds
+from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops.thresholds import apply_threshold
 
 # In a ReLU model, the first feature of the residual stream always has this value. A gate's first
@@ -19,6 +23,7 @@ _CONSTANT_FEATURE = 8.0
 _CALIBRATION_TOKENS = 384
 _DEFAULT_SPARSITY = 0.5
 _DEFAULT_NONZEROS = 30.0
+_GROUP_SIZE = 128
 
 
 class LlamaShape(NamedTuple):
@@ -97,8 +102,40 @@ def _calibrate_gates(model: Any, ids: Tensor, nonzeros: float) -> None:
         hook.remove()
 
 
+def check_bits(bits: int) -> None:
+    """Raise `UserError` unless weights of so many bits can stay packed."""
+    if bits not in QUANTIZED_BITS:
+        raise UserError(f"--bits is 4 or 8, not {bits}.")
+
+
+def round_to_nearest(weight: Tensor, bits: int) -> QuantizedMatrix:
+    """Quantize a matrix symmetrically, in groups of up to 128 inputs.
+
+    The scales are powers of two, so that rounding the result again changes no value.
+    """
+    middle = 2 ** (bits - 1)
+    groups = weight.float().unflatten(1, (-1, math.gcd(weight.shape[1], _GROUP_SIZE)))
+    steps = groups.abs().amax(2).clamp(min=2**-14) / (middle - 1)
+    scales = steps.log2().ceil().exp2()
+    codes = ((groups / scales[..., None]).round() + middle).to(torch.uint8).flatten(1)
+    return QuantizedMatrix.from_codes(codes, bits, scales.to(weight.dtype), None)
+
+
+def _projection_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_modules() if name.endswith("proj")]
+
+
+def pack_rounded_layers(model: Any, bits: int) -> None:
+    """Give a model that was built with `bits` the layers that its checkpoint would get."""
+    names = _projection_names(model)
+    for name in names:
+        weight = round_to_nearest(model.get_submodule(name).weight, bits)
+        model.set_submodule(name, PackedLinear(weight, None))
+    fuse_quantized_siblings(model, names)
+
+
 class RandomModel(NamedTuple):
-    """The recipe for a model that is pruned, has thresholds, or both, or else is a ReLU model."""
+    """The recipe for a model that is pruned, has thresholds, is quantized, or has ReLU FFNs."""
 
     shape: LlamaShape
     sparsity: float | None
@@ -107,6 +144,8 @@ class RandomModel(NamedTuple):
     """The neurons that fire for a token in each FFN of a ReLU model."""
     activation_sparsity: float | None = None
     """The share of the inputs that the thresholds zero."""
+    bits: int | None = None
+    """If set, the projections' weights are rounded to so many bits. They are still dense."""
 
     def config(self, positions: int) -> LlamaConfig:
         """Return the model's config, with a context length of `positions`."""
@@ -148,6 +187,10 @@ class RandomModel(NamedTuple):
             ids = random_ids(2, positions)
             thresholds = _calibrate_thresholds(model, ids, self.activation_sparsity)
             store_thresholds(model.config, thresholds, self.activation_sparsity)
+        if self.bits:
+            for name in _projection_names(model):
+                weight = model.get_submodule(name).weight
+                weight.copy_(round_to_nearest(weight, self.bits).to_dense())
         return model
 
     def _random_weight(self, name: str, size: torch.Size, generator: torch.Generator) -> Tensor:
@@ -183,14 +226,15 @@ def choose_model(
     nonzeros: float | None,
     activation_sparsity: float | None,
     device: torch.device,
+    bits: int | None = None,
 ) -> str | RandomModel:
     """Check the options of `bench decode`, and return the model's name or a random model."""
     is_pruned_or_thresholded = sparsity is not None or activation_sparsity is not None
     if source is not None:
-        if is_pruned_or_thresholded or (shape_name, layers, nonzeros) != (None, None, None):
+        if is_pruned_or_thresholded or {shape_name, layers, nonzeros, bits} != {None}:
             raise UserError(
-                "--shape, --layers, --nonzeros and the sparsities describe random weights, "
-                "not a MODEL."
+                "--shape, --layers, --nonzeros, --bits and the sparsities describe random "
+                "weights, not a MODEL."
             )
         if source.lower() in SHAPES and not Path(source).exists():
             raise UserError(
@@ -207,8 +251,13 @@ def choose_model(
     if not is_pruned_or_thresholded and nonzeros is None:
         if shape.relu:
             nonzeros = _DEFAULT_NONZEROS
-        else:
+        elif bits is None:
             sparsity = _DEFAULT_SPARSITY
+    if bits is not None:
+        check_bits(bits)
+        if is_pruned_or_thresholded:
+            raise UserError("Give --bits or a sparsity, not both: quantized layers skip no zeros.")
+        shape = shape._replace(batch=1)
 
     if sparsity is not None and not 0.5 <= sparsity <= 0.99:
         raise UserError(f"--sparsity is the share of zeros, from 0.5 to 0.99, not {sparsity:g}.")
@@ -224,4 +273,4 @@ def choose_model(
             )
         shape = shape._replace(batch=1)  # Thresholds gain the most at batch 1.
     shape = shape._replace(layers=layers or shape.layers)
-    return RandomModel(shape, sparsity, nonzeros, activation_sparsity)
+    return RandomModel(shape, sparsity, nonzeros, activation_sparsity, bits)

@@ -25,6 +25,7 @@ from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.common.matmul_precision import use_matmul_precision
 from sparsetrain.common.timing import median_ms, sustained_ms
 from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.dtypes import DTYPE_NAMES
 
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"tf32": torch.float32}
@@ -48,7 +49,7 @@ OpCall = Callable[[], Tensor]
 ErrorFunction = Callable[[Tensor], float]
 """Takes the result of an op, and returns its error against an fp64 reference."""
 
-_Weight = TypeVar("_Weight", Tensor, ThreeLayer, RlcCsc)
+_Weight = TypeVar("_Weight", Tensor, ThreeLayer, RlcCsc, QuantizedMatrix)
 _Arguments = ParamSpec("_Arguments")
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def check_dtype(op: str, dtype: str, device: torch.device) -> None:
     supported: Sequence[str] = tuple(DTYPES)
     if op == "gram":
         supported = GRAM_DTYPES
-    elif op in ("spmm", "spmspv"):
+    elif op in ("spmm", "spmspv", "quantized"):
         supported = ("bf16", "fp16") if device.type == "cuda" else ("bf16", "fp16", "fp32")
     if dtype not in supported:
         raise UserError(f"{op} has no --dtype {dtype}. {suggest(dtype, supported)}")
@@ -304,6 +305,11 @@ def rotating_copies(weight: _Weight, fraction_read: float = 1.0) -> list[_Weight
         weight._from_tensors([tensor.clone() for tensor in weight._tensors()], *weight.shape)
         for _ in range(count)
     ]
+
+
+def transposed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `F.linear` with the operands swapped, for which cuBLAS may have a faster kernel."""
+    return (weight @ x.T).T
 
 
 def _capture_calls(calls: Sequence[OpCall], device: torch.device) -> OpCall:

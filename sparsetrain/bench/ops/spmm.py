@@ -25,6 +25,7 @@ from sparsetrain.bench.ops.common import (
     rotating_copies,
     round_significant,
     skip_if_out_of_memory,
+    transposed_linear,
 )
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import device_name, explain_out_of_memory
@@ -81,11 +82,6 @@ def _random_weights(
     return _SpmmWeights(rotating_copies(weight), rotating_copies(packed), sparsity, packing_seconds)
 
 
-def _transposed_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute `F.linear` with the operands swapped, for which cuBLAS may have a faster kernel."""
-    return (weight @ x.T).T
-
-
 def _two_of_four_calls(weights: _SpmmWeights, x: Tensor) -> list[OpCall]:
     """Return rotating calls of cuSPARSELt's fastest 2:4 matmul, on a weight of the same shape.
 
@@ -112,7 +108,7 @@ def _measure_spmm(
     x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype, device=weight.device)
     variants: dict[str, list[OpCall]] = {
         "stock": [partial(F.linear, x, weight=copy) for copy in weights.dense],
-        "stock_transposed": [partial(_transposed_linear, x, copy) for copy in weights.dense],
+        "stock_transposed": [partial(transposed_linear, x, copy) for copy in weights.dense],
     }
     for path in PACKED_PATHS:
         variants[path] = [partial(ops.spmm, x, weight=copy, path=path) for copy in weights.packed]

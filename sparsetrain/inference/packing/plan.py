@@ -25,7 +25,7 @@ MIN_PRUNED_ZEROS = 0.45
 """A layer with this share of zeros is pruned. Rows of an odd length cannot have exactly half."""
 
 # The layers of one parent module that read the same input, in the order in which they are called.
-_FUSABLE_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+FUSABLE_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class PackingPlan(NamedTuple):
@@ -135,7 +135,7 @@ def group_layers(model: nn.Module, plan: PackingPlan, names: list[str]) -> list[
     available = set(names)
     fused_groups = []
     for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
-        for siblings in _FUSABLE_SIBLINGS:
+        for siblings in FUSABLE_SIBLINGS:
             group = [f"{parent}.{sibling}" for sibling in siblings]
             if available.issuperset(group) and len({fusion_key(name) for name in group}) == 1:
                 fused_groups.append(group)

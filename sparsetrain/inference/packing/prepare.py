@@ -1,7 +1,8 @@
 """Swap a `transformers` model's layers for ones that skip zeros in decoding.
 
 Pruned layers are packed, layers with a threshold become column-major, ReLU FFNs become sparse, and
-layers that read the same input are fused. The public `pack` and `load_packed` are here.
+layers that read the same input are fused. Quantized layers stay packed. The public `pack` and
+`load_packed` are here.
 """
 
 import logging
@@ -31,6 +32,12 @@ from sparsetrain.inference.packing.plan import (
     make_plan,
     weight_matrix,
 )
+from sparsetrain.inference.packing.quantized_layers import (
+    can_stay_packed,
+    has_compressed_layers,
+    swap_compressed_layers,
+)
+from sparsetrain.models.load import expand_compressed_layers, load_as_stored
 from sparsetrain.models.padding import Padding
 from sparsetrain.models.patching import find_relu_ffns
 from sparsetrain.models.thresholds import applicable_thresholds, sparse_ffn_layers
@@ -38,7 +45,7 @@ from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import ColumnMajorLinear, PackedLinear
 from sparsetrain.nn.report import PatchReport, describe_skipped
 from sparsetrain.ops.packed import WeightFormat, kernel_unsupported_reason
-from sparsetrain.runs.opening import open_model
+from sparsetrain.runs.opening import open_architecture, open_model
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +64,8 @@ def pack(
 ) -> PatchReport:
     """Pack a model's pruned layers and make its ReLU FFNs sparse, in place and for inference only.
 
-    A model with no pruned layer, ReLU FFN or threshold is refused, and then stays unchanged.
+    A model with no pruned or still packed layer, no ReLU FFN and no threshold is refused, and then
+    stays unchanged.
 
     Args:
         model: A `transformers` model.
@@ -86,6 +94,8 @@ def load_packed(
     batch: int | None = None,
 ) -> PreTrainedModel:
     """Load a model and `pack` it. The device holds only one dense matmul's weight at a time.
+
+    Weights that are stored in 4 or 8 bits stay so.
 
     Args:
         source: A model folder, a Hub name, a run or a checkpoint.
@@ -116,10 +126,14 @@ def load_for_generate(
     thresholds: bool,
 ) -> PreTrainedModel:
     """Load and prepare a model for `generate`, and warn if it runs dense against expectation."""
-    model = _load_on_cpu(source, dtype)
+    model = _load_on_cpu(source, dtype, keep_packed=pack != "never")
     if pack == "never":
         prepare_for_decode(model, device, pack=pack)
         return model
+    if has_compressed_layers(model) and device.type == "cpu" and pack == "if_faster":
+        log.info(
+            "The quantized weights stay packed to save memory. On a CPU, --no-pack decodes faster."
+        )
     report = prepare_for_decode(
         model, device, pack=pack, strict=pack == "always", batch=batch, thresholds=thresholds
     )
@@ -143,7 +157,7 @@ def load_for_generate(
         warnings.warn(message, FallbackWarning, stacklevel=2)
     elif getattr(model.config, "quantization_config", None):
         log.warning(
-            "%s is quantized, and the sparse kernels take no such layers, so it runs dense.", source
+            "%s is not quantized to plain groups of 4 or 8 bits, so it runs expanded.", source
         )
     else:
         log.warning("%s has no pruned layer and no ReLU FFN, so it runs dense.", source)
@@ -163,9 +177,16 @@ def _check_batch(batch: int | None) -> None:
         raise UserError(f"batch is the number of prompts to expect, 1 or more, not {batch!r}.")
 
 
-def _load_on_cpu(source: str | Path, dtype: torch.dtype) -> PreTrainedModel:
-    """Load the dense model on the CPU, from where its layers move to the device one at a time."""
-    model = open_model(source, "cpu", dtype)
+def _load_on_cpu(
+    source: str | Path, dtype: torch.dtype, keep_packed: bool = True
+) -> PreTrainedModel:
+    """Load the model on the CPU, from where its layers move to the device one at a time."""
+    if keep_packed and can_stay_packed(open_architecture(source)):
+        model = load_as_stored(source, dtype)
+        if not has_compressed_layers(model):
+            expand_compressed_layers(model)
+    else:
+        model = open_model(source, "cpu", dtype)
     # `generate` finds the tokenizer by this name, even if the working directory has changed.
     model.name_or_path = str(Path(source).absolute()) if Path(source).exists() else str(source)
     return model
@@ -194,6 +215,9 @@ def prepare_for_decode(
         batch: The number of prompts to expect.
         thresholds: Whether the model's activation thresholds play a part in choosing formats.
     """
+    quantized = []
+    if pack != "never" and has_compressed_layers(model):
+        quantized = swap_compressed_layers(model)
     plan = make_plan(model, thresholds)
     if strict:
         require_something_to_skip(model, plan)
@@ -215,7 +239,7 @@ def prepare_for_decode(
 
     # Swap the linear layers. A single layer that stays dense needs no swap.
     groups = [group for group in groups if len(group) > 1 or formats[group[0]]]
-    if groups:
+    if groups or quantized:
         # A pre-hook refuses before any weight has been overwritten.
         model.register_load_state_dict_pre_hook(_refuse_new_weights)
     with progress("Packing", len(groups)) as bar:
@@ -232,7 +256,7 @@ def prepare_for_decode(
             if isinstance(module, SparseFFN) and not module.silu_share:
                 module.prepare_for_decoding()
 
-    swapped = [name for name in names if formats[name]] + list(ffns)
+    swapped = quantized + [name for name in names if formats[name]] + list(ffns)
     skipped = {
         name: _dense_reason(plan, name, no_packing_reason) for name in names if not formats[name]
     }

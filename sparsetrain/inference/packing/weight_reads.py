@@ -85,7 +85,8 @@ class _WatchedLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         self._state.read_names.add(self._name)
-        return self._state.zero_parameter(self._layer.weight)
+        is_packed = isinstance(self._layer, PackedLinear)
+        return self._state.zero_parameter(self._layer.packed if is_packed else self._layer.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return input.new_zeros(*input.shape[:-1], self.out_features)

@@ -1,0 +1,268 @@
+"""A Linear layer on 4-bit or 8-bit weights, for inputs of 16 bits: a GEMV, a GEMM, and expanding.
+
+    x            [tokens, INPUTS]
+    words        int32 [outputs, INPUTS × BITS / 32]
+    scales       [outputs, INPUTS / GROUP], and so are the uint8 zero points
+    y            [tokens, outputs]
+
+All three kernels work on tiles of BLOCK_N rows and BLOCK_K inputs. In the GEMV and the GEMM, a
+program sums over all inputs of its rows, so nothing is atomic and results repeat bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsetrain.common.arithmetic import ceil_div
+from sparsetrain.formats.quantized import QuantizedMatrix
+
+_MIN_BLOCK_M = 16  # The tensor cores' smallest tile.
+_MAX_BLOCK_M = 32
+
+
+class _QuantizedConfig(NamedTuple):
+    """A launch configuration."""
+
+    block_n: int
+    """The number of outputs in a tile."""
+    block_k: int
+    """The number of inputs in a tile."""
+    num_warps: int
+    num_stages: int
+
+
+_GEMV = _QuantizedConfig(block_n=8, block_k=1024, num_warps=4, num_stages=1)
+_GEMM = _QuantizedConfig(block_n=32, block_k=256, num_warps=4, num_stages=3)
+_EXPAND = _QuantizedConfig(block_n=4, block_k=1024, num_warps=4, num_stages=1)
+
+
+@triton.jit
+def _code(words: tl.tensor, zero: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Return each word's code number INDEX minus `zero`, in fp32.
+
+    Converting an integer is slow. So the code stays where it is in its half of the word, and gets
+    the exponent under which its lowest bit is worth 1. That float is a power of two plus the code.
+    """
+    position: tl.constexpr = INDEX * BITS % 16
+    half = words >> (INDEX * BITS - position)
+    bits = (half & (((1 << BITS) - 1) << position)) | ((127 + 23 - position) << 23)
+    return bits.to(tl.float32, bitcast=True) - (zero + (1 << (23 - position)))
+
+
+@triton.jit
+def _load_group(
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,
+    group: tl.tensor,
+    exists: tl.tensor,
+    BITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the scales and the zero points of these groups in fp32. A missing scale is zero."""
+    scales = tl.load(scales_ptr + group, exists, other=0).to(tl.float32)
+    if zero_points_ptr is None:
+        zero = tl.full((), 1 << (BITS - 1), tl.float32)
+    else:
+        zero = tl.load(zero_points_ptr + group, exists, other=0).to(tl.float32)
+    return scales, zero
+
+
+@triton.jit
+def _load_tile(
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,
+    rows: tl.tensor,  # [BLOCK_N], all of which exist
+    start: tl.tensor,  # the first input
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Return a [BLOCK_N, BLOCK_K] tile of the dense matrix. Past the end of a row, it is zero."""
+    PER_WORD: tl.constexpr = 32 // BITS
+    # A span lies within one group. If it can, it has 32 inputs, which make one 16-byte load.
+    SPAN: tl.constexpr = 32 if GROUP % 32 == 0 else 8
+    SPANS: tl.constexpr = BLOCK_K // SPAN
+    row = rows.to(tl.int64)[:, None, None]
+    span = start // SPAN + tl.arange(0, SPANS)[None, :, None]
+    word = span * (SPAN // PER_WORD) + tl.arange(0, SPAN // PER_WORD)[None, None, :]
+    exists = span < INPUTS // SPAN
+    words = tl.load(words_ptr + row * (INPUTS // PER_WORD) + word, exists, other=0)
+    group = row * (INPUTS // GROUP) + span // (GROUP // SPAN)
+    scales, zero = _load_group(scales_ptr, zero_points_ptr, group, exists, BITS)
+
+    # Each `join` adds a last axis, so the outermost one pairs neighbouring codes.
+    STEP: tl.constexpr = PER_WORD // 2
+    even = tl.join(_code(words, zero, 0, BITS), _code(words, zero, STEP, BITS))
+    odd = tl.join(_code(words, zero, 1, BITS), _code(words, zero, STEP + 1, BITS))
+    if BITS == 4:
+        even = tl.join(even, tl.join(_code(words, zero, 2, BITS), _code(words, zero, 6, BITS)))
+        odd = tl.join(odd, tl.join(_code(words, zero, 3, BITS), _code(words, zero, 7, BITS)))
+    tile = tl.join(even, odd).reshape(rows.shape[0], SPANS, SPAN) * scales
+    return tile.to(scales_ptr.dtype.element_ty).reshape(rows.shape[0], BLOCK_K)
+
+
+# Each thread takes one word of each row. If Triton knew these pointers to be aligned, it would
+# widen their loads differently, and pass every weight through shared memory to meet its input.
+@triton.jit(do_not_specialize_on_alignment=["x_ptr", "words_ptr"])
+def quantized_gemv_kernel(
+    x_ptr: tl.tensor,  # int64 [INPUTS / 4]: four inputs in each
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,  # or None
+    bias_ptr: tl.tensor,  # or None
+    y_ptr: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Compute BLOCK_N outputs of one token in fp32. A word's sum is scaled, and not each weight."""
+    PER_WORD: tl.constexpr = 32 // BITS
+    WORDS: tl.constexpr = INPUTS // PER_WORD
+    BLOCK_WORDS: tl.constexpr = BLOCK_K // PER_WORD
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    # The tile is loaded flat. In two dimensions, Triton 3.6 gives the scales a layout of their own.
+    place = tl.arange(0, BLOCK_N * BLOCK_WORDS)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_N + (place // BLOCK_WORDS).to(tl.int64)
+    acc = tl.zeros((BLOCK_N, BLOCK_WORDS), tl.float32)
+    for start in range(0, WORDS, BLOCK_WORDS):
+        column = start + place % BLOCK_WORDS
+        in_matrix = column < WORDS
+        if OUTPUTS % BLOCK_N:
+            in_matrix &= row < OUTPUTS
+        words = tl.load(words_ptr + row * WORDS + column, in_matrix, other=0)
+        group = row * (INPUTS // GROUP) + column // (GROUP // PER_WORD)
+        scales, zero = _load_group(scales_ptr, zero_points_ptr, group, in_matrix, BITS)
+
+        word = start + tl.arange(0, BLOCK_WORDS)
+        total = tl.zeros_like(acc)
+        for index in tl.static_range(PER_WORD):
+            if index % 4 == 0:
+                four = tl.load(x_ptr + word * (PER_WORD // 4) + index // 4, word < WORDS, other=0)
+            x = (four >> (index % 4 * 16)).to(tl.int16).to(y_ptr.dtype.element_ty, bitcast=True)
+            codes = _code(words, zero, index, BITS).reshape(BLOCK_N, BLOCK_WORDS)
+            total = tl.fma(codes, x.to(tl.float32)[None, :], total)
+        acc = tl.fma(total, scales.reshape(BLOCK_N, BLOCK_WORDS), acc)
+    y = tl.sum(acc, 1)
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + n, n < OUTPUTS).to(tl.float32)
+    tl.store(y_ptr + n, y, n < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def quantized_gemm_kernel(
+    x_ptr: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,  # or None
+    bias_ptr: tl.tensor,  # or None
+    y_ptr: tl.tensor,
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Compute a [BLOCK_N, BLOCK_M] tile of yᵀ on tensor cores, from the expanded weights."""
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = tl.minimum(n, OUTPUTS - 1)
+    token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    k = tl.arange(0, BLOCK_K)[:, None]
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        tile = _load_tile(
+            words_ptr, scales_ptr, zero_points_ptr, rows, start, INPUTS, GROUP, BITS, BLOCK_K
+        )
+        exists = (token < tokens) & (start + k < INPUTS)
+        x = tl.load(x_ptr + token * INPUTS + start + k, exists, other=0)
+        acc = tl.dot(tile, x, acc)
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + rows).to(tl.float32)[:, None]
+    tl.store(y_ptr + token * OUTPUTS + n[:, None], acc, (token < tokens) & (n[:, None] < OUTPUTS))
+
+
+@triton.jit
+def quantized_expand_kernel(
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,  # or None
+    dense_ptr: tl.tensor,  # [OUTPUTS, INPUTS]
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Write one tile of the dense matrix."""
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = tl.minimum(n, OUTPUTS - 1)
+    start = tl.program_id(1) * BLOCK_K
+    tile = _load_tile(
+        words_ptr, scales_ptr, zero_points_ptr, rows, start, INPUTS, GROUP, BITS, BLOCK_K
+    )
+    k = start + tl.arange(0, BLOCK_K)[None, :]
+    row = n.to(tl.int64)[:, None]
+    tl.store(dense_ptr + row * INPUTS + k, tile, (row < OUTPUTS) & (k < INPUTS))
+
+
+def _weight_arguments(weight: QuantizedMatrix, config: _QuantizedConfig) -> dict[str, Any]:
+    """Return the arguments that all three kernels take."""
+    outputs, inputs = weight.shape
+    return {
+        "words_ptr": weight.words,
+        "scales_ptr": weight.scales,
+        "zero_points_ptr": None if weight.is_symmetric else weight.zero_points,
+        "OUTPUTS": outputs,
+        "INPUTS": inputs,
+        "GROUP": weight.group_size,
+        "BITS": weight.bits,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+    }
+
+
+def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
+    """Return `F.linear` for x [tokens, inputs]. All tensors are contiguous, and none is empty."""
+    tokens = len(x)
+    outputs = weight.shape[0]
+    y = x.new_empty(tokens, outputs)
+    if tokens == 1:
+        aligned = x.clone() if x.storage_offset() % 4 else x
+        quantized_gemv_kernel[(ceil_div(outputs, _GEMV.block_n),)](
+            x_ptr=aligned.view(torch.int64),
+            bias_ptr=bias,
+            y_ptr=y,
+            **_weight_arguments(weight, _GEMV),
+        )
+        return y
+    block_m = _MIN_BLOCK_M if tokens <= _MIN_BLOCK_M else _MAX_BLOCK_M
+    quantized_gemm_kernel[(ceil_div(outputs, _GEMM.block_n), ceil_div(tokens, block_m))](
+        x_ptr=x,
+        bias_ptr=bias,
+        y_ptr=y,
+        tokens=tokens,
+        BLOCK_M=block_m,
+        **_weight_arguments(weight, _GEMM),
+    )
+    return y
+
+
+def expand(weight: QuantizedMatrix) -> Tensor:
+    """Return `weight.to_dense()`."""
+    outputs, inputs = weight.shape
+    dense = weight.scales.new_empty(outputs, inputs)
+    grid = (ceil_div(outputs, _EXPAND.block_n), ceil_div(inputs, _EXPAND.block_k))
+    quantized_expand_kernel[grid](dense_ptr=dense, **_weight_arguments(weight, _EXPAND))
+    return dense

@@ -1,0 +1,188 @@
+"""`generate` and `load_packed` keep quantized weights packed, and match stock loading."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from compress_cases import TEXT, load_with_transformers, relative_distance, save_tiny_model
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from generation_cases import PROMPTS, stock_tokens
+from models.tiny import tiny_model, tiny_tokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import sparsetrain
+from sparsetrain import UserError, compress
+from sparsetrain.cli.main import app
+from sparsetrain.inference.packing import quantized_layers
+from sparsetrain.models import load_model
+from sparsetrain.nn.packed_linear import PackedLinear
+from sparsetrain.runs.export import export_model
+
+IDS = torch.arange(30).view(2, 15)
+SIZES = {"max_position_embeddings": 64}
+
+
+def quantize(folder, name="model", **options):
+    options = {"samples": 4, "seq_len": 16, "group_size": 8, "allow_rounding": True} | options
+    compress.quantize(folder / name, TEXT, folder / "packed", **options)
+    return folder / "packed"
+
+
+def save_as_llm_compressor_does(folder, groups, ignore=("lm_head",)):
+    """Save a model through compressed-tensors' own code, with random scales and zero points."""
+    model = tiny_model("llama", "silu", **SIZES)
+    config = QuantizationConfig(config_groups=groups, ignore=list(ignore))
+    apply_quantization_config(model, config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_scale"):
+            parameter.data.uniform_(0.03, 0.06)
+        elif name.endswith("_zero_point"):
+            parameter.data.random_(-2, 3)
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    tiny_tokenizer().save_pretrained(folder)
+
+
+def group(targets, **weights):
+    return {"targets": targets, "weights": {"strategy": "group", "group_size": 8} | weights}
+
+
+def run_generate(folder, new_tokens, *flags):
+    command = ["generate", str(folder), "--prompt", PROMPTS[0], "--device", "cpu", "--json"]
+    command += ["--max-new-tokens", str(new_tokens), *flags]
+    return json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+
+
+def packed_layers(model):
+    return [layer for layer in model.modules() if isinstance(layer, PackedLinear)]
+
+
+@torch.no_grad()
+def assert_computes(model, folder):
+    torch.testing.assert_close(model(IDS).logits, load_with_transformers(folder)(IDS).logits)
+
+
+@pytest.fixture(scope="module")
+def int4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("int4")
+    save_tiny_model(folder / "model", "qwen2", **SIZES)
+    return quantize(folder)
+
+
+def test_generate_keeps_the_weights_packed_unless_told_otherwise(int4):
+    expected = stock_tokens(load_with_transformers(int4), tiny_tokenizer(), PROMPTS[:1], 6)
+    for flags, kernel in (([], "unpacked in plain torch"), (["--no-pack"], "dense")):
+        result = run_generate(int4, 6, *flags)
+        assert result["tokens"] == expected
+        assert result["loop"] == "static cache"
+        assert result["kernels"]["model.layers.1.self_attn.k_proj"].startswith(kernel)
+
+
+def test_no_weight_is_expanded_on_the_way_and_siblings_are_fused(int4, monkeypatch):
+    for method in ("to_dense", "dense_rows"):
+        monkeypatch.setattr(quantized_layers.QuantizedMatrix, method, pytest.fail)
+    monkeypatch.setattr(ModelCompressor, "decompress_model", pytest.fail)
+    model = sparsetrain.load_packed(int4, device="cpu")
+    assert len(packed_layers(model)) == 2 * 4
+    for layer in packed_layers(model):
+        assert layer.packed.nbytes == layer.packed.shape.numel() * (4 + 32 / 8) / 8
+
+
+@pytest.mark.parametrize(
+    ("family", "activation", "options"),
+    [
+        ("llama", "relu", {"symmetric": False}),
+        ("llama", "relu", {"skip": ["gate_proj", "up_proj", "down_proj", "v_proj"]}),
+        ("opt", "relu", {"bits": 8, "group_size": 0}),
+        ("mixtral", "silu", {}),
+    ],
+)
+def test_our_own_checkpoints(tmp_path, family, activation, options):
+    save_tiny_model(tmp_path / "model", family, activation)
+    folder = quantize(tmp_path, **options)
+    model = sparsetrain.load_packed(folder, device="cpu")
+    assert packed_layers(model)
+    assert_computes(model, folder)
+
+
+def test_a_checkpoint_of_compressed_tensors_with_mixed_schemes(tmp_path):
+    groups = {
+        "wide": group(["re:.*v_proj", "lm_head"], num_bits=8, strategy="channel", group_size=None),
+        "narrow": group(["re:.*[qkoepn]_proj"], num_bits=4, symmetric=False),
+    }
+    save_as_llm_compressor_does(tmp_path, groups, ignore=())
+    model = sparsetrain.load_packed(tmp_path, device="cpu")
+    assert model.lm_head.packed.bits == model.model.layers[0].self_attn.v_proj.packed.bits == 8
+    assert model.model.layers[0].self_attn.q_proj.packed.bits == 4
+    assert_computes(model, tmp_path)
+
+
+@pytest.mark.parametrize("weights", [{"num_bits": 2}, {"num_bits": 4, "group_size": 4}])
+def test_other_schemes_run_expanded_and_say_so(tmp_path, weights, caplog):
+    save_as_llm_compressor_does(tmp_path, {"all": group(["Linear"], **weights)})
+    expected = stock_tokens(load_with_transformers(tmp_path), tiny_tokenizer(), PROMPTS[:1], 2)
+    assert run_generate(tmp_path, 2)["tokens"] == expected
+    assert "runs expanded" in caplog.text
+
+
+def test_a_layer_whose_weight_is_read_is_expanded(int4, monkeypatch):
+    stock_class = type(load_model(int4).model.layers[0].mlp)
+    forward = stock_class.forward
+    monkeypatch.setattr(
+        stock_class, "forward", lambda mlp, x: forward(mlp, x) + mlp.up_proj.weight.mean()
+    )
+    model = sparsetrain.load_packed(int4, device="cpu")
+    assert isinstance(model.model.layers[0].mlp.gate_proj, PackedLinear)
+    assert_computes(model, int4)
+
+
+def test_pack_takes_a_model_that_has_not_run_yet(int4):
+    model = AutoModelForCausalLM.from_pretrained(int4)
+    assert len(sparsetrain.pack(model).swapped) == 2 * 7
+    assert_computes(model, int4)
+
+
+def test_a_packed_model_casts_and_saves_as_a_plain_one(tmp_path):
+    save_tiny_model(tmp_path / "model", "llama", "relu")
+    export_model(str(tmp_path / "model"), tmp_path / "silu", None, as_silu=True)
+    model = sparsetrain.load_packed(quantize(tmp_path, "silu"), device="cpu")
+    expected = model(IDS).logits
+    model.save_pretrained(tmp_path / "plain")
+    assert "quantization_config" not in (tmp_path / "plain/config.json").read_text()
+    torch.testing.assert_close(load_model(tmp_path / "plain")(IDS).logits, expected)
+    torch.testing.assert_close(model.double()(IDS).logits.float(), expected)
+    with pytest.raises(UserError, match="no new weights"):
+        model.load_state_dict({})
+
+
+@pytest.mark.parametrize("key", ["weight_packed", "weight_scale"])
+def test_a_tensor_of_the_wrong_shape_never_reaches_a_kernel(int4, tmp_path, key):
+    shutil.copytree(int4, tmp_path, dirs_exist_ok=True)
+    name = f"model.layers.0.mlp.down_proj.{key}"
+    for path in tmp_path.glob("*.safetensors"):
+        tensors = load_file(path)
+        if name in tensors:
+            save_file(tensors | {name: tensors[name][:, :-1].contiguous()}, tmp_path / "cut")
+            (tmp_path / "cut").replace(path)
+    with pytest.raises(UserError, match=key):
+        sparsetrain.load_packed(tmp_path, device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_gpu_decodes_on_the_kernels_in_a_cuda_graph(int4, batch, monkeypatch):
+    monkeypatch.setattr(quantized_layers.QuantizedMatrix, "dense_rows", pytest.fail)
+    model = sparsetrain.load_packed(int4, dtype="fp16")
+    stock = load_with_transformers(int4)
+    assert relative_distance(model(IDS.cuda()).logits.float().cpu(), stock(IDS).logits) < 0.01
+    result = sparsetrain.generate(model, PROMPTS[:batch], max_new_tokens=4)
+    assert result.loop == "static cache, compiled blocks, CUDA graph"
+    assert "Triton" in result.kernels["model.layers.0.mlp.down_proj"]
+    assert result.tokens == stock_tokens(stock, tiny_tokenizer(), PROMPTS[:batch], 4)
