@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 FSDP_MARKS = ("_is_flat_param", "_fsdp_flattened")
@@ -33,6 +34,11 @@ def is_any_autocast_enabled() -> bool:
 def in_functorch_transform() -> bool:
     """Return whether the caller runs under `vmap`, `grad` or another `torch.func` transform."""
     return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_ad() -> bool:
+    """Return whether the caller runs inside `forward_ad.dual_level`, as it does under `jvp`."""
+    return forward_ad._current_level >= 0
 
 
 def has_saved_tensors_hooks() -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sparsetrain.compat import torch_internals
 from sparsetrain.nn.settings import SparsitySettings
+from sparsetrain.ops.derivatives import refuse_second_derivative
 
 # The constants of the feedback loop in `L1Coefficient.steer`.
 _INITIAL_COEFFICIENT = 2e-5
@@ -112,6 +113,9 @@ class SetPenaltyWeights(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if gradient.requires_grad:
+            # The weights are plain numbers, so the L1 term would be missing from that derivative.
+            refuse_second_derivative("A non-linear function of the result of attach")
         weights = ctx.weights
         scaled_coefficient = gradient.float().reshape(()) * ctx.coefficient
         torch._foreach_copy_(weights, scaled_coefficient.expand(len(weights)).unbind())
@@ -135,7 +139,7 @@ class AddPenaltyGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
-        return dy, _read_in_backward(ctx.weight, dy), None
+        return dy, _read_in_backward(ctx.weight, dy.detach()), None
 
 
 @torch.library.custom_op("sparsetrain::read_in_backward", mutates_args=())

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from sparsetrain.ops.derivatives import refuse_second_derivative
 from sparsetrain.ops.dtypes import compute_dtype, mm_in_accumulator_dtype
 from sparsetrain.ops.operators import custom_operator
 
@@ -118,8 +118,8 @@ class _CachedCastLinearFunction(torch.autograd.Function):
         return _linear_forward(x, weight)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        refuse_second_derivative("A Linear layer with cached casts")
         x, weight = ctx.saved_tensors
         return _linear_backward(x, weight, dy)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div, round_up
+from sparsetrain.ops.derivatives import refuse_second_derivative
 from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype, mm_in_accumulator_dtype
 
 LOGITS_PER_CHUNK = 2**28
@@ -89,6 +90,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        refuse_second_derivative("The fused head and loss")
         d_hidden, d_weight = ctx.saved_tensors
         # The scale has a dimension, so that type promotion multiplies `d_hidden` by it in fp32.
         scale = (d_loss / len(d_hidden)).reshape(1)

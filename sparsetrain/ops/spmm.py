@@ -12,6 +12,7 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.ops import packed
+from sparsetrain.ops.derivatives import backward_needs_plain_ops, transform_needs_plain_ops
 from sparsetrain.ops.dtypes import is_plain_tensor
 from sparsetrain.ops.operators import custom_operator
 
@@ -41,7 +42,10 @@ def spmm(
         )
     tokens, bias = packed.prepare_operands("spmm", x, weight, bias, path)
     outputs = weight.shape[0]
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if transform_needs_plain_ops("spmm"):
+        with devices.device_guard(x.device):
+            y = F.linear(tokens, weight.to_dense(), bias)
+    elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = _SpmmFunction.apply(tokens, bias, weight, path)
     else:
         y = _spmm_op(tokens, list(weight._tensors()), bias, outputs, path)
@@ -95,11 +99,15 @@ class _SpmmFunction(torch.autograd.Function):
         return _spmm_op(x, list(weight._tensors()), bias, weight.shape[0], path)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         weight = ctx.weight
         needs_dx, needs_dbias = ctx.needs_input_grad[:2]
-        dx = _spmm_backward_op(dy, list(weight._tensors()), weight.shape[1]) if needs_dx else None
+        dx = None
+        if needs_dx and backward_needs_plain_ops("spmm"):
+            with devices.device_guard(dy.device):
+                dx = dy @ weight.to_dense()
+        elif needs_dx:
+            dx = _spmm_backward_op(dy, list(weight._tensors()), weight.shape[1])
         dbias = dy.sum(0) if needs_dbias else None
         return dx, dbias, None, None
 

@@ -23,6 +23,7 @@ from sparsetrain.formats import RlcCsc
 from sparsetrain.formats.packed import BITS_DTYPE
 from sparsetrain.formats.rlc_csc import UNIT_ENTRIES
 from sparsetrain.ops import packed
+from sparsetrain.ops.derivatives import transform_needs_plain_ops
 from sparsetrain.ops.dtypes import is_plain_tensor
 from sparsetrain.ops.operators import custom_operator
 from sparsetrain.ops.thresholds import (
@@ -98,9 +99,14 @@ def spmspv_with_counts(
     tokens, bias = packed.prepare_operands("spmspv", x, weight, bias, path)
     outputs = weight.shape[0]
     tensors = [weight] if isinstance(weight, Tensor) else list(weight._tensors())
-    if torch.is_grad_enabled() and any(
+    needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, bias, *tensors)
-    ):
+    )
+    if transform_needs_plain_ops("spmspv"):
+        with devices.device_guard(x.device):
+            dense = weight if isinstance(weight, Tensor) else weight.to_dense()
+            y = _masked_linear(tokens, dense, bias, threshold.item(), None)
+    elif needs_grad:
         with devices.device_guard(x.device):
             y = _masked_linear(tokens, weight, bias, threshold.item(), None)
     else:

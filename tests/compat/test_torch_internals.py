@@ -33,6 +33,12 @@ def test_functorch_transforms_are_seen():
     assert seen == [False, True]
 
 
+def test_forward_ad_is_seen():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_internals.in_forward_ad()
+    assert not torch_internals.in_forward_ad()
+
+
 def test_saved_tensors_hooks_are_seen():
     assert not torch_internals.has_saved_tensors_hooks()
     with torch.autograd.graph.save_on_cpu():

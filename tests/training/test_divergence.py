@@ -72,3 +72,20 @@ def test_a_loss_scalers_skips_count_once_its_scale_has_run_down(
 def test_too_high_a_learning_rate_fails_the_run(tmp_path):
     with pytest.raises(UserError, match=r"diverged.*optim\.lr"):
         smoke(tmp_path, *SHAMPOO, "optim.lr=1e5")
+
+
+def test_nan_in_a_silent_neurons_up_row_stops_the_run(tmp_path, monkeypatch):
+    losses = []
+
+    def training_step(self, batch, batch_idx):
+        ffn = self.model.model.layers[0].mlp
+        ffn.gate_proj.weight.data[3] = 0
+        ffn.up_proj.weight.data[3] = torch.nan
+        losses.append(self.forward(batch))
+        return losses[-1]
+
+    monkeypatch.setattr(LanguageModel, "training_step", training_step)
+    with pytest.raises(UserError, match="weights turned NaN"):
+        smoke(tmp_path, "sparsity.path=sparse", "train.steps=2")
+    assert torch.stack(losses).isfinite().all()
+    assert not list(tmp_path.glob("checkpoints/*.ckpt"))

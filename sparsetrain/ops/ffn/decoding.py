@@ -16,6 +16,7 @@ from torch import Tensor
 from sparsetrain.atlas.ffn import MIN_UNION_WORK
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
+from sparsetrain.ops.derivatives import transform_needs_plain_ops
 from sparsetrain.ops.dtypes import compute_dtype
 from sparsetrain.ops.ffn import function
 from sparsetrain.ops.ffn.interface import (
@@ -143,7 +144,7 @@ def decoding_ffn(
     weights = weights_from_arguments(parameters)
     tokens = math.prod(x.shape[:-1])
     method = _choose_method(tokens, weights.down, sparse)
-    if method == DENSE:
+    if method == DENSE or transform_needs_plain_ops("A decoding FFN"):
         return _dense(x, weights, squared)
     if method == UNIONS:
         gate, up, down, gate_bias, up_bias, down_bias = parameters

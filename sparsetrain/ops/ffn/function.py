@@ -3,19 +3,21 @@
 Forward and backward are each one custom operator, so `torch.compile` needs no graph break.
 """
 
+import itertools
 import math
 import warnings
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.kernels import cuda
+from sparsetrain.ops.derivatives import backward_needs_plain_ops, transform_needs_plain_ops
 from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype
 from sparsetrain.ops.ffn.backends import reference
+from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.interface import (
     Backend,
     FfnOutput,
@@ -130,6 +132,52 @@ def _backward(
     return [gradient for gradient in (dx, *(d_weights or ())) if gradient is not None]
 
 
+def _plain_forward(
+    x: Tensor, parameters: list[Tensor | None], squared: bool, token_mask: Tensor | None
+) -> FfnOutput:
+    """Compute the FFN in x's dtype from the fields of `FfnWeights`, with ops that autograd sees."""
+    cast_parameters: list[Any] = [None if p is None else p.to(x.dtype) for p in parameters]
+    gate, up, down, gate_bias, up_bias, down_bias = cast_parameters
+    if up is None:
+        gate, up, gate_bias, up_bias = None, gate, None, gate_bias
+    with torch.autocast(x.device.type, enabled=False):
+        return dense_ffn(
+            x,
+            gate,
+            up,
+            down,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            mask=token_mask,
+            activation="relu2" if squared else "relu",
+        )
+
+
+def _plain_backward(
+    inputs: list[Any], squared: bool, token_mask: Tensor | None, dy: Tensor, d_l1: Tensor
+) -> list[Tensor | None]:
+    """Return differentiable gradients of `inputs`, which are x and the fields of `FfnWeights`."""
+    # Through views, each gradient counts only this call's use of its tensor, even where one input
+    # was computed from another.
+    views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    x, *parameters = views
+    y, mean_l1, _ = _plain_forward(x, parameters, squared, token_mask)
+    counted_tokens = len(x) if token_mask is None else token_mask.sum()
+    outputs = [y, mean_l1 * counted_tokens]
+    # Σ|h| needs no gradient if only the down projection does.
+    pairs = [pair for pair in zip(outputs, [dy, d_l1], strict=True) if pair[0].requires_grad]
+    wanted = [view is not None and view.requires_grad for view in views]
+    gradients = torch.autograd.grad(
+        [output for output, _ in pairs],
+        list(itertools.compress(views, wanted)),
+        [gradient for _, gradient in pairs],
+        create_graph=True,
+    )
+    remaining = iter(gradients)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
 class _SparseFfnFunction(torch.autograd.Function):
     """The sparse FFN's autograd function, whose `parameters` are the fields of `FfnWeights`.
 
@@ -148,11 +196,14 @@ class _SparseFfnFunction(torch.autograd.Function):
         return y, l1, firing
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_l1: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, token_mask, *rest = ctx.saved_tensors
         parameters = rest[: len(FfnWeights._fields)]
         saved = rest[len(FfnWeights._fields) :]
+        if backward_needs_plain_ops("sparse_ffn"):
+            dx, *d_parameters = _plain_backward([x, *parameters], ctx.squared, token_mask, dy, d_l1)
+            return dx, None, None, *d_parameters
+
         needs_input_grad = ctx.needs_input_grad[0]
         needs_weight_grads = any(ctx.needs_input_grad[3:])
         gradients = _backward(
@@ -191,8 +242,9 @@ def sparse_ffn(
 ) -> FfnOutput:
     """Compute y = (relu(x gateᵀ) ⊙ x upᵀ) downᵀ, touching only the neurons that fire.
 
-    This always takes the sparse path, and is exact at any density. It follows autocast, and saves
-    nothing when no gradient is needed.
+    This takes the sparse path at any density, and is exact. It follows autocast, and saves nothing
+    when no gradient is needed. Second and forward-mode derivatives come from dense ops, with a
+    `FallbackWarning`.
 
     Args:
         x: [..., hidden].
@@ -213,6 +265,10 @@ def sparse_ffn(
     tokens = math.prod(x.shape[:-1])
     rows = x.reshape(tokens, x.shape[-1]).to(compute_dtype(x))
     token_mask = None if mask is None else mask.reshape(tokens) != 0
+    if transform_needs_plain_ops("sparse_ffn"):
+        output = _plain_forward(rows, parameters, squared, token_mask)
+        return output._replace(y=output.y.view(x.shape))
+
     needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
     )
