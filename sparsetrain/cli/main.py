@@ -25,7 +25,7 @@ from sparsetrain.cli import (
 from sparsetrain.cli.options import warn_of_repeated_data_flags
 from sparsetrain.cli.sweeps import add_train_command
 from sparsetrain.common.console import configure_logging, print_always
-from sparsetrain.common.errors import UserError
+from sparsetrain.common.errors import UserError, traceback_if_wanted
 
 
 class CommandsByTask(TyperGroup):
@@ -111,5 +111,5 @@ def main() -> None:
     try:
         app(add_train_command(sys.argv[1:]))
     except (UserError, OSError) as error:
-        print_always(f"Error: {error}")
+        print_always(f"Error: {error}{traceback_if_wanted(error)}")
         sys.exit(1)

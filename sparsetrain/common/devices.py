@@ -1,8 +1,10 @@
 """Choose a device and a dtype, check that our kernels run there, and report a lack of memory."""
 
 import contextlib
+import errno
 import functools
 import importlib.util
+import os
 import re
 from collections.abc import Iterator
 
@@ -97,10 +99,13 @@ def device_guard(device: torch.device) -> Iterator[None]:
 # Running out of memory
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` says that a GPU or the host ran out of memory."""
-    # The CPU allocator raises a plain RuntimeError, which only its message identifies.
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # Only its message identifies the error of the CPU allocator, or that of a failed mmap.
+    message = str(error)
+    return "can't allocate memory" in message or os.strerror(errno.ENOMEM) in message
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """The error and the warning for problems with a user's input or machine, and their wording."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
 
 
@@ -15,6 +17,13 @@ class FallbackWarning(UserWarning):
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, without the advice and traces that follow it."""
     return str(error).strip().partition("\n")[0]
+
+
+def traceback_if_wanted(error: BaseException) -> str:
+    """Return a newline and the error's traceback if SPARSETRAIN_TRACEBACK is set, or else ""."""
+    if os.environ.get("SPARSETRAIN_TRACEBACK", "0") in ("", "0"):
+        return ""
+    return "\n" + "".join(traceback.format_exception(error)).rstrip()
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

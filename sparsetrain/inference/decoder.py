@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.cuda_graphs import Inputs, capture_graph, forbid_host_sync
 from sparsetrain.common.devices import is_out_of_memory
-from sparsetrain.common.errors import FallbackWarning, first_line
+from sparsetrain.common.errors import FallbackWarning, first_line, traceback_if_wanted
 from sparsetrain.compat import torch_internals, transformers_internals
 from sparsetrain.inference.kv_cache import KVCache, count_cache_layers
 from sparsetrain.inference.step_model import (
@@ -36,26 +37,35 @@ TokenCallback = Callable[[list[int]], bool]
 # The cache's length is rounded up to this, so that similar requests share their compiled code.
 _CACHE_LENGTH_MULTIPLE = 128
 _MAX_COMPILED_GRAPHS = 256
+_KERNELS = "sparsetrain.kernels."
+_OPS = "sparsetrain.ops."
 
 
 class StaticCacheUnsupportedError(Exception):
     """The model cannot decode over a static KV cache. The message says why."""
 
 
-def _fallback_reason(error: Exception) -> str:
-    """Return the error as a reason to fall back. Running out of memory is none, and is raised."""
-    if isinstance(error, RuntimeError) and is_out_of_memory(error):
+def _fallback_reason(error: Exception, own_packages: tuple[str, ...]) -> str:
+    """Return the error as a reason to fall back, or raise it if no slower path would mend it.
+
+    That is so for running out of memory, and for an error inside one of `own_packages`.
+    """
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    if is_out_of_memory(error) or any(module.startswith(own_packages) for module in modules):
         raise error
-    return (first_line(error) or type(error).__name__).rstrip(".")
+    if isinstance(error, StaticCacheUnsupportedError):
+        return str(error)
+    summary = ": ".join(filter(None, [type(error).__name__, first_line(error).rstrip(".")]))
+    return summary + traceback_if_wanted(error)
 
 
 @contextlib.contextmanager
-def _warn_on_failure(consequence: str) -> Iterator[None]:
-    """Turn the failure of an optional speed-up into a warning."""
+def _warn_on_failure(consequence: str, own_packages: tuple[str, ...] = ()) -> Iterator[None]:
+    """Turn the failure of an optional speed-up into a warning. See `_fallback_reason`."""
     try:
         yield
     except Exception as error:  # It may come from the compiler, the driver or the model's code.
-        message = f"Decode steps {consequence}: {_fallback_reason(error)}."
+        message = f"Decode steps {consequence}: {_fallback_reason(error, own_packages)}."
         warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
@@ -101,7 +111,8 @@ def _start_copy_to_host(tokens: Tensor) -> Callable[[], list[int]]:
 class StaticDecoder:
     """Decodes left-padded batches of one size over a static KV cache.
 
-    If compiling or capturing fails, it warns and goes on without.
+    If compiling or capturing fails, it warns and goes on without. An error in one of our own
+    kernels is raised.
 
     Args:
         model: A causal language model, packed or not. It is not changed.
@@ -141,11 +152,12 @@ class StaticDecoder:
             eager_model = make_step_model(model, self._cache, thresholds, compiled=False)
             self._warm_up(eager_model)
         except Exception as error:
-            raise StaticCacheUnsupportedError(_fallback_reason(error)) from error
+            raise StaticCacheUnsupportedError(_fallback_reason(error, (_OPS, _KERNELS))) from error
 
         if compiled:
             with (
-                _warn_on_failure("run uncompiled"),
+                # The compiler traces through the ops, so its own errors can pass through them.
+                _warn_on_failure("run uncompiled", (_KERNELS,)),
                 torch_internals.dynamo_options(recompile_limit=_MAX_COMPILED_GRAPHS),
             ):
                 self._warm_up(make_step_model(model, self._cache, thresholds, compiled=True))

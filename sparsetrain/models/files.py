@@ -13,6 +13,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from sparsetrain.common.console import console
+from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.json_files import Pairs, read_json
@@ -128,6 +129,8 @@ def as_user_error(failure: str) -> Iterator[None]:
         # narrower base class.
         first_paragraph = str(error).partition("\n\n")[0]
         reason = " ".join(first_paragraph.split()).rstrip(".") or type(error).__name__
+        if is_out_of_memory(error):  # `failure` may blame a file.
+            raise UserError(f"Out of memory: {reason}.") from error
         raise UserError(f"{failure}: {reason}.") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -26,6 +26,7 @@ from torch.utils.serialization import config
 from transformers import PreTrainedConfig
 
 from sparsetrain.common import run_files
+from sparsetrain.common.devices import is_out_of_memory
 from sparsetrain.common.errors import UserError, first_line
 from sparsetrain.common.files import atomic
 from sparsetrain.common.ranks import Ranks
@@ -271,7 +272,7 @@ def _report_damage(file: Path, checkpoint_path: Path) -> Iterator[None]:
     except Exception as error:
         # A damaged archive makes its readers raise nearly anything, such as EINVAL from a seek.
         is_io_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-        if is_io_error or isinstance(error, MemoryError) or "mmap" in str(error):
+        if is_io_error or is_out_of_memory(error) or "mmap" in str(error):
             raise UserError(f"Cannot read {file}: {first_line(error)}") from error
         problem = f"is damaged{where} ({first_line(error)})"
         raise _damaged_checkpoint_error(checkpoint_path, problem) from error

@@ -16,8 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import sparsetrain
 from sparsetrain import FallbackWarning
 from sparsetrain.common import devices
-from sparsetrain.inference.decoder import StaticDecoder
+from sparsetrain.inference.decoder import StaticDecoder, make_decoder
 from sparsetrain.inference.kv_cache import decode_attention
+from sparsetrain.ops.ffn import decoding
 
 CASES = {
     "pruned": {},
@@ -100,6 +101,29 @@ def test_a_failing_compiler_is_reported_and_changes_no_result(monkeypatch):
         decoder = StaticDecoder(model, batch=3, length=9, compiled=True)
     assert str(decoder) == "static cache"
     torch.testing.assert_close(decoded_logits(decoder, text), expected)
+
+
+def fail(*_, **__):
+    raise IndexError("the true cause")
+
+
+def test_an_error_in_a_kernel_is_no_reason_to_fall_back(monkeypatch):
+    model, _, _ = packed_case("relu")
+    monkeypatch.setattr(decoding, "_fired_rows_reference", fail)
+    with pytest.raises(IndexError, match="the true cause"):
+        make_decoder(model, batch=3, length=9, compiled=False, thresholds={})
+
+
+@pytest.mark.parametrize("wanted", ["0", "1"])
+def test_a_fallback_names_its_error_and_can_show_the_traceback(wanted, monkeypatch):
+    model, _, _ = packed_case("relu")
+    monkeypatch.setenv("SPARSETRAIN_TRACEBACK", wanted)
+    monkeypatch.setattr(
+        type(model), "forward", functools.wraps(type(model).forward)(lambda *_, **__: fail())
+    )
+    with pytest.warns(FallbackWarning, match="IndexError: the true cause") as caught:
+        make_decoder(model, batch=3, length=9, compiled=False, thresholds={})
+    assert ("in fail" in str(caught[0].message)) == (wanted == "1")
 
 
 @pytest.mark.parametrize("sizes", [(2, 2, 2, 300, 16), (3, 6, 2, 40, 24), (1, 20, 1, 3300, 8)])

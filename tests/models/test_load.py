@@ -1,6 +1,7 @@
 """Tests of loading stock folders, damaged folders and the TwELL authors' checkpoints."""
 
 import json
+import mmap
 import re
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from sparsetrain import UserError
 from sparsetrain.models import load_model, patch
+from sparsetrain.models.files import diagnose_weight_errors
 from sparsetrain.models.load import (
     generation_config_json,
     load_architecture,
@@ -262,3 +264,17 @@ def test_a_twell_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path):
     edit_json(tmp_path / "config.json", sparsity_new_intermediate_size=None)
     with pytest.raises(UserError, match=r"has shape \(16, 24\), not \(16, 40\)"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "exhaust",
+    [
+        lambda: torch.empty(2**60, dtype=torch.uint8),
+        lambda: bytes(2**60),
+        lambda: mmap.mmap(-1, 2**60),
+    ],
+    ids=["torch", "python", "mmap"],
+)
+def test_running_out_of_memory_is_not_blamed_on_the_files(exhaust, tmp_path):
+    with pytest.raises(UserError, match=r"^Out of memory"), diagnose_weight_errors(tmp_path):
+        exhaust()
