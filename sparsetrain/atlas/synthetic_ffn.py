@@ -23,6 +23,7 @@ class FfnInputs(NamedTuple):
     gate: Tensor | None  # [neurons, hidden]
     up: Tensor  # [neurons, hidden]
     down: Tensor  # [hidden, neurons]
+    activation: str = "relu"
 
     def firing_mask(self) -> Tensor:
         """Return which neurons fire on each token, as [tokens, neurons] booleans."""

@@ -323,6 +323,9 @@ def ffn(
         typer.Option(min=1, help="The FFN's width. [default: 5632 on a GPU, 2048 on a CPU]"),
     ] = None,
     gated: Annotated[bool, typer.Option(help="Whether the FFN has a gate.")] = True,
+    activation: Annotated[
+        str | None, typer.Option(help="relu, or relu2 for squared ReLU. [default: relu]")
+    ] = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -341,6 +344,7 @@ def ffn(
         hidden=hidden,
         neurons=neurons,
         gated=gated,
+        activation=activation,
         device=use_device(device),
     )
     report.show(as_json)

@@ -5,6 +5,7 @@ No size is a whole number of tiles, so that the kernels' edge handling runs too.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -121,11 +122,11 @@ def _ffn_operands(inputs: CaseInputs, token_biases: list[int], neurons: int) -> 
 
 
 def _ffn_forward_backward(
-    ffn: Callable[..., ops.FfnOutput], operands: list[Tensor], dy: Tensor
+    ffn: Callable[..., ops.FfnOutput], operands: list[Tensor], dy: Tensor, activation: str
 ) -> dict[str, Tensor]:
     """Return the outputs and the gradients of `ffn`, by the names that messages give them."""
     leaves = [operand.detach().requires_grad_() for operand in operands]
-    y, l1, firing = ffn(*leaves)[:3]
+    y, l1, firing = ffn(*leaves, activation=activation)[:3]
     gradients = torch.autograd.grad([y, l1], leaves, [dy, torch.full_like(l1, len(dy) / 128)])
     results = {"y": y, "l1": l1, "firing": firing}
     for name, gradient in zip(("x", "gate", "up", "down"), gradients, strict=True):
@@ -133,7 +134,7 @@ def _ffn_forward_backward(
     return results
 
 
-def sparse_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
+def sparse_ffn(inputs: CaseInputs, activation: str = "relu") -> Iterator[Comparison]:
     """Check the sparse FFN's forward and backward passes.
 
     The early tokens' entries are saved for backward. The late tokens fire too much for that, so
@@ -142,8 +143,10 @@ def sparse_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
     operands = _ffn_operands(inputs, [_SPARSE_BIAS] * 128 + [_DENSE_BIAS] * 120, neurons=136)
     dy = inputs.normal(*operands[0].shape, std=1 / 8)
     device_operands = [inputs.to_device(operand) for operand in operands]
-    results = _ffn_forward_backward(ops.sparse_ffn, device_operands, inputs.to_device(dy))
-    references = _ffn_forward_backward(dense_ffn, operands, dy)
+    results = _ffn_forward_backward(
+        ops.sparse_ffn, device_operands, inputs.to_device(dy), activation
+    )
+    references = _ffn_forward_backward(dense_ffn, operands, dy, activation)
     for name, result in results.items():
         limit = 0 if name == "firing" else 2 * inputs.epsilon
         yield compare(name, result, references[name], limit)
@@ -151,13 +154,14 @@ def sparse_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
 
 @torch.no_grad()
 def few_token_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
-    """Check the FFN that decoding uses, with one token and with several."""
-    for tokens in (1, 5):
+    """Check the FFN that decoding uses, with one token and with several, and both activations."""
+    for tokens, activation in itertools.product((1, 5), ("relu", "relu2")):
         operands = _ffn_operands(inputs, [_SPARSE_BIAS // 2] * tokens, neurons=38)
         x, *weights = map(inputs.to_device, operands)
         no_biases = [None, None, None]
-        y = decoding_ffn(x, [*weights, *no_biases], sparse=True)
-        yield compare(f"y of {tokens} token(s)", y, dense_ffn(*operands).y, 2 * inputs.epsilon)
+        y = decoding_ffn(x, [*weights, *no_biases], sparse=True, activation=activation)
+        reference = dense_ffn(*operands, activation=activation).y
+        yield compare(f"y of {tokens} token(s), {activation}", y, reference, 2 * inputs.epsilon)
 
 
 def gram(inputs: CaseInputs) -> Iterator[Comparison]:

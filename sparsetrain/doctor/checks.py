@@ -87,6 +87,19 @@ _GPU_CHECKS = (
             "transpose_kernel",
         ),
     ),
+    # The square is applied only in these kernels.
+    KernelCheck(
+        "sparse FFN with squared ReLU",
+        HOPPER,
+        partial(cases.sparse_ffn, activation="relu2"),
+        kernels=("ffn_entries.entries_forward", "ffn_entries.entries_backward"),
+    ),
+    KernelCheck(
+        "sparse FFN with squared ReLU",
+        TRITON,
+        partial(cases.sparse_ffn, activation="relu2"),
+        kernels=("entries_forward_kernel", "entries_backward_kernel"),
+    ),
     KernelCheck(
         "few-token FFN",
         TRITON,

@@ -103,7 +103,7 @@ def _measure(
     """Time the forward and backward pass of both paths, and check the sparse path's output."""
     inputs = synthetic_inputs(*ffn[:3], density * ffn.neurons, ffn.gated, device)
     operands: list[Any] = [
-        None if each is None else each.to(ffn.dtype).requires_grad_() for each in inputs[1:]
+        None if each is None else each.to(ffn.dtype).requires_grad_() for each in inputs[1:5]
     ]
     del inputs
     leaves = [operand for operand in operands if operand is not None]

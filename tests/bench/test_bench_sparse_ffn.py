@@ -50,6 +50,25 @@ def test_synthetic_ffns_have_the_requested_nonzeros(gated):
         assert row["training_speedup"] == row["training_dense_ms"] / row["training_sparse_ms"]
 
 
+def test_both_sides_compute_squared_relu_if_asked_or_if_the_run_does(tmp_path, monkeypatch):
+    outputs = []
+
+    def run_once(functions, device, repeats):
+        outputs.append([function()[0].detach() for function in functions])
+        return [1.0, 1.0]
+
+    monkeypatch.setattr(ffn, "median_ms", run_once)
+    smoke(tmp_path, "model.activation=relu2", "model.gated=false", "train.steps=1")
+    for source in ([*SMALL, "--nonzeros", 4, "--activation", "relu2"], [tmp_path, "--tokens", 64]):
+        outputs.clear()
+        report = bench("ffn", *source)
+        assert (report["activation"], report["correct"]) == ("relu2", True)
+        torch.testing.assert_close(*outputs[0])
+    for source, message in (([tmp_path], "own activation"), ([], "'gelu'")):
+        with pytest.raises(UserError, match=message):
+            bench("ffn", *source, "--activation", "relu" if source else "gelu")
+
+
 def test_ffns_are_fitted_to_recorded_masks(tmp_path):
     file = tmp_path / "masks.npz"
     mask = np.random.default_rng(0).random((256, 256)) < 0.02

@@ -22,6 +22,7 @@ from sparsetrain.ops import sparse_ffn
 from sparsetrain.ops.ffn.baseline import baseline_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import uses_hopper_backend
+from sparsetrain.ops.ffn.interface import is_squared
 
 _Operands = list[Tensor | None]
 """x, gate, up and down. The gate is None in an ungated FFN."""
@@ -65,11 +66,12 @@ def _as_leaves(operands: Iterable[Tensor | None], dtype: torch.dtype) -> _Operan
     ]
 
 
-def _error_ratio(operands: _Operands, dy: Tensor) -> float:
+def _error_ratio(operands: _Operands, dy: Tensor, activation: str) -> float:
     """Return our error over dense PyTorch's, against fp64, for the worst of y and the gradients."""
-    references = _forward_backward(dense_ffn, _as_leaves(operands, torch.float64), dy)
-    sparse_results = _forward_backward(sparse_ffn, operands, dy)
-    dense_results = _forward_backward(dense_ffn, operands, dy)
+    dense_op = partial(dense_ffn, activation=activation)
+    references = _forward_backward(dense_op, _as_leaves(operands, torch.float64), dy)
+    sparse_results = _forward_backward(partial(sparse_ffn, activation=activation), operands, dy)
+    dense_results = _forward_backward(dense_op, operands, dy)
     ratios = []
     for reference, sparse, dense in zip(references, sparse_results, dense_results, strict=True):
         # The floor keeps the ratio meaningful where PyTorch happens to be exact, or nearly so.
@@ -89,7 +91,10 @@ def _measure_ffn(inputs: FfnInputs, baseline: Callable[..., Tensor]) -> TableRow
     assert operands[0] is not None
     dy = torch.randn_like(operands[0])
 
-    ffns: list[Callable[..., Any]] = [baseline, sparse_ffn]
+    ffns: list[Callable[..., Any]] = [
+        partial(baseline, activation=inputs.activation),
+        partial(sparse_ffn, activation=inputs.activation),
+    ]
     training_steps = [partial(_forward_backward, ffn, operands, dy) for ffn in ffns]
     times = {"training": median_ms(training_steps, device, repeats)}
     with torch.no_grad():
@@ -102,7 +107,7 @@ def _measure_ffn(inputs: FfnInputs, baseline: Callable[..., Tensor]) -> TableRow
         row[f"{mode}_dense_ms"] = dense_ms
         row[f"{mode}_sparse_ms"] = sparse_ms
         row[f"{mode}_speedup"] = dense_ms / sparse_ms
-    row["error"] = _error_ratio(operands, dy)
+    row["error"] = _error_ratio(operands, dy, inputs.activation)
     return row
 
 
@@ -162,6 +167,7 @@ def bench_ffn(
     neurons: int | None,
     gated: bool,
     device: torch.device,
+    activation: str | None = None,
 ) -> BenchmarkReport:
     """Time and check the FFNs of a run, FFNs that are fitted to masks, or synthetic FFNs.
 
@@ -174,6 +180,10 @@ def bench_ffn(
             "A run fixes the FFN's shape (--hidden, --neurons, --no-gated), and masks fix its "
             "--neurons. Leave those options out."
         )
+    if activation is not None:
+        is_squared(activation)  # This raises for an unknown name.
+        if run:
+            raise UserError("A run has its own activation. Leave out --activation.")
     on_gpu = device.type == "cuda"
     default_tokens, default_hidden, default_neurons = _GPU_SHAPE if on_gpu else _CPU_SHAPE
     hidden = hidden or default_hidden
@@ -198,7 +208,8 @@ def bench_ffn(
     with progress("Measuring") as bar:
         for inputs in layers:
             bar.update(0, inputs.name)
-            rows.append(_measure_ffn(inputs, baseline))
+            setup["activation"] = activation or inputs.activation
+            rows.append(_measure_ffn(inputs._replace(activation=setup["activation"]), baseline))
             setup["tokens"], setup["hidden"] = inputs.x.shape
             setup["neurons"] = len(inputs.up)
     setup["dtype"] = "bfloat16" if on_gpu else "float32"

@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsetrain.atlas.synthetic_ffn import FfnInputs, add_random_weights
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
+from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 
 _FIT_STEPS = 300
 _FIT_MARGIN = 0.25
@@ -130,8 +131,8 @@ def inputs_from_run(run: Path, tokens: int, device: torch.device) -> Iterator[Ff
 
     model = load_bench_model(str(run), [])
     module = model.build_module("sparse", compile=False)
-    ffns = [layer.mlp for layer in module.model.model.layers]
-    if any(ffn.up_proj.bias is not None for ffn in ffns):
+    ffns = find_sparse_ffns(module)
+    if any(ffn._relu_proj.bias is not None for ffn in ffns):
         raise UserError(
             f"The FFNs of {run} have biases, which this benchmark leaves out. Use `bench train`."
         )
@@ -151,5 +152,7 @@ def inputs_from_run(run: Path, tokens: int, device: torch.device) -> Iterator[Ff
         module.to(device)({name: tensor.to(device) for name, tensor in batch.items()})
 
     for index, (ffn, x) in enumerate(zip(ffns, inputs, strict=True)):
-        gate = None if ffn.gate_proj is None else ffn.gate_proj.weight
-        yield FfnInputs(f"layer {index}", x, gate, ffn.up_proj.weight, ffn.down_proj.weight)
+        weights = [None if w is None else w.contiguous() for w in ffn._weights_and_biases()[:3]]
+        gate, up, down = weights
+        assert up is not None and down is not None
+        yield FfnInputs(f"layer {index}", x, gate, up, down, ffn.activation)
