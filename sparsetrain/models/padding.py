@@ -5,9 +5,11 @@ keep their names and stay in this module.
 """
 
 import inspect
+import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 _MASK_KEYWORD = "sparsetrain_padding"
@@ -23,6 +25,9 @@ class Padding:
     Activation checkpointing saves keyword arguments, so a decoder layer that is recomputed after a
     later forward pass still finds its own mask.
 
+    Each thread has a mask of its own. Compiled code, and a thread that has recorded none, such as
+    autograd's, use the latest mask of any thread.
+
     The hooks are bound methods, so a deep copy of the model gets a `Padding` of its own.
 
     Args:
@@ -34,9 +39,11 @@ class Padding:
     # These defaults serve pickles that have no such attributes.
     _sends_keyword = True
     _mask_position: int | None = 1
+    _recorded_by_compiler = False
 
     def __init__(self, decoder: nn.Module, attentions: Sequence[nn.Module]) -> None:
         self._mask: Tensor | None = None  # [batch, seq_len], and False for padding
+        self._thread = threading.local()
         parameters = inspect.signature(decoder.forward).parameters
         takes_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._sends_keyword = takes_keywords and bool(attentions)
@@ -45,6 +52,12 @@ class Padding:
         decoder.register_forward_pre_hook(self._enter_decoder, with_kwargs=True)
         for attention in attentions:
             attention.register_forward_pre_hook(self._enter_attention, with_kwargs=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_thread"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _thread=threading.local())
 
     @classmethod
     def unknown(cls) -> Self:
@@ -57,9 +70,21 @@ class Padding:
         The result is None if the forward pass has no mask, or if `x` has another number of tokens,
         as when the FFN is called on its own.
         """
-        if self._mask is None or self._mask.numel() * x.shape[-1] != x.numel():
+        mask = self._current_mask()
+        if mask is None or mask.numel() * x.shape[-1] != x.numel():
             return None
-        return self._mask.reshape(x.shape[:-1]).to(x.device)
+        return mask.reshape(x.shape[:-1]).to(x.device)
+
+    def _current_mask(self) -> Tensor | None:
+        if torch.compiler.is_compiling() or self._recorded_by_compiler:
+            return self._mask
+        return getattr(self._thread, "mask", self._mask)
+
+    def _record(self, mask: Tensor | None) -> None:
+        self._mask = mask
+        self._recorded_by_compiler = torch.compiler.is_compiling()
+        if not torch.compiler.is_compiling():
+            self._thread.mask = mask
 
     def _enter_decoder(
         self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -68,21 +93,23 @@ class Padding:
         if self._mask_position is not None and len(args) > self._mask_position:
             mask = args[self._mask_position]
         inputs = _find_decoder_inputs(args, kwargs)
-        self._mask = None
+        unpadded = None
         if isinstance(mask, Tensor) and mask.dim() == 2 and inputs is not None:
             # The attention mask also covers the tokens in the KV cache, which come first.
             new_tokens = inputs.shape[1]
-            self._mask = mask[:, -new_tokens:] != 0
-        return args, ({**kwargs, _MASK_KEYWORD: self._mask} if self._sends_keyword else kwargs)
+            unpadded = mask[:, -new_tokens:] != 0
+        self._record(unpadded)
+        return args, ({**kwargs, _MASK_KEYWORD: unpadded} if self._sends_keyword else kwargs)
 
     def _enter_attention(
         self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _ArgsAndKwargs:
-        mask = kwargs.get(_MASK_KEYWORD, self._mask)  # Some families drop unknown keywords.
+        current = self._current_mask()
+        mask = kwargs.get(_MASK_KEYWORD, current)  # Some families drop unknown keywords.
         # Compiled activation checkpointing forbids setting attributes. The mask never differs
         # there, so this test avoids the assignment.
-        if mask is not self._mask:
-            self._mask = mask
+        if mask is not current:
+            self._record(mask)
         return args, {name: value for name, value in kwargs.items() if name != _MASK_KEYWORD}
 
 
