@@ -7,13 +7,17 @@ their class.
 
 import contextlib
 import inspect
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsetrain.common.errors import UserError
 from sparsetrain.models.ffn_probe import layer_features
 from sparsetrain.models.padding import Padding
+from sparsetrain.nn.adapters import is_adapter
 from sparsetrain.nn.sparse_ffn import Projections, SparseFFN
 from sparsetrain.nn.weight_layout import WeightLayout
 
@@ -123,6 +127,31 @@ class BypassedFactor(nn.Linear):
         return x.new_ones(())
 
 
+def _bypass(layer: Any, bypassed_class: Any) -> None:
+    """Make a layer, or an adapter around one, do what `bypassed_class` does when it is called."""
+    if is_adapter(layer):
+        for inner in layer.modules():
+            if isinstance(inner, BypassedLinear | BypassedFactor):
+                inner.__class__ = nn.Linear  # type: ignore[assignment]
+        layer.forward = partial(_bypassed_adapter, layer, bypassed_class)
+    elif type(layer) in (nn.Linear, bypassed_class):
+        layer.__class__ = bypassed_class
+    else:
+        raise UserError(
+            f"A {type(layer).__name__} has replaced a Linear layer of a patched FFN, which cannot "
+            "apply it. Replace the layer in a model that is not patched."
+        )
+
+
+def _bypassed_adapter(
+    layer: nn.Module, bypassed_class: Any, x: Tensor, from_ffn: bool = False, **kwargs: Any
+) -> Tensor:
+    """The `forward` of a bypassed adapter, which computes only when its `InlineFFN` calls it."""
+    if from_ffn:
+        return type(layer).forward(layer, x, **kwargs)
+    return bypassed_class.__call__(layer, x)
+
+
 class InlineFFN(PatchedFFN):
     """Replaces the activation in down(activation(gate(x)) * up(x)), and does the work of all four.
 
@@ -136,13 +165,31 @@ class InlineFFN(PatchedFFN):
 
     def __init__(self, projections: Projections, padding: Padding, activation: str) -> None:
         super().__init__(projections, padding, activation)
-        self._outside = projections
         del self.gate_proj, self.up_proj, self.down_proj
+        self._take_over(projections)
+
+    def _take_over(self, projections: Projections) -> None:
         gate, up, down = projections
         if gate is not None:
-            gate.__class__ = BypassedLinear
-        up.__class__ = BypassedLinear if gate is None else BypassedFactor
-        down.__class__ = BypassedLinear
+            _bypass(gate, BypassedLinear)
+        _bypass(up, BypassedLinear if gate is None else BypassedFactor)
+        _bypass(down, BypassedLinear)
+        self._outside = projections
+
+    def follow_layers(self, module: nn.Module, names: tuple[str | None, ...]) -> None:
+        """Notice when `peft` wraps or unwraps the layers that have these names in `module`."""
+        self._names = names
+        # A hook would turn off this class's fused inference, and it then fails on nested tensors.
+        if not isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(self._find_layers)
+
+    def _find_layers(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        found: Any = [None if name is None else attrgetter(name)(module) for name in self._names]
+        if any(new is not old for new, old in zip(found, self._projections(), strict=True)):
+            self._take_over(tuple(found))
+
+    def _call_layer(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return layer(x, from_ffn=True) if is_adapter(layer) else layer.forward(x)
 
     def take_place_of_activation(self, module: nn.Module, attribute: str) -> None:
         """Become the attribute of `module`, such as `inner.act`, that held its activation."""

@@ -28,6 +28,7 @@ from sparsetrain.models.ffn_probe import (
 )
 from sparsetrain.models.padding import Padding
 from sparsetrain.nn import FmmLinear
+from sparsetrain.nn.adapters import base_layer
 from sparsetrain.nn.sparse_ffn import Projections, SparseFFN
 from sparsetrain.nn.weight_layout import WeightLayout
 
@@ -69,6 +70,11 @@ class FfnSite:
         gate, up, down = (name and _attribute(self.module, name) for name in self.form.roles[:3])
         return gate, up, down  # type: ignore[return-value]
 
+    @property
+    def base_layers(self) -> list[Any]:
+        """The projections that exist, without any adapters that `peft` has put around them."""
+        return [base_layer(layer) for layer in self.linears if layer is not None]
+
     def ancestors(self) -> list[tuple[str, nn.Module]]:
         """Return the modules from `model` down to `module`, each with its name in its parent."""
         parts = self.name.split(".") if self.name else []
@@ -81,7 +87,7 @@ class FfnSite:
         """Put a sparse FFN with the same projections in this FFN's place, and return it."""
         form = self.form
         assert form is not None
-        layers: list[Any] = [layer for layer in self.linears if layer is not None]
+        layers = self.base_layers
         for layer in layers:
             if type(layer) in _PLAIN_CLASSES:
                 layer.__class__ = nn.Linear  # The sparse FFN does its own GEMMs.
@@ -92,6 +98,7 @@ class FfnSite:
             assert form.activation_attribute is not None
             ffn = InlineFFN(self.linears, padding, activation)
             ffn.take_place_of_activation(self.module, form.activation_attribute)
+            ffn.follow_layers(self.module, form.roles[:3])
         else:
             layout = WeightLayout(
                 transposed=isinstance(layers[0], Conv1D),
@@ -207,7 +214,7 @@ def _find_named(model: nn.Module, names: Mapping[str, str]) -> Iterator[FfnSite]
 
 def _layer_problem(site: FfnSite) -> str | None:
     """Return why a `SparseFFN` cannot read the weights of this FFN's layers, or None if it can."""
-    layers: list[Any] = [layer for layer in site.linears if layer is not None]
+    layers = site.base_layers
     are_conv1d = all(type(layer) is Conv1D for layer in layers)
     for layer in layers:
         is_plain = not is_parametrized(layer) and (
@@ -239,7 +246,7 @@ def _choose_method(site: FfnSite) -> str | None:
         return None
     if form.activation_attribute is None:
         return f"{obstacle}, and it has no activation module whose place the FFN could take"
-    if any(layer is not None and type(layer) not in _PLAIN_CLASSES for layer in site.linears):
+    if any(type(layer) not in _PLAIN_CLASSES for layer in site.base_layers):
         return f"{obstacle}, and its layers are not of the class nn.Linear"
     site.inline = True
     return None

@@ -4,13 +4,14 @@ A `transformers` model gets more than other modules do: its FFNs learn of its pa
 config goes on naming the activation that it computes.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
 from sparsetrain.common.errors import UserError
@@ -25,7 +26,9 @@ from sparsetrain.models.activation import (
 from sparsetrain.models.blocks import PatchedFFN
 from sparsetrain.models.ffn_sites import ALREADY_PATCHED, FfnSite, find_ffns
 from sparsetrain.models.padding import Padding
+from sparsetrain.nn.adapters import is_adapter
 from sparsetrain.nn.report import PatchReport, describe_skipped
+from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 from sparsetrain.ops.ffn.dense import SMOOTH_ACTIVATIONS
 
 _ATTENTION_ATTRIBUTES = ("self_attn", "attn", "attention", "self_attention")
@@ -42,8 +45,8 @@ def patch(
 
     The new FFNs start on the dense path. In a `transformers` model, they leave the padding of a 2-D
     `attention_mask` out of the L1 term and the statistics. FFNs with another activation, with
-    experts, with dropout on their hidden values, with an adapter, or with quantized or offloaded
-    weights are skipped. Patching twice changes nothing.
+    experts, with dropout on their hidden values, with an adapter that is not from `peft`, or with
+    quantized or offloaded weights are skipped. Patching twice changes nothing.
 
     Args:
         model: Any module.
@@ -97,6 +100,7 @@ def patch(
 
     note = ""
     if changing:
+        model.register_state_dict_pre_hook(warn_if_adapters_lose_relu)
         old = " or ".join(sorted({ACTIVATION_NAMES[str(site.activation)] for site in changing}))
         note = f"They compute {old} until a controller has changed them to ReLU, over relu_steps."
     if len(named_by_config) < len(changing):
@@ -105,9 +109,32 @@ def patch(
 
 
 def find_relu_ffns(model: nn.Module) -> dict[str, FfnSite]:
-    """Return, by name, the FFNs that a `SparseFFN` can replace without changing the activation."""
+    """Return, by name, the FFNs that a `SparseFFN` can replace as they are, and decode with."""
     sites = _find_sites(model, to_relu=False, names=None)
-    return {site.name: site for site in sites if site.reason is None}
+    return {
+        site.name: site
+        for site in sites
+        if site.reason is None and not any(map(is_adapter, site.linears))
+    }
+
+
+def warn_if_adapters_lose_relu(model: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Warn when a model that `to_relu` has changed is saved with adapters.
+
+    `peft` saves only the adapters, and loads them onto the base model with its old activation.
+    This is a state dict hook, to which pickles of patched models refer by name.
+    """
+    ffns = find_sparse_ffns(model)
+    if any(ffn.silu_share < 1 for ffn in ffns) and any(map(is_adapter, model.modules())):
+        config = getattr(model, "config", None)
+        keys = activation_keys(config) if isinstance(config, PreTrainedConfig) else []
+        how = f", as from_pretrained(..., {keys[0]}='relu') does" if keys else ""
+        warnings.warn(
+            "These adapters were trained while patch(to_relu=True) changed the FFNs to ReLU, and a "
+            f"saved adapter does not record that. Give the base model ReLU before you load it{how}"
+            ". Or save merge_and_unload(), which is the whole model.",
+            stacklevel=1,
+        )
 
 
 def _label(site: FfnSite) -> str:

@@ -8,7 +8,6 @@ The rows of narrower FFNs are padded with zeros.
 """
 
 import logging
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -20,8 +19,9 @@ from torch.optim import Optimizer
 
 from sparsetrain.common.devices import kernel_unsupported_reason
 from sparsetrain.common.dtensors import compute_device, reshard
-from sparsetrain.common.errors import FallbackWarning, UserError
+from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, format_header
+from sparsetrain.nn.adapters import is_trained, warn_of_dense_path
 from sparsetrain.nn.path_costs import PathCosts
 from sparsetrain.nn.penalty import L1Coefficient, SetPenaltyWeights
 from sparsetrain.nn.revival import revive
@@ -79,7 +79,8 @@ class SparsityController:
         controller.step(optimizer)  # after every optimizer step
 
     Each FFN should run once in a forward pass, since only its last call is counted. FFNs with a
-    frozen gate do not count toward the target, and are never revived.
+    frozen gate do not count toward the target, unless an adapter on it trains, and are never
+    revived.
 
     Args:
         model: A module that is or contains a `SparseFFN`. It must already be on its device.
@@ -106,6 +107,7 @@ class SparsityController:
         self._model = model
         self._seed = seed
         self._steps = 0
+        self._has_stepped = False  # Unlike `_steps`, this is not restored.
         self._coefficient = L1Coefficient(settings, len(ffns), device)
         # The FFNs that start from SiLU and change to ReLU.
         self._changing = [ffn for ffn in ffns if ffn.silu_share]
@@ -174,6 +176,9 @@ class SparsityController:
         """
         optimizers = list_optimizers(optimizer)
         firing, tokens, l1_sums, calls = self._take_step_sums()
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._warn_of_frozen_gates()
         is_dead = self._update_dead_neurons(firing, tokens)
 
         tokens = tokens.clamp(min=1)  # A mask may have left no token to count.
@@ -234,11 +239,26 @@ class SparsityController:
         return (self._silent_tokens >= self.settings.dead_after_tokens) & self._exists
 
     def _trainable_indices(self) -> list[int]:
-        """Return the indices of the FFNs whose gate is not frozen.
+        """Return the indices of the FFNs whose gate trains. The others cannot become sparser."""
+        return [i for i, ffn in enumerate(self.blocks) if is_trained(ffn._relu_proj)]
 
-        The others cannot become sparser, and must not be changed by revival.
+    def _revivable_indices(self) -> list[int]:
+        """Return the indices of the FFNs whose gate's own weight trains.
+
+        A change to a frozen weight would be lost when only the adapters are saved.
         """
         return [i for i, ffn in enumerate(self.blocks) if ffn._relu_proj.weight.requires_grad]
+
+    def _warn_of_frozen_gates(self) -> None:
+        """Warn of settings that can have no effect on this model."""
+        if self.settings.coefficient is None and not self._trainable_indices():
+            log.warning(
+                "Every FFN's gate is frozen, so the L1 coefficient is not steered, and "
+                "sparsity.target has no effect. With LoRA, put the FFNs' layers in target_modules, "
+                "as 'all-linear' does. Or set a fixed sparsity.coefficient."
+            )
+        if self.settings.revive and not self._revivable_indices():
+            log.warning("Every FFN's gate weight is frozen, so sparsity.revive has no effect.")
 
     def _steer_coefficient(self, nonzeros: Tensor) -> None:
         """Steer the coefficient by the trainable FFNs' entries of `nonzeros` [ffns]."""
@@ -265,7 +285,7 @@ class SparsityController:
     def _revive_neurons(self, is_dead: Tensor, optimizers: list[Optimizer]) -> None:
         """Revive the neurons that `is_dead` [ffns, width] marks in the trainable FFNs."""
         reshard(self._model)
-        for index in self._trainable_indices():
+        for index in self._revivable_indices():
             ffn = self.blocks[index]
             # A tuple of integers has the same hash in every process, so all ranks draw equal noise.
             seed = hash((self._seed, self._steps, index)) % 2**63
@@ -364,11 +384,11 @@ class _PathChooser:
             path = _faster_path(cost, current=ffn.path)
             if path == ffn.path:
                 continue
-            if path == "sparse" and (reason := _sparse_unsupported_reason(costs.device, itemsize)):
-                warnings.warn(
-                    f"Sparse FFNs stay on the dense path: {reason}.", FallbackWarning, stacklevel=1
-                )
-                continue
+            if path == "sparse":
+                reason = _sparse_unsupported_reason(costs.device, itemsize)
+                if reason := reason or ffn._adapter_obstacle():
+                    warn_of_dense_path(reason)
+                    continue
             ffn.path = path
             log.info("Step %d: layer %d moves to the %s path.", step, index, path)
 

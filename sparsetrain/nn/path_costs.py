@@ -1,7 +1,6 @@
 """Predict each FFN's cost: its time on the sparse path divided by its time on the dense path."""
 
 import functools
-import warnings
 
 import torch
 from torch import Tensor
@@ -9,12 +8,15 @@ from torch import Tensor
 from sparsetrain.atlas.ffn import cost_model, launch_cost, sparse_cost
 from sparsetrain.atlas.zones import ffn_correction, has_ffn_costs
 from sparsetrain.common import devices
-from sparsetrain.common.errors import FallbackWarning
+from sparsetrain.nn.adapters import warn_of_dense_path
 from sparsetrain.nn.path_timing import DENSITIES, TimedFfn, path_timings
 from sparsetrain.nn.sparse_ffn import SparseFFN
 from sparsetrain.ops.ffn.function import uses_hopper_backend
 
 _DTYPE_BY_ITEMSIZE = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
+# With LoRA the dense path saves a third of its GEMMs, those of the frozen weights' gradients. The
+# sparse path still computes these, since LoRA's gradients come from them.
+_LORA_FACTOR = 1.5
 # The curve of an FFN that is to stay dense: a cost of 2, whatever fires.
 _NEVER_SPARSE = [(1.0 + index, 2.0) for index in range(len(DENSITIES))]
 
@@ -47,6 +49,13 @@ class PathCosts:
 
         Where the paths have to be timed, the first call does that. No later call is a host sync.
         """
+        costs = self._predict_full_training(rates, tokens_per_call)
+        for index, ffn in enumerate(self._ffns):
+            if ffn._has_adapters and not ffn._relu_proj.weight.requires_grad:
+                costs[index] *= _LORA_FACTOR
+        return costs
+
+    def _predict_full_training(self, rates: Tensor, tokens_per_call: Tensor) -> Tensor:
         if self._needs_timing:
             self._needs_timing = False
             self._timed = self._time_paths(tokens_per_call)
@@ -92,9 +101,7 @@ class PathCosts:
                     pairs = [(1 / each.expected_speedup, 1 / each.speedup) for each in records]
                     return records[0].shape[0], sorted(pairs)
                 reason = "their kernels gave a wrong result on this GPU. Run `sparsetrain doctor`"
-        warnings.warn(
-            f"Sparse FFNs stay on the dense path: {reason}.", FallbackWarning, stacklevel=1
-        )
+        warn_of_dense_path(reason)
         return problem.tokens, _NEVER_SPARSE
 
 

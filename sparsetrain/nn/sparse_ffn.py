@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sparsetrain.common.dtensors import is_dtensor
 from sparsetrain.common.errors import UserError
+from sparsetrain.nn import adapters
 from sparsetrain.nn.penalty import AddPenaltyGradient
 from sparsetrain.nn.shards import save_weights_by_reference
 from sparsetrain.nn.weight_layout import WeightLayout
@@ -23,7 +24,7 @@ from sparsetrain.ops.ffn.decoding import (
     describe_decoding,
     lay_out_by_neuron,
 )
-from sparsetrain.ops.ffn.dense import dense_ffn
+from sparsetrain.ops.ffn.dense import dense_ffn, hidden_values
 from sparsetrain.ops.ffn.function import sparse_ffn
 from sparsetrain.ops.ffn.interface import FfnOutput, is_squared
 
@@ -40,7 +41,8 @@ class SparseFFN(nn.Module):
     activations sparse, and moves `path` to whichever is faster.
 
     The FFN reads its projections' weights and never calls them. So their forward hooks do not run,
-    and a projection with a `forward` of its own, such as an adapter, is refused.
+    and a projection with a `forward` of its own is refused. The adapters of `peft` are the
+    exception: the dense path calls them, and the sparse path adds LoRA to the weights.
 
     Args:
         hidden_size: The number of input and output features.
@@ -108,12 +110,14 @@ class SparseFFN(nn.Module):
         """
         # Loaders assign weights on another device without calling `to` on the module.
         self._move_state_to_weights()
-        parameters = self._weights_and_biases()
-        if self._decoding and not self._blended and not torch.is_grad_enabled():
-            return decoding_ffn(x, parameters, self._path == "sparse", self.activation)
-
-        with save_weights_by_reference(parameters):
-            y, l1, firing = self._run_path(x, parameters, mask)
+        if self._has_adapters:
+            y, l1, firing = self._run_with_adapters(x, mask)
+        else:
+            parameters = self._weights_and_biases()
+            if self._decoding and not self._blended and not torch.is_grad_enabled():
+                return decoding_ffn(x, parameters, self._path == "sparse", self.activation)
+            with save_weights_by_reference(parameters):
+                y, l1, firing = self._run_path(x, parameters, mask)
 
         # The statistics are overwritten, not accumulated, because activation checkpointing runs
         # this method twice.
@@ -125,24 +129,74 @@ class SparseFFN(nn.Module):
 
     def _weights_and_biases(self) -> list[Any]:
         """Return the weights of gate, up and down, and then their biases. Absent ones are None."""
-        weights = []
-        biases = []
-        for linear in self._projections():
-            has_own_forward = linear is not None and type(linear).forward is not nn.Linear.forward
-            if has_own_forward and type(linear) not in self._layout.classes:
-                raise UserError(
-                    "SparseFFN reads its projections' weights without calling them, so it would "
-                    f"skip {type(linear).__name__}.forward."
-                )
-            weights.append(None if linear is None else linear.weight)
-            biases.append(None if linear is None else linear.bias)
-        if any(is_dtensor(weight) for weight in weights):
+        layers = self._projections()
+        weights = [None if layer is None else self._checked_weight(layer) for layer in layers]
+        biases = [None if layer is None else layer.bias for layer in layers]
+        return self._layout.arrange(weights, biases)
+
+    def _checked_weight(self, layer: nn.Linear) -> Tensor:
+        """Return a layer's weight, or raise if multiplying by it is not what the layer computes."""
+        if type(layer).forward is not nn.Linear.forward and type(layer) not in self._layout.classes:
+            raise UserError(
+                "SparseFFN reads its projections' weights without calling them, so it would "
+                f"skip {type(layer).__name__}.forward."
+            )
+        weight = layer.weight
+        if is_dtensor(weight):
             raise UserError(
                 "A SparseFFN needs whole weights, but one is a DTensor during the forward pass. "
                 "Apply fully_shard to the FFN or to a module around it, and not to its "
                 "projections. Tensor parallelism is not supported."
             )
-        return self._layout.arrange(weights, biases)
+        return weight
+
+    @property
+    def _has_adapters(self) -> bool:
+        """Whether `peft` has wrapped a projection. For the package's own use."""
+        return any(adapters.is_adapter(layer) for layer in self._projections())
+
+    def _adapter_obstacle(self) -> str | None:
+        """Return why an adapter rules out the sparse path, or None. For the package's own use."""
+        for layer in self._projections():
+            if adapters.is_adapter(layer) and (reason := adapters.unmergeable_reason(layer)):
+                return reason
+        return None
+
+    def _run_with_adapters(self, x: Tensor, mask: Tensor | None) -> FfnOutput:
+        """Run the sparse path on the sums of the weights and LoRA, or else call the layers."""
+        if self._path == "dense":
+            return self._call_layers(x, mask)
+        if reason := self._adapter_obstacle():
+            adapters.warn_of_dense_path(reason)
+            return self._call_layers(x, mask)
+
+        gate, up, down = self._projections()
+        sums = []
+        weights: list[Any] = [None] * 3
+        biases: list[Any] = [None] * 3
+        for index, layer in enumerate((gate, None if up is gate else up, down)):
+            if layer is not None:
+                self._checked_weight(adapters.base_layer(layer))
+                lora_sum, biases[index] = adapters.lora_weights(layer)
+                weights[index] = lora_sum.compute()
+                sums.append((lora_sum, weights[index]))
+        with adapters.recompute_in_backward(sums):
+            return self._run_path(x, self._layout.arrange(weights, biases), mask)
+
+    def _call_layers(self, x: Tensor, mask: Tensor | None) -> FfnOutput:
+        """Run the dense path by calling the projections, which serves any adapter."""
+        gate, up, down = self._projections()
+        outputs: tuple[Tensor | None, Tensor]
+        if gate is up:
+            outputs = self._layout.split_outputs(self._call_layer(up, x))
+        else:
+            outputs = (None if gate is None else self._call_layer(gate, x), self._call_layer(up, x))
+        share = self._silu_weight if self._blended else None
+        h, l1, firing = hidden_values(*outputs, mask, self.activation, self._smooth, share)
+        return FfnOutput(self._call_layer(down, h), l1, firing)
+
+    def _call_layer(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return layer(x)
 
     def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
         """Call the op of the current path with the result of `_weights_and_biases`."""
@@ -240,7 +294,7 @@ class SparseFFN(nn.Module):
 
     def _lay_out_by_neuron(self) -> set[nn.Linear]:
         """Make each neuron's weights contiguous, and return the projections that this changes."""
-        gate, up, down = self._projections()
+        gate, up, down = map(adapters.base_layer, self._projections())
         # A transposed layout has down's weights by neuron already, but not the others'.
         linears = {gate or up, up} if self._layout.transposed else {down}
         for linear in linears:
@@ -249,7 +303,7 @@ class SparseFFN(nn.Module):
 
     def describe(self, tokens: int) -> str:
         """Return the name of the kernel that a call on `tokens` tokens runs with gradients off."""
-        if self._decoding and not self._blended:
+        if self._decoding and not self._blended and not self._has_adapters:
             _, _, down = self._projections()
             return describe_decoding(tokens, down.weight, self._path == "sparse")
         return UNIONS if self._path == "sparse" else DENSE
@@ -310,7 +364,11 @@ def find_sparse_ffns(model: nn.Module) -> list[SparseFFN]:
 def sparse_ffn_projections(model: nn.Module) -> set[nn.Linear]:
     """Return the Linear layers of `model` whose weights a `SparseFFN` reads."""
     ffns = find_sparse_ffns(model)
-    return {linear for ffn in ffns for linear in ffn._projections() if linear is not None}
+    layers = {layer for ffn in ffns for layer in ffn._projections() if layer is not None}
+    # An adapter holds the projection, and LoRA's two matrices, as Linear layers of its own.
+    return {
+        each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear)
+    } | layers
 
 
 class _GroupGradients(torch.autograd.Function):

@@ -31,6 +31,11 @@ class WeightLayout:
             weights = [None if weight is None else weight.T for weight in weights]
         return self._split(*weights) + self._split(*biases)
 
+    def split_outputs(self, fused: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gate's and up's halves of a fused layer's output [..., 2 × neurons]."""
+        first, second = fused.chunk(2, -1)
+        return (second, first) if self.gate_half else (first, second)
+
     def _split(self, gate: Tensor | None, up: Tensor | None, down: Tensor | None) -> list[Any]:
         if self.gate_half is None or gate is None:
             return [gate, up, down]

@@ -212,7 +212,7 @@ def test_revival_moves_only_the_dead_neurons_gate(make, layer, gate_rows):
     optimizer.step()
     weight = getattr(model[0], layer).weight
     before = weight.detach().clone()
-    revive(model[0], torch.arange(NEURONS) == 3, 0.5, seed=0, optimizer=optimizer)
+    revive(model[0], torch.arange(NEURONS) == 3, 0.5, 0, optimizer)
 
     def by_output(matrix):
         return matrix.T if make is Conv1DMlp else matrix

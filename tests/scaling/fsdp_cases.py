@@ -1,6 +1,9 @@
 """A user's own training loop, which runs in one process or under FSDP2 in a `RankGroup`."""
 
+import argparse
 import functools
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,6 +166,37 @@ def paths_when_one_rank_is_slow(slow_rank, ranks):
         job = Job(ranks, "adamw", "layers", path="auto")
         job.train(range(3))
     return [ffn.path for ffn in job.controller.blocks]
+
+
+def train_lora(family, path, ranks=SINGLE_PROCESS):
+    """Train LoRA on a patched model, which is sharded if there are several ranks."""
+    import peft
+    from models.tiny import tiny_model
+
+    from sparsetrain.models import patch
+
+    model = tiny_model(family, use_cache=False)
+    patch(model)
+    layers = [module for module in model.modules() if "DecoderLayer" in type(module).__name__]
+    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config).double()
+    if ranks.size > 1:
+        for module in (*layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (ranks.size,)))
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = torch.optim.SGD(trained.values(), lr=0.1)
+    controller = SparsityController(model, SparsitySettings(coefficient=0.01, path=path))
+    for batch in torch.randint(256, (2, 4, 8), generator=torch.Generator().manual_seed(0)):
+        ids = batch.chunk(ranks.size)[ranks.rank]
+        controller.attach(model(input_ids=ids, labels=ids).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        controller.step(optimizer)
+    return {name: whole(parameter) for name, parameter in trained.items()}
+
+
+def run_training_function(example, out, steps, ranks):
+    runpy.run_path(str(example))["train"](Path(argparse.__file__), out, steps, "cpu")
 
 
 def misuse(case, ranks):

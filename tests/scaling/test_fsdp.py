@@ -48,6 +48,12 @@ def test_two_ranks_train_as_one_process_does(pair, optimizer, layout, options):
         assert_same_run(run, one_process(optimizer))
 
 
+@pytest.mark.parametrize(("family", "path"), [("llama", "sparse"), ("opt", "dense")])
+def test_lora_on_a_patched_model_trains_as_in_one_process(pair, family, path):
+    actual = pair(cases.train_lora, family, path)
+    torch.testing.assert_close(actual, cases.train_lora(family, path), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize(("slow_rank", "path"), [(None, "sparse"), (1, "dense")])
 def test_ranks_with_different_costs_choose_the_same_paths(pair, slow_rank, path):
     assert pair.each(cases.paths_when_one_rank_is_slow, slow_rank) == [[path] * 2] * 2

@@ -50,24 +50,38 @@ def dense_ffn(
     If the scalar `smooth_share` is given, the activation is that share of `smooth` and the rest of
     ReLU. That is not defined for squared ReLU.
     """
-    squared = is_squared(activation)
-    assert smooth_share is None or not squared
     check_arguments(x, [gate, up, down, gate_bias, up_bias, down_bias], mask)
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    if gate is None:
-        g, fired = _activate(linear(rows, up, up_bias), smooth, smooth_share)
-        h = g
-    else:
-        g, fired = _activate(linear(rows, gate, gate_bias), smooth, smooth_share)
-        h = g * linear(rows, up, up_bias)
+    gate_output = None if gate is None else linear(rows, gate, gate_bias)
+    up_output = linear(rows, up, up_bias)
+    h, l1, firing = hidden_values(gate_output, up_output, mask, activation, smooth, smooth_share)
+    return FfnOutput(linear(h, down, down_bias).view(x.shape), l1, firing)
+
+
+def hidden_values(
+    gate_output: Tensor | None,
+    up_output: Tensor,
+    mask: Tensor | None,
+    activation: str,
+    smooth: str,
+    smooth_share: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the down projection's input [..., neurons], and the `l1` and `firing` of `FfnOutput`.
+
+    The first two arguments are [..., neurons], and the others are those of `dense_ffn`.
+    """
+    squared = is_squared(activation)
+    assert smooth_share is None or not squared
+    g, fired = _activate(up_output if gate_output is None else gate_output, smooth, smooth_share)
+    h = g if gate_output is None else g * up_output
     if squared:
         h = h * g  # Activation: the square.
-    y = linear(h, down, down_bias)
 
-    l1_by_token = h.abs().sum(1, dtype=accumulator_dtype(h.dtype))
+    l1_by_token = h.abs().sum(-1, dtype=accumulator_dtype(h.dtype)).flatten()
+    fired = fired.reshape(len(l1_by_token), h.shape[-1])
     token_mask = None if mask is None else mask.reshape(-1) != 0
     if token_mask is not None:
         l1_by_token = torch.where(token_mask, l1_by_token, 0)
         fired = fired & token_mask[:, None]
-    l1 = mean_over_tokens(l1_by_token.sum(), len(rows), token_mask)
-    return FfnOutput(y.view(x.shape), l1, fired.sum(0, dtype=torch.int32))
+    l1 = mean_over_tokens(l1_by_token.sum(), len(fired), token_mask)
+    return h, l1, fired.sum(0, dtype=torch.int32)
