@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import atomic
+from sparsetrain.common.files import atomic, sole_writer
 
 try:
     import gguf
@@ -74,7 +74,7 @@ def check_convertible(config: PreTrainedConfig, tokenizer: Any, name: str) -> No
 def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
     """Write the file atomically. Matrices keep their dtype, and vectors become fp32."""
     architecture = _ARCHITECTURES[model.config.model_type]
-    with atomic(path) as temporary:
+    with sole_writer(path), atomic(path) as temporary:
         writer = gguf.GGUFWriter(temporary, gguf.MODEL_ARCH_NAMES[architecture])
         try:
             writer.add_name(path.stem)

@@ -106,8 +106,10 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
             )
             with ranks.fail_together():
                 if stop_signal:
+                    step, _ = folder.last_checkpoint()
+                    log.warning("Saved step %d and stopped. Repeat the command to continue.", step)
                     wandb_run.close()  # A requeue ends W&B's service too.
-                    _report_stop_and_requeue(folder, stop_signal, ranks)
+                    _requeue_at_time_limit(stop_signal, ranks)
         if stop_signal:
             raise SystemExit(128 + stop_signal)
         # The other ranks are free by now, so a long upload cannot time their collectives out.
@@ -235,10 +237,8 @@ def fit(
             cast_cache.stop_caching()
 
 
-def _report_stop_and_requeue(folder: RunFolder, stop_signal: int, ranks: Ranks) -> None:
-    """Say where a stopped run was saved, and requeue its job if SLURM's time limit stopped it."""
-    saved_step, _ = folder.last_checkpoint()
-    log.warning("Saved step %d and stopped. Repeat the command to continue.", saved_step)
+def _requeue_at_time_limit(stop_signal: int, ranks: Ranks) -> None:
+    """Requeue a stopped run's job, if it was SLURM's time limit that stopped it."""
     job_id = slurm_job_id()
     if stop_signal == signal.SIGUSR1 and ranks.is_rank_zero and job_id:
         requeue_slurm_job(job_id)

@@ -202,6 +202,8 @@ def test_an_outage_in_mid_run_holds_up_no_step_nor_the_end(tmp_path, server, mon
     # The run has ended, although the table still waits for the server.
     assert reporters[0]._last_upload.is_alive()
     assert not server.history
+    server.is_answering.set()
+    reporters[0]._last_upload.join()
 
 
 def test_a_service_that_cannot_start_leaves_the_run_without_wandb(tmp_path, monkeypatch, caplog):

@@ -74,3 +74,10 @@ def test_a_run_resumes_on_the_gpu(tmp_path, kernel_device):
     assert column(in_fp16, "train/grad_norm") == pytest.approx(
         column(uninterrupted, "train/grad_norm"), rel=0.05
     )
+
+
+@pytest.mark.parametrize("strategy", ["auto", "zero3"])
+def test_a_compiled_sparse_run_writes_text_samples(tmp_path, kernel_device, strategy):
+    keys = ("sparsity.path=sparse", f"train.strategy={strategy}", "wandb.mode=offline")
+    smoke(tmp_path, *ON_GPU, *keys, "wandb.samples=2")
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/table/val/*"))) == 2
