@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -140,6 +141,14 @@ def test_a_layer_whose_weight_is_read_is_expanded(int4, monkeypatch):
     model = sparsetrain.load_packed(int4, device="cpu")
     assert isinstance(model.model.layers[0].mlp.gate_proj, PackedLinear)
     assert_computes(model, int4)
+
+
+def test_decode_steps_trace_as_one_graph(int4, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    model = sparsetrain.load_packed(int4, device="cpu")
+    result = sparsetrain.generate(model, PROMPTS, max_new_tokens=3, compile=True)
+    assert result.loop == "static cache, compiled blocks"
+    assert result.tokens == stock_tokens(load_with_transformers(int4), tiny_tokenizer(), PROMPTS, 3)
 
 
 def test_pack_takes_a_model_that_has_not_run_yet(int4):
