@@ -15,6 +15,7 @@ from sparsetrain.common.dtensors import is_dtensor
 from sparsetrain.common.errors import UserError
 from sparsetrain.nn import adapters
 from sparsetrain.nn.penalty import AddPenaltyGradient
+from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.nn.shards import save_weights_by_reference
 from sparsetrain.nn.weight_layout import WeightLayout
 from sparsetrain.ops.ffn.decoding import (
@@ -71,6 +72,7 @@ class SparseFFN(nn.Module):
     _on_change: Callable[[float], None] | None = None
     # Whether `prepare_for_decoding` has been called.
     _decoding = False
+    _scope = PenaltyScope()  # A controller sets this.
 
     def __init__(
         self,
@@ -199,12 +201,25 @@ class SparseFFN(nn.Module):
         return layer(x)
 
     def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
-        """Call the op of the current path with the result of `_weights_and_biases`."""
+        """Run the current path on the result of `_weights_and_biases`."""
+        run = partial(self._call_op, self._path, x, mask)
+        if not any(self._scope):
+            return run(_GroupGradients.apply(*parameters) if self._path == "dense" else parameters)
+
+        # Without a gate, `up` feeds the activation. A blend with SiLU does not scale with it.
+        degree: int | None = 1
+        if parameters[0] is None:
+            degree = None if self._blended else 1 + is_squared(self.activation)
+        run_dense = partial(self._call_op, "dense", x, mask)
+        return self._scope.run(x, _GroupGradients.apply(*parameters), run_dense, run, degree)
+
+    def _call_op(
+        self, path: str, x: Tensor, mask: Tensor | None, parameters: list[Any]
+    ) -> FfnOutput:
         op: Callable[..., FfnOutput] = sparse_ffn
-        if self._path == "dense":
+        if path == "dense":
             share = self._silu_weight if self._blended else None
             op = partial(dense_ffn, smooth=self._smooth, smooth_share=share)
-            parameters = _GroupGradients.apply(*parameters)
         gate, up, down, gate_bias, up_bias, down_bias = parameters
         return op(
             x,
@@ -317,6 +332,11 @@ class SparseFFN(nn.Module):
         Use this in place of the attributes, since a subclass may keep the projections elsewhere.
         """
         return self.gate_proj, self.up_proj, self.down_proj
+
+    @property
+    def _sparse_neurons(self) -> int:
+        """The number of neurons outside the dense core. For the package's own use."""
+        return self.intermediate_size - self._scope.dense_neurons
 
     @property
     def _relu_proj(self) -> nn.Linear:
