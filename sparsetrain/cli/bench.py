@@ -326,6 +326,15 @@ def ffn(
     activation: Annotated[
         str | None, typer.Option(help="relu, or relu2 for squared ReLU. [default: relu]")
     ] = None,
+    scale: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=64,
+            help="Give a run's FFNs this many times their features and neurons, which fire at "
+            "the same rates.",
+        ),
+    ] = 1,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -345,6 +354,7 @@ def ffn(
         neurons=neurons,
         gated=gated,
         activation=activation,
+        scale=scale,
         device=use_device(device),
     )
     report.show(as_json)

@@ -124,7 +124,7 @@ class SparsityController:
         self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
 
         for ffn in ffns:
-            ffn._scope = PenaltyScope(settings.dense_neurons, settings.penalty == "output")
+            ffn._scope = PenaltyScope.from_settings(settings)
         self._costs = PathCosts(ffns, device) if settings.path == "auto" else None
         self._chooser = _PathChooser(ffns)
 

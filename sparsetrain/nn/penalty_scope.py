@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsetrain.nn.settings import SparsitySettings
 from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype
 from sparsetrain.ops.ffn.interface import FfnOutput
 
@@ -35,6 +36,10 @@ class PenaltyScope(NamedTuple):
 
     dense_neurons: int = 0
     by_output: bool = False
+
+    @classmethod
+    def from_settings(cls, settings: SparsitySettings) -> "PenaltyScope":
+        return cls(settings.dense_neurons, by_output=settings.penalty == "output")
 
     def run(
         self,

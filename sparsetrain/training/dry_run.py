@@ -17,6 +17,7 @@ from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.build import build_model, count_parameters, ffn_shape
+from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.groups import model_param_groups
 from sparsetrain.optim.matrix_optimizer import MatrixMemory
@@ -193,6 +194,12 @@ def _estimate_with_zero(
     activations = _activation_bytes(
         config, architecture, micro_batches.size, compute_bytes, residual_bytes=compute_bytes
     )
+    scope = PenaltyScope.from_settings(config.sparsity)
+    if config.model.ffn == "sparse" and any(scope) and not config.train.activation_checkpointing:
+        # Each FFN then works on copies of its weights, which are saved for backward.
+        neurons, gated = ffn_shape(architecture)
+        ffn_weights = (3 if gated else 2) * neurons * architecture.hidden_size
+        activations += compute_bytes * ffn_weights * architecture.num_hidden_layers
     during_backward = buckets + activations
     if accumulates or stage == 3:
         during_backward += gradients

@@ -117,6 +117,19 @@ def test_each_ffn_of_a_run_is_measured(run):
     assert report["neurons"] == 256
 
 
+def test_a_run_is_scaled_up_with_its_dense_core(tmp_path):
+    recipe = ["sparsity.dense_neurons=64", "sparsity.penalty=output"]
+    smoke(tmp_path, *recipe, "train.steps=1", "model.layers=1")
+    plain = bench("ffn", tmp_path, "--tokens", 128)
+    scaled = bench("ffn", tmp_path, "--tokens", 128, "--scale", 2)
+    assert [scaled[key] for key in ("hidden", "neurons", "dense_neurons")] == [128, 512, 128]
+    # About half of the 192 neurons outside the core still fire.
+    nonzeros = plain["rows"][0]["nonzeros"]
+    assert 80 < nonzeros < 112
+    assert scaled["rows"][0]["nonzeros"] == pytest.approx(2 * nonzeros, rel=1e-4)
+    assert scaled["correct"]
+
+
 def test_training_steps_use_the_checkpoint_and_leave_the_run_alone(run):
     def modification_times():
         return {path: path.stat().st_mtime_ns for path in run.rglob("*")}
