@@ -19,7 +19,9 @@ ACCEPT_UNKNOWN_FLAGS = {"ignore_unknown_options": True}
 ConfigName = Annotated[
     str,
     typer.Argument(
-        metavar="CONFIG", help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b or 2b."
+        metavar="CONFIG",
+        help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b, 2b, study-small or "
+        "study-wide.",
     ),
 ]
 Overrides = Annotated[

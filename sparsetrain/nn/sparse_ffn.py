@@ -166,6 +166,11 @@ class SparseFFN(nn.Module):
 
     def _run_with_adapters(self, x: Tensor, mask: Tensor | None) -> FfnOutput:
         """Run the sparse path on the sums of the weights and LoRA, or else call the layers."""
+        if any(self._scope):
+            raise UserError(
+                "An FFN with adapters takes neither sparsity.dense_neurons nor "
+                "sparsity.penalty=output. Leave both at their defaults."
+            )
         if self._path == "dense":
             return self._call_layers(x, mask)
         if reason := self._adapter_obstacle():

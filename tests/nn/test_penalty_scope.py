@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,6 +140,14 @@ def test_the_kernels_run_the_neurons_outside_the_core():
     sizes = {size for event in gemms for shape in event.input_shapes for size in shape}
     assert 128 in sizes
     assert 1024 - 128 not in sizes
+
+
+def test_adapters_are_refused():
+    model = nn.Sequential(SparseFFN(8, 24))
+    control(model, dense_neurons=4)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up_proj"]), model)
+    with pytest.raises(UserError, match="dense_neurons"):
+        model(torch.randn(2, 8))
 
 
 @pytest.mark.parametrize(
