@@ -45,7 +45,7 @@ def unmergeable_reason(layer: Any) -> str | None:
     if type(layer).forward is not lora.Linear.forward or is_adapter(layer.base_layer):
         return f"{type(layer).__module__}.{type(layer).__name__} is not plain LoRA"
     if torch_internals.has_forward_hooks(layer):
-        return "a LoRA layer has forward hooks, as it does when a batch mixes adapters"
+        return "a LoRA layer has forward hooks, as under ZeRO-3 or in a batch that mixes adapters"
     if layer.disable_adapters and layer.merged:
         return "a disabled LoRA layer is still merged"
     for name in _active_names(layer):
