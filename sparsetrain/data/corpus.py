@@ -48,6 +48,7 @@ class Corpus:
     Attributes:
         tokenizer: The tokenizer, whether it was given, loaded or trained.
         vocab_size: One more than the tokenizer's largest id.
+        bos_id: The token that every sequence begins with, or None.
         train: The sequences to train on.
         validation: The held-out sequences.
         cache_folders: The cache folder of each source's tokens.
@@ -58,6 +59,7 @@ class Corpus:
 
     tokenizer: PreTrainedTokenizerFast
     vocab_size: int
+    bos_id: int | None
     train: Mixture
     validation: Mixture
     cache_folders: list[Path]
@@ -118,6 +120,7 @@ def prepare_corpus(
     return Corpus(
         tokenizer=tokenizer,
         vocab_size=encoder.vocab_size,
+        bos_id=encoder.bos_id,
         train=mixture(train, seed=seed),
         validation=mixture(held_out, seed=0),
         cache_folders=[array.folder for array in arrays],

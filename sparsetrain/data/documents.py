@@ -30,6 +30,7 @@ from sparsetrain.data.records import Piece, needed_columns, record_pieces, split
 MAX_LINE_CHARACTERS = 2**26  # in a JSONL or CSV file
 MAX_JSON_CHARACTERS = 2**28  # in a JSON array, which is read whole
 
+_JSON = json.JSONDecoder(strict=False)  # allows raw tabs and the like inside strings
 _TABLE_BATCH_ROWS = 256
 _LINE_END_SEARCH_BYTES = 2**22
 
@@ -86,7 +87,7 @@ def _read_jsonl(path: Path, field: str, span: range | None = None) -> Iterator[P
 
 def _parse_json_line(line: str, location: object) -> Any:
     try:
-        return json.loads(line, strict=False)  # allows raw tabs and the like inside strings
+        return _JSON.decode(line)
     except json.JSONDecodeError as error:
         message = f"{location}: broken JSON at column {error.pos + 1}: {error.msg}."
         if line.strip() in ("[", "{"):  # the first line of an indented JSON file
@@ -119,9 +120,10 @@ def _read_json(path: Path, field: str) -> Iterator[Piece]:
     if not start.startswith("[") and start.partition("\n")[0].strip() != "{":
         yield from _read_jsonl(path, field)
         return
+    text = read_small_text(path, MAX_JSON_CHARACTERS)
     try:
-        content = json.loads(read_small_text(path, MAX_JSON_CHARACTERS), strict=False)
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = _JSON.decode(text)
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: broken JSON: {error}.") from error
     for number, record in enumerate(content if isinstance(content, list) else [content], 1):
         yield from record_pieces(record, field, f"{path}, item {number}")

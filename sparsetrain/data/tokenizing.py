@@ -364,7 +364,7 @@ class _TokenizingJob:
                     checksum.update(chunk[: max(size - start, 0)])
                     start += len(chunk)
                 if crc32 != known.crc32:
-                    self._file(index, "json").unlink()
+                    self._file(index, "json").unlink(missing_ok=True)
                     raise UserError(
                         f"{self._file(index, 'bin')} is damaged. Repeat the command, and only that "
                         "shard will be tokenized again."

@@ -81,7 +81,7 @@ class DocumentEncoder:
         self._bos = [] if self.bos_id in (None, self.eos_id) else [self.bos_id]
         added = tokenizer.added_tokens_decoder.values()
         markers = {token.content for token in added if token.special} - {tokenizer.unk_token, ""}
-        self._marker_starts = {marker[:2] for marker in markers}
+        self._marker_starts = {marker[0] for marker in markers}  # found far faster than a pattern
         self._marker = re.compile("|".join(map(re.escape, sorted(markers))))
 
     def first_rules_fingerprint(self) -> str | None:

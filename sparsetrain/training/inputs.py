@@ -38,6 +38,7 @@ class RunInputs:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._bos_id: int | None = None  # known once the corpus is
         self._pretrained = config.model.pretrained
         self._folder = RunFolder(config.run.dir)
         self._parent = find_parent(config)
@@ -95,6 +96,7 @@ class RunInputs:
             self.source_records(),
             reread,
         )
+        self._bos_id = corpus.bos_id
         start = self._parent or self._folder.branch_point()
         own_steps = config.train.steps - (start.step if start else 0)
         sequences_read = own_steps * config.train.batch_size
@@ -128,6 +130,8 @@ class RunInputs:
             architecture = config_from_settings(
                 config.model, model_vocab_size, eos_token_id, seq_len
             )
+            if self._bos_id is not None:
+                architecture.bos_token_id = self._bos_id
         else:
             original = open_architecture(self._pretrained)
             changes_to_relu = config.sparsity.relu_steps is not None

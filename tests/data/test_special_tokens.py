@@ -114,7 +114,7 @@ def test_training_and_calibration_begin_every_document_and_sequence_with_bos(tmp
     assert all(row[0] == BOS != row[1] for row in rows)
 
 
-def test_a_run_from_before_the_rule_continues_without_bos(tmp_path, monkeypatch):
+def test_a_new_run_has_bos_and_one_from_before_the_rule_continues_without(tmp_path, monkeypatch):
     make_tokenizer().save_pretrained(tmp_path / "tokenizer")
     file = write_jsonl(tmp_path / "a.jsonl", [words(50, seed) for seed in range(60)])
     keys = (f"data.path={file}", f"data.tokenizer={tmp_path / 'tokenizer'}", "data.seq_len=16")
@@ -128,6 +128,11 @@ def test_a_run_from_before_the_rule_continues_without_bos(tmp_path, monkeypatch)
         marker.write_text(json.dumps(metadata))
         assert smoke(tmp_path / "run", *keys, "train.steps=2")[-1]["step"] == 2
     assert rows and not any(BOS in row for row in rows)
+    with model_inputs() as rows:
+        smoke(tmp_path / "new", *keys, "train.steps=1")
+    assert {row[0] for row in rows if len(row) == 16} == {BOS}
+    configs = [RunFolder(tmp_path / run).architecture() for run in ("run", "new")]
+    assert [config.bos_token_id for config in configs] == [EOS, BOS]
 
 
 def test_hessians_from_before_the_rule_are_completed(tmp_path):
