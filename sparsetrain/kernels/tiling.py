@@ -41,10 +41,12 @@ class GemmConfig(NamedTuple):
 class GpuTuning(NamedTuple):
     """The configurations of the Triton GEMMs for one kind of GPU."""
 
+    tma: bool
+    """Whether dense operands are loaded by TMA, and not by `cp.async`. See block_loads.py."""
     gate: GemmConfig
     """For `twell_gate`."""
-    gate_programs_per_sm: int
-    """How many persistent programs `twell_gate` launches for each SM."""
+    gate_programs_per_sm: int | None
+    """How many persistent programs `twell_gate` launches for each SM, or None for one per tile."""
     sample: GemmConfig
     """For `union_sample`."""
     sample_programs_per_tile: int
@@ -64,6 +66,7 @@ class GpuTuning(NamedTuple):
 
 
 HOPPER = GpuTuning(
+    tma=True,
     gate=GemmConfig(block_n=128, block_k=64, num_warps=4, num_stages=3),
     gate_programs_per_sm=2,
     sample=GemmConfig(block_n=128, block_k=64, num_warps=8, num_stages=3),
@@ -77,8 +80,10 @@ HOPPER = GpuTuning(
 )
 # These fit in the 99 KiB of shared memory that every GPU from Ampere on gives a thread block.
 PORTABLE = GpuTuning(
+    tma=False,
     gate=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=4),
-    gate_programs_per_sm=2,
+    # The GPU then hands each tile to a free SM, so SMs that NCCL holds delay no tile.
+    gate_programs_per_sm=None,
     sample=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=4),
     sample_programs_per_tile=16,
     rows=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
@@ -90,11 +95,17 @@ PORTABLE = GpuTuning(
 )
 
 
+def tuning_for_capability(major: int) -> GpuTuning:
+    """Return the GEMM configurations for a compute capability: Hopper's, or the portable ones."""
+    return HOPPER if major == 9 else PORTABLE._replace(tma=major > 9)
+
+
 @functools.cache
 def tuning(device: torch.device) -> GpuTuning:
-    """Return the GEMM configurations for `device`: Hopper's own, or the portable ones."""
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return HOPPER if is_hopper else PORTABLE
+    """Return the GEMM configurations for `device`. Triton's interpreter gets the portable ones."""
+    if device.type != "cuda":
+        return PORTABLE
+    return tuning_for_capability(torch.cuda.get_device_capability(device)[0])
 
 
 @functools.cache

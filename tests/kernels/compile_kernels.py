@@ -2,6 +2,7 @@
 
     python compile_kernels.py CAPABILITY           the FFN's training step, gram, GPTQ and Strassen
     python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
+    python compile_kernels.py CAPABILITY dense     the three GEMMs that load dense blocks
     python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
 
 The tests run this as a script, because their own process has Triton in interpreter mode.
@@ -21,6 +22,7 @@ from sparsetrain.formats import TwELL
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.decode import few_hidden, quantized, skip_columns
+from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
@@ -56,7 +58,7 @@ def compile_instead_of_launching(capability):
 
     triton.runtime.driver.set_active(FakeDriver(capability))
     triton.JITFunction.run = compile_only
-    tiling.tuning = lambda device: tiling.HOPPER if capability == 90 else tiling.PORTABLE
+    tiling.tuning = lambda device: tiling.tuning_for_capability(capability // 10)
     tiling.sm_count = lambda device: 132
     few_hidden.supports_pdl = skip_columns.supports_pdl = lambda device: capability >= 90
     return kernels
@@ -122,6 +124,14 @@ def launch_gram_gptq_and_strassen(dtype):
     strassen_backend.multiply(x.T, None, square, levels=1, add=False)
 
 
+def launch_dense_gemms():
+    x = torch.ones(4096, 512, dtype=torch.bfloat16)
+    square = torch.empty(512, 512)
+    twell_gate(x, x, bias=None)
+    gram_triangle(x[None], square[None], add=True)
+    strassen_backend.multiply(x.T, None, square, levels=1, add=False)
+
+
 def launch_quantized():
     for bits, group_size, dtype in ((4, 128, torch.bfloat16), (8, 24, torch.float16)):
         codes = torch.empty(100, 1152, dtype=torch.uint8)
@@ -155,13 +165,15 @@ def describe(kernel):
         "pdl_wait": "griddepcontrol.wait" in ptx,
         "vectorized_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
         "vectorized_cp_async": "cp.async.cg" in ptx,
+        # What a thread block copies with the 16-byte asynchronous loads in its code.
+        "cp_async_bytes": ptx.count("cp.async.cg") * 16 * 32 * kernel.metadata.num_warps,
     }
 
 
 def main():
     kernels = compile_instead_of_launching(int(sys.argv[1]))
-    if sys.argv[2:] == ["quantized"]:
-        launch_quantized()
+    if sys.argv[2:] in (["quantized"], ["dense"]):
+        (launch_quantized if sys.argv[2] == "quantized" else launch_dense_gemms)()
         print(json.dumps([describe(kernel) for kernel in kernels]))
         return
     is_decoding = sys.argv[2:] == ["decoding"]

@@ -162,17 +162,45 @@ def test_every_tuning(kernel_device, monkeypatch, tuning):
     assert_matches_reference(sparse_ffn, case)
 
 
+def compile_kernels(capability, *mode):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [
+        sys.executable,
+        Path(__file__).with_name("compile_kernels.py"),
+        str(capability),
+        *mode,
+    ]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout)
+
+
+def assert_dense_blocks_are_pipelined(kernels):
+    """Check that both operands of every stage come by 16-byte asynchronous loads."""
+    configs = {
+        "twell_gate_kernel": tiling.PORTABLE.gate,
+        "gram_triangle_kernel": tiling.PORTABLE.gram,
+        "strassen_kernel": tiling.PORTABLE.strassen,
+    }
+    assert configs.keys() <= {kernel["name"] for kernel in kernels}
+    for kernel in kernels:
+        if config := configs.get(kernel["name"]):
+            stage_bytes = 2 * (tiling.TILE.value + config.block_n) * config.block_k
+            assert kernel["cp_async_bytes"] >= config.num_stages * stage_bytes, kernel
+
+
+@pytest.mark.parametrize("capability", [80, 89])  # The next test checks sm_86.
+def test_gpus_without_tma_load_asynchronously(capability):
+    assert_dense_blocks_are_pipelined(compile_kernels(capability, "dense"))
+
+
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "instruction"), [(90, 227, "wgmma"), (86, 99, "mma")]
 )
 def test_kernels_compile_for_tensor_cores(capability, shared_kib, instruction):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_kernels.py")
-    process = subprocess.run(
-        [sys.executable, script, str(capability)], env=environment, capture_output=True, text=True
-    )
-    assert process.returncode == 0, process.stderr
-    kernels = json.loads(process.stdout)
+    kernels = compile_kernels(capability)
+    if capability < 90:
+        assert_dense_blocks_are_pipelined(kernels)
     assert max(kernel["shared_bytes"] for kernel in kernels) <= shared_kib * 1024
     gemm_kernels = {
         "twell_gate_kernel",

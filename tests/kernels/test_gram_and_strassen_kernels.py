@@ -91,6 +91,23 @@ def test_the_triangle(device, each_kernel_backend, small_limits, dtype, layout):
     assert torch.equal(ops.gram(x, before.clone(), path="triangle"), before + actual)
 
 
+@pytest.mark.parametrize("tma", [False, True])
+def test_blocks_load_with_and_without_tma(device, monkeypatch, tma):
+    if tma and device == "cuda" and torch.cuda.get_device_capability()[0] < 9:
+        pytest.skip("needs TMA")
+    monkeypatch.setattr(tiling, "tuning", lambda _: tiling.PORTABLE._replace(tma=tma))
+    monkeypatch.setattr(gram_triangle.cuda, "is_hopper", lambda _: False)
+    # Each matrix is a window with ragged edges, and NaN lies all around it.
+    storage = torch.full((2, 144, 144), torch.nan, dtype=torch.float16, device=device)
+    x = storage[:, :131, :139].normal_()
+    for matrices in (x, x.mT):
+        assert gram_triangle.is_tma_readable(matrices)
+        assert_is_gram(ops.gram(matrices, path="triangle"), matrices, 2e-6)
+    exact = x[0].double() @ x[1].double().T
+    actual = ops.matmul(x[0], x[1].T, path="strassen")
+    assert (actual - exact).norm() < 4 * torch.finfo(torch.float16).eps * exact.norm()
+
+
 def test_infinity_stays_infinity(device, each_kernel_backend, small_limits):
     x = torch.ones(300 if device == "cpu" else 30000, 16, dtype=torch.float16, device=device)
     x[0, 3] = torch.inf

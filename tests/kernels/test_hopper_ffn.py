@@ -10,6 +10,7 @@ from sparsetrain.ops import sparse_ffn
 pytest.importorskip("triton")
 
 from sparsetrain.kernels import cuda
+from sparsetrain.kernels.ffn import hopper_gemms
 from sparsetrain.ops.ffn import function
 from sparsetrain.ops.ffn.backends import hopper, triton
 from sparsetrain.ops.ffn.interface import FfnWeights
@@ -80,6 +81,14 @@ def test_any_shape_and_several_sort_windows(device, tokens, hidden, neurons):
 def test_frozen_tensors(device, frozen):
     case = make_case(130, 72, 200, "sparse", torch.bfloat16, device)
     assert_matches_reference(sparse_ffn, case | {name: case[name].detach() for name in frozen})
+
+
+@pytest.mark.gpu
+def test_the_gate_is_exact_with_more_clusters_than_fit_at_once(device, monkeypatch):
+    monkeypatch.setattr(hopper_gemms, "_has_other_ranks", lambda: True)
+    assert_matches_reference(
+        sparse_ffn, make_case(4200, 72, 5632, "sparse", torch.bfloat16, device)
+    )
 
 
 def test_inference_equals_training(device):

@@ -9,6 +9,7 @@ bytes. csrc/layouts.cuh defines the terms, and hopper_indices.py builds the unio
 """
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
@@ -25,10 +26,18 @@ from sparsetrain.kernels.tiling import sm_count
 _TILE_N = 2 * TILE  # The width of an output tile, as in tiles.cuh.
 # The first neuron groups have such long unions that all their jobs must start ahead of the others.
 _HEAVY_GROUPS = 8
+# The gate's clusters have fixed shares of its jobs. If a collective holds some SMs, a grid that
+# just fills the GPU therefore takes two rounds. With several ranks, the grid is this many times as
+# large, and the GPU hands the smaller shares to whichever SMs are free.
+_GATE_WAVES_ON_SEVERAL_RANKS = 4
 
 
 def _fp32_bias(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.float()
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def twell_gate(
@@ -47,7 +56,8 @@ def twell_gate(
     neurons = len(weight)
     twell = empty_twell(x, neurons)
     jobs = ceil_div(tokens, 2 * TILE) * ceil_div(neurons, _TILE_N)
-    clusters = min(jobs, sm_count(x.device) // 2)
+    waves = _GATE_WAVES_ON_SEVERAL_RANKS if _has_other_ranks() else 1
+    clusters = min(jobs, waves * (sm_count(x.device) // 2))
     cuda.launch(
         "twell_gate",
         x,

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsetrain.kernels import tiling
+from sparsetrain.kernels.block_loads import block_source, load_block
 from sparsetrain.kernels.primitives import EVERY_BYTE, INTERPRETED, popcount
 from sparsetrain.kernels.tiling import TILE
 
@@ -184,8 +184,8 @@ def _pack_epilogue(
 
 @triton.jit(do_not_specialize=["tokens"])
 def twell_gate_kernel(
-    x_desc: tl.tensor_descriptor,  # [tokens, HIDDEN]
-    weight_desc: tl.tensor_descriptor,  # [NEURONS, HIDDEN]
+    x_source: tl.tensor_descriptor,  # [tokens, HIDDEN], a `block_source` like the next
+    weight_source: tl.tensor_descriptor,  # [NEURONS, HIDDEN]
     bias_ptr: tl.tensor,  # [NEURONS], or None
     words_ptr: tl.tensor,  # this and the next two are the fields of a `PackedGate`
     counts_ptr: tl.tensor,
@@ -198,12 +198,14 @@ def twell_gate_kernel(
     NEURONS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     """Compute relu(x weightᵀ + bias), and store it as TwELL.
 
-    This is a persistent GEMM: the programs take the [TILE tokens, BLOCK_N neurons] output tiles in
-    turn. The operands are loaded through tensor descriptors, which use TMA from Hopper on.
+    The programs take the [TILE tokens, BLOCK_N neurons] output tiles in turn, so the grid may have
+    any size.
     """
+    dtype: tl.constexpr = x_source.dtype if TMA else x_source.ptr.dtype.element_ty
     tiles_n: tl.constexpr = (NEURONS + BLOCK_N - 1) // BLOCK_N
     all_tiles_m = tl.cdiv(tokens, TILE)
     tiles_m = all_tiles_m
@@ -217,9 +219,11 @@ def twell_gate_kernel(
         tile_m += all_tiles_m - tiles_m
         acc = tl.zeros((TILE, BLOCK_N), tl.float32)
         for k in range(0, HIDDEN, BLOCK_K):
-            x = x_desc.load([tile_m * TILE, k])
-            weight = weight_desc.load([tile_n * BLOCK_N, k])
-            acc = tl.dot(x, weight.T, acc)
+            x = load_block(x_source, None, tile_m * TILE, k, TILE, BLOCK_K, False, TMA)
+            weight = load_block(
+                weight_source, None, tile_n * BLOCK_N, k, BLOCK_N, BLOCK_K, True, TMA
+            )
+            acc = tl.dot(x, weight, acc)
         if bias_ptr is not None:
             neuron = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
             bias = tl.load(bias_ptr + neuron, neuron < NEURONS, other=0)
@@ -234,14 +238,14 @@ def twell_gate_kernel(
             tile_m,
             tile_n,
             tokens,
-            x_desc.dtype,
+            dtype,
             NEURONS,
             BLOCK_N,
         )
 
 
-def _align_for_tma(matrix: Tensor) -> Tensor:
-    """Return the contiguous 16-bit `matrix` with every row on a 16-byte boundary, as TMA needs."""
+def _align_rows(matrix: Tensor) -> Tensor:
+    """Return the contiguous 16-bit `matrix` with every row on a 16-byte boundary."""
     width = matrix.shape[1]
     if width % 8:
         return F.pad(matrix, (0, -width % 8))
@@ -275,8 +279,8 @@ def twell_gate(
     token_tiles = tiling.tile_count(tokens)
     neuron_tiles = tiling.tile_count(neurons)
     padded_tokens = token_tiles * TILE.value
-    x = _align_for_tma(x)
-    weight = _align_for_tma(weight)
+    x = _align_rows(x)
+    weight = _align_rows(weight)
     packed = PackedGate(
         words=x.new_empty(neuron_tiles, TILE.value, padded_tokens, dtype=torch.int32),
         counts=x.new_empty(neuron_tiles, padded_tokens, dtype=torch.int16),
@@ -284,10 +288,14 @@ def twell_gate(
     )
     tuning = tiling.tuning(x.device)
     config = tuning.gate
-    max_programs = tuning.gate_programs_per_sm * tiling.sm_count(x.device)
-    twell_gate_kernel[(min(token_tiles * neuron_tiles, max_programs),)](
-        x_desc=TensorDescriptor.from_tensor(x, [TILE.value, config.block_k]),
-        weight_desc=TensorDescriptor.from_tensor(weight, [config.block_n, config.block_k]),
+    programs = token_tiles * neuron_tiles
+    # There are seldom any last tiles, and a full grid would take a while to find that out.
+    programs_per_sm = tuning.gate_programs_per_sm or (None if last_tiles is None else 2)
+    if programs_per_sm is not None:
+        programs = min(programs, programs_per_sm * tiling.sm_count(x.device))
+    twell_gate_kernel[(programs,)](
+        x_source=block_source(x, TILE.value, config.block_k, tuning.tma),
+        weight_source=block_source(weight, config.block_n, config.block_k, tuning.tma),
         bias_ptr=bias,
         words_ptr=packed.words,
         counts_ptr=packed.counts,
@@ -300,6 +308,7 @@ def twell_gate(
         NEURONS=neurons,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
+        TMA=tuning.tma,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )

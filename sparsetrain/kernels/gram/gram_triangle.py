@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsetrain.kernels import cuda, tiling
+from sparsetrain.kernels.block_loads import BlockSource, block_source, load_block
 from sparsetrain.kernels.gram.jobs import K_SHARES, TriangleSchedule, launch_slices, triangle_jobs
 
 _K_SHARES = tl.constexpr(K_SHARES)
@@ -117,25 +117,10 @@ def _store_mirrored(
             store_or_add(above, tile, (row < features) & (column < row), ACCUMULATE)
 
 
-@triton.jit
-def _load_block(
-    x: tl.tensor_descriptor,
-    matrix: tl.tensor,
-    k: tl.tensor,
-    first_feature: tl.tensor,
-    ROW_MAJOR: tl.constexpr,
-) -> tl.tensor:
-    """Return a block of x as [BLOCK_K tokens, features], whichever way x lies in memory."""
-    if ROW_MAJOR:
-        return x.load([matrix, k, first_feature]).reshape(x.block_shape[1], x.block_shape[2])
-    else:
-        return x.load([matrix, first_feature, k]).reshape(x.block_shape[1], x.block_shape[2]).T
-
-
 @triton.jit(do_not_specialize=["tokens", "job_table_ptr"])
 def gram_triangle_kernel(
-    x_for_rows: tl.tensor_descriptor,  # x, in blocks of BLOCK_K tokens and BLOCK_M features
-    x_for_columns: tl.tensor_descriptor,  # x, in blocks of BLOCK_K tokens and BLOCK_N features
+    x_for_rows: tl.tensor_descriptor,  # a `block_source` of x: BLOCK_K tokens, BLOCK_M features
+    x_for_columns: tl.tensor_descriptor,  # the same, with BLOCK_N features
     job_table_ptr: tl.tensor,  # [programs, 6]: rows of `TriangleSchedule.table`
     out_ptr: tl.tensor,  # [matrices, features, features], fp32
     partial_sums_ptr: tl.tensor,  # [slots, BLOCK_M, BLOCK_N], fp32
@@ -149,6 +134,7 @@ def gram_triangle_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     """Compute tiles of xᵀx. A program takes one job: BLOCK_M × BLOCK_N, over all or part of K."""
     # 1. Read the job, and turn its shares of K into steps.
@@ -167,8 +153,12 @@ def gram_triangle_kernel(
     carried = tl.zeros((BLOCK_M, BLOCK_N // 2), tl.int32)
     for step in range(first_step, end_step):
         k = step * BLOCK_K
-        a = _load_block(x_for_rows, matrix, k, first_row, ROW_MAJOR).T
-        b = _load_block(x_for_columns, matrix, k, first_column, ROW_MAJOR)
+        if ROW_MAJOR:
+            a = load_block(x_for_rows, matrix, k, first_row, BLOCK_K, BLOCK_M, True, TMA)
+            b = load_block(x_for_columns, matrix, k, first_column, BLOCK_K, BLOCK_N, False, TMA)
+        else:
+            a = load_block(x_for_rows, matrix, first_row, k, BLOCK_M, BLOCK_K, False, TMA)
+            b = load_block(x_for_columns, matrix, first_column, k, BLOCK_N, BLOCK_K, True, TMA)
         acc = tl.dot(a, b, acc)
         if (step - first_step) % CARRY_STEPS == CARRY_STEPS - 1:
             acc, carried = _carry_high_bits(acc, carried)
@@ -304,27 +294,23 @@ def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool) -> None:
     _reduce_split_tiles(schedule, partial_sums, out, accumulate)
 
 
-def _descriptor(x: Tensor, row_major: bool, block_k: int, block_features: int) -> TensorDescriptor:
-    """Return a descriptor that loads blocks of x, with x's contiguous dimension last."""
-    if row_major:
-        block_shape = [1, block_k, block_features]
-    else:
-        x = x.mT
-        block_shape = [1, block_features, block_k]
-    # A lone matrix may have any stride in torch, but TMA needs a multiple of 16 bytes.
-    matrix_stride = x.stride(0) if len(x) > 1 else x.stride(1) * x.shape[1]
-    return TensorDescriptor(x, list(x.shape), [matrix_stride, x.stride(1), 1], block_shape)
-
-
 def _launch_triton(
     x: Tensor, out: Tensor, accumulate: bool, rows: Tensor | None, lower: Tensor | None
 ) -> None:
     _, tokens, features = x.shape
     row_major = x.stride(2) == 1
     block_m = tiling.TILE.value
-    block_n, block_k, num_warps, num_stages = tiling.tuning(x.device).gram
-    x_for_rows = _descriptor(x, row_major, block_k, block_m)
-    x_for_columns = _descriptor(x, row_major, block_k, block_n)
+    tuning = tiling.tuning(x.device)
+    block_n, block_k, num_warps, num_stages = tuning.gram
+
+    def source(block_features: int) -> BlockSource:
+        if row_major:
+            return block_source(x, block_k, block_features, tuning.tma)
+        return block_source(x.mT, block_features, block_k, tuning.tma)
+
+    x_for_rows = source(block_m)
+    # Only a descriptor depends on the blocks' shape. The other kind may hold a padded copy of x.
+    x_for_columns = source(block_n) if tuning.tma else x_for_rows
 
     # If only the device knows the length of K, then K is not split, and is taken to be short.
     workers = tiling.sm_count(x.device)
@@ -349,6 +335,7 @@ def _launch_triton(
             BLOCK_M=block_m,
             BLOCK_N=block_n,
             BLOCK_K=block_k,
+            TMA=tuning.tma,
             num_warps=num_warps,
             num_stages=num_stages,
         )

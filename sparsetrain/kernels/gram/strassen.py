@@ -17,9 +17,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsetrain.kernels import tiling
+from sparsetrain.kernels.block_loads import block_source, load_block
 from sparsetrain.kernels.gram.gram_triangle import split_halves, store_or_add
 from sparsetrain.kernels.gram.jobs import launch_slices
 from sparsetrain.kernels.tiling import TILE, GemmConfig
@@ -215,8 +215,8 @@ def _add_to_blocks(
 
 @triton.jit(do_not_specialize=["first_tile"])
 def strassen_kernel(
-    a_sum_desc: tl.tensor_descriptor,  # [a.block_rows, block_k_size], fp16
-    b_sum_desc: tl.tensor_descriptor,  # [b.block_rows, block_k_size], fp16
+    a_sum_source: tl.tensor_descriptor,  # [a.block_rows, block_k_size], fp16, from `block_source`
+    b_sum_source: tl.tensor_descriptor,  # [b.block_rows, block_k_size], fp16
     c: StrassenOutput,
     c_terms_ptr: tl.tensor,  # [TERMS, TERM_FIELDS]: the blocks of C that the product goes to
     corners_ptr: tl.tensor,  # [c.tiles, 2]: each tile's first row and column within a block
@@ -231,6 +231,7 @@ def strassen_kernel(
     ADD: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     """Run one sub-GEMM, a_sum b_sumᵀ, add it to C, and form the operands of the next one.
 
@@ -248,13 +249,13 @@ def strassen_kernel(
     first_column = tl.multiple_of(tl.load(corners_ptr + 2 * tile + 1), BLOCK_N)
     acc = tl.zeros((TILE, BLOCK_N), c.partial_sums.dtype.element_ty)  # type: ignore[attr-defined]
     for k in range(0, a.block_k_size, BLOCK_K):
-        a_sum = a_sum_desc.load([first_row, k])
-        b_sum = b_sum_desc.load([first_column, k])
+        a_sum = load_block(a_sum_source, None, first_row, k, TILE, BLOCK_K, False, TMA)
+        b_sum = load_block(b_sum_source, None, first_column, k, BLOCK_N, BLOCK_K, True, TMA)
         if acc.dtype == tl.int32:
             # int8 stays exact: 64 products of sums of four int8 still fit the 24 bits of an fp32.
-            acc += tl.dot(a_sum, b_sum.T).to(tl.int32)
+            acc += tl.dot(a_sum, b_sum).to(tl.int32)
         else:
-            acc = tl.dot(a_sum, b_sum.T, acc)
+            acc = tl.dot(a_sum, b_sum, acc)
 
     _add_to_blocks(
         acc,
@@ -369,13 +370,14 @@ def fused_sub_gemm(
     """
     a_sum, b_sum = sums
     next_a_sum, next_b_sum = next_sums
-    a_sum_desc = TensorDescriptor.from_tensor(a_sum, [TILE.value, config.block_k])
-    b_sum_desc = TensorDescriptor.from_tensor(b_sum, [config.block_n, config.block_k])
+    tma = tiling.tuning(a_sum.device).tma
+    a_sum_source = block_source(a_sum, TILE.value, config.block_k, tma)
+    b_sum_source = block_source(b_sum, config.block_n, config.block_k, tma)
     all_tiles = range(len(corners))
     for tile_slice in launch_slices(len(corners), a_sum.shape[1], tiling.sm_count(corners.device)):
         strassen_kernel[(len(all_tiles[tile_slice]),)](
-            a_sum_desc=a_sum_desc,
-            b_sum_desc=b_sum_desc,
+            a_sum_source=a_sum_source,
+            b_sum_source=b_sum_source,
             c=c,
             c_terms_ptr=c_terms,
             corners_ptr=corners,
@@ -390,6 +392,7 @@ def fused_sub_gemm(
             ADD=add,
             BLOCK_N=config.block_n,
             BLOCK_K=config.block_k,
+            TMA=tma,
             num_warps=config.num_warps,
             num_stages=config.num_stages,
         )
