@@ -50,6 +50,10 @@ _BATCH_SIZE_HELP = (
     "How many sequences pass through a block at once. "
     "[default: 16384 tokens' worth on a GPU, 2048 on a CPU]"
 )
+_MATCH_ORIGINAL_HELP = (
+    "Aim each layer at the original model's outputs, so that it corrects the layers before it. "
+    "[default: on for GPTQ and SparseGPT, except with --hessians]"
+)
 _SKIP_HELP = "Leave out the layers whose names end in this pattern, which may hold *. Repeatable."
 _EVAL_DATA_HELP = "The text to measure perplexity on. [default: the rest of --data]"
 _PRUNE_DATA_HELP = f"{DATA_HELP} Magnitude pruning only measures perplexity on it."
@@ -59,6 +63,7 @@ HessiansFolder = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Use these stored Hessians in place of calibration."),
 ]
+MatchOriginal = Annotated[bool | None, typer.Option(help=_MATCH_ORIGINAL_HELP)]
 Skip = Annotated[list[str] | None, typer.Option(help=_SKIP_HELP)]
 Samples = Annotated[int, typer.Option(min=1, help="How many sequences to calibrate on.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help=_BATCH_SIZE_HELP)]
@@ -146,7 +151,7 @@ def quantize(
         str | None, typer.Option(metavar="PATH", help=DATA_HELP, callback=not_empty)
     ] = None,
     hessians: HessiansFolder = None,
-    bits: Annotated[int, typer.Option(help="Bits for each weight: 4 or 8.")] = 4,
+    bits: Annotated[int, typer.Option(help="Bits for each weight: 3, 4 or 8.")] = 4,
     group_size: Annotated[int | None, typer.Option(help=_GROUP_SIZE_HELP)] = None,
     symmetric: Annotated[
         bool, typer.Option("--symmetric/--asymmetric", help="Quantize without or with zero points.")
@@ -158,6 +163,7 @@ def quantize(
     allow_rounding: Annotated[
         bool, typer.Option("--allow-rounding", help="Round to nearest where GPTQ cannot work.")
     ] = False,
+    match_original: MatchOriginal = None,
     skip: Skip = None,
     samples: Samples = 128,
     seq_len: SeqLen = None,
@@ -172,7 +178,7 @@ def quantize(
     wandb_project: WandbProject = "sparsetrain",
     as_json: AsJson = False,
 ) -> None:
-    """Quantize a model's weights to 4 or 8 bits with GPTQ."""
+    """Quantize a model's weights to 3, 4 or 8 bits with GPTQ."""
     with _open_inputs(source, data, eval_data, text_field, keep_special_tokens) as inputs:
         wandb_run = _start_wandb(context, inputs, wandb_project, out) if wandb else None
         report = compress.quantize(
@@ -186,6 +192,7 @@ def quantize(
             act_order=act_order,
             damping=damping,
             allow_rounding=allow_rounding,
+            match_original=match_original,
             skip=skip or (),
             samples=samples,
             seq_len=seq_len,
@@ -223,6 +230,7 @@ def prune(
         bool,
         typer.Option("--allow-magnitude", help="Prune by magnitude where the method cannot work."),
     ] = False,
+    match_original: MatchOriginal = None,
     skip: Skip = None,
     samples: Samples = 128,
     seq_len: SeqLen = None,
@@ -250,6 +258,7 @@ def prune(
             hessians=hessians,
             damping=damping,
             allow_magnitude=allow_magnitude,
+            match_original=match_original,
             skip=skip or (),
             samples=samples,
             seq_len=seq_len,

@@ -2,6 +2,7 @@
 
 import fnmatch
 import logging
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class LinearLayer(NamedTuple):
     """Whether the matrix is stored as [in_features, out_features]."""
     out_features: int
     in_features: int
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether a router chooses this layer's tokens. A shared expert gets them all."""
+        return self.expert is not None or re.search(r"experts?[._]\d", self.name) is not None
 
     def weight(self, parameter: Tensor) -> Tensor:
         """Return this layer's matrix in `parameter`, as a view [out_features, in_features]."""

@@ -15,6 +15,7 @@ step on their part of the samples, and only rank 0 writes.
 
 import contextlib
 import copy
+import dataclasses
 import logging
 import shutil
 from abc import ABC, abstractmethod
@@ -45,6 +46,7 @@ from sparsetrain.compress.shards import ShardWriter
 from sparsetrain.models.as_silu import name_silu_if_marked
 from sparsetrain.models.load import load_model_tokenizer
 from sparsetrain.models.save import check_destination
+from sparsetrain.models.side_files import SideFiles, find_side_files
 from sparsetrain.models.streamed import ModelSource, StreamedModel
 from sparsetrain.models.thresholds import drop_thresholds, has_thresholds, threshold_hooks
 
@@ -64,6 +66,7 @@ class CompressionJob:
     tokenizer: PreTrainedTokenizerFast | None
     ranks: Ranks
     out: Path
+    side_files: SideFiles
 
     def check_disk_space(self, needed_bytes: int, advice: str) -> None:
         """Raise on every rank if rank 0, which alone writes, lacks the space."""
@@ -93,7 +96,8 @@ def open_job(
     needs_tokenizer: bool,
     device: torch.device | str,
     dtype: torch.dtype | str,
-    out_may_exist: bool = False,
+    writes_model: bool = True,
+    allow_quantized: bool = False,
 ) -> Iterator[CompressionJob]:
     """Open a model for streaming, inside a process group if there are several ranks.
 
@@ -104,7 +108,8 @@ def open_job(
         needs_tokenizer: Whether a tokenizer that does not load is an error.
         device: The device to compute on, or "auto".
         dtype: The dtype to compute in, or "auto".
-        out_may_exist: Whether the job can add to a folder that holds files already.
+        writes_model: Whether `out` becomes a model. If not, it may hold files already.
+        allow_quantized: Whether the model may be a quantized one.
     """
     ranks = launched_ranks()
     folder = user_path(out).resolve()
@@ -117,8 +122,9 @@ def open_job(
     if ranks.is_rank_zero:
         require_writable(folder, out)
 
-    model = StreamedModel(source, compute_device, compute_dtype)
+    model = StreamedModel(source, compute_device, compute_dtype, allow_quantized=allow_quantized)
     warn_of_unknown_weights(model)
+    has_own_tokenizer = tokenizer is None
     if tokenizer is None and not isinstance(source, PreTrainedModel):
         try:
             tokenizer = load_model_tokenizer(source)
@@ -132,10 +138,13 @@ def open_job(
         torch.no_grad(),
         explain_out_of_memory("Lower --batch-size, --samples or --seq-len."),
     ):
-        if not out_may_exist:
+        side_files: SideFiles = {}
+        if writes_model:
             with ranks.fail_together():
                 check_destination(Path(out))
-        yield CompressionJob(model, tokenizer, ranks, folder)
+                if ranks.is_rank_zero and not isinstance(source, PreTrainedModel):
+                    side_files = find_side_files(source, with_tokenizer=has_own_tokenizer)
+        yield CompressionJob(model, tokenizer, ranks, folder, side_files)
 
 
 class CompressedBlock(NamedTuple):
@@ -169,6 +178,8 @@ class CompressionMethod(ABC, Generic[ReportT]):
     progress_label: str
     needs_calibration: bool = True
     """Whether the method needs statistics. If not, the data only measures perplexity."""
+    can_match_original: bool = False
+    """Whether the method takes `MatchedHessian`s. It must then call `replace_weight`."""
     threshold_fitter: "ThresholdFitter | None" = None
     """If it is set, each block gets activation thresholds. These need calibration samples."""
 
@@ -212,6 +223,11 @@ class CompressionMethod(ABC, Generic[ReportT]):
         belong to the user's own model, and must not be changed.
         """
 
+    def replace_weight(self, layer: LinearLayer, weight: Tensor) -> None:
+        """Put a layer's new weight [outputs, inputs] into the model, for later Hessians to see."""
+        assert layer.expert is None
+        self.job.model.set_tensors({layer.parameter: weight.T if layer.transposed else weight})
+
     def decompress_block(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the tensors of a `CompressedBlock` as ordinary weights."""
         return tensors
@@ -231,6 +247,10 @@ def run_pipeline(method: CompressionMethod[ReportT], data_options: DataOptions) 
     model = job.model
     block_count = len(method.blocks)
     shards = ShardWriter(job.out, block_count)
+    if data_options.match_original is None:
+        can_match = method.can_match_original and data_options.hessians is None
+        match_original = can_match and _matches_by_default(job, shards)
+        data_options = dataclasses.replace(data_options, match_original=match_original)
     data = load_calibration_data(
         data_options,
         SampleSource(model, job.tokenizer),
@@ -244,6 +264,8 @@ def run_pipeline(method: CompressionMethod[ReportT], data_options: DataOptions) 
 
     with _claim_output(job, shards, settings, method.output_bytes()):
         _warn_of_old_thresholds(method)
+        if unused := model.unused_keys:
+            log.info("%d tensor(s) such as %s are copied unchanged.", len(unused), unused[0])
         if done := shards.count_written_blocks():
             log.info("Continuing: %d of %d blocks are done already.", done, block_count)
 
@@ -270,6 +292,12 @@ def run_pipeline(method: CompressionMethod[ReportT], data_options: DataOptions) 
             held_out_tokens=data.held_out.tokens,
         )
         return method.build_report(result)
+
+
+def _matches_by_default(job: CompressionJob, shards: ShardWriter) -> bool:
+    """Return True, unless an unfinished job began without matching. Every rank must call it."""
+    earlier = shards.stored_settings() if shards.written_bytes() else {}
+    return all(job.ranks.gather(bool(earlier.get("match_original", True))))
 
 
 def _process_block(
@@ -328,6 +356,13 @@ def _compress_and_write(
 
     if all(ranks.gather(shards.has_block(block))):
         compressed_tensors, layer_reports = shards.read(block)
+        # The first release wrote the text model of a multimodal one under keys of its own.
+        moved = model.with_stored_prefixes(compressed_tensors)
+        with ranks.fail_together():
+            if ranks.is_rank_zero and moved.keys() != compressed_tensors.keys():
+                shards.write(block, moved, layer_reports)
+        if data.calibrator is not None:
+            data.calibrator.skip_block()
     else:
         layers = method.blocks[block]
         hessians = method.collect_statistics(data, layers, on_progress)
@@ -375,7 +410,7 @@ def _build_config(method: CompressionMethod[Any]) -> PreTrainedConfig:
     """Return the config of the compressed model."""
     model = method.job.model
     config = copy.deepcopy(model.config)
-    config.update(method.config_updates() | {"architectures": [type(model.module).__name__]})
+    config.update(method.config_updates() | {"architectures": [model.architecture()]})
     name_silu_if_marked(config)
     drop_thresholds(config)
     if method.threshold_fitter is not None:
@@ -391,7 +426,10 @@ def _finish_output(
     written_bytes = 0
     with job.ranks.fail_together():
         if job.ranks.is_rank_zero:
-            shards.write(None, job.model.to_checkpoint(outer_tensors))
+            model = job.model
+            shards.write(None, model.unchanged_checkpoint(outer_tensors) | model.unused_tensors())
             written_bytes = shards.written_bytes()
-            shards.finish(_build_config(method), job.model.generation_config, job.tokenizer)
+            shards.finish(
+                _build_config(method), model.generation_config, job.tokenizer, job.side_files
+            )
     return max(job.ranks.gather(written_bytes))

@@ -71,7 +71,7 @@ def compute_hessians(
             needs_tokenizer=is_text(data),
             device=device,
             dtype=dtype,
-            out_may_exist=True,
+            writes_model=False,
         ) as job,
         _claim_folder(job),
     ):

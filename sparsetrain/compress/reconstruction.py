@@ -9,10 +9,21 @@ fixed from the last to the first, and each aims at a target that feeds back the 
 
 This gives the same weights as the papers' updates through H⁻¹ (Chee et al., arXiv 2307.13304), but
 needs only one Cholesky factor and no inverse. A "column" is always the weights of one input.
+
+To match the original model, the outputs aim at X Wᵀ + D instead, where the drift D is what the
+compressed layers before this one have lost. The squared error is then ‖E L + (L⁻¹ XᵀD)ᵀ‖² plus a
+constant, so each column's target only gains an offset that is known before any column is fixed.
+This is the objective of GPTAQ (arXiv 2504.02692), solved exactly as by Qronos (arXiv 2505.11695).
+
+Much of that correction only fits the noise of the calibration tokens, and applied in full it does
+more harm than good. So XᵀD is summed over two halves of the tokens. Their difference is noise
+alone, and each output's correction shrinks by the noise's share of its energy (James–Stein).
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -48,8 +59,51 @@ class HessianFactor(NamedTuple):
     """The fraction of the mean diagonal that was added to the diagonal."""
 
 
+@dataclass(eq=False)
+class MatchedHessian(Hessian):
+    """A Hessian with the second sum that its layers need to match the original model."""
+
+    drifts: dict[str, Tensor] = field(default_factory=dict)
+    """XᵀD [2, inputs, outputs] in fp32, for each half of the tokens, by the layer's name."""
+
+
+class DriftCorrection(NamedTuple):
+    """What makes the layers of a `MatchedHessian` undo their drift, with their outputs in a row."""
+
+    offsets: Tensor
+    """[inputs, outputs], in the factor's order: what each column's target gains."""
+    shift: Tensor
+    """[outputs, inputs]: the best change to the weights, if they could take any values."""
+
+
+def correct_drift(
+    layer_names: Iterable[str], hessian: Hessian, factor: HessianFactor
+) -> DriftCorrection | None:
+    """Return the correction for the named layers, or None if `hessian` is a plain one."""
+    if not isinstance(hessian, MatchedHessian):
+        return None
+    halves = torch.cat([hessian.drifts[name] for name in layer_names], 2)[:, factor.order]
+    halves /= hessian.matrix.diagonal().double().mean()  # The factor has this scale too.
+    # With the feedback F and the pivots P, L = Fᵀ P. The offsets are P⁻¹ L⁻¹ XᵀD.
+    feedback = factor.feedback
+    first, second = (
+        torch.linalg.solve_triangular(feedback.T, half, upper=False, unitriangular=True).div_(
+            factor.pivots[:, None]
+        )
+        for half in halves
+    )
+    noise = (first - second).square_().sum(0)
+    offsets = first.add_(second)
+    del halves, second
+    energy = offsets.square().sum(0)
+    offsets *= torch.where(energy > noise, 1 - noise / energy, 0)
+    offsets /= factor.pivots[:, None]
+    shift = torch.linalg.solve_triangular(feedback, offsets, upper=True, unitriangular=True)
+    return DriftCorrection(offsets, shift[factor.order.argsort()].T)
+
+
 def check_damping(damping: float) -> None:
-    if not 0 <= damping <= 1:
+    if not isinstance(damping, numbers.Real) or not 0 <= damping <= 1:
         raise UserError(f"--damping must be between 0 and 1, not {damping!r}.")
 
 

@@ -21,11 +21,13 @@ from sparsetrain.common.files import remove, remove_partial, write_json
 from sparsetrain.common.tensor_files import save_tensors
 from sparsetrain.common.versions import format_header, read_versioned_json
 from sparsetrain.models.files import as_user_error
-from sparsetrain.models.save import save_tokenizer
+from sparsetrain.models.save import save_tokenizer_and_side_files
+from sparsetrain.models.side_files import SideFiles
 
 _FORMAT = "unfinished-model"
 _VERSION = 1
 _SETTINGS_FILE = "purpose.json"
+_SETTINGS_IF_ABSENT = {"match_original": False}  # The first release did not store these.
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class ShardWriter:
     def stored_settings(self) -> dict[str, Any]:
         """Return the settings of an interrupted job. `claim` is what refuses unreadable ones."""
         with contextlib.suppress(UserError):
-            return read_versioned_json(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
+            return self._read_settings()
         return {}
 
     def has_block(self, block: int) -> bool:
@@ -109,6 +111,7 @@ class ShardWriter:
         config: PreTrainedConfig,
         generation_config: bytes | None,
         tokenizer: PreTrainedTokenizerFast | None,
+        side_files: SideFiles,
     ) -> None:
         """Add the shards' index and the model's other files, and give the folder its final name."""
         weight_map: dict[str, str] = {}
@@ -122,8 +125,8 @@ class ShardWriter:
         config.save_pretrained(self._folder)
         if generation_config is not None:
             (self._folder / "generation_config.json").write_bytes(generation_config)
-        if tokenizer is not None:
-            save_tokenizer(tokenizer, self._folder, self._out)
+        side_files = {name: path for name, path in side_files.items() if name != _SETTINGS_FILE}
+        save_tokenizer_and_side_files(tokenizer, side_files, self._folder, self._out)
 
         # The settings go only after the rename, so that a job that dies here can still continue.
         self._folder.replace(self._out)
@@ -134,9 +137,13 @@ class ShardWriter:
         number = shard_count if block is None else block + 1
         return self._folder / f"model-{number:05}-of-{shard_count:05}.safetensors"
 
+    def _read_settings(self) -> dict[str, Any]:
+        stored = read_versioned_json(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
+        return _SETTINGS_IF_ABSENT | stored
+
     def _check_same_settings(self, settings: dict[str, Any]) -> None:
         try:
-            earlier = read_versioned_json(self._folder / _SETTINGS_FILE, _FORMAT, _VERSION)
+            earlier = self._read_settings()
         except (UserError, OSError) as error:
             raise UserError(
                 f"An unfinished job cannot be continued: {error} Delete {self._folder}."

@@ -70,6 +70,7 @@ def calibrate_thresholds(
 
     Args:
         model: A Hugging Face folder, a Hub name or a `transformers` model. It is not changed.
+            It may be a folder that `quantize` wrote.
         data: The calibration text, or token ids, alone or in batches.
         out: A new or empty folder. Repeating an interrupted call continues it.
         activation_sparsity: The fraction of each layer's inputs that is to count as zero.
@@ -94,6 +95,7 @@ def calibrate_thresholds(
         needs_tokenizer=data_options.needs_tokenizer,
         device=device,
         dtype=dtype,
+        allow_quantized=True,
     ) as job:
         return run_pipeline(ThresholdMethod(job, skip, activation_sparsity), data_options)
 
@@ -274,7 +276,7 @@ class ThresholdMethod(CompressionMethod[ThresholdReport]):
         tensors: Mapping[str, Tensor],
         hessians: HessianGroups | None,
     ) -> CompressedBlock:
-        return CompressedBlock(self.job.model.to_checkpoint(tensors), layer_reports=[])
+        return CompressedBlock(self.job.model.unchanged_checkpoint(tensors), layer_reports=[])
 
     def build_report(self, result: PipelineResult) -> ThresholdReport:
         return ThresholdReport(

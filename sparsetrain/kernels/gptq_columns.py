@@ -61,7 +61,8 @@ def gptq_columns_kernel(
         # Add the feedback from the columns already rounded. The others' errors are still zero.
         target += tl.sum(errors * feedback[:, None], 0)
 
-        # Round column k, and record its error.
+        # Round column k, and record its error. A pruned weight stays zero, whatever its feedback.
+        target = tl.where(weight == 0, 0.0, target)
         code = _round_half_to_even(tl.div_rn(target, scale)) + zero
         code = tl.minimum(tl.maximum(code, MIN_CODE), MAX_CODE)
         is_current = (column == k)[:, None]

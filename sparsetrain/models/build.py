@@ -34,6 +34,7 @@ from sparsetrain.models.families import LEARNED_POSITION_FAMILIES, check_family,
 from sparsetrain.models.ffn_probe import layer_features
 from sparsetrain.models.ffn_sites import find_ffns
 from sparsetrain.models.padding import Padding
+from sparsetrain.models.quantized import is_quantized
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import THRESHOLDS_KEY, drop_thresholds
 from sparsetrain.ops.ffn.dense import SMOOTH_ACTIVATIONS
@@ -132,7 +133,7 @@ def config_from_pretrained(
     """
     name = settings.pretrained
     check_family(pretrained.model_type, f"model.pretrained: {name}")
-    if getattr(pretrained, "quantization_config", None):
+    if is_quantized(pretrained):
         raise UserError(
             f"model.pretrained: {name} is quantized. Name the model that it was made from."
         )

@@ -33,6 +33,7 @@ from sparsetrain.common.files import user_path, write_json
 from sparsetrain.compat import transformers_internals
 from sparsetrain.models.activation import check_activation_not_blended
 from sparsetrain.models.as_silu import name_relu_if_marked, restore_relu_weights
+from sparsetrain.models.classes import auto_class_for, saved_class
 from sparsetrain.models.files import (
     as_user_error,
     diagnose_files,
@@ -41,6 +42,12 @@ from sparsetrain.models.files import (
     find_weight_files,
     read_json_object,
     resolve_source,
+)
+from sparsetrain.models.quantized import (
+    UnpackedTensors,
+    drop_quantization,
+    packed_scheme,
+    transformers_loads_zero_points,
 )
 from sparsetrain.models.twell_checkpoint import is_twell_config, to_stock_config, to_stock_tensors
 
@@ -90,6 +97,16 @@ def load_as_stored(source: str | Path, dtype: torch.dtype | None) -> Any:
     generation = load_generation_config(name)
     with diagnose_weight_errors(name):
         model, loading_info = _from_pretrained(name, config_dict, config, generation, dtype)
+    if model.config.model_type != config.model_type:
+        # This is the text model of a multimodal one, whose other parts are meant to stay unused.
+        # Its config is only a part of the file, and lacks our records, such as the thresholds.
+        records = {
+            key: value for key, value in config_dict.items() if key.startswith("sparsetrain_")
+        }
+        model.config.update(records)
+        loading_info["unexpected_keys"] = [
+            key for key in loading_info["unexpected_keys"] if key.endswith("weight_zero_point")
+        ]
     _check_loaded_tensors(name, loading_info)
     # `from_pretrained` keeps a copy made by `from_dict`, which `load_generation_config` avoids.
     model.generation_config = generation
@@ -126,7 +143,7 @@ def _from_pretrained(
     dtype: torch.dtype | None,
 ) -> tuple[Any, dict[str, Any]]:
     """Call `from_pretrained` as the checkpoint's format needs. Return the model and its report."""
-    # The two calls below share these options.
+    # The calls below share these options.
     options = {
         "config": config,
         "generation_config": generation,
@@ -142,7 +159,16 @@ def _from_pretrained(
         stock_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         return stock_class.from_pretrained(None, state_dict=tensors, **options)
 
-    auto_class: Any = transformers.AutoModelForCausalLM
+    auto_class = auto_class_for(config)
+    scheme = packed_scheme(config)
+    if scheme and not scheme.get("symmetric", True) and not transformers_loads_zero_points():
+        tensors = dict(UnpackedTensors(_read_all_tensors(name), scheme["num_bits"]))
+        drop_quantization(config)
+        with torch.device("meta"):
+            skeleton = auto_class.from_config(config, trust_remote_code=False)
+        options["config"] = skeleton.config
+        return type(skeleton).from_pretrained(None, state_dict=tensors, **options)
+
     with _hide_progress_bars() if _is_compressed(config_dict) else contextlib.nullcontext():
         return auto_class.from_pretrained(name, **options)
 
@@ -265,10 +291,7 @@ def _causal_lm_config(name: str, config_dict: dict[str, Any]) -> PreTrainedConfi
     with as_user_error(f"The config.json of {name} makes no model"):
         config = _parse_config(config_dict)
 
-    # BERT and its relatives have a causal LM class too, but are causal only with `is_decoder`.
-    is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    is_encoder = is_masked_lm and not getattr(config, "is_decoder", False)
-    if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if auto_class_for(config) is None:
         raise UserError(f"{name} is of type {family!r}, which is not a causal language model.")
     name_relu_if_marked(config)
     return config
@@ -353,7 +376,7 @@ def _names_generic_tokenizer(name: str | Path) -> bool:
 # Single tensors
 
 
-class StoredTensors:
+class StoredTensors(Mapping[str, Tensor]):
     """The tensors of a checkpoint, by their stored keys. Each is read only when it is asked for.
 
     Args:
@@ -367,6 +390,12 @@ class StoredTensors:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._locations)
+
+    def __len__(self) -> int:
+        return len(self._locations)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._locations
 
     def __getitem__(self, key: str) -> Tensor:
         """Return a tensor without copying it.
@@ -399,5 +428,13 @@ def open_stored_tensors(source: ModelSource) -> StoredTensors:
             return StoredTensors(str(source), path_by_key)
 
     model = load_model(source)
+    config = load_architecture(source)
+    whole_class = saved_class(config)
+    if whole_class not in (None, type(model)) and not getattr(config, "quantization_config", None):
+        del model  # It lacks the other parts of the checkpoint, such as a vision tower.
+        with diagnose_weight_errors(source):
+            model = whole_class.from_pretrained(
+                resolve_source(source), config=config, dtype="auto", weights_only=True
+            )
     log.warning("%s is not in stock safetensors files, so all of it is held in memory.", source)
     return StoredTensors(str(source), model.state_dict())

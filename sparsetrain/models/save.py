@@ -1,9 +1,11 @@
 """Save a model and its tokenizer as a folder that stock `transformers` can load."""
 
+import contextlib
 import json
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from sparsetrain.common.files import atomic, require_writable, sole_writer, user
 from sparsetrain.models.activation import check_activation_not_blended
 from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import GENERIC_TOKENIZERS
+from sparsetrain.models.side_files import SideFiles
 
 # Tokenizers that normalize or split text differently give different results on this text.
 _SAMPLE_TEXT = " It'S 12345.678,\r\n\n\tdon't  f(x)=[cafe\u0301]; ﬁ 日本語 🙂\n"
@@ -49,17 +52,44 @@ def check_destination(out: Path) -> None:
     require_writable(path.parent, out)
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, out: Path) -> None:
-    """Write the weights, config, generation config and tokenizer to `out`, atomically."""
+def save_model(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    out: Path,
+    *,
+    side_files: SideFiles | None = None,
+    save_pretrained: Callable[[Path], None] | None = None,
+) -> None:
+    """Write the weights, config, generation config and tokenizer to `out`, atomically.
+
+    `side_files` are copied too. `save_pretrained` takes the place of the model's own method.
+    """
     check_destination(out)
     check_activation_not_blended(model.config.to_dict(), "The model")
     path = user_path(out).resolve()
     with as_user_error(f"Cannot write {out}"), sole_writer(path), atomic(path) as folder:
-        model.save_pretrained(folder)
-        save_tokenizer(tokenizer, folder, out)
+        (save_pretrained or model.save_pretrained)(folder)
+        save_tokenizer_and_side_files(tokenizer, side_files or {}, folder, out)
         # safetensors makes its files readable by their owner only.
         for file in folder.glob("*.safetensors"):
             shutil.copymode(folder / "config.json", file)
+
+
+def save_tokenizer_and_side_files(
+    tokenizer: PreTrainedTokenizerFast | None, side_files: SideFiles, folder: Path, out: Path
+) -> None:
+    """Copy `side_files` into `folder`, and then `save_tokenizer` unless they hold it already."""
+    for name, path in side_files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    if tokenizer is None:
+        return
+    if "tokenizer.json" in side_files:
+        with contextlib.suppress(UserError), as_user_error("Cannot load the copied tokenizer"):
+            copied = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if _tokenize_sample(copied) == _tokenize_sample(tokenizer):
+                return
+    save_tokenizer(tokenizer, folder, out)
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path, out: Path) -> None:

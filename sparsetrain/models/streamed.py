@@ -14,18 +14,17 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import transformers_internals
 from sparsetrain.models.activation import check_activation_not_blended
+from sparsetrain.models.classes import auto_class_for, saved_class
 from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import (
     ModelSource,
-    StoredTensors,
     check_no_missing_tensors,
     generation_config_json,
     load_architecture,
@@ -33,6 +32,10 @@ from sparsetrain.models.load import (
     shape_mismatch_error,
     warn_of_unused_tensors,
 )
+from sparsetrain.models.quantized import UnpackedTensors, is_quantized, packed_keys, packed_scheme
+
+# Old checkpoints hold attention masks and rotary tables, which `transformers` now computes.
+_OBSOLETE_KEY = re.compile(r"(\.(attn|attention)\.(masked_)?bias|\.inv_freq|\.position_ids)$")
 
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
@@ -40,8 +43,9 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
 
     Its buffers are real tensors, because no checkpoint holds the rotary tables.
     """
+    auto_class = auto_class_for(config) or AutoModelForCausalLM
     with register_module_parameter_registration_hook(_move_to_meta):  # type: ignore[arg-type]
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = auto_class.from_config(
             copy.deepcopy(config),
             dtype=dtype,
             experts_implementation="eager",
@@ -61,8 +65,8 @@ def _move_to_meta(
 def find_transformer_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     """Return the name of the model's list of transformer blocks, and the list.
 
-    Among the outermost `ModuleList`s, it prefers one with `num_hidden_layers` modules, and then the
-    one with the most parameters.
+    Among the outermost `ModuleList`s, it prefers one in the text decoder, then one with
+    `num_hidden_layers` modules, and then the one with the most parameters.
     """
     module_lists = {
         name: module
@@ -72,13 +76,15 @@ def find_transformer_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     if not module_lists:
         raise UserError(f"{type(model).__name__} has no list of transformer blocks.")
     layer_count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    in_decoder = set(model.get_decoder().modules())
 
     def is_outermost(name: str) -> bool:
         return not any(name.startswith(f"{other}.") for other in module_lists)
 
-    def preference(name: str) -> tuple[bool, int]:
+    def preference(name: str) -> tuple[bool, bool, int]:
         modules = module_lists[name]
-        return len(modules) == layer_count, sum(p.numel() for p in modules.parameters())
+        size = sum(parameter.numel() for parameter in modules.parameters())
+        return modules in in_decoder, len(modules) == layer_count, size
 
     best = max(filter(is_outermost, module_lists), key=preference)
     return best, module_lists[best]
@@ -108,6 +114,8 @@ class StreamedModel:
         source: A model's folder, its Hub name, or a loaded model, which is not changed.
         device: The device that weights are loaded onto.
         dtype: The dtype that the model computes in.
+        allow_quantized: Whether the model may be quantized. Packed weights are read in fp32.
+        check: Whether to check that the stored tensors fit the config.
 
     Attributes:
         name: The model's name, for messages.
@@ -117,14 +125,26 @@ class StreamedModel:
         blocks: The transformer blocks of `module`.
         prefix: The name of `blocks` in `module`, such as "model.layers".
         aliases: For each tensor's name, all the names of that tensor. A tied one has several.
+        unused_keys: The stored tensors that `module` has no place for, such as a vision tower or a
+            head that predicts several tokens. A rewritten model must keep them.
     """
 
-    def __init__(self, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
-        self.config = _streamable_config(source)
+    def __init__(
+        self,
+        source: ModelSource,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        allow_quantized: bool = False,
+        check: bool = True,
+    ) -> None:
+        self.config = _streamable_config(source, allow_quantized)
         self.device = device
         self.dtype = dtype
-        self._stored = open_stored_tensors(source)
-        self.name = self._stored.name
+        self._raw = open_stored_tensors(source)
+        self._packed_scheme = packed_scheme(self.config)
+        self._stored = self._unpacked(self._raw)
+        self.name = self._raw.name
         self.generation_config = generation_config_json(source)
 
         with as_user_error(f"Cannot build {self.name}"):
@@ -133,11 +153,17 @@ class StreamedModel:
         # The skeleton's own tensors, which give the shapes and dtypes, and which `release` puts
         # back.
         self._placeholders: dict[str, Tensor] = self.module.state_dict(keep_vars=True)
-        self.aliases = _find_aliases(self._placeholders)
+        self.aliases = find_aliases(self._placeholders)
 
         self._conversion = transformers_internals.CheckpointConversion(self.module)
         self._sources = self._find_sources(self._stored)
-        self._check_checkpoint()
+        used_keys = {source.key for sources in self._sources.values() for source in sources}
+        self.unused_keys = [
+            key for key in self._stored if key not in used_keys and not _OBSOLETE_KEY.search(key)
+        ]
+        if check:
+            self._check_checkpoint()
+        self._stored_prefixes = self._find_stored_prefixes() if self.unused_keys else {}
 
         self._names_by_block: dict[int | None, list[str]] = defaultdict(list)
         for name in self._sources:
@@ -177,11 +203,38 @@ class StreamedModel:
 
     def from_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename and fuse a checkpoint's tensors, as `transformers` does when it loads them."""
-        return self._assemble(tensors, self._find_sources(tensors))
+        unpacked = self._unpacked(tensors)
+        return self._assemble(unpacked, self._find_sources(unpacked))
 
     def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename and split the model's tensors, as `transformers` does when it saves them."""
-        return self._conversion.revert(tensors)
+        return self.with_stored_prefixes(self._conversion.revert(tensors))
+
+    def with_stored_prefixes(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Give the keys of a text model their place in the larger model that the source holds."""
+        moved = {}
+        for key, tensor in tensors.items():
+            top, _, rest = key.partition(".")
+            prefix = self._stored_prefixes.get(top, "")
+            moved[key if key.startswith(prefix) else prefix + rest] = tensor
+        return moved
+
+    def unchanged_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Like `to_checkpoint` for what `read` returned, but packed weights stay packed."""
+        if self._packed_scheme is None:
+            return self.to_checkpoint(tensors)
+        sources = [source for name in tensors for source in self._distinct_sources(name)]
+        return self._read_raw(source.key for source in sources)
+
+    def unused_tensors(self, *, unpack: bool = False) -> dict[str, Tensor]:
+        """Return the tensors of `unused_keys`, where they are stored and as they are stored."""
+        if unpack:
+            return {key: self._stored[key] for key in self.unused_keys}
+        return self._read_raw(self.unused_keys)
+
+    def architecture(self) -> str:
+        """Return the name of the class that a rewritten copy of the model belongs to."""
+        return (saved_class(self.config) or type(self.module)).__name__
 
     def stores_experts_separately(self, name: str) -> bool:
         """Return whether a checkpoint holds the stacked experts `name` as a matrix for each."""
@@ -192,14 +245,10 @@ class StreamedModel:
 
     def stored_bytes(self, without: Container[str] = ()) -> int:
         """Return the stored size of the model's tensors, except for those named in `without`."""
-        total = 0
-        for name, sources in self._sources.items():
-            if name in without:
-                continue
-            # Several sources without a converter are copies of one tied tensor, which counts once.
-            distinct_sources = sources if sources[0].pattern else sources[:1]
-            total += sum(self._stored[source.key].nbytes for source in distinct_sources)
-        return total
+        names = [name for name in self._sources if name not in without]
+        keys = [source.key for name in names for source in self._distinct_sources(name)]
+        keys += self.unused_keys
+        return sum(self._raw[part].nbytes for key in keys for part in packed_keys(key, self._raw))
 
     def stored_tensors(self, block: int | None) -> Iterator[Tensor]:
         """Yield a block's tensors as a checkpoint holds them, without moving them to the device.
@@ -217,6 +266,32 @@ class StreamedModel:
                 yield from self.to_checkpoint({name: tensor}).values()
             else:
                 yield tensor
+
+    def _unpacked(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        scheme = self._packed_scheme
+        return stored if scheme is None else UnpackedTensors(stored, scheme["num_bits"])
+
+    def _read_raw(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        return {part: self._raw[part] for key in keys for part in packed_keys(key, self._raw)}
+
+    def _distinct_sources(self, name: str) -> list[_TensorSource]:
+        """Return a tensor's sources. Several without a converter are copies of one tied tensor."""
+        sources = self._sources.get(name, [])
+        return sources if sources and sources[0].pattern else sources[:1]
+
+    def _find_stored_prefixes(self) -> dict[str, str]:
+        """Return what the source has in place of the first part of each key that we would write.
+
+        In a Qwen3.5, for example, "model" stands for "model.language_model.".
+        """
+        prefixes: dict[str, str] = {}
+        for name, (source, *_) in self._sources.items():
+            if source.pattern is None and self._placeholders[name].dim() <= 2:
+                key = next(iter(self._conversion.revert({name: self._placeholders[name]})))
+                top, _dot, rest = key.partition(".")
+                if source.key.endswith(f".{rest}") and top in source.key.split("."):
+                    prefixes.setdefault(top, source.key.removesuffix(rest))
+        return prefixes
 
     def _find_sources(self, keys: Iterable[str]) -> dict[str, list[_TensorSource]]:
         """Return, for each of the model's tensors that `keys` provide, what it is made from."""
@@ -236,7 +311,7 @@ class StreamedModel:
 
     def _assemble(
         self,
-        stored: StoredTensors | Mapping[str, Tensor],
+        stored: Mapping[str, Tensor],
         sources_by_name: Mapping[str, list[_TensorSource]],
     ) -> dict[str, Tensor]:
         """Make the model's tensors on the device from their sources in `stored`."""
@@ -292,8 +367,8 @@ class StreamedModel:
                         "differ. Set tie_word_embeddings to false in its config.json."
                     )
 
-        used_keys = {source.key for sources in self._sources.values() for source in sources}
-        warn_of_unused_tensors(self.name, [key for key in self._stored if key not in used_keys])
+        if self.module.config.model_type == self.config.model_type:
+            warn_of_unused_tensors(self.name, self.unused_keys)
         parameter_names = [name for name, _ in self.module.named_parameters()]
         missing = [name for name in parameter_names if self.aliases[name][0] not in provided_names]
         check_no_missing_tensors(self.name, missing)
@@ -304,21 +379,30 @@ class StreamedModel:
             raise shape_mismatch_error(self.name, name, tensor.shape, expected_shape)
 
 
-def _streamable_config(source: ModelSource) -> PreTrainedConfig:
+def _streamable_config(source: ModelSource, allow_quantized: bool) -> PreTrainedConfig:
     """Return the model's config, or raise `UserError` if the model cannot be streamed."""
     if not isinstance(source, ModelSource):
         raise UserError(
             "The model must be a folder, a Hub name or a transformers model, "
             f"not a {type(source).__name__}."
         )
-    config = source.config if isinstance(source, PreTrainedModel) else load_architecture(source)
+    if isinstance(source, PreTrainedModel):
+        config = copy.deepcopy(source.config)
+        config.architectures = [type(source).__name__]
+    else:
+        config = load_architecture(source)
     check_activation_not_blended(config.to_dict(), "The model")
-    if getattr(config, "quantization_config", None):
+    if is_quantized(config) and not allow_quantized:
         raise UserError("The model is quantized already. Name the model that it was made from.")
+    if getattr(config, "quantization_config", None) and packed_scheme(config) is None:
+        raise UserError(
+            "A quantized model must be a folder in the format that `sparsetrain quantize` writes: "
+            "compressed-tensors' pack-quantized, with one integer scheme for the weights alone."
+        )
     return config
 
 
-def _find_aliases(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+def find_aliases(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """Return, for each name, all the names under which `tensors` holds the same tensor object."""
     names_by_id = defaultdict(list)
     for name, tensor in tensors.items():

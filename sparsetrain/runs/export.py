@@ -1,11 +1,13 @@
 """Write a run's checkpoint, or any other model, as a stock Hugging Face folder or a GGUF file."""
 
 import copy
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub import save_torch_state_dict
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.errors import UserError
@@ -17,9 +19,12 @@ from sparsetrain.models.activation import (
     config_activation,
 )
 from sparsetrain.models.as_silu import GATED_FAMILIES, read_scales, restore_relu_weights, to_silu
-from sparsetrain.models.files import as_user_error
+from sparsetrain.models.classes import saved_class
+from sparsetrain.models.files import as_user_error, find_weight_files
+from sparsetrain.models.quantized import drop_quantization, packed_scheme
 from sparsetrain.models.save import check_destination, save_model
-from sparsetrain.models.streamed import build_skeleton
+from sparsetrain.models.side_files import find_side_files
+from sparsetrain.models.streamed import StreamedModel, build_skeleton, find_aliases
 from sparsetrain.runs.opening import find_checkpoint, open_architecture, open_model, open_tokenizer
 
 _RELU_NAMES = {"relu": "ReLU", "relu2": "squared ReLU"}  # by `hidden_act`
@@ -66,6 +71,7 @@ def export_model(
     if getattr(model.config, "quantization_config", None):
         model = _dequantize(model, source)
         restore_relu_weights(model)
+    drop_quantization(model.config)
     note: str | None
     if needs_rescaling:
         model, note = _rescale_and_check(model, tokenizer, source)
@@ -73,12 +79,53 @@ def export_model(
         note = llama_cpp_warning(model.config)
     if gguf:
         gguf_file.write_gguf(model, tokenizer, user_path(out))
-    else:
+    elif checkpoint:
         save_model(model, tokenizer, out)
+    else:
+        stored = _open_if_larger(source, model)
+        save_whole = functools.partial(_save_whole, model, stored, dtype) if stored else None
+        side_files = find_side_files(source)
+        save_model(model, tokenizer, out, side_files=side_files, save_pretrained=save_whole)
 
     what = f"step {checkpoint.step:,} of {checkpoint.folder.path}" if checkpoint else source
     message = f"Wrote {what} to {out}: {_describe_model(model)}."
     return f"{message}\n{note}" if note else message
+
+
+def _open_if_larger(source: str, model: PreTrainedModel) -> StreamedModel | None:
+    """Return the stored model if it has tensors that the loaded `model` lacks, or else None."""
+    config = open_architecture(source)
+    if getattr(config, "quantization_config", None) and packed_scheme(config) is None:
+        if config.model_type != model.config.model_type:
+            raise UserError(f"Only the text model of {source} can be unpacked. Use it as it is.")
+        return None
+    if not find_weight_files(source) and saved_class(config) in (None, type(model)):
+        return None
+    cpu = torch.device("cpu")
+    stored = StreamedModel(source, cpu, model.dtype, allow_quantized=True, check=False)
+    return stored if stored.unused_keys else None
+
+
+def _save_whole(model: Any, stored: StreamedModel, dtype: torch.dtype | None, folder: Path) -> None:
+    """Save `model` together with the tensors of `stored` that it lacks, such as a vision tower."""
+    state = model.state_dict(keep_vars=True)
+    names = {aliases[0] for aliases in find_aliases(state).values()}
+    tensors = stored.to_checkpoint({name: state[name].detach() for name in state if name in names})
+    for key, tensor in stored.unused_tensors(unpack=True).items():
+        tensors[key] = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+    folder.mkdir(exist_ok=True)
+    # Split experts are views of one tensor, which safetensors refuses.
+    save_torch_state_dict({key: tensor.clone() for key, tensor in tensors.items()}, folder)
+
+    is_text_model = type(model.config) is type(stored.module.config) is not type(stored.config)
+    config = copy.deepcopy(stored.config if is_text_model else model.config)
+    drop_quantization(config)
+    config.architectures = [(saved_class(config) or type(model)).__name__]
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None and (dtype or part is config):
+            part.dtype = model.dtype
+    config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
 
 
 def _choose_gguf_path(out: Path) -> Path:

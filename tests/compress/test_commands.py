@@ -98,7 +98,7 @@ def test_the_benchmark_checks_its_results(monkeypatch):
     assert report["correct"]
     assert len(report["rows"]) == 4
 
-    def round_to_nearest(weight, grid, factor, scheme):
+    def round_to_nearest(weight, grid, factor, scheme, offsets):
         return grid.quantize(weight, scheme)
 
     monkeypatch.setattr("sparsetrain.compress.quantization.gptq.solve", round_to_nearest)

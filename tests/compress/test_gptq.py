@@ -18,8 +18,9 @@ from sparsetrain.compress.quantization.grid import (
     min_max_grid,
 )
 from sparsetrain.compress.quantization.method import GptqOptions, quantize_group
-from sparsetrain.compress.quantization.packing import pack_layer, unpack_layers
+from sparsetrain.compress.quantization.packing import pack_layer
 from sparsetrain.compress.reconstruction import factorize, relative_output_errors
+from sparsetrain.models.quantized import UnpackedTensors
 
 INT4 = QuantizationScheme(bits=4, group_size=32)
 INT4_BY_ROW = QuantizationScheme(bits=4, group_size=0, symmetric=False)
@@ -92,6 +93,23 @@ def test_without_feedback_the_kernel_rounds_as_torch_does(kernel_device, only_ke
     assert torch.equal(gptq.solve(weight, grid, factor, scheme), grid.quantize(weight, scheme))
 
 
+@pytest.mark.parametrize("scheme", [INT4, QuantizationScheme(3, 0, symmetric=False)])
+def test_the_kernel_keeps_zeros_and_takes_offsets(kernel_device, monkeypatch, scheme):
+    weight, hessian = random_layer(19, 64, device=kernel_device)
+    weight[torch.rand_like(weight) < 0.5] = 0
+    grid = min_max_grid(weight, scheme)
+    factor = factorize(hessian.matrix, 0.01, act_order=True)
+    offsets = torch.randn(64, 19, device=kernel_device) / 4
+    with monkeypatch.context() as patch:
+        patch.setattr(gptq, "_round_columns_reference", lambda *_: pytest.fail("no kernel"))
+        codes = gptq.solve(weight, grid, factor, scheme, offsets)
+    assert not grid.dequantize(codes)[weight == 0].any()
+
+    monkeypatch.setattr(gptq, "_choose_backend", lambda _: gptq._round_columns_reference)
+    expected = gptq.solve(weight, grid, factor, scheme, offsets)
+    assert (codes == expected).all(1).float().mean() >= 0.8
+
+
 def test_a_fitted_grid_is_better_than_the_min_max_grid():
     scheme = QuantizationScheme(bits=4, group_size=64)
     weight = torch.randn(50, 128).bfloat16()
@@ -149,7 +167,7 @@ def test_rounding_replaces_gptq_only_when_allowed(matrix, reason, caplog):
     assert "layer is rounded" in caplog.text
 
 
-@given(st.integers(1, 20), st.integers(1, 20), st.sampled_from([4, 8]), st.booleans())
+@given(st.integers(1, 20), st.integers(1, 20), st.sampled_from([3, 4, 8]), st.booleans())
 def test_packing_loses_nothing(outputs, inputs, bits, symmetric):
     scheme = QuantizationScheme(bits, group_size=0, symmetric=symmetric)
     min_code, max_code = scheme.code_range
@@ -158,7 +176,7 @@ def test_packing_loses_nothing(outputs, inputs, bits, symmetric):
     if symmetric:
         zero_points.zero_()
     grid = QuantizationGrid(torch.rand(outputs, 1), zero_points)
-    unpacked = unpack_layers(pack_layer("weight", codes, grid, scheme), scheme)
+    unpacked = UnpackedTensors(pack_layer("weight", codes, grid, scheme), bits)
     assert torch.equal(unpacked["weight"], grid.dequantize(codes))
 
 

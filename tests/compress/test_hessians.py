@@ -158,7 +158,14 @@ def test_only_one_block_is_in_memory_at_a_time(tmp_path, llama, monkeypatch):
     gc.disable()  # A Hessian must be freed at once, and not at some later collection.
     try:
         compute(llama.folder, token_ids(), tmp_path / "hessians")
-        compress.quantize(llama.folder, token_ids(), tmp_path / "model", group_size=8, device="cpu")
+        compress.quantize(
+            llama.folder,
+            token_ids(),
+            tmp_path / "model",
+            group_size=8,
+            match_original=False,
+            device="cpu",
+        )
     finally:
         gc.enable()
     one_at_a_time = torch.eye(3, dtype=torch.bool).tolist()

@@ -205,7 +205,10 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama):
     compress.compute_hessians(llama.folder, token_ids(), hessians, device="cpu")
     stored = prune(llama.folder, tmp_path / "stored", data=None, hessians=hessians)
     # Only the first block's seven layers get the same inputs in both ways.
-    assert stored.layers[:7] == prune(llama.folder, tmp_path / "fresh").layers[:7]
+    assert (
+        stored.layers[:7]
+        == prune(llama.folder, tmp_path / "fresh", match_original=False).layers[:7]
+    )
 
     magnitude = prune(
         llama.folder, tmp_path / "magnitude", data=None, hessians=hessians, method="magnitude"

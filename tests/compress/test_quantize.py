@@ -38,6 +38,7 @@ def quantize(model, out, **keywords):
         ("llama", {"symmetric": False}, 14),
         ("llama", {"bits": 8, "group_size": 0, "symmetric": False, "act_order": False}, 14),
         ("qwen2", {"bits": 8, "skip": ["down_proj", "layers.0.self_attn.*"]}, 8),
+        ("llama", {"bits": 3, "symmetric": False}, 14),
         ("opt", {"group_size": 0}, 12),
         ("mixtral", {}, 32),
     ],
@@ -54,7 +55,11 @@ def test_stock_transformers_computes_what_was_reported(tmp_path, family, options
 
     gptq_error = sum(layer.error for layer in report.layers)
     rounding_error = sum(layer.rounding_error for layer in report.layers)
-    assert gptq_error < rounding_error < 0.12 * len(report.layers)
+    assert (
+        gptq_error
+        < rounding_error
+        < (0.24 if options.get("bits") == 3 else 0.12) * len(report.layers)
+    )
 
     names = list(read_tensors(out))
     assert sum(name.endswith("_packed") for name in names) == packed_count
@@ -67,7 +72,7 @@ def test_stock_transformers_computes_what_was_reported(tmp_path, family, options
 @pytest.mark.parametrize("family", ["gpt2", "gpt_bigcode"])
 def test_what_cannot_load_packed_gets_its_quantized_values_and_a_warning(tmp_path, family, caplog):
     model = save_tiny_model(tmp_path / "model", family)
-    report = quantize(tmp_path / "model", tmp_path / "out", group_size=0)
+    report = quantize(tmp_path / "model", tmp_path / "out", group_size=0, match_original=False)
     assert "full size" in caplog.text
     loaded = load_with_transformers(tmp_path / "out")
     assert report.perplexity_after == pytest.approx(perplexity(loaded, HELD_OUT), rel=1e-5)
@@ -95,6 +100,20 @@ def test_what_cannot_load_packed_gets_its_quantized_values_and_a_warning(tmp_pat
     expected_error = output_norm(original - quantized) / output_norm(original)
     errors = {layer.name: layer.error for layer in report.layers}
     assert errors[name] == pytest.approx(expected_error, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "options"),
+    [("2:4", {}), (0.6, {"symmetric": False, "bits": 3, "match_original": False})],
+)
+def test_a_pruned_model_keeps_every_zero(tmp_path, llama, sparsity, options):
+    pruned = tmp_path / "pruned"
+    compress.prune(llama.folder, None, pruned, method="magnitude", sparsity=sparsity, device="cpu")
+    quantize(pruned, tmp_path / "both", **options)
+    quantized = load_with_transformers(tmp_path / "both").state_dict()
+    at_zeros = torch.cat([quantized[name][w == 0] for name, w in read_tensors(pruned).items()])
+    assert len(at_zeros) > 4000
+    assert not at_zeros.any()
 
 
 def test_a_block_is_calibrated_on_the_quantized_blocks_before_it(tmp_path, llama, monkeypatch):
@@ -153,7 +172,7 @@ def test_stored_hessians_take_the_place_of_calibration(tmp_path, llama, monkeypa
     compute_hessians(layers=None)
 
     stored = quantize_into("stored", hessians=hessians)
-    fresh = quantize_into("fresh", samples=6, seq_len=16)
+    fresh = quantize_into("fresh", samples=6, seq_len=16, match_original=False)
     # Only the first block's seven layers get the same inputs in both ways.
     assert stored.layers[:7] == fresh.layers[:7]
 
@@ -240,7 +259,7 @@ def test_ranks_quantize_as_one_process_does(tmp_path, llama, pair):
     ("options", "message"),
     [
         ({"group_size": 16}, r"down_proj has 40 inputs, .*--group-size 16 .*Try 8\b"),
-        ({"bits": 3}, "--bits .*4 or 8"),
+        ({"bits": 5}, "--bits .*3, 4 or 8"),
         ({"damping": float("nan")}, "--damping .* not nan"),
         ({"skip": ["dwon_proj"]}, "--skip dwon_proj"),
         ({"skip": ["*"]}, "no layer left"),

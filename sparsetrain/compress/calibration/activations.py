@@ -104,6 +104,10 @@ class StreamedActivations:
         # For each batch, this holds the contents of those mappings by the argument's name.
         self._shared_state: list[dict[str, Any]] = [{} for _ in batches]
 
+    def __len__(self) -> int:
+        """Return the number of batches."""
+        return len(self._batches)
+
     def run_next_block(
         self,
         observer: contextlib.AbstractContextManager[Any] | None = None,
@@ -118,9 +122,23 @@ class StreamedActivations:
             advance: Whether to keep the outputs, so that the following block becomes the next.
             on_progress: Is called after each batch.
         """
+        for batch in range(len(self)):
+            self.run_batch(batch, observer, keep_output=advance)
+            on_progress((batch + 1) / len(self))
+        if advance:
+            self.finish_block()
+
+    def run_batch(
+        self,
+        batch: int,
+        observer: contextlib.AbstractContextManager[Any] | None,
+        *,
+        keep_output: bool,
+    ) -> None:
+        """Run one batch through the next block. If all keep their output, call `finish_block`."""
         real_forward = self._model.blocks[self._next_block].forward
 
-        def run_and_stop(batch: int, *args: Any, **kwargs: Any) -> None:
+        def run_and_stop(*args: Any, **kwargs: Any) -> None:
             mappings = {
                 name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)
             }
@@ -129,21 +147,19 @@ class StreamedActivations:
                 mapping.update(_move_tensors(saved_state.get(name, {}), self._model.device))
             with observer or contextlib.nullcontext():
                 output = real_forward(*args, **kwargs)
-            if advance:
+            if keep_output:
                 output = _drop_attention_weights(output)
                 self._outputs[batch] = _move_tensors(output, self._storage_device)
                 for name, mapping in mappings.items():
                     saved_state[name] = _move_tensors(dict(mapping), self._storage_device)
             raise StopForward
 
-        for batch in range(len(self._batches)):
-            with self._patch_blocks(
-                [*self._stub_finished_blocks(batch), functools.partial(run_and_stop, batch)]
-            ):
-                self._call_model(batch)
-            on_progress((batch + 1) / len(self._batches))
-        if advance:
-            self._next_block += 1
+        with self._patch_blocks([*self._stub_finished_blocks(batch), run_and_stop]):
+            self._call_model(batch)
+
+    def finish_block(self) -> None:
+        """Make the following block the next."""
+        self._next_block += 1
 
     def check_block_order(self) -> None:
         """Refuse a model that does not call each of its blocks once and in order.

@@ -1,7 +1,7 @@
 """Observe the inputs of a block's layers on the calibration samples, and sum their Hessians."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from sparsetrain.compress.calibration.activations import (
 from sparsetrain.compress.hessian import Hessian
 from sparsetrain.compress.layers import LinearLayer, find_layers
 from sparsetrain.models.streamed import StreamedModel
+from sparsetrain.models.thresholds import threshold_hooks
 from sparsetrain.ops.gram import pack_twell
 
 TOKENS_PER_BATCH = {"cuda": 16384, "cpu": 2048}
@@ -86,6 +87,8 @@ class InputGroup(NamedTuple):
     layers: list[LinearLayer]
     sparse: bool = False
     """Whether the input has so many zeros that its Hessian is summed from TwELL."""
+    sees_each_token_once: bool = False
+    """Whether the layers are called once, with all tokens. A routed expert gets only some."""
 
     @property
     def name(self) -> str:
@@ -139,7 +142,9 @@ class Calibrator:
         else:
             tokens_per_batch = TOKENS_PER_BATCH[model.device.type]
         own_samples = samples[ranks.rank :: ranks.size]
-        self._samples = StreamedActivations(model, make_batches(own_samples, tokens_per_batch))
+        self._batches = make_batches(own_samples, tokens_per_batch)
+        self._samples = StreamedActivations(model, self._batches)
+        self._traced_tokens = min(len(longest), _TRACED_TOKENS)
         self._trace = StreamedActivations(model, [longest[None, :_TRACED_TOKENS]])
 
         # The layer that the next block calls last. It is set only if the block calls each layer
@@ -167,9 +172,15 @@ class Calibrator:
             layers_by_input[_input_key(layer, inputs)].append(layer)
         groups = []
         for group_layers in layers_by_input.values():
-            x = traced[group_layers[0]][0].x
+            first = group_layers[0]
+            x = traced[first][0].x
             sparse = x.numel() > 0 and sparse_gram_wins(x.count_nonzero().item() / x.numel())
-            groups.append(InputGroup(group_layers, sparse))
+            sees_each_token_once = (
+                len(traced[first]) == 1
+                and x.numel() == self._traced_tokens * first.in_features
+                and not first.is_routed
+            )
+            groups.append(InputGroup(group_layers, sparse, sees_each_token_once))
 
         # A layer that the trace did not reach, such as a rarely used expert, is a group of its own.
         return groups + [InputGroup([layer]) for layer in layers if layer not in traced]
@@ -206,16 +217,19 @@ class Calibrator:
         return hessians
 
     def hessian_groups(
-        self, layers: Container[LinearLayer], on_progress: OnProgress
+        self,
+        layers: Container[LinearLayer],
+        on_progress: OnProgress,
+        thresholds: Mapping[str, float] | None = None,
     ) -> HessianGroups:
-        """Sum the Hessians of those layers of the next block that are in `layers`."""
-        groups = []
-        for group in self.find_input_groups():
-            wanted = [layer for layer in group.layers if layer in layers]
-            if wanted:
-                groups.append(InputGroup(wanted, group.sparse))
-        hessians = self.sum_hessians(groups, on_progress, advance=False)
+        """Sum the Hessians of the next block's `layers`, on the inputs that pass `thresholds`."""
+        with threshold_hooks(self._model.module, thresholds or {}):
+            groups = self._find_groups_among(layers)
+            hessians = self.sum_hessians(groups, on_progress, advance=False)
         return ((group.layers, hessians.pop(group.name)) for group in groups)
+
+    def skip_block(self) -> None:
+        """Take the place of `hessian_groups`, for a block that an earlier job has compressed."""
 
     def observe_input(
         self, group: InputGroup, on_input: Callable[[Tensor], None], on_progress: OnProgress
@@ -234,6 +248,14 @@ class Calibrator:
         """Move the samples past the next block, with whatever weights it has now."""
         self._samples.run_next_block(on_progress=on_progress)
         self._finish_block()
+
+    def _find_groups_among(self, layers: Container[LinearLayer]) -> list[InputGroup]:
+        """Return the next block's input groups, with only their layers that are in `layers`."""
+        groups = []
+        for group in self.find_input_groups():
+            if wanted := [layer for layer in group.layers if layer in layers]:
+                groups.append(group._replace(layers=wanted))
+        return groups
 
     def _reduce_over_ranks(self, hessians: Sequence[Hessian]) -> None:
         """Add the other ranks' sums and token counts to `hessians`, in place."""

@@ -29,6 +29,7 @@ from sparsetrain.compress.calibration.activations import (
 )
 from sparsetrain.compress.calibration.calibrator import Calibrator, HessianGroups
 from sparsetrain.compress.calibration.hessians import HessianOrigin, StoredHessians, load_hessians
+from sparsetrain.compress.calibration.matching import MatchingCalibrator
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.reconstruction import NO_TOKENS_REASON
 from sparsetrain.data.corpus import TextStream
@@ -71,8 +72,14 @@ class DataOptions:
     eval_data: Data | None
     eval_samples: int
     batch_size: int | None
+    match_original: bool | None = False
+    """Whether to calibrate toward the original model's outputs. With None, the pipeline decides."""
 
     def __post_init__(self) -> None:
+        if self.match_original and self.hessians is not None:
+            raise UserError(
+                "--match-original runs the model on --data, so it cannot use stored --hessians."
+            )
         check_positive(
             samples=self.samples,
             seq_len=self.seq_len,
@@ -295,14 +302,19 @@ class CalibrationData:
     """What identifies the model and the samples. An interrupted job continues only if it agrees."""
 
     def hessian_groups(
-        self, layers: Sequence[LinearLayer], device: torch.device, on_progress: OnProgress
+        self,
+        layers: Sequence[LinearLayer],
+        device: torch.device,
+        on_progress: OnProgress,
+        thresholds: Mapping[str, float] | None = None,
     ) -> HessianGroups | None:
         """Return the Hessians of `layers`, or None if there is no source of any.
 
-        The layers belong to the next block, whose weights must be loaded.
+        The layers belong to the next block, whose weights must be loaded. Calibration applies
+        `thresholds` to their inputs.
         """
         if self.calibrator is not None:
-            return self.calibrator.hessian_groups(set(layers), on_progress)
+            return self.calibrator.hessian_groups(set(layers), on_progress, thresholds)
         if self.stored_hessians is not None:
             return _read_hessian_groups(self.stored_hessians, layers, device)
         return None
@@ -387,7 +399,8 @@ def load_calibration_data(
     elif options.data is not None and calibrate:
         split = source.draw(options.data, options.samples, options.seq_len, stored_digest)
         origin = source.describe_origin(options.data, split)
-        calibrator = Calibrator(model, split.calibration, options.batch_size, ranks)
+        calibrator_class = MatchingCalibrator if options.match_original else Calibrator
+        calibrator = calibrator_class(model, split.calibration, options.batch_size, ranks)
         unseen = split.remainder
     elif options.data is not None:
         origin, unseen = _draw_for_evaluation_only(source, options.data, options)
@@ -413,4 +426,5 @@ def load_calibration_data(
             "data_digest": origin.data_digest,
         }
     settings["stored_hessians"] = stored is not None
+    settings["match_original"] = isinstance(calibrator, MatchingCalibrator)
     return CalibrationData(calibrator, stored, held_out, settings)

@@ -35,7 +35,6 @@ from sparsetrain.compress.pruning.masks import TWO_OF_FOUR, SparsityTarget, prun
 from sparsetrain.compress.reports import PrunedLayer, PruningReport
 from sparsetrain.compress.thresholds import ThresholdFitter, parse_activation_sparsity
 from sparsetrain.models.streamed import ModelSource
-from sparsetrain.models.thresholds import threshold_hooks
 
 METHODS = ("magnitude", "wanda", "ria", "sparsegpt")
 
@@ -53,6 +52,7 @@ def prune(
     hessians: str | Path | None = None,
     damping: float = 0.01,
     allow_magnitude: bool = False,
+    match_original: bool | None = None,
     skip: Sequence[str] = (),
     samples: int = 128,
     seq_len: int | None = None,
@@ -81,6 +81,7 @@ def prune(
         damping: The fraction of a Hessian's mean diagonal that SparseGPT adds to it.
         allow_magnitude: Whether to prune a layer by magnitude, and not fail, where `method` cannot
             work.
+        match_original: As for `quantize`. Only SparseGPT can, since it changes what it keeps.
     """
     options = PruningOptions(
         method=str(method).lower(),
@@ -96,7 +97,10 @@ def prune(
         eval_data=eval_data,
         eval_samples=eval_samples,
         batch_size=batch_size,
+        match_original=match_original,
     )
+    if match_original and options.method != "sparsegpt":
+        raise UserError(f"--match-original needs sparsegpt, and --method is {options.method}.")
     if activation_sparsity is not None:
         activation_sparsity = parse_activation_sparsity(activation_sparsity)
         if data is None or hessians is not None:
@@ -173,6 +177,7 @@ class PruningMethod(CompressionMethod[PruningReport]):
         )
         self._options = options
         self._activation_sparsity = activation_sparsity
+        self.can_match_original = options.method == "sparsegpt"
         self.needs_calibration = options.needs_hessian or activation_sparsity is not None
         if activation_sparsity is not None:
             self.threshold_fitter = ThresholdFitter(job, self.blocks, activation_sparsity)
@@ -197,8 +202,9 @@ class PruningMethod(CompressionMethod[PruningReport]):
         # The block is pruned for the inputs that pass its thresholds. The pipeline fits the
         # thresholds a second time on the pruned weights, and stores that second set.
         thresholds = self.threshold_fitter.fit_block(data, progress_within(on_progress, 0.0, 0.5))
-        with threshold_hooks(self.job.model.module, thresholds):
-            return super().collect_statistics(data, layers, progress_within(on_progress, 0.5, 1.0))
+        return data.hessian_groups(
+            layers, self.job.model.device, progress_within(on_progress, 0.5, 1.0), thresholds
+        )
 
     def compress_block(
         self,
@@ -218,6 +224,8 @@ class PruningMethod(CompressionMethod[PruningReport]):
             for layer in group_layers:
                 layer.weight(pruned[layer.parameter]).copy_(results[layer.name].weight)
                 reports[layer] = results[layer.name].report
+                if isinstance(hessian, reconstruction.MatchedHessian):
+                    self.replace_weight(layer, results[layer.name].weight)
         return CompressedBlock(
             tensors=self.job.model.to_checkpoint({**tensors, **pruned}),
             layer_reports=[dataclasses.asdict(reports[layer]) for layer in layers],
@@ -267,10 +275,10 @@ def prune_group(
     Only magnitude pruning can do without `hessian`.
     """
     reconstruction.check_finite(weights, hessian)
-    pruned_weights, used_method, damping = _apply_method(weights, hessian, options)
+    pruned_weights, wanted_weights, used_method, damping = _apply_method(weights, hessian, options)
 
     results = {}
-    for (name, weight), pruned in zip(weights.items(), pruned_weights, strict=True):
+    for name, weight, pruned in zip(weights, wanted_weights, pruned_weights, strict=True):
         error = None
         if hessian is not None and hessian.tokens:
             rows = reconstruction.error_sample_rows(weight)
@@ -292,13 +300,37 @@ def prune_group(
     return results
 
 
+class _MethodResult(NamedTuple):
+    """The pruned weights of the layers that share a Hessian, and how they came about."""
+
+    pruned: list[Tensor]
+    wanted: list[Tensor]
+    """The weights that the layers would get without pruning, which errors are measured from."""
+    method: str
+    damping: float | None
+
+
+def _apply_sparsegpt(
+    weights: Mapping[str, Tensor],
+    hessian: Hessian,
+    factor: reconstruction.HessianFactor,
+    sparsity: SparsityTarget,
+) -> _MethodResult:
+    originals = list(weights.values())
+    wanted = originals
+    offsets = None
+    if correction := reconstruction.correct_drift(weights, hessian, factor):
+        offsets = correction.offsets
+        shifts = correction.shift.split([len(weight) for weight in originals])
+        wanted = [shift.add_(weight) for shift, weight in zip(shifts, originals, strict=True)]
+    pruned = sparsegpt.solve(originals, hessian.matrix.diagonal(), factor, sparsity, offsets)
+    return _MethodResult(pruned, wanted, "sparsegpt", factor.damping)
+
+
 def _apply_method(
     weights: Mapping[str, Tensor], hessian: Hessian | None, options: PruningOptions
-) -> tuple[list[Tensor], str, float | None]:
-    """Return the pruned weights, the method that was used, and SparseGPT's damping.
-
-    If the Hessian is unusable and the user allows it, the method is magnitude pruning.
-    """
+) -> _MethodResult:
+    """Prune by the chosen method, or by magnitude where that fails and the user agrees."""
     first_name = next(iter(weights))
     method = options.method
     diagonal = None
@@ -314,8 +346,7 @@ def _apply_method(
                 fall_back=options.fall_back,
             )
             if factor is not None:
-                pruned = sparsegpt.solve(list(weights.values()), diagonal, factor, options.sparsity)
-                return pruned, method, factor.damping
+                return _apply_sparsegpt(weights, hessian, factor, options.sparsity)
             method = "magnitude"
         elif reason := reconstruction.zero_hessian_reason(hessian):
             options.fall_back(first_name, reason)
@@ -324,4 +355,4 @@ def _apply_method(
     pruned = [
         prune_by_score(weight, method, diagonal, options.sparsity) for weight in weights.values()
     ]
-    return pruned, method, None
+    return _MethodResult(pruned, list(weights.values()), method, None)

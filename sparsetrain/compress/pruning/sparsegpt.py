@@ -78,16 +78,20 @@ def solve(
     hessian_diagonal: Tensor,
     factor: HessianFactor,
     sparsity: SparsityTarget,
+    offsets: Tensor | None = None,
 ) -> list[Tensor]:
     """Return pruned copies of `weights`, which are [outputs, inputs] and share one Hessian.
 
     They are solved side by side, but each reaches `sparsity` on its own. A zero stays zero.
+    `offsets` are those of a `DriftCorrection`.
     """
     out_features = [len(weight) for weight in weights]
     in_features = len(hessian_diagonal)
     # These three are [inputs, the outputs of all layers], with the inputs in the factor's order.
     columns = torch.cat([weight.T for weight in weights], 1)[factor.order].float().contiguous()
     errors = torch.zeros_like(columns)
+    if offsets is not None:
+        errors += offsets
     mask = columns == 0
 
     # An input that was always zero costs what a very faint one would: the damping alone.

@@ -3,6 +3,7 @@
 It rounds the columns one after another, each after the errors of those already rounded have been
 fed back into it. `compress/reconstruction.py` derives that feedback, and carries it between blocks
 of columns. Within a block, the loop runs in `kernels/gptq_columns.py` or in the PyTorch reference.
+A weight that is zero stays zero, so a pruned model keeps its pattern.
 """
 
 import warnings
@@ -56,6 +57,7 @@ def _round_columns_reference(
         zero_point = columns.zero_points[groups[k - start]]
         # The later rows of `targets` in this block hold their columns' errors by now.
         target = torch.addmv(targets[k], targets[k + 1 : end].T, columns.feedback[k, k + 1 : end])
+        target.masked_fill_(columns.weights[k] == 0, 0)
         code = target.div_(scale).round_().add_(zero_point).clamp_(min_code, max_code)
         columns.codes[k] = code
         # The error is weight − (code − zero point) × scale.
@@ -84,16 +86,23 @@ def _choose_backend(device: torch.device) -> Callable[[GptqColumns, int, int, in
 
 
 def solve(
-    weight: Tensor, grid: QuantizationGrid, factor: HessianFactor, scheme: QuantizationScheme
+    weight: Tensor,
+    grid: QuantizationGrid,
+    factor: HessianFactor,
+    scheme: QuantizationScheme,
+    offsets: Tensor | None = None,
 ) -> Tensor:
-    """Quantize `weight` [outputs, inputs] to `grid`, and return its int8 codes."""
+    """Quantize `weight` [outputs, inputs] to `grid`, and return its int8 codes.
+
+    `offsets` are those of a `DriftCorrection`.
+    """
     round_columns = _choose_backend(weight.device)
     in_features = weight.shape[1]
     group_size = in_features // grid.scales.shape[1]
     weights = weight.T.contiguous()[factor.order].float()
     columns = GptqColumns(
         weights=weights,
-        targets=weights.clone(),
+        targets=weights.clone() if offsets is None else (weights + offsets).contiguous(),
         codes=torch.empty_like(weights, dtype=torch.int8),
         scales=grid.scales.T.float().contiguous(),
         zero_points=grid.zero_points.T.float().contiguous(),

@@ -18,6 +18,7 @@ _USUAL_GROUP_SIZES = (DEFAULT_GROUP_SIZE, 64, 32, 16, 8)
 
 # For each supported number of bits, the fractions of a group's min-max range that `fit_grid` tries.
 _CLIP_RATIOS = {
+    3: (1.0, 0.9, 0.8, 0.7, 0.6, 0.5),
     4: (1.0, 0.95, 0.9, 0.85, 0.8, 0.75),
     8: (1.0,),
 }
@@ -43,8 +44,8 @@ class QuantizationScheme:
     """Whether all zero points are 0."""
 
     def __post_init__(self) -> None:
-        if self.bits not in _CLIP_RATIOS:
-            raise UserError(f"--bits must be 4 or 8, not {self.bits!r}.")
+        if not isinstance(self.bits, int) or self.bits not in _CLIP_RATIOS:
+            raise UserError(f"--bits must be 3, 4 or 8, not {self.bits!r}.")
         if not isinstance(self.group_size, int) or self.group_size < 0:
             raise UserError(
                 f"--group-size must be positive, or 0 for whole rows, not {self.group_size!r}."

@@ -7,7 +7,7 @@ through `quantize_block` and `quantize_group` to the solver, `gptq.solve`.
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ from sparsetrain.compress.quantization.grid import (
     largest_group_size,
 )
 from sparsetrain.compress.reports import QuantizationReport, QuantizedLayer
+from sparsetrain.models.quantized import MARK_KEY, UnpackedTensors, quantized_mark
 from sparsetrain.models.streamed import ModelSource
 
 _MAX_BYTES_PER_GROUP = 5  # A group has a scale of up to 4 bytes, and a zero point of up to 1.
@@ -59,6 +60,7 @@ def quantize(
     act_order: bool = True,
     damping: float = 0.01,
     allow_rounding: bool = False,
+    match_original: bool | None = None,
     skip: Sequence[str] = (),
     samples: int = 128,
     seq_len: int | None = None,
@@ -79,13 +81,15 @@ def quantize(
             held out, and may be None.
         out: A new or empty folder. Repeating an interrupted call continues it.
         hessians: A folder from `compute_hessians`, to use in place of calibration.
-        bits: 4 or 8.
+        bits: 3, 4 or 8.
         group_size: How many inputs share a scale, or 0 for whole rows. The default is 128, or the
             next smaller size that fits every layer.
         symmetric: Whether to do without zero points.
         act_order: Whether to round the inputs with the largest activations first.
         damping: The fraction of a Hessian's mean diagonal to add to it. It rises where it must.
         allow_rounding: Whether to round a layer to nearest, and not fail, where GPTQ cannot work.
+        match_original: Whether each layer aims at the original model's outputs, and so corrects the
+            errors of those before it. The default is True, except with `hessians`.
         skip: Leaves out the layers whose names end in one of these patterns, which may hold `*`.
         samples: How many sequences to draw from a text. Token ids are all used.
         seq_len: The tokens in each sequence. The default is 2048, or the model's positions.
@@ -110,6 +114,7 @@ def quantize(
         eval_data=eval_data,
         eval_samples=eval_samples,
         batch_size=batch_size,
+        match_original=match_original,
     )
     if data is None and hessians is None:
         raise UserError("GPTQ needs --data to calibrate on, or stored --hessians.")
@@ -171,6 +176,7 @@ class GptqMethod(CompressionMethod[QuantizationReport]):
 
     verb = "quantize"
     progress_label = "Quantizing"
+    can_match_original = True
 
     def __init__(
         self,
@@ -190,6 +196,10 @@ class GptqMethod(CompressionMethod[QuantizationReport]):
         self._scheme = scheme
         self._options = dataclasses.replace(options, scheme=scheme)
         self._packed_layers = packing.choose_packed_layers(job.model, layers, scheme)
+        # This is made now, so that a failure in it costs no work.
+        self._config_updates = self._describe_quantization()
+        if self._packed_layers:
+            packing.warn_of_loaders(job.model, self._packed_layers, scheme)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -220,16 +230,19 @@ class GptqMethod(CompressionMethod[QuantizationReport]):
         hessians: HessianGroups | None,
     ) -> CompressedBlock:
         assert hessians is not None
-        quantized = quantize_block(tensors, hessians, self._options)
+        quantized = quantize_block(tensors, hessians, self._options, self.replace_weight)
         layer_reports = [dataclasses.asdict(quantized[layer].report) for layer in layers]
         return CompressedBlock(self._to_checkpoint(tensors, quantized), layer_reports)
 
     def decompress_block(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return packing.unpack_layers(tensors, self._scheme)
+        return dict(UnpackedTensors(tensors, self._scheme.bits))
 
     def config_updates(self) -> dict[str, Any]:
+        return self._config_updates
+
+    def _describe_quantization(self) -> dict[str, Any]:
         if not self._packed_layers:
-            return {}
+            return {MARK_KEY: quantized_mark(**dataclasses.asdict(self._scheme))}
         config = packing.quantization_config(self.job.model, self._packed_layers, self._scheme)
         return {"quantization_config": config}
 
@@ -298,14 +311,24 @@ def _stack_experts(layers: Sequence[LinearLayer], matrices: list[Tensor]) -> Ten
 
 
 def quantize_block(
-    tensors: Mapping[str, Tensor], hessians: HessianGroups, options: GptqOptions
+    tensors: Mapping[str, Tensor],
+    hessians: HessianGroups,
+    options: GptqOptions,
+    on_quantized: Callable[[LinearLayer, Tensor], None] | None = None,
 ) -> dict[LinearLayer, QuantizedWeight]:
-    """Quantize every layer that `hessians` covers. `tensors` holds the block's parameters."""
+    """Quantize every layer that `hessians` covers. `tensors` holds the block's parameters.
+
+    `on_quantized(layer, weight)` gets the new values of each layer with a `MatchedHessian`, before
+    the next Hessian is taken.
+    """
     quantized: dict[LinearLayer, QuantizedWeight] = {}
     for layers, hessian in hessians:
         weights = {layer.name: layer.weight(tensors[layer.parameter]) for layer in layers}
         results = quantize_group(weights, hessian, options)
-        quantized |= {layer: results[layer.name] for layer in layers}
+        for layer in layers:
+            quantized[layer] = results[layer.name]
+            if on_quantized is not None and isinstance(hessian, reconstruction.MatchedHessian):
+                on_quantized(layer, quantized[layer].dequantize())
     return quantized
 
 
@@ -328,6 +351,7 @@ def quantize_group(
     scheme = options.scheme
     diagonal = hessian.matrix.diagonal()
     stacked = torch.cat(list(weights.values()))
+    wanted = stacked  # The weights that the layers would get if they needed no rounding.
     if factor is None:
         damping = None
         grid = fit_grid(stacked, torch.ones_like(diagonal), scheme)
@@ -335,8 +359,14 @@ def quantize_group(
     else:
         damping = factor.damping
         importance = diagonal / diagonal.mean() + max(damping, _MIN_IMPORTANCE)
-        grid = fit_grid(stacked, importance, scheme)
-        codes = gptq.solve(stacked, grid, factor, scheme)
+        offsets = None
+        if correction := reconstruction.correct_drift(weights, hessian, factor):
+            offsets = correction.offsets
+            wanted = (stacked + correction.shift).masked_fill_(stacked == 0, 0).to(stacked.dtype)
+            del correction
+        grid = fit_grid(wanted, importance, scheme)
+        codes = gptq.solve(stacked, grid, factor, scheme, offsets)
+        del offsets
     del factor, stacked  # They are large, and measuring the errors needs memory too.
 
     silent_inputs = int((diagonal == 0).sum())
@@ -346,7 +376,9 @@ def quantize_group(
         rows = slice(start, start + len(weight))
         start = rows.stop
         layer_grid = grid.select_rows(rows)
-        error, rounding_error = _measure_errors(weight, codes[rows], layer_grid, hessian, scheme)
+        error, rounding_error = _measure_errors(
+            wanted[rows], codes[rows], layer_grid, hessian, scheme
+        )
         report = QuantizedLayer(
             name=name,
             error=error,

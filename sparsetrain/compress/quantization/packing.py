@@ -1,17 +1,13 @@
-"""The `pack-quantized` checkpoint format of compressed-tensors, and the layers that can use it.
+"""Write the `pack-quantized` format of compressed-tensors, and choose the layers that can use it.
 
-In place of a quantized layer's `weight`, a checkpoint holds these tensors:
-
-    weight_packed       int32 [outputs, ⌈inputs × bits / 32⌉], the codes
-    weight_scale        [outputs, groups]
-    weight_shape        int64 [2], the outputs and the inputs
-    weight_zero_point   int32 [⌈outputs × bits / 32⌉, groups], only if the scheme is asymmetric
-
-compressed-tensors packs the bits. It is imported only where it does, since nothing else needs it.
+`models/quantized.py` describes the format, and reads it. compressed-tensors packs the bits. It is
+imported only where it does, since nothing else needs it.
 """
 
+import copy
 import logging
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +17,13 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.compat import transformers_internals
 from sparsetrain.compress.layers import LinearLayer, find_all_layers
 from sparsetrain.compress.quantization.grid import QuantizationGrid, QuantizationScheme
+from sparsetrain.models.classes import saved_class
+from sparsetrain.models.quantized import transformers_loads_zero_points
 from sparsetrain.models.streamed import StreamedModel, build_skeleton
+
+# vLLM joins each of these sets of sibling layers into one layer.
+_FUSED_IN_VLLM = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
+_MARLIN_GROUP_SIZES = (0, 32, 64, 128)
 
 log = logging.getLogger(__name__)
 
@@ -40,31 +42,6 @@ def pack_layer(
     if not scheme.symmetric:
         tensors[f"{key}_zero_point"] = pack_to_int32(grid.zero_points, scheme.bits, packed_dim=0)
     return tensors
-
-
-def _pop_unpacked_weight(tensors: dict[str, Tensor], key: str, bits: int) -> Tensor:
-    """Remove the tensors that replace the weight `key`, and return that weight in fp32."""
-    from compressed_tensors.compressors import unpack_from_int32
-
-    shape = torch.Size(tensors.pop(f"{key}_shape").tolist())
-    codes = unpack_from_int32(tensors.pop(f"{key}_packed"), bits, shape)
-    scales = tensors.pop(f"{key}_scale")
-    packed_zero_points = tensors.pop(f"{key}_zero_point", None)
-    if packed_zero_points is None:
-        zero_points = torch.zeros_like(scales)
-    else:
-        zero_points = unpack_from_int32(packed_zero_points, bits, scales.shape, packed_dim=0)
-    return QuantizationGrid(scales, zero_points).dequantize(codes)
-
-
-def unpack_layers(tensors: Mapping[str, Tensor], scheme: QuantizationScheme) -> dict[str, Tensor]:
-    """Return a checkpoint's `tensors`, with each packed layer turned back into a weight."""
-    unpacked = dict(tensors)
-    for name in tensors:
-        if name.endswith("weight_packed"):
-            key = name.removesuffix("_packed")
-            unpacked[key] = _pop_unpacked_weight(unpacked, key, scheme.bits)
-    return unpacked
 
 
 def quantization_config(
@@ -87,8 +64,6 @@ def quantization_config(
     else:
         weights |= {"strategy": "channel"}
 
-    modules = model.module.named_modules(remove_duplicate=False)
-    linear_names = {name for name, module in modules if isinstance(module, nn.Linear)}
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
@@ -96,8 +71,93 @@ def quantization_config(
         "config_groups": {
             "group_0": {"targets": ["Linear"], "weights": weights, "format": "pack-quantized"}
         },
-        "ignore": sorted(linear_names - {layer.name for layer in packed_layers}),
+        "ignore": _list_unpacked_modules(model, packed_layers),
     }
+
+
+def _list_unpacked_modules(
+    model: StreamedModel, packed_layers: Collection[LinearLayer]
+) -> list[str]:
+    """Return the config's `ignore`: whatever a loader could take for a Linear, and is not packed.
+
+    Loaders name a module in different ways. `transformers` goes by the class that it builds, which
+    may be the text model or the whole one. vLLM goes by the checkpoint's keys, and counts a router
+    as a Linear.
+    """
+    packed_parameters = {layer.parameter for layer in packed_layers}
+    plain: dict[str, Tensor] = {}
+    packed: dict[str, Tensor] = {}
+    for module_name, module in model.module.named_modules(remove_duplicate=False):
+        for name, parameter in module.named_parameters(module_name, recurse=False):
+            if not isinstance(module, nn.Embedding):
+                meta = parameter.to("meta")
+                (packed if name in packed_parameters else plain)[name] = meta
+
+    ignored = set()
+    for key, tensor in (plain | model.to_checkpoint(plain) | model.unused_tensors()).items():
+        module_name, _, attribute = key.rpartition(".")
+        if attribute == "weight" and tensor.dim() == 2:
+            ignored.add(module_name)
+        elif tensor.dim() == 3 and "experts" in key:  # vLLM names each expert of such a stack.
+            ignored.add(rf"re:{re.escape(key[: key.index('experts')])}experts\.")
+
+    whole_class = saved_class(model.config)
+    if whole_class not in (None, type(model.module)):
+        with torch.device("meta"):
+            whole = whole_class(copy.deepcopy(model.config))
+        conversion = transformers_internals.CheckpointConversion(whole)
+        tensors = whole.state_dict()
+        packed_names = {conversion.rename(key, tensors)[0] for key in model.to_checkpoint(packed)}
+        ignored |= {
+            name
+            for name, module in whole.named_modules()
+            if isinstance(module, nn.Linear) and f"{name}.weight" not in packed_names
+        }
+    return sorted(ignored)
+
+
+def warn_of_loaders(
+    model: StreamedModel, packed_layers: Collection[LinearLayer], scheme: QuantizationScheme
+) -> None:
+    """Warn of each reason why vLLM, or the installed `transformers`, would refuse the model."""
+    reasons = []
+    if scheme.bits == 3:
+        reasons.append("3 bits")
+    if scheme.bits == 8 and not scheme.symmetric:
+        reasons.append("8 bits with zero points")
+    if scheme.group_size not in _MARLIN_GROUP_SIZES:
+        reasons.append(f"groups of {scheme.group_size}")
+    if reasons:
+        log.warning(
+            "Warning: vLLM may refuse this model, since its Marlin kernel does not take %s.",
+            " or ".join(reasons),
+        )
+    if split := _find_split_fusion(model, packed_layers):
+        log.warning(
+            "Warning: vLLM will refuse this model. It fuses %s with %s, so --skip must leave out "
+            "both or neither.",
+            *split,
+        )
+    if not scheme.symmetric and not transformers_loads_zero_points():
+        log.warning(
+            "Warning: transformers loads an --asymmetric model only with compressed-tensors 0.21 "
+            "or later. Our own commands load it with the installed release too."
+        )
+
+
+def _find_split_fusion(
+    model: StreamedModel, packed_layers: Collection[LinearLayer]
+) -> tuple[str, str] | None:
+    """Return a layer that is not packed and one that is, if vLLM would fuse the two."""
+    packed_names = {layer.name for layer in packed_layers}
+    for layer in find_all_layers(model):
+        parent, _, name = layer.name.rpartition(".")
+        for siblings in _FUSED_IN_VLLM:
+            if name in siblings and layer.name not in packed_names:
+                packed_siblings = packed_names & {f"{parent}.{other}" for other in siblings}
+                if packed_siblings:
+                    return layer.name, min(packed_siblings)
+    return None
 
 
 def _can_load_packed(model: StreamedModel, layers: Sequence[LinearLayer]) -> bool:

@@ -1,0 +1,127 @@
+"""Recognize a quantized model, and read the `pack-quantized` weights of compressed-tensors.
+
+In place of a quantized layer's `weight`, such a checkpoint holds these tensors:
+
+    weight_packed       int32 [outputs, ⌈inputs × bits / 32⌉], the codes
+    weight_scale        [outputs, groups]
+    weight_shape        int64 [2], the outputs and the inputs
+    weight_zero_point   int32 [⌈outputs × bits / 32⌉, groups], only if the scheme is asymmetric
+
+A model whose quantized values are all written at full size has a mark in its config instead.
+"""
+
+import importlib.metadata
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from sparsetrain.common.errors import UserError
+from sparsetrain.common.versions import check_format, format_header
+
+MARK_KEY = "sparsetrain_quantized"
+"""The key of the mark in config.json."""
+
+_FORMAT = "quantized-mark"
+_VERSION = 1
+_PARTS = ("_packed", "_scale", "_shape", "_zero_point")
+
+
+def quantized_mark(bits: int, group_size: int, symmetric: bool) -> dict[str, Any]:
+    """Return the value of `MARK_KEY` for a model with quantized values at full size."""
+    scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+    return format_header(_FORMAT, _VERSION) | scheme
+
+
+def is_quantized(config: PreTrainedConfig) -> bool:
+    """Return whether the model's weights are quantized, be they packed or at full size."""
+    mark = getattr(config, MARK_KEY, None)
+    if mark is not None:
+        check_format(mark, _FORMAT, _VERSION, f"{MARK_KEY} in the model's config.json")
+    return mark is not None or bool(getattr(config, "quantization_config", None))
+
+
+def drop_quantization(config: PreTrainedConfig) -> None:
+    """Make the config that of a plain model."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        vars(part).pop(MARK_KEY, None)
+
+
+def packed_scheme(config: PreTrainedConfig) -> dict[str, Any] | None:
+    """Return the `weights` entry of a `quantization_config`, if `UnpackedTensors` reads the model.
+
+    That takes one integer scheme for the weights alone, with groups of neighbouring inputs.
+    """
+    quantization = getattr(config, "quantization_config", None)
+    if not isinstance(quantization, dict) or quantization.get("format") != "pack-quantized":
+        return None
+    groups = list((quantization.get("config_groups") or {}).values())
+    if len(groups) != 1 or not isinstance(groups[0], dict):
+        return None
+    weights = groups[0].get("weights") or {}
+    does_more = (
+        quantization.get("kv_cache_scheme")
+        or quantization.get("transform_config")
+        or groups[0].get("input_activations")
+        or groups[0].get("output_activations")
+        or weights.get("actorder") in (True, "group", "dynamic")
+    )
+    is_plain = weights.get("type") == "int" and weights.get("strategy") in ("group", "channel")
+    return weights if is_plain and weights.get("num_bits") and not does_more else None
+
+
+def transformers_loads_zero_points() -> bool:
+    """Return whether `from_pretrained` takes asymmetric weights, with this compressed-tensors."""
+    return Version(importlib.metadata.version("compressed-tensors")) >= Version("0.21")
+
+
+def packed_keys(key: str, stored: Container[str]) -> list[str]:
+    """Return the keys in `stored` that hold the weight `key`: its parts if it is packed."""
+    if f"{key}_packed" not in stored:
+        return [key]
+    return [key + part for part in _PARTS if key + part in stored]
+
+
+class UnpackedTensors(Mapping[str, Tensor]):
+    """A view of a checkpoint in which each packed layer has an ordinary weight, in fp32."""
+
+    def __init__(self, stored: Mapping[str, Tensor], bits: int) -> None:
+        self._stored = stored
+        self._bits = bits
+        packed = [key.removesuffix("_packed") for key in stored if key.endswith("weight_packed")]
+        parts = {part for key in packed for part in packed_keys(key, stored)}
+        self._keys = [key for key in stored if key not in parts] + packed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, key: str) -> Tensor:
+        if f"{key}_packed" not in self._stored:
+            return self._stored[key]
+        try:
+            scales = self._stored[f"{key}_scale"]
+            shape = torch.Size(self._stored[f"{key}_shape"].tolist())
+            codes = self._unpack(self._stored[f"{key}_packed"], shape)
+            steps = codes.float().unflatten(1, (scales.shape[1], -1))
+            if f"{key}_zero_point" in self._stored:
+                zero_points = self._stored[f"{key}_zero_point"]
+                steps -= self._unpack(zero_points.T, scales.T.shape).T[..., None]
+            return steps.mul_(scales[..., None]).flatten(1)
+        except (KeyError, IndexError, RuntimeError, ValueError) as error:
+            raise UserError(f"The packed weight {key} is damaged: {error}.") from error
+
+    def _unpack(self, words: Tensor, shape: torch.Size) -> Tensor:
+        from compressed_tensors.compressors import unpack_from_int32
+
+        if words.shape != (shape[0], (shape[1] * self._bits + 31) // 32):
+            raise ValueError(f"its shape does not fit {self._bits} bits")
+        # Release 0.20 needs the usual strides even in a dimension of size 1.
+        words = words.clone(memory_format=torch.contiguous_format)
+        return unpack_from_int32(words, self._bits, shape)
