@@ -20,8 +20,8 @@ ConfigName = Annotated[
     str,
     typer.Argument(
         metavar="CONFIG",
-        help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b, 2b, study-small or "
-        "study-wide.",
+        help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b, 2b, 8b, study-small "
+        "or study-wide.",
     ),
 ]
 Overrides = Annotated[

@@ -5,6 +5,7 @@ GPUs than this one.
 """
 
 import copy
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,9 @@ _FP32_BYTES = 4
 _ADAMW_BYTES = 8
 # The sparse FFN's backward pass takes this much scratch memory for each token and neuron.
 _SPARSE_SCRATCH_BYTES = 24
+# A run that needs more than the usual large GPU has is told how many of those it takes.
+_LARGE_GPU_GB = 80
+_GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def describe_run(config: Config) -> str:
@@ -94,9 +98,32 @@ def _describe_memory(
     device = "rank" if config.train.accelerator == "cpu" else "GPU"
     strategy = choose_strategy(config.train, world_size)
     setup = "one device" if strategy == "single" else f"{strategy} on {world_size} rank(s)"
-    return (
+    description = (
         f"Estimated peak memory per {device}: {memory.peak / 2**30:.1f} GiB for {setup} in "
         f"{precision} ({breakdown})."
+    )
+    if device == "GPU" and memory.peak > _LARGE_GPU_GB * 1e9:
+        description += " " + _describe_gpus_needed(config, architecture, precision)
+    return description
+
+
+def _describe_gpus_needed(config: Config, architecture: PreTrainedConfig, precision: str) -> str:
+    """Say on how few large GPUs, as a power of two, the run fits under ZeRO-3."""
+    sharded = copy.copy(config)
+    sharded.train = dataclasses.replace(config.train, strategy="zero3", deepspeed=None)
+    for gpu_count in _GPU_COUNTS:
+        try:
+            peak = estimate_memory(sharded, architecture, gpu_count, precision).peak
+        except UserError:  # The batch cannot be divided among so many.
+            break
+        if peak <= _LARGE_GPU_GB * 1e9:
+            return (
+                f"With GPUs of {_LARGE_GPU_GB} GB, it needs {gpu_count} under "
+                f"train.strategy=zero3, at {peak / 2**30:.1f} GiB each."
+            )
+    return (
+        f"It does not fit GPUs of {_LARGE_GPU_GB} GB by sharding alone. "
+        "Lower train.micro_batch_size, or set train.activation_checkpointing=true."
     )
 
 

@@ -20,6 +20,20 @@ def test_memory_is_estimated_for_another_cluster():
     assert peak_gib("train.activation_checkpointing=true") < 0.6 * peaks[0]
 
 
+def test_the_8b_preset_has_llama_3s_size_and_says_how_many_gpus_it_needs():
+    def describe(*overrides):
+        return describe_run(load_config("8b", ["data.tokenizer=null", *overrides]))
+
+    alone = describe()
+    assert "8,030.3M parameters" in alone
+    gpus, gib = re.search(r"needs (\d+) under .* ([\d.]+) GiB each", alone).groups()
+    enough = describe(f"train.devices={gpus}", "train.accelerator=gpu")
+    assert f"per GPU: {gib} GiB" in enough
+    assert "80 GB" not in enough
+    assert f"needs {gpus} " in describe(f"train.devices={int(gpus) // 2}", "train.accelerator=gpu")
+    assert "Lower train.micro_batch_size" in describe("data.seq_len=131072")
+
+
 def test_a_pipe_is_read_once_and_local_rank_stays_unset(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     read_end, write_end = os.pipe()
