@@ -111,7 +111,8 @@ def train(
 ) -> None:
     """Time whole training steps, sparse beside dense.
 
-    The baseline is the dense ReLU model with the same weights and batches.
+    The baseline is the dense ReLU model with the same weights and batches. The two losses must
+    agree, and so must the norms of each parameter's gradient.
     """
     from sparsetrain.bench.models.train import bench_train
 

@@ -131,6 +131,19 @@ def current_gradient_norm(engine: Any) -> Tensor | float:
     return engine.optimizer._global_grad_norm
 
 
+def unscaled_gradient(engine: Any, parameter: Tensor) -> Tensor | None:
+    """Return a parameter's whole fp32 gradient, without fp16's loss scale.
+
+    Every rank must call it, between a step's last backward pass and its update.
+    """
+    from deepspeed.utils import safe_get_full_grad
+
+    gradient = safe_get_full_grad(parameter)
+    if gradient is None:
+        return None
+    return gradient.float() / (engine.optimizer.loss_scale if engine.fp16_enabled() else 1)
+
+
 def loss_scaler_state(engine: Any) -> dict[str, Any]:
     """Return the state of the dynamic fp16 loss scaler, or an empty dict if there is none."""
     scaler = getattr(engine.optimizer, "loss_scaler", None)

@@ -144,6 +144,30 @@ def test_training_steps_use_the_checkpoint_and_leave_the_run_alone(run):
     assert modification_times() == before
 
 
+@pytest.mark.parametrize(
+    ("overrides", "largest_error"),
+    [
+        ("sparsity.coefficient=1", 1e-4),
+        ("train.precision=bf16 train.micro_batch_size=4", 0.02),
+        ("train.strategy=zero2 train.micro_batch_size=4", 1e-4),
+    ],
+)
+def test_a_wrong_gradient_fails_the_training_benchmark(run, monkeypatch, overrides, largest_error):
+    monkeypatch.setattr("sparsetrain.bench.models.train._WARMUP_STEPS", 2)
+    options = ["train.accelerator=cpu", "data.seq_len=16", *overrides.split(), "--steps", 1]
+    assert bench("train", run, *options)["gradient_norm_error"] < largest_error
+
+    ffn_module = importlib.import_module("sparsetrain.nn.sparse_ffn")
+
+    def wrong_ffn(x, gate, up, down, **options):
+        same_gate = gate + 0.2 * (gate - gate.detach())  # Its gradient is a fifth too large.
+        return ffn_module.dense_ffn(x, same_gate, up, down, **options)
+
+    monkeypatch.setattr(ffn_module, "sparse_ffn", wrong_ffn)
+    with pytest.raises(UserError, match=r"Wrong result.*gradient.*gate_proj"):
+        bench("train", run, *options)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
     options = ["train.accelerator=cpu", f"train.precision={precision}", "--steps", 2]

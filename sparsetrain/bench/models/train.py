@@ -1,6 +1,9 @@
 """`bench train`: whole training steps of the sparse model beside the dense ReLU model."""
 
+import dataclasses
 import gc
+import math
+import sys
 from functools import partial
 from typing import Any
 
@@ -17,12 +20,20 @@ from sparsetrain.bench.models.common import (
 )
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
+from sparsetrain.callbacks.loss import deepspeed_engine
+from sparsetrain.compat import deepspeed_internals
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.run import fit
 from sparsetrain.training.zero.setup import check_deepspeed_config
 
 # In these untimed steps, the FFNs settle on their paths and compile.
 _WARMUP_STEPS = 6
+_GRADIENT_TOLERANCE = 0.05  # relative to the norm of the same gradient in the dense model
+# A gradient below this share of the total norm may be all rounding, as that of a key's bias is.
+_NEGLIGIBLE_GRADIENT = 1e-3
+
+GradientNorms = dict[str, float]
+"""The norm of each parameter's gradient, by the parameter's name."""
 
 
 class _StepWindowCallback(Callback):
@@ -58,16 +69,69 @@ class _StepWindowCallback(Callback):
                 self.metrics["sparse_layers"] = statistics.paths.count("sparse")
 
 
-def _measure_training(model: BenchmarkModel, tokens_per_step: int, ffn: str) -> StepMetrics:
-    """Train a new module with `sparse` or `relu` FFNs, and return the timed steps' metrics."""
+class _GradientNorms(Callback):
+    """Leaves the norm of each parameter's gradient in `norms`, from the last warm-up step."""
+
+    def __init__(self) -> None:
+        self.norms: GradientNorms = {}
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        if trainer.global_step != _WARMUP_STEPS - 1:
+            return
+        engine = deepspeed_engine(trainer)
+        # Under ZeRO, Lightning calls this hook after every micro-batch.
+        if engine is not None and not engine.is_gradient_accumulation_boundary():
+            return
+        for name, parameter in pl_module.named_parameters():
+            if engine is None:
+                gradient = parameter.grad
+            else:
+                gradient = deepspeed_internals.unscaled_gradient(engine, parameter)
+            self.norms[name] = 0.0 if gradient is None else gradient.norm().item()
+
+
+def _gradient_errors(sparse: GradientNorms, dense: GradientNorms) -> dict[str, float]:
+    """Return the relative difference of each parameter's two norms. NaN counts as infinite."""
+    floor = max(_NEGLIGIBLE_GRADIENT * math.hypot(*dense.values()), sys.float_info.min)
+    errors = {name: abs(sparse[name] - norm) / max(norm, floor) for name, norm in dense.items()}
+    return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
+
+
+def _check_gradients(
+    report: BenchmarkReport, norms: dict[str, list[GradientNorms]]
+) -> BenchmarkReport:
+    """Add the largest difference in gradient norms to `report`, which fails if it is too large."""
+    error, name = max(
+        (error, name)
+        for sparse, dense in zip(norms["sparse"], norms["relu"], strict=True)
+        for name, error in _gradient_errors(sparse, dense).items()
+    )
+    failure = report.failure
+    if failure is None and error > _GRADIENT_TOLERANCE:
+        failure = f"the two models' gradient norms differ by {error:.1%} in {name}"
+    summary = report.summary | {"gradient_norm_error": min(error, sys.float_info.max)}
+    return dataclasses.replace(report, summary=summary, failure=failure)
+
+
+def _measure_training(
+    model: BenchmarkModel, tokens_per_step: int, norms: dict[str, list[GradientNorms]], ffn: str
+) -> StepMetrics:
+    """Train a new module with `sparse` or `relu` FFNs, and return the timed steps' metrics.
+
+    Its gradient norms are appended to `norms[ffn]`.
+    """
     gc.collect()  # The previous model must not count in this one's memory.
     config = model.config
     window = _StepWindowCallback(tokens_per_step)
-    callbacks: list[Callback] = [window]
+    gradients = _GradientNorms()
+    callbacks: list[Callback] = [window, gradients]
     if ffn == "sparse":
         callbacks.insert(0, SparsityControl(config.sparsity))
     module = model.build_module(ffn, config.train.compile)
     fit(module, config, choose_hardware(config.train), callbacks)
+    norms[ffn].append(gradients.norms)
     return window.metrics
 
 
@@ -86,6 +150,8 @@ def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkRepor
     # models' weights stay equal, so their losses must agree.
     config.optim.lr = 0.0
     config.sparsity.revive = False
+    # The dense model has no L1 term, so ours starts only once the gradients have been compared.
+    config.sparsity.start_step = _WARMUP_STEPS
     config.train.steps = _WARMUP_STEPS + steps
     check_deepspeed_config(config, hardware, 1)
 
@@ -96,6 +162,8 @@ def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkRepor
         "tokens_per_step": tokens_per_step,
         "strategy": hardware.strategy,
     }
-    measure = partial(_measure_training, model, tokens_per_step)
+    norms: dict[str, list[GradientNorms]] = {"relu": [], "sparse": []}
+    measure = partial(_measure_training, model, tokens_per_step, norms)
     with hardware.process_group():
-        return compare_sparse_with_dense(measure, hardware.device, setup)
+        report = compare_sparse_with_dense(measure, hardware.device, setup)
+    return _check_gradients(report, norms)
