@@ -34,7 +34,7 @@ from sparsetrain.models.families import LEARNED_POSITION_FAMILIES, check_family,
 from sparsetrain.models.ffn_probe import layer_features
 from sparsetrain.models.ffn_sites import find_ffns
 from sparsetrain.models.padding import Padding
-from sparsetrain.models.quantized import is_quantized
+from sparsetrain.models.quantized import QUANTIZED_KEY, is_quantized
 from sparsetrain.models.settings import ModelSettings
 from sparsetrain.models.thresholds import THRESHOLDS_KEY, drop_thresholds
 from sparsetrain.ops.ffn.dense import SMOOTH_ACTIVATIONS
@@ -53,6 +53,7 @@ _IGNORED_CONFIG_KEYS = (
     "quantization_config",
     THRESHOLDS_KEY,
     MARK_KEY,
+    QUANTIZED_KEY,
     STARTED_FROM_KEY,
 )
 

@@ -22,7 +22,7 @@ from transformers import PreTrainedConfig
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, format_header
 
-MARK_KEY = "sparsetrain_quantized"
+QUANTIZED_KEY = "sparsetrain_quantized"
 """The key of the mark in config.json."""
 
 _FORMAT = "quantized-mark"
@@ -31,16 +31,16 @@ _PARTS = ("_packed", "_scale", "_shape", "_zero_point")
 
 
 def quantized_mark(bits: int, group_size: int, symmetric: bool) -> dict[str, Any]:
-    """Return the value of `MARK_KEY` for a model with quantized values at full size."""
+    """Return the value of `QUANTIZED_KEY` for a model with quantized values at full size."""
     scheme = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
     return format_header(_FORMAT, _VERSION) | scheme
 
 
 def is_quantized(config: PreTrainedConfig) -> bool:
     """Return whether the model's weights are quantized, be they packed or at full size."""
-    mark = getattr(config, MARK_KEY, None)
+    mark = getattr(config, QUANTIZED_KEY, None)
     if mark is not None:
-        check_format(mark, _FORMAT, _VERSION, f"{MARK_KEY} in the model's config.json")
+        check_format(mark, _FORMAT, _VERSION, f"{QUANTIZED_KEY} in the model's config.json")
     return mark is not None or bool(getattr(config, "quantization_config", None))
 
 
@@ -48,7 +48,7 @@ def drop_quantization(config: PreTrainedConfig) -> None:
     """Make the config that of a plain model."""
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-        vars(part).pop(MARK_KEY, None)
+        vars(part).pop(QUANTIZED_KEY, None)
 
 
 def packed_scheme(config: PreTrainedConfig) -> dict[str, Any] | None:

@@ -50,6 +50,17 @@ def test_a_model_is_quantized_by_the_kernels(tmp_path, family):
     assert report.perplexity_after == pytest.approx(perplexity(loaded, HELD_OUT), rel=5e-3)
 
 
+def test_matching_in_bf16_keeps_the_predictions_closer_than_plain_gptq(tmp_path, llama):
+    def distance(name, **options):
+        out = tmp_path / name
+        compress.quantize(llama.folder, token_ids(32, 32), out, bits=3, group_size=8, **options)
+        with torch.no_grad():
+            logits = AutoModelForCausalLM.from_pretrained(out)(HELD_OUT).logits
+            return relative_distance(logits, llama.model(HELD_OUT).logits)
+
+    assert distance("default") < distance("plain", match_original=False)
+
+
 @pytest.mark.parametrize("sparsity", [0.75, "2:4"])
 @pytest.mark.parametrize("method", ["magnitude", "wanda", "ria", "sparsegpt"])
 def test_a_model_is_pruned_as_on_a_cpu(tmp_path, method, sparsity, monkeypatch):

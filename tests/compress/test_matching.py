@@ -114,11 +114,13 @@ def test_the_drifts_are_those_between_the_two_whole_models(tmp_path, llama, monk
         assert relative_distance(hessians[name].drifts[name].sum(0), x.T @ drift) < 1e-3
 
 
-@pytest.mark.parametrize("command", [quantize, prune])
+@pytest.mark.parametrize(
+    ("command", "dtype"), [(quantize, "fp32"), (quantize, "bf16"), (prune, "fp32")]
+)
 @torch.no_grad()
-def test_by_default_the_predictions_stay_closer_to_the_original(tmp_path, llama, command):
+def test_by_default_the_predictions_stay_closer_to_the_original(tmp_path, llama, command, dtype):
     def divergence(name, **options):
-        command(llama.folder, tmp_path / name, **options)
+        command(llama.folder, tmp_path / name, dtype=dtype, **options)
         ours, original = (
             model(input_ids=token_ids(32, seed=1)).logits.log_softmax(-1)
             for model in (load_with_transformers(tmp_path / name), llama.model)

@@ -39,7 +39,7 @@ from sparsetrain.compress.quantization.grid import (
     largest_group_size,
 )
 from sparsetrain.compress.reports import QuantizationReport, QuantizedLayer
-from sparsetrain.models.quantized import MARK_KEY, UnpackedTensors, quantized_mark
+from sparsetrain.models.quantized import QUANTIZED_KEY, UnpackedTensors, quantized_mark
 from sparsetrain.models.streamed import ModelSource
 
 _MAX_BYTES_PER_GROUP = 5  # A group has a scale of up to 4 bytes, and a zero point of up to 1.
@@ -242,7 +242,7 @@ class GptqMethod(CompressionMethod[QuantizationReport]):
 
     def _describe_quantization(self) -> dict[str, Any]:
         if not self._packed_layers:
-            return {MARK_KEY: quantized_mark(**dataclasses.asdict(self._scheme))}
+            return {QUANTIZED_KEY: quantized_mark(**dataclasses.asdict(self._scheme))}
         config = packing.quantization_config(self.job.model, self._packed_layers, self._scheme)
         return {"quantization_config": config}
 
