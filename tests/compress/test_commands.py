@@ -41,8 +41,9 @@ def test_a_run_is_calibrated_quantized_and_scored(tmp_path, caplog):
     before = json.loads(run_command("eval", run, *data, "--json"))
     after = json.loads(run_command("eval", int4, *data, "--json"))
     assert after["perplexity"] == pytest.approx(before["perplexity"], rel=0.05)
+    caplog.set_level("INFO", "sparsetrain")
     run_command("generate", int4, "--prompt", "The", "--max-new-tokens", 1, "--device", "cpu")
-    assert re.search(r"int4 .* expanded", caplog.text)
+    assert re.search(r"quantized weights stay packed", caplog.text)
 
     # A folder inside a run is refused, and the message names the run itself.
     with pytest.raises(UserError, match=rf"run/model\b.*{re.escape(str(run))}(?!/)"):
