@@ -11,13 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.common.files import remove, remove_partial, write_json
+from sparsetrain.common.files import remove, remove_partial, sole_writer, write_json
 from sparsetrain.common.tensor_files import save_tensors
 from sparsetrain.common.versions import format_header, read_versioned_json
 from sparsetrain.models.files import as_user_error
@@ -49,32 +48,27 @@ class ShardWriter:
 
         Shards that an earlier job left must have been made with the same `settings` (plain JSON).
         """
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._folder.with_suffix(".lock"), timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"Another process is writing {self._out}.") from None
-        try:
-            if self.written_bytes():
-                self._check_same_settings(settings)
-            write_json(self._folder / _SETTINGS_FILE, format_header(_FORMAT, _VERSION) | settings)
-            remove_partial(self._folder)
-            yield
-        except KeyboardInterrupt:
-            if done := self.count_written_blocks():
-                log.info(
-                    "Kept %d of %d blocks in %s. Repeat the command to continue.",
-                    done,
-                    self._block_count,
-                    self._folder,
+        with sole_writer(self._out):
+            try:
+                if self.written_bytes():
+                    self._check_same_settings(settings)
+                write_json(
+                    self._folder / _SETTINGS_FILE, format_header(_FORMAT, _VERSION) | settings
                 )
-            raise
-        finally:
-            if self._folder.exists() and not self.written_bytes():
-                remove(self._folder)
-            Path(lock.lock_file).unlink(missing_ok=True)
-            lock.release()
+                remove_partial(self._folder)
+                yield
+            except KeyboardInterrupt:
+                if done := self.count_written_blocks():
+                    log.info(
+                        "Kept %d of %d blocks in %s. Repeat the command to continue.",
+                        done,
+                        self._block_count,
+                        self._folder,
+                    )
+                raise
+            finally:
+                if self._folder.exists() and not self.written_bytes():
+                    remove(self._folder)
 
     def stored_settings(self) -> dict[str, Any]:
         """Return the settings of an interrupted job. `claim` is what refuses unreadable ones."""
