@@ -1,4 +1,4 @@
-"""Create a Weights & Biases (W&B) logger that never stops a run, and holds it up only briefly."""
+"""Create a Weights & Biases (W&B) logger with which no failure of W&B stops a run."""
 
 import contextlib
 import logging
@@ -43,6 +43,26 @@ def resolve_mode(mode: str) -> str:
         return "offline"
 
 
+def check_login(mode: str) -> None:
+    """Raise a `UserError` if `mode` or WANDB_MODE asks for `online`, and there is no login.
+
+    The server is not asked whether the login is valid, so an outage passes this check.
+    """
+    if (os.environ.get("WANDB_MODE") if mode == "auto" else mode) != "online":
+        return
+    import wandb
+
+    try:
+        wandb.login(verify=False)  # On a terminal, this asks for a key.
+    except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+        raise UserError(
+            f"W&B is set to be online, but cannot log in: {first_line(error).rstrip('.')}. Run "
+            "`wandb login`, set WANDB_API_KEY, or set wandb.mode=offline."
+        ) from error
+    except Exception as error:  # Its service may not start. The logger then falls back.
+        log.warning("Warning: W&B could not log in: %s", first_line(error))
+
+
 def wandb_logger(
     folder: str | Path,
     *,
@@ -56,7 +76,7 @@ def wandb_logger(
     mode: str = "auto",
     run_id: str | None = None,
 ) -> WandbLogger:
-    """Return a Lightning logger for W&B, which is offline if there is no login or no connection.
+    """Return a Lightning logger for W&B, which is offline if there is no connection.
 
     Args:
         folder: Where W&B keeps its files.
@@ -64,7 +84,7 @@ def wandb_logger(
             variables are their defaults. Without those, the project is `sparsetrain` and the group
             is `run_id`.
         mode: `online`, `offline`, `disabled` or `auto`. `auto` follows WANDB_MODE if that is set,
-            and is otherwise online exactly when there is a login.
+            and is otherwise online exactly when there is a login. `online` needs a login.
         run_id: Online, the same id continues the same W&B run. Offline, each start gets an id of
             its own, because on upload W&B would let a later start replace an earlier one with the
             same id. WANDB_RUN_ID takes its place if that is set.
@@ -118,6 +138,8 @@ class _FallbackLogger(WandbLogger):
 
     @property
     def experiment(self) -> Any:
+        import wandb
+
         arguments = lightning_internals.wandb_init_arguments(self)
         if os.environ.get("WANDB_SWEEP_ID"):
             # The agent sets these, and W&B warns if they are passed too.
@@ -135,6 +157,8 @@ class _FallbackLogger(WandbLogger):
                     arguments["id"] = uuid.uuid4().hex[:12]
                     has_new_id = True
                     continue
+                if isinstance(error, wandb.errors.UsageError):
+                    check_login(arguments["mode"])
                 log.warning("Warning: W&B could not start %s: %s.", arguments["mode"], reason)
                 mode = "disabled" if arguments["mode"] == "offline" else "offline"
                 arguments |= _mode_arguments(arguments["dir"], mode, None)

@@ -17,6 +17,7 @@ from sparsetrain.callbacks import (
     SparsityLogger,
     ThroughputLogger,
 )
+from sparsetrain.callbacks.wandb_run import check_login
 from sparsetrain.common.console import silence_console
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.compat import torch_internals
@@ -83,12 +84,16 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
     folder.check(config)
     inputs = RunInputs(config)
     inputs.architecture()
+    # Ranks that rendezvous through a file were all started by us, so none of them can be missing.
+    has_foreign_ranks = ranks.size > 1 and not ranks.init_method.startswith("file:")
+    # Foreign ranks would wait for a rank 0 that failed here. They all stop when W&B starts.
+    if ranks.is_rank_zero and not has_foreign_ranks:
+        check_login(config.wandb.mode)
 
     corpus = inputs.corpus()
     architecture = inputs.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
 
-    # Ranks that rendezvous through a file were all started by us, so none of them can be missing.
-    if ranks.size > 1 and not ranks.init_method.startswith("file:"):
+    if has_foreign_ranks:
         log.info(
             "Waiting for all %d ranks. To train alone, set train.devices=1 train.nodes=1.",
             ranks.size,

@@ -96,6 +96,16 @@ def test_auto_follows_the_login(tmp_path, monkeypatch, key, mode):
             wandb.teardown()
 
 
+@pytest.mark.parametrize("mode", ["online", "auto"])
+def test_online_without_a_login_is_refused_before_any_work(tmp_path, server, monkeypatch, mode):
+    monkeypatch.delenv("WANDB_API_KEY")
+    monkeypatch.setattr(RunInputs, "corpus", lambda _: pytest.fail("the text was prepared"))
+    with pytest.raises(UserError, match="wandb login"):
+        smoke(tmp_path, f"wandb.mode={mode}")
+    with pytest.raises(UserError, match="wandb login"):
+        wandb_logger(tmp_path, mode=mode).experiment.finish()
+
+
 def test_a_run_continues_online_also_after_it_was_deleted(tmp_path, server):
     smoke(tmp_path, ONLINE, "train.steps=2")
     smoke(tmp_path, ONLINE, "train.steps=3")
