@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common import run_files
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.files import user_path
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus, prepare_corpus
@@ -76,6 +77,19 @@ class RunInputs:
             )
         return tokenizer
 
+    def _kept_tokenizer(self) -> PreTrainedTokenizerFast | None:
+        """Return the run's copy of a `data.tokenizer` that is not, or no longer, a local folder.
+
+        The Hub's may have changed since the run began, or be out of reach.
+        """
+        name = self._config.data.tokenizer
+        copy = self._folder.path / run_files.TOKENIZER
+        if name is None or user_path(name).exists() or not copy.is_dir():
+            return None
+        if not self._folder.has_started() or self._folder.config().data.tokenizer != name:
+            return None
+        return load_tokenizer(copy)
+
     def source_records(self) -> Sequence[SourceRecord | None] | None:
         """Return how the run, or a new branch's parent, has read each source so far."""
         if self._parent is not None:
@@ -88,11 +102,12 @@ class RunInputs:
         With `reread`, cached tokens are verified even if nothing has written to them since.
         """
         config = self._config
+        tokenizer = self._pretrained_tokenizer
         corpus = prepare_corpus(
             config.data,
             config.run.seed,
             config.train.batch_size,
-            self._pretrained_tokenizer,
+            self._kept_tokenizer() if tokenizer is None else tokenizer,
             self.source_records(),
             reread,
         )

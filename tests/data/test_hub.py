@@ -61,6 +61,16 @@ def test_a_revision_pins_a_dataset(tmp_path, server, name):
     assert server.loads == [("o/d", "sub", "test", OLD)]
 
 
+def test_a_run_keeps_its_tokenizer_whatever_its_name_comes_to_mean(tmp_path, monkeypatch):
+    published = {"lab/tokenizer": make_tokenizer(), "lab/other": make_tokenizer("$A")}
+    monkeypatch.setattr("sparsetrain.data.corpus.load_tokenizer", published.get)
+    smoke(tmp_path, "data.tokenizer=lab/tokenizer", "train.steps=1")
+    published["lab/tokenizer"] = published["lab/other"]
+    assert len(smoke(tmp_path, "data.tokenizer=lab/tokenizer", "train.steps=2")) == 2
+    with pytest.raises(UserError, match="another tokenizer"):
+        smoke(tmp_path, "data.tokenizer=lab/other", "train.steps=3")
+
+
 def test_a_run_keeps_its_commit_even_without_its_cache(tmp_path, server):
     keys = ("data.path=o/d", "data.seq_len=16", "data.vocab_size=300")
     smoke(tmp_path / "run", *keys, f"data.cache_dir={tmp_path}/one", "train.steps=1")
