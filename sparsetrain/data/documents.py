@@ -10,11 +10,12 @@ import contextlib
 import csv
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.text import (
@@ -25,7 +26,14 @@ from sparsetrain.common.text import (
     read_small_text,
     text_chunks,
 )
-from sparsetrain.data.records import Piece, needed_columns, record_pieces, split_document
+from sparsetrain.data.records import (
+    MAX_PIECE_CHARACTERS,
+    Piece,
+    TextPiece,
+    needed_columns,
+    record_pieces,
+    split_document,
+)
 
 MAX_LINE_CHARACTERS = 2**26  # in a JSONL or CSV file
 MAX_JSON_CHARACTERS = 2**28  # in a JSON array, which is read whole
@@ -33,14 +41,12 @@ MAX_JSON_CHARACTERS = 2**28  # in a JSON array, which is read whole
 _JSON = json.JSONDecoder(strict=False)  # allows raw tabs and the like inside strings
 _TABLE_BATCH_ROWS = 256
 _LINE_END_SEARCH_BYTES = 2**22
+_SHARED_BYTES = 2**12  # Two shards of one plain text overlap by about this much.
+# A span may start after a space or a line, but not at what would be dropped as a byte order mark.
+_GAP = re.compile(rb"[ \n](?=[^\xef])")
 
 
 # Plain text and JSON
-
-
-def _read_plain_text(path: Path, field: str) -> Iterator[Piece]:
-    """Read the whole file as one document. Plain text has no fields."""
-    return split_document(text_chunks(path))
 
 
 class _Line(NamedTuple):
@@ -55,11 +61,83 @@ class _Line(NamedTuple):
         """The line's number in the whole file. This reads the file, so only an error asks."""
         if not self.start:
             return self.offset
-        with open_text(self.path, range(self.start)) as earlier_lines:
-            return sum(1 for _ in earlier_lines) + self.offset
+        with open_text(self.path, range(self.start)) as earlier:
+            chunks = iter(partial(earlier.read, MAX_PIECE_CHARACTERS), "")
+            return sum(chunk.count("\n") for chunk in chunks) + self.offset
 
     def __str__(self) -> str:
         return f"{self.path}, line {self.number}"
+
+
+def _can_seek(path: Path) -> bool:
+    """Return whether a text file can be read from its middle, as uncompressed UTF-8 can."""
+    with path.open("rb") as stream:
+        is_wide = stream.read(4).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE))
+    return not is_wide and path.suffix.lower() not in COMPRESSIONS
+
+
+class _TextSpan(NamedTuple):
+    """A shard's own bytes of a plain text, between those that it shares with its neighbours."""
+
+    shared_before: range
+    own: range
+    shared_after: range
+
+
+def _read_plain_text(path: Path, field: str, span: _TextSpan | None = None) -> Iterator[Piece]:
+    """Read the whole file as one document, or a span of that. Plain text has no fields."""
+    if span is None:
+        yield from split_document(text_chunks(path))
+        return
+    if span.shared_before:
+        text = "".join(_span_chunks(path, span.shared_before))
+        yield TextPiece(text, ends_document=False, is_shared=True)
+    # A cut is checked against the piece after it, so the short last chunk joins the one before.
+    text = ""
+    for chunk in _span_chunks(path, span.own):
+        if text and len(chunk) == MAX_PIECE_CHARACTERS:
+            yield TextPiece(text, ends_document=False)
+            text = ""
+        text += chunk
+    yield TextPiece(text, ends_document=False)
+    text = "".join(_span_chunks(path, span.shared_after))
+    yield TextPiece(text, ends_document=True, is_shared=bool(span.shared_after))
+
+
+def _span_chunks(path: Path, span: range) -> Iterator[str]:
+    with open_text(path, span) as stream:
+        offset = 1
+        while chunk := stream.read(MAX_PIECE_CHARACTERS):
+            if not is_text(chunk):
+                check_text(chunk, path, _Line(path, span.start, offset).number)
+            offset += chunk.count("\n")
+            yield chunk
+
+
+def _split_plain_text(path: Path, count: int) -> list[_TextSpan]:
+    """Return up to `count` spans of a plain text."""
+    if not _can_seek(path):
+        return []
+    size = path.stat().st_size
+    shared = [range(0)]
+    with path.open("rb") as stream:
+        for index in range(1, count):
+            start = _next_gap(stream, size * index // count)
+            stop = start and _next_gap(stream, start + _SHARED_BYTES)
+            if start and stop and start > shared[-1].stop:
+                shared.append(range(start, stop))
+    shared.append(range(size, size))
+    return [
+        _TextSpan(before, range(before.stop, after.start), after)
+        for before, after in itertools.pairwise(shared)
+    ]
+
+
+def _next_gap(stream: BinaryIO, position: int) -> int | None:
+    """Return the start of the first word or line soon after `position`, if there is one."""
+    stream.seek(position)
+    gap = _GAP.search(stream.read(MAX_PIECE_CHARACTERS))
+    return position + gap.end() if gap else None
 
 
 def _checked_lines(path: Path, span: range | None = None) -> Iterator[tuple[str, _Line]]:
@@ -99,14 +177,11 @@ def _parse_json_line(line: str, location: object) -> Any:
 
 def _split_lines(path: Path, count: int) -> list[range]:
     """Return up to `count` spans of bytes, each of whole lines."""
+    if not _can_seek(path):
+        return []
     size = path.stat().st_size
     cuts = {0, size}
     with path.open("rb") as stream:
-        has_wide_bom = stream.read(4).startswith(
-            (codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)
-        )
-        if has_wide_bom or path.suffix.lower() in COMPRESSIONS:
-            return []
         for index in range(1, count):
             stream.seek(size * index // count)
             if stream.readline(_LINE_END_SEARCH_BYTES).endswith(b"\n"):
@@ -114,11 +189,19 @@ def _split_lines(path: Path, count: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
 
 
-def _read_json(path: Path, field: str) -> Iterator[Piece]:
-    """Read an array of records, one indented record, or lines, which C4 names `.json.gz`."""
+def _has_json_lines(path: Path) -> bool:
     start = next(text_chunks(path), "").lstrip()
-    if not start.startswith("[") and start.partition("\n")[0].strip() != "{":
-        yield from _read_jsonl(path, field)
+    return not start.startswith("[") and start.partition("\n")[0].strip() != "{"
+
+
+def _split_json(path: Path, count: int) -> list[range]:
+    return _split_lines(path, count) if _can_seek(path) and _has_json_lines(path) else []
+
+
+def _read_json(path: Path, field: str, span: range | None = None) -> Iterator[Piece]:
+    """Read an array of records, one indented record, or lines, which C4 names `.json.gz`."""
+    if _has_json_lines(path):
+        yield from _read_jsonl(path, field, span)
         return
     text = read_small_text(path, MAX_JSON_CHARACTERS)
     try:
@@ -237,17 +320,17 @@ class FileType:
     read: Callable[..., Iterator[Piece]]
     has_fields: bool = True
     compressible: bool = True
-    split: Callable[[Path, int], list[range]] | None = None
+    split: Callable[[Path, int], list[Any]] | None = None
     since: int = 2
 
 
-PLAIN_TEXT = FileType("text", _read_plain_text, has_fields=False, since=1)
+PLAIN_TEXT = FileType("text", _read_plain_text, has_fields=False, split=_split_plain_text, since=1)
 
 FILE_TYPES = {
     ".txt": PLAIN_TEXT,
     ".md": PLAIN_TEXT,
     ".jsonl": FileType("jsonl", _read_jsonl, split=_split_lines, since=1),
-    ".json": FileType("json", _read_json),
+    ".json": FileType("json", _read_json, split=_split_json),
     ".csv": FileType("csv", partial(_read_csv, delimiter=",")),
     ".tsv": FileType("tsv", partial(_read_csv, delimiter="\t")),
     ".parquet": FileType(

@@ -1,5 +1,6 @@
 """Choose which of the files in a folder, or of a glob's matches, hold the documents."""
 
+import fnmatch
 import glob
 import logging
 import os
@@ -16,7 +17,12 @@ from sparsetrain.data.documents import PLAIN_TEXT, describe_file_types, find_fil
 from sparsetrain.data.records import NoSuchFieldError
 from sparsetrain.data.token_files import COMPANION_SUFFIXES, TOKEN_SUFFIXES
 
-_CARD = re.compile(r"(readme|licen[cs]e|datasheet|changelog)\.(md|txt)", re.IGNORECASE)
+_CARD = re.compile(
+    r"(readme|licen[cs]e|datasheet|changelog|citation|contributing|notice|terms[_-]of[_-]use)"
+    r"([._-][a-z]{2}([_-][a-z]{2})?)?"  # a language, as in README_zh-CN.md
+    r"\.(md|txt)",
+    re.IGNORECASE,
+)
 # A card of the Hub starts with YAML that has keys such as these.
 _HUB_CARD = re.compile(
     r"---\n(.*\n)*?(configs|dataset_info|task_categories|size_categories|license):"
@@ -24,6 +30,8 @@ _HUB_CARD = re.compile(
 # What `save_to_disk` and `map` write beside a dataset's rows.
 _DATASET_METADATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
 _LARGEST_METADATA_BYTES = 2**22
+_TRAINING_SPLIT = re.compile(r"(?<![a-z])train(?![a-z])")
+_HELD_OUT_SPLIT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +47,33 @@ def match_glob(pattern: str, options: ReadOptions) -> list[Path]:
         if any(map(glob.has_magic, parts[: depth + 1])):
             for folder in glob.glob(f"{Path(*parts[:depth])}/", recursive=True):  # noqa: PTH207
                 try:
-                    os.scandir(folder).close()
+                    # With the dot, this also needs the right to enter the folder.
+                    with os.scandir(f"{folder}.") as entries:
+                        names = [entry.name for entry in entries]
                 except OSError as error:
                     _refuse_unreadable(error)
+                    continue
+                if depth < len(parts) - 1:
+                    _refuse_broken_links(folder, fnmatch.filter(names, parts[depth]))
     return [Path(match) for match in glob.glob(str(Path(*parts)), recursive=True)]  # noqa: PTH207
 
 
 def _refuse_unreadable(error: OSError) -> None:
-    if Path(error.filename).name != "lost+found":  # Only root reads this folder of every disk.
+    folder = Path(error.filename)
+    if folder.name != "lost+found":  # Only root reads this folder of every disk.
         raise UserError(
-            f"Cannot read the folder {error.filename}: {error.strerror}. Its text would be missing."
+            f"Cannot read the folder {folder}: {error.strerror}. Its text would be missing."
         ) from error
+
+
+def _refuse_broken_links(folder: str, names: list[str]) -> None:
+    """Refuse a link to a folder that is gone, as on a disk that is not mounted."""
+    for link in (Path(folder, name) for name in names if "." not in name):
+        if link.is_symlink() and not link.exists():
+            raise UserError(
+                f"{link} links to {link.readlink()}, which does not exist. Its text would be "
+                "missing."
+            )
 
 
 def _walk(folder: Path, rules: int) -> Iterator[Path]:
@@ -63,6 +87,8 @@ def _walk(folder: Path, rules: int) -> Iterator[Path]:
             continue
         visited.add(real_parent)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if rules > 1:
+            _refuse_broken_links(parent, files)
         if rules > 1 and "dataset_dict.json" in files and "train" in subfolders:
             log.info("%s: reading only the split train.", parent)
             subfolders[:] = ["train"]
@@ -113,7 +139,24 @@ def choose_files(name: str, matches: list[Path], options: ReadOptions) -> list[P
             (token_files or skipped)[0],
             " To read token ids and not the text, name them by a glob." if token_files else "",
         )
+    _warn_of_held_out_files(name, chosen)
     return chosen
+
+
+def _warn_of_held_out_files(name: str, files: list[Path]) -> None:
+    """Warn if the files seem to be a dataset's training split together with another one."""
+    common = len(os.path.commonpath(files))
+    names = {file: str(file)[common:].lower() for file in files}
+    others = [file for file in files if not _TRAINING_SPLIT.search(names[file])]
+    held_out = [file for file in others if _HELD_OUT_SPLIT.search(names[file])]
+    if held_out and len(others) < len(files):
+        log.warning(
+            "Warning: %s: %d file(s) such as %s are read together with the training split. To "
+            "read one split alone, name its files by a glob.",
+            name,
+            len(held_out),
+            held_out[0],
+        )
 
 
 def _first_rules(file: Path) -> int | None:
@@ -129,14 +172,15 @@ def _is_companion(file: Path) -> bool:
 def _without_metadata(files: list[Path], field: str) -> tuple[list[Path], list[UserError]]:
     """Leave out the JSON files and tables that only lie beside the data, as a manifest does.
 
-    Their first record tells. A large one that is the only kind of data is never left out.
+    Their first record tells. A large one that is the only kind of data is never left out, and
+    neither is a damaged one among others of its type.
 
     Returns:
         The other files, and why each of those cannot be read.
     """
     has_plain_data = any(_first_rules(f) == 1 and not _CARD.fullmatch(f.name) for f in files)
     kept = []
-    errors = []
+    errors = {}
     for file in files:
         file_type = find_file_type(file)
         assert file_type is not None
@@ -147,10 +191,14 @@ def _without_metadata(files: list[Path], field: str) -> tuple[list[Path], list[U
             except UserError as error:
                 if not has_plain_data and not isinstance(error, NoSuchFieldError):
                     raise
-                errors.append(error)
+                errors[file] = error
                 continue
         kept.append(file)
-    return kept, errors
+    kept_types = set(map(find_file_type, kept))
+    for file, failure in errors.items():
+        if find_file_type(file) in kept_types and not isinstance(failure, NoSuchFieldError):
+            raise failure
+    return kept, list(errors.values())
 
 
 def _find_cards(readable: list[Path], files: list[Path]) -> set[Path]:

@@ -16,17 +16,22 @@ DEFAULT_FIELD = "text"
 # A record without the default field is read from the first of these that it has.
 _OTHER_USUAL_FIELDS = ("input_ids", "messages")
 _PADDING_FIELD = "attention_mask"
-_MAX_PIECE_CHARACTERS = 2**15
+MAX_PIECE_CHARACTERS = 2**15
 # Matches up to the last place where a word is followed by a space and another word.
 _UP_TO_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TextPiece(NamedTuple):
-    """A document, or a part of a long one. Pieces bound memory, and are tokenized in parallel."""
+    """A document, or a part of a long one. Pieces bound memory, and are tokenized in parallel.
+
+    Where a document is divided among shards, the same piece ends one and begins the next. It
+    `is_shared`, and each of them takes about half of its tokens.
+    """
 
     text: str
     ends_document: bool
+    is_shared: bool = False
 
 
 class Chat(NamedTuple):
@@ -61,8 +66,8 @@ def split_document(chunks: Iterable[str]) -> Iterator[TextPiece]:
     for chunk in chunks:
         pending += chunk
         start = 0
-        while len(pending) - start > _MAX_PIECE_CHARACTERS:
-            limit = start + _MAX_PIECE_CHARACTERS
+        while len(pending) - start > MAX_PIECE_CHARACTERS:
+            limit = start + MAX_PIECE_CHARACTERS
             words = _UP_TO_LAST_WORD_GAP.match(pending, start, limit)
             end = words.end() if words else limit
             yield TextPiece(pending[start:end], ends_document=False)
@@ -154,7 +159,8 @@ def _no_such_field_error(field: str, names: Iterable[str], location: object) -> 
 def _chat(turns: list[Any], location: object) -> Chat:
     messages = []
     for number, turn in enumerate(turns, 1):
-        if not isinstance(turn, dict) or not {"role", "content"} <= turn.keys():
+        keys = set(turn) if isinstance(turn, dict) else set()
+        if "role" not in keys or keys.isdisjoint(("content", "tool_calls")):
             raise UserError(f"{location}: message {number} needs a 'role' and a 'content'.")
         # A table gives every message all keys that any has, and templates test for their presence.
         present = {key: value for key, value in turn.items() if value is not None}

@@ -44,12 +44,13 @@ _MAX_SHARD_BYTES = 2**28
 
 
 class LocalFiles(DataSource):
-    """The files at `paths`, in that order. `field` is the field or column that holds the text."""
+    """The files at `paths`, in that order."""
 
-    def __init__(self, name: str, paths: list[Path], field: str) -> None:
+    def __init__(self, name: str, paths: list[Path], options: ReadOptions) -> None:
         self.name = name
         self.paths = paths
-        self._field = field
+        self._field = options.field
+        self._rules = options.record.rules
         self._files = [FileState.of(path) for path in paths]
 
     def fingerprint(self, cache: Cache) -> str:
@@ -93,6 +94,8 @@ class LocalFiles(DataSource):
     def _split(self, file: FileState, count: int) -> list[Shard]:
         """Return up to `count` shards of a large file, or none if it must be read as a whole."""
         file_type = _file_type_or_text(file.path)
+        if file_type is PLAIN_TEXT and self._rules == 1:
+            return []  # Those rules' tokens depend on every cut before them.
         spans = file_type.split(file.path, count) if file_type.split and count > 1 else []
         read = partial(file_type.read, file.path, self._field)
         return [Shard(partial(read, span), [file], file.size // len(spans)) for span in spans]
@@ -107,7 +110,7 @@ def _local_source(name: str, matches: list[Path], options: ReadOptions) -> DataS
     files = choose_files(name, matches, options)
     if is_token_file(files[0]):
         return TokenFiles(name, [find_layout(file, options.token_dtype) for file in files])
-    return LocalFiles(name, files, options.field)
+    return LocalFiles(name, files, options)
 
 
 def _find_file_or_folder(name: str, options: ReadOptions) -> DataSource | None:
@@ -138,7 +141,7 @@ def _find_standard_library(name: str, options: ReadOptions) -> LocalFiles | None
     paths = list(root.glob("[a-z]*.py"))
     for package in _STDLIB_PACKAGES:
         paths += (root / package).rglob("*.py")
-    return LocalFiles(name, sorted(paths), options.field)
+    return LocalFiles(name, sorted(paths), options)
 
 
 # A finder takes the user's name and the options. It returns a source, or None if the name is not of

@@ -117,8 +117,13 @@ def build_tokens(
             if not entry.is_dir():
                 checksum = job.join()
                 cache.write_note(FileState.of(entry / IDS_FILE).note_key(), checksum)
-    except (OSError, UserError):
+    except (OSError, UserError) as error:
         if not entry.is_dir():  # Otherwise another process finished, and removed the shards.
+            if isinstance(error, OSError) and error.filename is None:
+                raise UserError(
+                    f"Cannot write the tokens of {name} to {job.folder}: {error}. What is done is "
+                    "kept, and the same command continues it."
+                ) from error
             raise
     shutil.rmtree(job.folder, ignore_errors=True)
 

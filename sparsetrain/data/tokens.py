@@ -163,6 +163,10 @@ class DocumentEncoder:
         """
         text = piece.text
         context_tokens = 0
+        if piece.is_shared:
+            context_start, _, context_tokens = self._halve(piece, keep_special)
+            text = text[context_start:]
+            before = []
         while not piece.ends_document:
             following = next(later)
             assert isinstance(following, TextPiece)
@@ -177,9 +181,18 @@ class DocumentEncoder:
                 text = text[context_start:]
                 context_tokens = next_context_tokens
         after = [self.eos_id]
-        if keep_special and text.rstrip().endswith(self._spelling(after)):
+        if piece.is_shared:
+            _, end, _ = self._halve(piece, keep_special)
+            text = text[: end - len(piece.text)]
+            after = []
+        elif keep_special and text.rstrip().endswith(self._spelling(after)):
             after = []
         yield Segment(before, text, context_tokens, keep_special, after)
+
+    def _halve(self, shared: TextPiece, keep_special: bool) -> tuple[int, int, int]:
+        """Return the cut in a piece that two shards share. Both find the same one."""
+        middle = len(shared.text) // 2
+        return self._find_cut(shared.text, middle, keep_special) or (middle, middle, 0)
 
     def _find_cut(self, text: str, near: int, keep_special: bool) -> tuple[int, int, int] | None:
         """Find the last place up to `near` where what follows leaves the tokens before it alone.

@@ -191,6 +191,7 @@ CARD = "---\npretty_name: A\nconfigs: []\n---\nA card."
     [
         ({"README.md": "card", "en/a.json": '{"text": "a"}'}, ["a"], ["card"]),
         ({"README.md": "card", "LICENSE.txt": "l", "a.jsonl": LINES}, [TEXT, "second"], None),
+        ({"README_zh.md": "r", "TERMS_OF_USE.md": "t", "a.json": '{"text": "a"}'}, ["a"], None),
         ({"README.md": CARD, "a.txt": "a"}, ["a"], [CARD, "a"]),
         ({"README.md": "prose", "a.md": "a", "b.png": ""}, ["prose", "a"], ["prose", "a"]),
         ({"a.txt": "a", "b.json": "{", "c.csv": "id\n1", "d.bin": ""}, ["a"], ["a"]),
@@ -226,7 +227,7 @@ def test_an_unreadable_subfolder_is_named(tmp_path, monkeypatch, pattern):
     scandir = os.scandir
 
     def refuse_shut(path):  # Real permissions would not bind root.
-        if str(path).rstrip("/").endswith("shut"):
+        if str(path).rstrip("/.").endswith("shut"):
             raise PermissionError(13, "Permission denied", path)
         return scandir(path)
 
@@ -234,3 +235,45 @@ def test_an_unreadable_subfolder_is_named(tmp_path, monkeypatch, pattern):
     with pytest.raises(UserError, match=r"shut/?: Permission denied"):
         read(tmp_path / pattern)
     assert read(tmp_path, rules=1) == ["open"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt", "*/a.txt"])
+def test_a_link_to_a_folder_that_is_gone_is_named(tmp_path, pattern):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here/a.txt").write_text("here")
+    (tmp_path / "away").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(UserError, match=r"away .*unmounted"):
+        read(tmp_path / pattern)
+    assert read(tmp_path / "h*/a.txt") == read(tmp_path, rules=1) == ["here"]
+
+
+def test_a_damaged_shard_is_not_taken_for_metadata(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES)
+    (tmp_path / "b.json.gz").write_bytes(gzip.compress(LINES.encode()))
+    (tmp_path / "c.json.gz").write_bytes(gzip.compress(LINES.encode())[:30])
+    with pytest.raises(UserError, match=r"c\.json\.gz"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "warns"),
+    [
+        (["c4-train.0.txt", "c4-validation.0.txt"], True),
+        (["train.txt", "test.txt"], True),
+        (["train.txt", "latest_values.txt"], False),
+        (["val-0.txt", "val-1.txt"], False),
+    ],
+)
+def test_held_out_files_among_the_training_files_get_a_warning(tmp_path, caplog, names, warns):
+    (tmp_path / "train").mkdir()
+    for name in names:
+        (tmp_path / "train" / name).write_text(name)
+    assert read(tmp_path) == sorted(names)
+    assert (names[1] in caplog.text) == warns
+
+
+def test_a_message_that_calls_a_tool_needs_no_content(tmp_path):
+    message = {"role": "assistant", "tool_calls": [{"name": "add"}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [message]}))
+    (chat,) = find_source(str(tmp_path / "a.jsonl"), "text").pieces()
+    assert chat.messages == [message | {"content": ""}]

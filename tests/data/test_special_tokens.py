@@ -206,7 +206,12 @@ def tokenizer_of_style(style, sample):
 @pytest.mark.parametrize(
     "text", [words(18_000), "a b" + words(24_000).replace(" ", "")], ids=["words", "no spaces"]
 )
-def test_a_long_document_gets_the_tokenizers_own_ids(tmp_path, style, text):
+@pytest.mark.parametrize("shard_bytes", [2**22, 2**14])
+def test_a_long_document_gets_the_tokenizers_own_ids(
+    tmp_path, monkeypatch, style, text, shard_bytes
+):
+    monkeypatch.setattr("sparsetrain.data.sources._MIN_SHARD_BYTES", shard_bytes)
+    monkeypatch.setenv("SPARSETRAIN_CACHE", str(tmp_path / "cache"))
     tokenizer = tokenizer_of_style(style, text[:2000])
     (tmp_path / "a.txt").write_text(text)
     assert len(text) > 2**16

@@ -14,6 +14,7 @@ from data_cases import framed, make_tokenizer, prepare, tokens_of, words, write_
 
 from sparsetrain import UserError
 from sparsetrain.data import sources, tokenizing, workers
+from sparsetrain.data.data_source import SourceRecord
 from sparsetrain.data.tokenizing import _TokenizingJob
 
 TOKENIZER = make_tokenizer()
@@ -97,6 +98,45 @@ def test_an_error_in_a_later_shard_names_its_line_unless_the_limit_comes_first(t
     with pytest.raises(UserError, match="line 201: broken JSON"):
         prepare(tmp_path, file, TOKENIZER)
     assert prepare(tmp_path, file, TOKENIZER, max_tokens=5000).token_counts == [5000]
+
+
+@pytest.mark.parametrize("gap", [" ", "\r\n", " \ufeff", "  \n\n "])
+def test_a_plain_text_is_split_and_stays_one_document(tmp_path, gap):
+    file = tmp_path / "a.txt"
+    text = " ".join(TEXTS).replace(" a ", gap)
+    file.write_text(text, "utf-8-sig", newline="")
+    assert len(sources.find_source(str(file), "text").shards()) > 3
+    expected = framed(TOKENIZER, [text.replace("\r\n", "\n")])
+    assert tokens_of(prepare(tmp_path, file, TOKENIZER)).tolist() == expected
+    assert len(sources.find_source(str(file), "text", record=SourceRecord(1)).shards()) == 1
+
+    file.write_bytes(file.read_bytes() + b"\xff")
+    last_line = text.count("\n") + 1
+    with pytest.raises(UserError, match=f"line {last_line}: not valid"):
+        prepare(tmp_path, file, TOKENIZER)
+
+
+def test_json_is_split_only_if_it_has_lines(tmp_path):
+    file = write_jsonl(tmp_path / "a.json", TEXTS)
+    assert len(sources.find_source(str(file), "text").shards()) > 3
+    assert tokens_of(prepare(tmp_path, file, TOKENIZER)).tolist() == EXPECTED
+    file.write_text("[" + ",\n".join(file.read_text().splitlines()) + "]")
+    assert tokens_of(prepare(tmp_path, file, TOKENIZER)).tolist() == EXPECTED
+
+
+def test_a_full_disk_is_named_and_loses_nothing(tmp_path, file, appended, monkeypatch):
+    append = _TokenizingJob._append
+
+    def fill_up(*arguments):
+        if len(appended) == 20:
+            raise OSError(28, "No space left on device")
+        append(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"cache/.*No space"):
+        patch.setattr(_TokenizingJob, "_append", fill_up)
+        prepare(tmp_path, file, TOKENIZER)
+    assert tokens_of(prepare(tmp_path, file, TOKENIZER)).tolist() == EXPECTED
+    assert documents(appended) == len(TEXTS)
 
 
 def test_workers_give_the_same_ids_and_a_dead_one_loses_nothing(tmp_path, file, monkeypatch):
