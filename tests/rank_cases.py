@@ -16,6 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from training_cases import smoke
 
 from sparsetrain.common.ranks import SINGLE_PROCESS, _cpu_group
+from sparsetrain.compat import deepspeed_internals
 from sparsetrain.nn import controller
 from sparsetrain.training import module as training_module
 from sparsetrain.training.distributed.strategies import RunningRanksEnvironment
@@ -133,6 +134,25 @@ def record_live_weights(monkeypatch, ranks, records):
         return loss
 
     monkeypatch.setattr(LanguageModel, "forward", forward)
+
+
+def record_whole_matrices(monkeypatch, ranks, records):
+    """Record how many matrices are whole in memory, each time that ZeRO-3 is about to shard one."""
+    original = deepspeed_internals.shard_like
+    modules = []
+
+    def shard_like(parameter, other):
+        matrices = [p for p in modules[0].parameters() if p.dim() == 2]
+        records.append(sum(p.untyped_storage().nbytes() >= p.nbytes for p in matrices))
+        original(parameter, other)
+
+    monkeypatch.setattr(LanguageModel, "setup", lambda self, stage: modules.append(self))
+    monkeypatch.setattr(deepspeed_internals, "shard_like", shard_like)
+
+
+def build_whole(monkeypatch, ranks, records):
+    """Build the whole model on each rank, and leave it to DeepSpeed to shard it."""
+    monkeypatch.setattr("sparsetrain.training.run.DeferredWeights", lambda device: None)
 
 
 def sigterm_to_last_rank(monkeypatch, ranks, records):

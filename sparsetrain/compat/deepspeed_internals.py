@@ -31,6 +31,11 @@ def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def shard_like(parameter: Tensor, zero3_parameter: Any) -> None:
+    """Shard a whole parameter with the settings of one that ZeRO-3 manages. All ranks must call."""
+    zero3_parameter.convert_to_zero_parameters(param_list=[parameter])
+
+
 def is_swapped_to_nvme(parameter: Any) -> bool:
     """Return whether a parameter's master weights and optimizer state are kept on NVMe."""
     return is_zero3_parameter(parameter) and bool(parameter._z3_optimizer.swap_optimizer)

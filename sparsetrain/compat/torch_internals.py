@@ -61,6 +61,22 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+def intercept_in_place_ops(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Return a context in which `handler(op, target, *args, **kwargs)` runs each in-place op."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class InPlaceOpsMode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            first = op._schema.arguments[0].alias_info if args else None
+            if first is not None and first.is_write and isinstance(args[0], Tensor):
+                return handler(op, *args, **(kwargs or {}))
+            return op(*args, **(kwargs or {}))
+
+    return InPlaceOpsMode()
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

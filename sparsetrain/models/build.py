@@ -4,6 +4,7 @@ The config always names the activation that the trained model really computes, s
 `transformers` can run the result.
 """
 
+import contextlib
 import copy
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from sparsetrain.models.activation import (
     set_activation,
 )
 from sparsetrain.models.as_silu import MARK_KEY, drop_mark
+from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.models.families import LEARNED_POSITION_FAMILIES, check_family, decoder_layers
 from sparsetrain.models.ffn_probe import layer_features
 from sparsetrain.models.ffn_sites import find_ffns
@@ -212,19 +214,25 @@ def _read_config_file(file_or_folder: str) -> dict[str, Any]:
     return {key: value for key, value in config_dict.items() if key not in _IGNORED_CONFIG_KEYS}
 
 
-def build_model(config: PreTrainedConfig, sparse: bool, device: torch.device) -> PreTrainedModel:
+def build_model(
+    config: PreTrainedConfig,
+    sparse: bool,
+    device: torch.device,
+    deferred: DeferredWeights | None = None,
+) -> PreTrainedModel:
     """Return a randomly initialized fp32 model for batches without padding.
 
     Args:
         config: The architecture. It is not changed.
         sparse: Whether the FFNs are `SparseFFN`s. A seed gives the same weights either way.
         device: The device on which the weights are created.
+        deferred: If it is given, it produces the matrices later, with the same values.
     """
     # A sliding window needs the mask that only the stock SDPA backend builds.
     attention = "sdpa" if getattr(config, "sliding_window", None) else _CAUSAL_SDPA
     if config.model_type == "gemma2":
         attention = "eager"  # SDPA cannot cap the attention scores.
-    with device:
+    with device, contextlib.nullcontext() if deferred is None else deferred.recording():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32
         )

@@ -231,9 +231,11 @@ def _estimate_with_zero(
     if accumulates or stage == 3:
         during_backward += gradients
 
-    training_peak = weights + optimizer + max(during_backward, during_step)
-    # Every rank builds the whole model in fp32 before it is sharded.
-    peak = max(training_peak, _FP32_BYTES * parameter_count)
+    peak = weights + optimizer + max(during_backward, during_step)
+    if stage < 3:
+        # Every rank builds the whole model in fp32. Stage 3 builds one matrix at a time, and the
+        # largest of them is no larger than what a step holds of it.
+        peak = max(peak, _FP32_BYTES * parameter_count)
     return MemoryEstimate(weights, gradients + buckets, optimizer, activations, peak)
 
 

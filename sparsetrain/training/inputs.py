@@ -2,11 +2,11 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
 from sparsetrain.common import run_files
@@ -163,12 +163,14 @@ class RunInputs:
             config.sparsity.check_width(ffn_shape(architecture).neurons)
         return architecture
 
-    def load_pretrained_weights(self, model: nn.Module, ranks: Ranks) -> None:
-        """Copy the weights of `model.pretrained` into `model`, unless a checkpoint will follow."""
+    def load_pretrained_weights(
+        self, load: Callable[[dict[str, Tensor]], None], ranks: Ranks
+    ) -> None:
+        """Call `load` with the weights of `model.pretrained`, unless a checkpoint will follow."""
         if self._pretrained is None or self._model_run is not None:
             return
         pretrained = open_model(self._pretrained)
-        model.load_state_dict(pretrained.state_dict())
+        load(pretrained.state_dict())
         if not ranks.is_rank_zero:
             return
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from sparsetrain.config.schema import Config
 from sparsetrain.data.mixture import Mixture
 from sparsetrain.models.activation import starting_activation
 from sparsetrain.models.build import build_model
+from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.models.document_attention import DocumentMasks
 from sparsetrain.models.families import decoder_layers, decoder_of, logit_transform, outer_norms
 from sparsetrain.nn.cast_cache import enable_cast_cache
@@ -46,12 +47,20 @@ class LanguageModel(LightningModule):
         architecture: The `transformers` config of the model, which starts with random weights.
         data: The training sequences.
         hardware: The device, the precision and the strategy.
+        deferred_weights: If it is given, the model's matrices do not exist until ZeRO-3's strategy
+            takes them from it.
     """
 
     def __init__(
-        self, config: Config, architecture: PreTrainedConfig, data: Mixture, hardware: Hardware
+        self,
+        config: Config,
+        architecture: PreTrainedConfig,
+        data: Mixture,
+        hardware: Hardware,
+        deferred_weights: DeferredWeights | None = None,
     ) -> None:
         super().__init__()
+        self.deferred_weights = deferred_weights
         self._config = config
         self._data = data
         self._hardware = hardware
@@ -62,7 +71,9 @@ class LanguageModel(LightningModule):
         # All ranks draw the same initial weights, and then each gets its own seed for dropout.
         torch.manual_seed(config.run.seed)
         with out_of_memory_advice():
-            self.model: Any = build_model(architecture, is_sparse, hardware.device)
+            self.model: Any = build_model(
+                architecture, is_sparse, hardware.device, deferred_weights
+            )
         if not hardware.ranks.is_rank_zero:
             torch.manual_seed(hash((config.run.seed, hardware.ranks.rank)) % 2**32)
 
@@ -85,6 +96,13 @@ class LanguageModel(LightningModule):
         if config.train.activation_checkpointing:
             for layer in layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def load_weights(self, state: Mapping[str, Tensor]) -> None:
+        """Replace the initial weights with a state dict of the `transformers` model."""
+        if self.deferred_weights is None:
+            self.model.load_state_dict(state)
+        else:
+            self.deferred_weights.load_state_dict(self.model, state)
 
     def _should_cache_casts(self) -> bool:
         """Return whether to cast the weights to bf16 or fp16 once a step, not each micro-batch."""

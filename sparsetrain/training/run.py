@@ -23,6 +23,7 @@ from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.compat import torch_internals
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
+from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.ops import cast_cache
 from sparsetrain.runs.branching import create_branch
 from sparsetrain.runs.folder import RunFolder
@@ -155,8 +156,9 @@ def _train_remaining_steps(
     stop = StopOnSignal(ranks)
     callbacks = _build_callbacks(config, hardware, inputs, corpus, stop, wandb)
     with ranks.fail_together():
-        module = LanguageModel(config, architecture, corpus.train, hardware)
-        inputs.load_pretrained_weights(module.model, ranks)
+        deferred = DeferredWeights(hardware.device) if hardware.zero_stage == 3 else None
+        module = LanguageModel(config, architecture, corpus.train, hardware, deferred)
+        inputs.load_pretrained_weights(module.load_weights, ranks)
         if ranks.is_rank_zero:
             wandb.start(architecture)
     fit(module, config, hardware, callbacks, wandb.logger, checkpoint)

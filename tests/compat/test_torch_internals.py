@@ -61,6 +61,21 @@ def test_a_write_in_place_is_counted():
     assert torch_internals.version_counter(x) == before + 1
 
 
+def test_only_in_place_ops_are_intercepted():
+    x = torch.zeros(2)
+    seen = []
+
+    def skip(op, target, *args):
+        seen.append((op, args))
+        return target
+
+    with torch_internals.intercept_in_place_ops(skip):
+        x.view(2).fill_(3)
+        y = x + 1
+    assert seen == [(torch.ops.aten.fill_.Scalar, (3,))]
+    assert y.tolist() == [1, 1]
+
+
 def test_nested_tensors_are_mapped():
     assert torch_internals.map_tensors(torch.numel, {"a": (torch.ones(3), "text")}) == {
         "a": (3, "text")

@@ -238,6 +238,33 @@ def test_zero3_frees_gathered_weights_after_forward(tmp_path, pair, compiled):
     assert set(records[:6]) == {(0, 14)}
 
 
+@pytest.mark.parametrize("case", ["fp32", "bf16", "pretrained", "offloaded"])
+def test_zero3_shards_each_matrix_as_it_is_made_and_changes_no_result(
+    tmp_path, pair, single_process, case
+):
+    one_step = ("train.steps=1", "optim.lr=0")
+    _, initial = single_process(*one_step)
+    options = {"offload_param": {"device": "cpu"}} if case == "offloaded" else {}
+    overrides = [*COMMON, *one_step, *strategy_overrides("zero3", tmp_path, **options)]
+    overrides += {
+        "fp32": [],
+        "bf16": ["train.precision=bf16"],
+        "pretrained": [f"model.pretrained={initial}", "run.seed=1"],
+        "offloaded": ["train.offload=true"],
+    }[case]
+    results = pair.each(
+        train_patched, tmp_path / "run", *overrides, patches=[cases.record_whole_matrices]
+    )
+    assert [max(whole_matrices) for _, whole_matrices in results] == [1, 1]
+    dtype = torch.bfloat16 if case == "bf16" else torch.float32
+    expected = {name: weight.to(dtype).float() for name, weight in saved_weights(initial).items()}
+    torch.testing.assert_close(saved_weights(tmp_path / "run"), expected, rtol=0, atol=0)
+
+    whole, _ = pair(train_patched, tmp_path / "whole", *overrides, patches=[cases.build_whole])
+    for name in ("train/loss", "train/grad_norm", "val/loss"):
+        assert column(results[0][0], name) == column(whole, name)
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_revival_acts_on_shards_of_odd_size(tmp_path, pair, single_process, strategy):
     sizes = {

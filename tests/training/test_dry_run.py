@@ -3,6 +3,8 @@
 import os
 import re
 
+import pytest
+
 from sparsetrain.config.load import load_config
 from sparsetrain.training.dry_run import describe_run
 
@@ -32,6 +34,18 @@ def test_the_8b_preset_has_llama_3s_size_and_says_how_many_gpus_it_needs():
     assert "80 GB" not in enough
     assert f"needs {gpus} " in describe(f"train.devices={int(gpus) // 2}", "train.accelerator=gpu")
     assert "Lower train.micro_batch_size" in describe("data.seq_len=131072")
+
+
+def test_only_zero3_need_not_hold_the_model_in_fp32():
+    def peak_bytes(strategy):
+        small_steps = ["data.seq_len=128", "train.devices=64", "train.offload=true"]
+        config = load_config(
+            "8b", ["data.tokenizer=null", f"train.strategy={strategy}", *small_steps]
+        )
+        return float(re.search(r"per GPU: ([\d.]+) GiB", describe_run(config))[1]) * 2**30
+
+    assert peak_bytes("zero2") == pytest.approx(4 * 8.03e9, rel=0.01)
+    assert peak_bytes("zero3") < 8.03e9
 
 
 def test_a_pipe_is_read_once_and_local_rank_stays_unset(monkeypatch):

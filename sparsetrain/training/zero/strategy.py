@@ -14,14 +14,17 @@ from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import deepspeed_internals, lightning_internals
+from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.models.families import decoder_layers
 from sparsetrain.nn.shards import full_shape, local_shard, save_weights_by_reference
+from sparsetrain.ops.dtypes import DTYPE_NAMES
 from sparsetrain.runs.checkpoint_files import open_checkpoint, read_slice_into, stored_piece
 from sparsetrain.training.hardware import Hardware
 from sparsetrain.training.zero.optimizer import ZeroAdapter
 from sparsetrain.training.zero.setup import import_deepspeed
 
 _LOSS_SCALE_KEY = "zero_loss_scale"
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class _ZeroPrecision(DeepSpeedPrecision):
@@ -45,6 +48,7 @@ class ZeroStrategy(lightning_internals.OptimizerCreationHook, DeepSpeedStrategy)
     def __init__(self, config: dict[str, Any], hardware: Hardware) -> None:
         self._deepspeed = import_deepspeed(hardware.device)
         self._ranks = hardware.ranks
+        self._dtype = _DTYPES[hardware.precision]
         # These are the parameters of each optimizer group, from before ZeRO flattened them.
         self._parameter_groups: list[list[Tensor]] = []
         # Lightning insists on setting the accumulation itself.
@@ -70,6 +74,21 @@ class ZeroStrategy(lightning_internals.OptimizerCreationHook, DeepSpeedStrategy)
 
     def on_optimizer_created(self, optimizer: Any) -> None:
         self._parameter_groups = [list(group["params"]) for group in optimizer.param_groups]
+        # The optimizer had to see the parameters' shapes, which sharding takes away.
+        module: Any = self.lightning_module
+        if module.deferred_weights is not None:
+            self._shard_one_by_one(list(module.parameters()), module.deferred_weights)
+
+    def _shard_one_by_one(self, parameters: list[Tensor], deferred: DeferredWeights) -> None:
+        """Materialize and shard each parameter in turn, so that only one is ever whole."""
+        first, *others = parameters
+        deferred.materialize(first, self._dtype)
+        self._deepspeed.zero.Init(
+            nn.ParameterList([first]), config_dict_or_path=self.config, dtype=self._dtype
+        )
+        for parameter in others:
+            deferred.materialize(parameter, self._dtype)
+            deepspeed_internals.shard_like(parameter, first)
 
     def setup(self, trainer: Trainer) -> None:
         if self.zero_stage_3:
