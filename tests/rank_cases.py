@@ -17,7 +17,7 @@ from training_cases import smoke
 
 from sparsetrain.common.ranks import SINGLE_PROCESS, _cpu_group
 from sparsetrain.compat import deepspeed_internals
-from sparsetrain.nn import controller
+from sparsetrain.nn import path_costs
 from sparsetrain.training import module as training_module
 from sparsetrain.training.distributed.strategies import RunningRanksEnvironment
 from sparsetrain.training.module import LanguageModel
@@ -83,7 +83,7 @@ def make_sparse_path_win(monkeypatch, ranks, records):
         return torch.zeros(len(per_layer), device=per_layer.device)
 
     for cost in ("sparse_cost", "launch_cost"):
-        monkeypatch.setattr(controller, cost, no_cost)
+        monkeypatch.setattr(path_costs, cost, no_cost)
 
 
 def mix_paths_across_ranks(monkeypatch, ranks, records):
