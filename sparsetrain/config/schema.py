@@ -88,6 +88,7 @@ class TrainSettings:
     precision: str = "auto"
     compile: bool | None = None
     activation_checkpointing: bool = False
+    recompute_dense_path: bool = False
 
     validate_every: int = 500
     validation_sequences: int = 256

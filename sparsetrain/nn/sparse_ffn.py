@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from sparsetrain.common.dtensors import is_dtensor
 from sparsetrain.common.errors import UserError
@@ -73,6 +74,8 @@ class SparseFFN(nn.Module):
     # Whether `prepare_for_decoding` has been called.
     _decoding = False
     _scope = PenaltyScope()  # A controller sets this.
+    # Whether the dense path saves only its input, and recomputes the rest in backward.
+    _recomputes = False
 
     def __init__(
         self,
@@ -207,16 +210,29 @@ class SparseFFN(nn.Module):
 
     def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
         """Run the current path on the result of `_weights_and_biases`."""
-        run = partial(self._call_op, self._path, x, mask)
+        if self._path == "dense" or any(self._scope):
+            parameters = _GroupGradients.apply(*parameters)
+        run = partial(self._run_scope, self._path)
+        if self._recomputes and self._path == "dense" and torch.is_grad_enabled():
+            # Each parameter is an argument of its own, so that saved-tensor hooks see it.
+            return checkpoint(
+                run, x, mask, *parameters, use_reentrant=False, preserve_rng_state=False
+            )
+        return run(x, mask, *parameters)
+
+    def _run_scope(self, path: str, x: Tensor, mask: Tensor | None, *tensors: Any) -> FfnOutput:
+        """Run `path` on the parameters in `tensors`, with an L1 term that has this FFN's scope."""
+        parameters = list(tensors)
+        run = partial(self._call_op, path, x, mask)
         if not any(self._scope):
-            return run(_GroupGradients.apply(*parameters) if self._path == "dense" else parameters)
+            return run(parameters)
 
         # Without a gate, `up` feeds the activation. A blend with SiLU does not scale with it.
         degree: int | None = 1
         if parameters[0] is None:
             degree = None if self._blended else 1 + is_squared(self.activation)
         run_dense = partial(self._call_op, "dense", x, mask)
-        return self._scope.run(x, _GroupGradients.apply(*parameters), run_dense, run, degree)
+        return self._scope.run(x, parameters, run_dense, run, degree)
 
     def _call_op(
         self, path: str, x: Tensor, mask: Tensor | None, parameters: list[Any]

@@ -72,6 +72,7 @@ _MAY_CHANGE_ON_RESUME = (
     "train.precision",
     "train.compile",
     "train.activation_checkpointing",
+    "train.recompute_dense_path",
     "train.validate_every",
     "train.validation_sequences",
     "train.strategy",

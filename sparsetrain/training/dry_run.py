@@ -35,6 +35,8 @@ _FP32_BYTES = 4
 _ADAMW_BYTES = 8
 # The sparse FFN's backward pass takes this much scratch memory for each token and neuron.
 _SPARSE_SCRATCH_BYTES = 24
+# Between the passes it saves 6 bytes for each non-zero, with room for 1 neuron in 16.
+_SPARSE_SAVED_BYTES = 6 / 16
 # A run that needs more than the usual large GPU has is told how many of those it takes.
 _LARGE_GPU_GB = 80
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -143,7 +145,8 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """Estimate one device's memory at the start of a run.
 
-    That is usually when the peak comes, because all FFNs are still on the dense path.
+    That is usually when the peak comes, because all FFNs are still on the dense path. If that path
+    is recomputed, the estimate covers the sparse steps too, which then need more.
     """
     if zero_stage(config.train):
         return _estimate_with_zero(config, architecture, world_size, precision)
@@ -168,6 +171,10 @@ def _estimate_without_zero(
     if precision != "fp32" and not settings.activation_checkpointing:
         # Autocast's low-precision copies of the weights are saved for backward too.
         activations += compute_bytes * parameter_count
+        # The sparse path keeps none, unless they are cached or its scope makes copies of its own.
+        has_scope = any(PenaltyScope.from_settings(config.sparsity))
+        if _recomputes_dense_path(config) and micro_batches.per_step == 1 and not has_scope:
+            activations -= compute_bytes * _ffn_weight_count(architecture)
 
     # Gradients coexist with all activations only if they accumulate, or live in DDP's buckets.
     during_backward = activations
@@ -224,9 +231,7 @@ def _estimate_with_zero(
     scope = PenaltyScope.from_settings(config.sparsity)
     if config.model.ffn == "sparse" and any(scope) and not config.train.activation_checkpointing:
         # Each FFN then works on copies of its weights, which are saved for backward.
-        neurons, gated = ffn_shape(architecture)
-        ffn_weights = (3 if gated else 2) * neurons * architecture.hidden_size
-        activations += compute_bytes * ffn_weights * architecture.num_hidden_layers
+        activations += compute_bytes * _ffn_weight_count(architecture)
     during_backward = buckets + activations
     if accumulates or stage == 3:
         during_backward += gradients
@@ -237,6 +242,16 @@ def _estimate_with_zero(
         # largest of them is no larger than what a step holds of it.
         peak = max(peak, _FP32_BYTES * parameter_count)
     return MemoryEstimate(weights, gradients + buckets, optimizer, activations, peak)
+
+
+def _recomputes_dense_path(config: Config) -> bool:
+    return config.model.ffn == "sparse" and config.train.recompute_dense_path
+
+
+def _ffn_weight_count(architecture: PreTrainedConfig) -> int:
+    neurons, gated = ffn_shape(architecture)
+    per_layer = (3 if gated else 2) * neurons * architecture.hidden_size
+    return int(per_layer * architecture.num_hidden_layers)
 
 
 def _bytes_per_element(precision: str) -> int:
@@ -278,7 +293,8 @@ def _activation_bytes(
     # queries, keys, values and output, and the FFN's hidden tensors.
     attention_numel = 2 * head_dim * (heads + getattr(architecture, "num_key_value_heads", heads))
     neurons, gated = ffn_shape(architecture)
-    ffn_numel = (3 if gated else 1) * neurons
+    hidden_tensors = 3 if gated else 1
+    ffn_numel = hidden_tensors * neurons
     layer_bytes = 2 * hidden * residual_bytes
     layer_bytes += (2 * hidden + attention_numel + ffn_numel) * compute_bytes
 
@@ -289,6 +305,13 @@ def _activation_bytes(
     else:
         saved_layers = layers
         per_token = layers * layer_bytes
+        if _recomputes_dense_path(config):
+            # One FFN's hidden tensors exist at a time. On the sparse path, every layer saves its
+            # non-zeros and the hidden tensors of its dense core.
+            saved_layers = 1
+            core_bytes = hidden_tensors * config.sparsity.dense_neurons * compute_bytes
+            per_token -= (layers - 1) * ffn_numel * compute_bytes
+            per_token += layers * (int(_SPARSE_SAVED_BYTES * neurons) + core_bytes)
     # Backward also holds the gradients of one layer's activations.
     per_token += layer_bytes
     if config.model.ffn == "sparse":

@@ -120,6 +120,7 @@ def fastest_attention() -> contextlib.AbstractContextManager[None]:
 def out_of_memory_advice() -> contextlib.AbstractContextManager[None]:
     """Return a context that turns running out of memory into a `UserError` with keys to change."""
     return explain_out_of_memory(
-        "Lower train.micro_batch_size, set train.activation_checkpointing=true, "
-        "shard over more GPUs with train.strategy, or choose a smaller model."
+        "Lower train.micro_batch_size, set train.recompute_dense_path=true or "
+        "train.activation_checkpointing=true, shard over more GPUs with train.strategy, "
+        "or choose a smaller model."
     )

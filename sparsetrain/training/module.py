@@ -84,6 +84,9 @@ class LanguageModel(LightningModule):
         if is_sparse and config.sparsity.relu_steps is not None:
             for ffn in find_sparse_ffns(layers):
                 ffn._start_from(starting_activation(architecture))
+        if config.train.recompute_dense_path:
+            for ffn in find_sparse_ffns(layers):
+                ffn._recomputes = True
         self._cached_weights = enable_cast_cache(layers) if self._should_cache_casts() else []
 
         # Layers are compiled one by one. They share one graph for each FFN path, so depth costs no

@@ -180,6 +180,8 @@ def test_ranks_may_take_different_paths(tmp_path, pair, single_process, strategy
         ("ddp", "train.activation_checkpointing=true"),
         ("zero2", "train.activation_checkpointing=true"),
         ("zero3", "train.activation_checkpointing=true"),
+        ("ddp", "train.recompute_dense_path=true"),
+        ("zero3", "train.recompute_dense_path=true"),
         ("ddp", "train.compile=true"),
         ("zero2", "train.compile=true"),
         ("zero3", "train.compile=true"),
@@ -222,10 +224,12 @@ def test_all_layers_share_one_graph_for_each_path(tmp_path, pair, strategy, reco
 
 
 @pytest.mark.parametrize("compiled", ["false", "true"])
-def test_zero3_frees_gathered_weights_after_forward(tmp_path, pair, compiled):
+@pytest.mark.parametrize("recomputed", ["false", "true"])
+def test_zero3_frees_gathered_weights_after_forward(tmp_path, pair, compiled, recomputed):
     overrides = [
         *strategy_overrides("zero3", tmp_path),
         f"train.compile={compiled}",
+        f"train.recompute_dense_path={recomputed}",
         "train.micro_batch_size=2",
         "train.steps=3",
     ]

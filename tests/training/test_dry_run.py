@@ -48,6 +48,29 @@ def test_only_zero3_need_not_hold_the_model_in_fp32():
     assert peak_bytes("zero3") < 8.03e9
 
 
+@pytest.mark.parametrize(
+    ("override", "saved_gib"),
+    [
+        ("train.batch_size=8", 57.9 - 43.8),
+        ("train.batch_size=32", 57.9 - 45.5),
+        ("train.strategy=zero2", 50.2 - 38.9),
+        ("train.strategy=zero3", 53.0 - 40.6),
+        ("model.ffn=relu", 0),
+        ("train.activation_checkpointing=true", 0),
+    ],
+)
+def test_recomputing_the_dense_path_saves_what_a_sparse_step_does(override, saved_gib):
+    """The figures are the peaks of dense and sparse steps on an H100, from the manual."""
+
+    def peak_gib(*overrides):
+        sizes = ["data.tokenizer=null", "data.vocab_size=49152", "train.batch_size=8"]
+        config = load_config("1.5b", [*sizes, override, *overrides])
+        return float(re.search(r"per GPU: ([\d.]+) GiB", describe_run(config))[1])
+
+    difference = peak_gib() - peak_gib("train.recompute_dense_path=true")
+    assert difference == pytest.approx(saved_gib, abs=1)
+
+
 def test_a_pipe_is_read_once_and_local_rank_stays_unset(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     read_end, write_end = os.pipe()
