@@ -190,6 +190,14 @@ def disk_full_on(rank, monkeypatch, ranks, records):
         monkeypatch.setattr(torch, "save", save)
 
 
+def share_one_gpu(monkeypatch, ranks, records):
+    """Put every rank on GPU 0. NCCL refuses that, so the ranks must have joined over gloo."""
+    assert torch.distributed.get_backend() == "gloo"
+    monkeypatch.setattr(
+        "sparsetrain.training.hardware._choose_gpu", lambda ranks: torch.device("cuda", 0)
+    )
+
+
 def require_kernels(monkeypatch, ranks, records):
     """Fail if the sparse FFN runs its PyTorch reference, and record each backward's dtype."""
     from sparsetrain.ops.ffn.backends import hopper, reference, triton

@@ -1,4 +1,4 @@
-"""Each strategy on one GPU, through the sparse kernels."""
+"""Each strategy on one GPU, through the sparse kernels, with one rank and with two."""
 
 import pytest
 import rank_cases as cases
@@ -28,8 +28,26 @@ def gpu(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def gloo_pair(tmp_path_factory):
+    """Two ranks of their own, because DeepSpeed keeps the device type that it was imported with."""
+    group = RankGroup(2, tmp_path_factory)
+    yield group
+    group.close()
+
+
+@pytest.fixture(scope="module")
 def dense_metrics(tmp_path_factory, gpu):
     return gpu(train_patched, tmp_path_factory.mktemp("dense"), *ON_GPU, "sparsity.path=dense")[0]
+
+
+def assert_same_curves(metrics, dense_metrics):
+    assert column(metrics, "train/loss") == pytest.approx(
+        column(dense_metrics, "train/loss"), rel=3e-3
+    )
+    assert column(metrics, "train/l1") == pytest.approx(column(dense_metrics, "train/l1"), rel=0.03)
+    assert column(metrics, "train/grad_norm") == pytest.approx(
+        column(dense_metrics, "train/grad_norm"), rel=0.05
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,18 +77,35 @@ def test_the_kernels_give_the_dense_loss_curve_and_the_run_resumes(
     metrics, dtypes = gpu(train_patched, tmp_path, *overrides, patches=patches)
     assert len(dtypes) >= 2 * 18
     assert set(dtypes) == {torch.bfloat16}
-    assert column(metrics, "train/loss") == pytest.approx(
-        column(dense_metrics, "train/loss"), rel=3e-3
-    )
-    assert column(metrics, "train/l1") == pytest.approx(column(dense_metrics, "train/l1"), rel=0.03)
-    assert column(metrics, "train/grad_norm") == pytest.approx(
-        column(dense_metrics, "train/grad_norm"), rel=0.05
-    )
+    assert_same_curves(metrics, dense_metrics)
     uninterrupted = saved_weights(tmp_path)
     (tmp_path / "checkpoints/step-00000020.ckpt").rename(tmp_path / "aside")
     resumed, _ = gpu(train_patched, tmp_path, *overrides, patches=patches)
     assert column(resumed, "train/loss") == pytest.approx(column(metrics, "train/loss"), rel=3e-4)
     torch.testing.assert_close(saved_weights(tmp_path), uninterrupted, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "ddp",
+        "ddp train.micro_batch_size=2 train.compile=true train.recompute_dense_path=true",
+        "zero1",
+        "zero2 train.micro_batch_size=2",
+        "zero3",
+        "zero3 train.micro_batch_size=2 train.compile=true train.recompute_dense_path=true",
+    ],
+)
+def test_two_ranks_that_share_the_gpu_give_the_dense_loss_curve_of_one(
+    tmp_path, gloo_pair, dense_metrics, case
+):
+    strategy, *extra = case.split()
+    overrides = [*ON_GPU, *strategy_overrides(strategy, tmp_path), *extra]
+    patches = [cases.share_one_gpu, cases.require_kernels, cases.make_sparse_path_win]
+    for metrics, dtypes in gloo_pair.each(train_patched, tmp_path, *overrides, patches=patches):
+        assert len(dtypes) >= 2 * 18
+        assert set(dtypes) == {torch.bfloat16}
+        assert_same_curves(metrics, dense_metrics)
 
 
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
