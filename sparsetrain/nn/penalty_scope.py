@@ -68,7 +68,11 @@ class PenaltyScope(NamedTuple):
 
         *core, _ = _select_neurons(parameters, slice(self.dense_neurons))
         core_output = run_core(_copies([*core, None], dtype))  # The rest has added down's bias.
-        firing = torch.cat([core_output.firing, output.firing])
+        # `torch.cat` would return uninitialised memory under torch 2.11's compiler on a GPU. It
+        # fuses the counts with the sums for `l1`, and then does not write them into the result.
+        firing = output.firing.new_zeros(len(parameters[1]))
+        firing[: self.dense_neurons] = core_output.firing
+        firing[self.dense_neurons :] = output.firing
         return FfnOutput(output.y + core_output.y, output.l1, firing)
 
 

@@ -142,6 +142,19 @@ def test_the_kernels_run_the_neurons_outside_the_core():
     assert 1024 - 128 not in sizes
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["dense", "sparse"])
+def test_compiled_code_counts_the_firing_of_a_large_batch(path):
+    # Only at such a size does the compiler fuse the sums over rows with those over columns.
+    ffn = SparseFFN(512, 1408, device="cuda")
+    control(ffn, path=path, dense_neurons=128, penalty="output")
+    x = torch.randn(40960, 512, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        torch.compile(ffn, fullgraph=True, dynamic=False)(x)
+        expected = (ffn.gate_proj(x) > 0).sum(0, dtype=torch.int32)
+    torch.testing.assert_close(ffn.firing, expected, rtol=0, atol=4)
+
+
 def test_adapters_are_refused():
     model = nn.Sequential(SparseFFN(8, 24))
     control(model, dense_neurons=4)
