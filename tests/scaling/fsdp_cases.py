@@ -225,6 +225,10 @@ def train_on_gpu(optimizer, sharded, offload, ranks):
         for module in (*model[:2], model):
             fully_shard(module, mesh=init_device_mesh("cuda", (1,)), **options)
     options = {"lr": 1e-3, "weight_decay": 0.0}
+    if optimizer is Shampoo:
+        # These gradients have a low rank. With less damping, Shampoo magnifies their rounding
+        # errors, which differ between FSDP's mixed precision and autocast.
+        options["damping"] = 1e-2
     optimizers = [optimizer(model.parameters(), **options)]
     settings = SparsitySettings(target=8, path="sparse", revive=True, dead_after_tokens=1)
     controller = SparsityController(model, settings)
