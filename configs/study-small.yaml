@@ -28,10 +28,9 @@ optim:
   decay_fraction: 0.4
   final_lr_fraction: 0
 sparsity:
-  target: 8
+  target: 10
   per_layer: true
   penalty: output
-  dense_neurons: 128
   revive: true
 wandb:
   mode: disabled

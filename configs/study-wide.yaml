@@ -18,5 +18,4 @@ train:
 optim:
   lr: 2e-3
 sparsity:
-  target: 32
-  dense_neurons: 512
+  target: 40
