@@ -79,11 +79,10 @@ def use_sgd(monkeypatch, ranks, records):
 def make_sparse_path_win(monkeypatch, ranks, records):
     """Make the controller move every FFN to the sparse path after the second step."""
 
-    def no_cost(per_layer, *_):
-        return torch.zeros(len(per_layer), device=per_layer.device)
+    def no_cost(self, rates, tokens_per_call):
+        return rates.new_zeros(len(rates))
 
-    for cost in ("sparse_cost", "launch_cost"):
-        monkeypatch.setattr(path_costs, cost, no_cost)
+    monkeypatch.setattr(path_costs.PathCosts, "predict", no_cost)
 
 
 def mix_paths_across_ranks(monkeypatch, ranks, records):
