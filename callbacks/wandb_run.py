@@ -55,9 +55,10 @@ def check_login(mode: str) -> None:
     try:
         wandb.login(verify=False)  # On a terminal, this asks for a key.
     except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+        reason = first_line(error).partition(". ")[0].rstrip(".")
         raise UserError(
-            f"W&B is set to be online, but cannot log in: {first_line(error).rstrip('.')}. Run "
-            "`wandb login`, set WANDB_API_KEY, or set wandb.mode=offline."
+            f"W&B is set to be online, but cannot log in: {reason}. Run `wandb login`, set "
+            "WANDB_API_KEY, or set wandb.mode=offline."
         ) from error
     except Exception as error:  # Its service may not start. The logger then falls back.
         log.warning("Warning: W&B could not log in: %s", first_line(error))
