@@ -81,6 +81,13 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def share_forward_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the forward hooks of `source`, so that their handles can still remove them."""
+    for name, table in vars(source).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+            setattr(target, name, table)
+
+
 def submodule_table(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return a module's own dict of children. `named_children` would drop duplicates and None."""
     return module._modules

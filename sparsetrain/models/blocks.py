@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import torch_internals
 from sparsetrain.models.ffn_probe import layer_features
 from sparsetrain.models.padding import Padding
 from sparsetrain.nn.adapters import is_adapter
@@ -39,6 +40,8 @@ class PatchedFFN(SparseFFN):
     # The children that are the gate, up and down projections, and a dropout on the output.
     _names: tuple[str | None, ...] = _LLAMA_NAMES
     _dropout_name: str | None = None
+    # The keyword by which callers may pass the input, as they did to the replaced module.
+    _input_name = "x"
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class PatchedFFN(SparseFFN):
         return {*dir(SparseFFN(1, 1, device="meta")), *dir(cls)} - set(_LLAMA_NAMES)
 
     def adopt(self, module: nn.Module, names: tuple[str | None, ...], dropout: str | None) -> None:
-        """Take on the names, their order, and the public attributes of the replaced `module`.
+        """Take on the names, their order, the public attributes and the hooks of `module`.
 
         Args:
             module: The module. Its methods, such as torchtitan's `init_weights`, go on working,
@@ -75,6 +78,8 @@ class PatchedFFN(SparseFFN):
         del self.gate_proj, self.up_proj, self.down_proj
         self._names = names
         self._dropout_name = dropout
+        _, self._input_name = inspect.signature(type(module).forward).parameters
+        torch_internals.share_forward_hooks(module, self)
         for name, child in module.named_children():
             if name in (*names, dropout):
                 self.add_module(name, child)
@@ -86,7 +91,11 @@ class PatchedFFN(SparseFFN):
             if not name.startswith("_") and not hasattr(self, name):
                 vars(self)[name] = getattr(module, name)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Any = None, mask: Tensor | None = None, **named: Tensor) -> Tensor:
+        if x is None:
+            x = named.pop(self._input_name, None)
+        if x is None or named:
+            raise TypeError(f"An FFN takes only {self._input_name} and, optionally, a mask.")
         if mask is None:
             mask = self._padding.mask_for(x)
         with self._cast_weights_to(x):
@@ -152,6 +161,14 @@ def _bypassed_adapter(
     return bypassed_class.__call__(layer, x)
 
 
+def _find_layers_and_forward(
+    ffn: "InlineFFN", module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The `forward` of a module around `ffn` that cannot take a hook."""
+    ffn._find_layers(module, args)
+    return type(module).forward(module, *args, **kwargs)
+
+
 class InlineFFN(PatchedFFN):
     """Replaces the activation in down(activation(gate(x)) * up(x)), and does the work of all four.
 
@@ -179,8 +196,11 @@ class InlineFFN(PatchedFFN):
     def follow_layers(self, module: nn.Module, names: tuple[str | None, ...]) -> None:
         """Notice when `peft` wraps or unwraps the layers that have these names in `module`."""
         self._names = names
-        # A hook would turn off this class's fused inference, and it then fails on nested tensors.
-        if not isinstance(module, nn.TransformerEncoderLayer):
+        if isinstance(module, nn.TransformerEncoderLayer):
+            # A hook would turn off this class's fused inference, and it then fails on nested
+            # tensors.
+            module.forward = partial(_find_layers_and_forward, self, module)  # type: ignore[method-assign]
+        else:
             module.register_forward_pre_hook(self._find_layers)
 
     def _find_layers(self, module: nn.Module, args: tuple[Any, ...]) -> None:

@@ -94,20 +94,26 @@ def possible_roles(module: nn.Module) -> Iterator[FfnRoles]:
 
 
 def probe_ffn(module: nn.Module) -> FfnForm | str:
-    """Return the FFN that a module computes in training, or else the reason why it is none."""
+    """Return the FFN that a module computes in both modes, or else the reason why it is none."""
+    if type(module).forward is nn.Module.forward:
+        return "it has no forward of its own. Give its layers as names={'up': ..., ...}"
     failure = None
     reason = None
     for roles in possible_roles(module):
         try:
             trial = _first_trial_that_runs(module, roles)
+            evaluation = trial.repeat(training=False)
         except Exception as error:  # The module's code can raise anything.
             if failure is None or isinstance(failure, _WrongInput):
                 failure = error
             continue
-        if activation := trial.activation():
-            return _describe(trial, activation)
-        if trial.repeat(training=False).activation():
-            return _INNER_DROPOUT
+        activation = trial.activation()
+        if activation != evaluation.activation():
+            return _NOT_AN_FFN if activation else _INNER_DROPOUT
+        if activation:
+            form = _describe(trial, activation)
+            is_alone = form.is_alone and _describe(evaluation, activation).is_alone
+            return form._replace(is_alone=is_alone)
         reason = reason or _unknown_activation(trial)
     if reason is None and failure is not None and not isinstance(failure, _WrongInput):
         return f"it does not run on a small input ({type(failure).__name__}: {failure})"
@@ -246,8 +252,10 @@ class _ProbeTrial:
             torch.autocast("cpu", enabled=False),
             torch.no_grad(),
         ):
-            torch.default_generator.manual_seed(0)
+            state = torch.default_generator.manual_seed(0).get_state()
             self.output = type(module).forward(self._copy_module(), self.x.clone(), *arguments)
+            # Stochastic depth, for one, leaves most calls as they are.
+            self.is_random = not torch.equal(torch.get_rng_state(), state)
 
     def _copy_module(self) -> nn.Module:
         module = self.module
@@ -362,6 +370,7 @@ def _describe(trial: _ProbeTrial, activation: str) -> FfnForm:
     state = (*module.named_parameters(), *module.named_buffers())
     is_alone = (
         trial.takes_one_argument
+        and not trial.is_random
         and _equal(up.input, trial.x)
         and _equal(trial.output, result)
         and all(name.partition(".")[0] in roles for name, _ in state)

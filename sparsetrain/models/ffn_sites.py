@@ -75,6 +75,14 @@ class FfnSite:
         """The projections that exist, without any adapters that `peft` has put around them."""
         return [base_layer(layer) for layer in self.linears if layer is not None]
 
+    @property
+    def uncalled_modules(self) -> list[nn.Module]:
+        """The modules that the model calls now, and whose work a sparse FFN would take over."""
+        assert self.form is not None
+        name = self.form.activation_attribute
+        activation = name and _attribute(self.module, name)
+        return [each for each in (*self.base_layers, activation) if isinstance(each, nn.Module)]
+
     def ancestors(self) -> list[tuple[str, nn.Module]]:
         """Return the modules from `model` down to `module`, each with its name in its parent."""
         parts = self.name.split(".") if self.name else []
@@ -175,6 +183,11 @@ def _looks_like_ffn(name: str, module: nn.Module) -> bool:
     return False
 
 
+def is_stock(module: object) -> bool:
+    """Return whether the class of `module` is one of `transformers` itself."""
+    return type(module).__module__.startswith("transformers.")
+
+
 def _attribute(module: Any, dotted_name: str) -> Any:
     """Return an attribute such as `output.dense`, or None if there is none."""
     return reduce(lambda owner, name: getattr(owner, name, None), dotted_name.split("."), module)
@@ -229,6 +242,11 @@ def _layer_problem(site: FfnSite) -> str | None:
             )
         if transformers_internals.is_offloaded(layer):
             return "its weights are offloaded. Load the model without offloading"
+        if "weight" in vars(layer):
+            return "a hook computes its weight, as in torch's pruning. Make that weight permanent"
+        # `accelerate` sets such a forward only to move the inputs.
+        if "forward" in vars(layer) and not is_stock(site.module):
+            return "the forward of one of its layers was replaced on the instance"
     return None
 
 
@@ -238,7 +256,7 @@ def _choose_method(site: FfnSite) -> str | None:
     assert form is not None
     module = site.module
     # `accelerate` sets such a forward on the modules of a stock model, only to move their inputs.
-    if "forward" in vars(module) and not type(module).__module__.startswith("transformers."):
+    if "forward" in vars(module) and not is_stock(module):
         return "its forward was replaced on the instance"
 
     obstacle = _obstacle_to_replacing(site)
@@ -248,8 +266,17 @@ def _choose_method(site: FfnSite) -> str | None:
         return f"{obstacle}, and it has no activation module whose place the FFN could take"
     if any(type(layer) not in _PLAIN_CLASSES for layer in site.base_layers):
         return f"{obstacle}, and its layers are not of the class nn.Linear"
+    if _shares_a_layer(site):
+        return f"{obstacle}, and another module holds one of its layers too"
     site.inline = True
     return None
+
+
+def _shares_a_layer(site: FfnSite) -> bool:
+    """Return whether a projection has a second place, where bypassing it would be wrong."""
+    layers = {layer for layer in site.linears if layer is not None}
+    tables = map(torch_internals.submodule_table, site.model.modules())
+    return sum(child in layers for table in tables for child in table.values()) > len(layers)
 
 
 def _obstacle_to_replacing(site: FfnSite) -> str | None:
@@ -262,7 +289,8 @@ def _obstacle_to_replacing(site: FfnSite) -> str | None:
         return "it is the whole model"
     if isinstance(site.module, nn.Sequential):
         return "it is a Sequential"
-    if torch_internals.has_forward_hooks(site.module):
+    # A hook on a module of the user's own may need more of it than a `PatchedFFN` has.
+    if torch_internals.has_forward_hooks(site.module) and not is_stock(site.module):
         return "it has hooks"
     if taken := PatchedFFN.reserved_names() & {*form.roles[:3], form.dropout}:
         return f"a SparseFFN has an attribute {taken.pop()!r} of its own"

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.compat import torch_internals
 from sparsetrain.models.activation import (
     ACTIVATION_NAMES,
     activation_keys,
@@ -24,7 +25,7 @@ from sparsetrain.models.activation import (
     set_activation,
 )
 from sparsetrain.models.blocks import PatchedFFN
-from sparsetrain.models.ffn_sites import ALREADY_PATCHED, FfnSite, find_ffns
+from sparsetrain.models.ffn_sites import ALREADY_PATCHED, FfnSite, find_ffns, is_stock
 from sparsetrain.models.padding import Padding
 from sparsetrain.nn.adapters import is_adapter
 from sparsetrain.nn.report import PatchReport, describe_skipped
@@ -46,7 +47,8 @@ def patch(
     The new FFNs start on the dense path. In a `transformers` model, they leave the padding of a 2-D
     `attention_mask` out of the L1 term and the statistics. FFNs with another activation, with
     experts, with dropout on their hidden values, with an adapter that is not from `peft`, or with
-    quantized or offloaded weights are skipped. Patching twice changes nothing.
+    quantized or offloaded weights are skipped. Heads around a stock model are left alone. Patching
+    twice changes nothing.
 
     Args:
         model: Any module.
@@ -68,6 +70,8 @@ def patch(
     if not isinstance(model, nn.Module):
         raise UserError(f"patch takes an nn.Module, not a {type(model).__name__}.")
     sites = _find_sites(model, to_relu, names)
+    heads = _heads(sites) if names is None else []
+    sites = [site for site in sites if site not in heads]
     swappable = [site for site in sites if site.reason is None]
     skipped = {_label(site): site.reason for site in sites if site.reason is not None}
     skip_reasons = " ".join(describe_skipped(skipped))
@@ -94,6 +98,7 @@ def patch(
                 f"A config names one activation, so to_relu must change every FFN. {details}"
             )
 
+    _warn_of_hooks(swappable)
     for decoder, decoder_sites in _by_decoder(sites).items():
         if any(site.reason is None for site in decoder_sites):
             _patch_decoder(decoder, decoder_sites)
@@ -105,6 +110,9 @@ def patch(
         note = f"They compute {old} until a controller has changed them to ReLU, over relu_steps."
     if len(named_by_config) < len(changing):
         note += " Code that loads their weights afterwards has to compute ReLU too."
+    if left := [_label(site) for site in heads if site.reason is None]:
+        note += f" Outside the transformers model, {left[0]} is an FFN too. Patch it by itself."
+    note = note.strip()
     return PatchReport([_label(site) for site in swappable], skipped, "FFNs", note).log()
 
 
@@ -137,6 +145,30 @@ def warn_if_adapters_lose_relu(model: nn.Module, prefix: str, keep_vars: bool) -
         )
 
 
+def _heads(sites: list[FfnSite]) -> list[FfnSite]:
+    """Return the FFNs that a user has added around a stock model that can be patched.
+
+    A value head or a projector has the form of an FFN, but is not meant to become sparse.
+    """
+    stock = [site for site in sites if _decoder(site) and is_stock(_decoder_layer(site))]
+    if not any(site.reason in (None, ALREADY_PATCHED) for site in stock):
+        return []
+    decoders = set(map(_decoder, stock))
+    return [site for site in sites if _decoder(site) not in decoders or not _decoder_layer(site)]
+
+
+def _warn_of_hooks(sites: list[FfnSite]) -> None:
+    """Warn if an FFN's layers or its activation have forward hooks, which will no longer run."""
+    for site in sites:
+        if any(map(torch_internals.has_forward_hooks, site.uncalled_modules)):
+            warnings.warn(
+                f"The forward hooks inside {_label(site)} will no longer run, because a SparseFFN "
+                "calls neither its layers nor its activation. Put them on the FFN as a whole.",
+                stacklevel=3,
+            )
+            return
+
+
 def _label(site: FfnSite) -> str:
     return site.name or type(site.module).__name__
 
@@ -161,17 +193,13 @@ def _by_decoder(sites: list[FfnSite]) -> dict[Any, list[FfnSite]]:
     return groups
 
 
-def _is_stock(module: object) -> bool:
-    return type(module).__module__.startswith("transformers.")
-
-
 def _find_sites(model: nn.Module, to_relu: bool, names: Mapping[str, str] | None) -> list[FfnSite]:
     """Return the model's FFNs, each with the reason, if any, why it is not to be swapped."""
     # The heads and projectors of a stock model can have the form of an FFN too.
     sites = [
         site
         for site in find_ffns(model, names)
-        if not _is_stock(_decoder(site)) or _decoder_layer(site) is not None
+        if not is_stock(_decoder(site)) or _decoder_layer(site) is not None
     ]
     for decoder, decoder_sites in _by_decoder(sites).items():
         is_shared = to_relu and decoder and _activation_is_used_elsewhere(decoder, decoder_sites)
@@ -198,7 +226,7 @@ def _cannot_change_reason(site: FfnSite, to_relu: bool, is_shared: bool) -> str 
     old = ACTIVATION_NAMES[str(site.activation)]
     if not to_relu:
         return f"its activation is {old}. Pass to_relu=True to change it to ReLU in training"
-    if _is_stock(_decoder(site)) and not _config_names_activation(site):
+    if is_stock(_decoder(site)) and not _config_names_activation(site):
         return f"its config cannot name another activation, so once saved it would load as {old}"
     if is_shared:
         return "other layers take their activation from the same config key, and would change too"
@@ -246,7 +274,7 @@ def _padding_of(decoder: Any, sites: list[FfnSite]) -> Padding:
     for layer in dict.fromkeys(map(_decoder_layer, sites)):
         children = dict(layer.named_children()) if layer else {}
         names = [name for name in _ATTENTION_ATTRIBUTES if name in children]
-        if not names or not _is_stock(layer):
+        if not names or not is_stock(layer):
             return Padding(decoder, [])
         attentions.append(children[names[0]])
     return Padding(decoder, attentions)

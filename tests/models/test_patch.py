@@ -365,3 +365,28 @@ def test_patch_works_after_patch_linears(family):
     patch_linears(model)
     assert len(patch(model).swapped) == 2
     assert_step_matches_stock(tiny_model(family), model, padded_batch())
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.GELU])
+def test_a_users_head_around_a_stock_model_is_left_alone(wrapped, activation):
+    model = tiny_model("llama", "silu")
+    if wrapped:
+        model = torch.nn.ModuleDict({"language_model": model})
+    head = torch.nn.Sequential(torch.nn.Linear(8, 8), activation(), torch.nn.Linear(8, 8))
+    model.heads = torch.nn.ModuleList([head])
+    report = patch(model, to_relu=True)
+    assert (len(report.swapped), report.skipped) == (2, {})
+    assert not find_sparse_ffns(head)
+    assert patch(head, to_relu=True).swapped
+
+
+def test_a_stock_mlp_with_hooks_is_replaced_and_keeps_them():
+    model = tiny_model("llama")
+    calls = []
+    handle = model.model.layers[0].mlp.register_forward_hook(lambda ffn, *_: calls.append(ffn))
+    patch(model)
+    model(**padded_batch())
+    handle.remove()
+    model(**padded_batch())
+    assert calls == find_sparse_ffns(model)[:1]

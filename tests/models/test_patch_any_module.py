@@ -3,10 +3,12 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
@@ -244,6 +246,23 @@ class Broken(NanoGptMlp):
         raise RuntimeError("needs a GPU")
 
 
+def pruned():
+    mlp = NanoGptMlp()
+    prune.l1_unstructured(mlp.c_fc, "weight", 0.5)
+    return mlp
+
+
+def with_a_wrapped_layer():
+    mlp = NanoGptMlp()
+    mlp.c_fc.forward = lambda x: F.linear(x, 2 * mlp.c_fc.weight)
+    return mlp
+
+
+def with_a_shared_layer():
+    mlp = sequential()
+    return nn.Sequential(mlp, mlp[0])
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -253,6 +272,10 @@ class Broken(NanoGptMlp):
         (Scaled, "does not compute"),
         (InnerDropout, "dropout"),
         (Broken, "needs a GPU"),
+        (pruned, "hook computes its weight"),
+        (with_a_wrapped_layer, "replaced on the instance"),
+        (with_a_shared_layer, "holds one of its layers"),
+        (lambda: nn.ModuleDict(sequential().named_children()), "names="),
         (lambda: nn.Linear(2, 2), "names="),
     ],
 )
@@ -296,3 +319,93 @@ def test_the_user_can_name_the_layers():
     assert_close(model(x), expected)
     assert find_sparse_ffns(model)[0].tokens == 5
     assert not patch(model, names=names).swapped
+
+
+class ScaledInEvaluation(NanoGptMlp):
+    def forward(self, x):
+        return self.c_proj(self.gelu(self.c_fc(x))) * (1 if self.training else 0.9)
+
+
+class StochasticDepth(NanoGptMlp):
+    def forward(self, x):
+        return self.c_proj(self.gelu(self.c_fc(x))) * (not self.training or torch.rand(()) > 0.3)
+
+
+@pytest.mark.parametrize("make", [ScaledInEvaluation, StochasticDepth])
+@pytest.mark.parametrize("training", [True, False])
+def test_what_a_module_does_only_at_times_is_kept(make, training):
+    original = two_of(make).train(training)
+    model = copy.deepcopy(original)
+    assert len(patch(model).swapped) == 2
+    x = torch.randn(5, HIDDEN)
+    results = []
+    for each in (model, original):
+        torch.manual_seed(0)
+        results.append([each(x) for _ in range(8)])
+    assert_close(*results)
+
+
+def test_the_input_keeps_its_keyword():
+    class Named(NanoGptMlp):
+        def forward(self, hidden_states):
+            return self.c_proj(self.gelu(self.c_fc(hidden_states)))
+
+    model = two_of(Named)
+    x = torch.randn(5, HIDDEN)
+    expected = model[0](x)
+    patch(model)
+    assert_close(model[0](hidden_states=x), expected)
+    with pytest.raises(TypeError, match="hidden_states"):
+        model[0](x, scale=2)
+
+
+@pytest.mark.parametrize("child", ["c_fc", "gelu"])
+def test_hooks_that_will_not_run_get_a_warning(child):
+    model = two_of(NanoGptMlp)
+    model[1].get_submodule(child).register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="hooks inside 1"):
+        patch(model)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("path", ["dense", "sparse"])
+def test_lora_on_torchs_encoder(order, path):
+    def with_lora(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["linear1", "linear2"], init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    stock = with_lora(two_of(encoder_layer)).double()
+    model = two_of(encoder_layer).double()
+    if order == "before":
+        patch(model)
+    model = with_lora(model)
+    if order == "after":
+        patch(model)
+    model = copy.deepcopy(model)
+    model.load_state_dict(stock.state_dict())
+    SparsityController(model, SparsitySettings(target=4, path=path))
+    x = torch.randn(3, 5, HIDDEN, dtype=torch.float64)
+    expected = seeded_call(stock, x)
+    assert_close(seeded_call(model, x), expected)
+    assert_close(seeded_call(model.merge_and_unload(), x), expected)
+
+
+@pytest.mark.parametrize("name", ["fused", "conv1d", "nanochat", "residual"])
+@pytest.mark.parametrize("path", ["dense", "sparse"])
+def test_a_dense_core_and_the_output_penalty_suit_every_layout(name, path):
+    model = two_of(MODULES[name])[:1].double().eval()
+    stock = copy.deepcopy(model)
+    patch(model)
+    settings = SparsitySettings(coefficient=0.3, path=path, dense_neurons=3, penalty="output")
+    controller = SparsityController(model, settings)
+    x = torch.randn(7, HIDDEN, dtype=torch.float64)
+    controller.attach(model(x).sin().sum()).backward()
+
+    down = [layer for layer in stock[0].children() if isinstance(layer, nn.Linear | Conv1D)][-1]
+    hidden = []
+    down.register_forward_pre_hook(lambda _, inputs: hidden.extend(inputs))
+    loss = stock(x).sin().sum()
+    lengths = hidden[0].abs() * down.weight.norm(dim=int(name == "conv1d"))
+    (loss + 0.3 * lengths[:, 3:].sum(1).mean()).backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, stock)))
