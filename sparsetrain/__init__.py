@@ -6,6 +6,7 @@ Subpackages and functions load on first use, so importing this package needs no 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from sparsetrain._old_pickles import register_old_modules
 from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.common.lazy import lazy_names
 
@@ -23,6 +24,7 @@ _FUNCTION_MODULES = {
     "pack": "inference.packing.prepare",
 }
 _load_function = lazy_names(__name__, _FUNCTION_MODULES)
+register_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -29,6 +29,15 @@ class FusedLinear(nn.Module):
         # The latest input, its output, and the part that is expected next.
         self._pending: tuple[Tensor, Tensor, int] | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "edges" in state:  # Version 0.1.0 pickled it under other names.
+            children = torch_internals.submodule_table(self)
+            children["linear"] = children.pop("product")
+            self._offsets = vars(self).pop("edges")
+            self._pending = vars(self).pop("_held")
+            self.part_count = len(self._offsets) - 1
+
     def output_slice(self, part: int) -> slice:
         """Return where a part's outputs lie among all outputs."""
         return slice(self._offsets[part], self._offsets[part + 1])
@@ -66,6 +75,12 @@ class FusedLinearPart(nn.Module):
             torch_internals.submodule_table(self)["fused"] = fused
         else:
             vars(self)["fused"] = fused
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for table in (torch_internals.submodule_table(self), vars(self)):
+            if "joint" in table:  # Version 0.1.0 pickled it under this name.
+                table["fused"] = table.pop("joint")
 
     def forward(self, input: Tensor) -> Tensor:
         return self.fused.part_output(input, self.part)
