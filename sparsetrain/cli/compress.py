@@ -33,6 +33,7 @@ from sparsetrain.common.console import announce_loading, print_table, silence_co
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
 from sparsetrain.common.run_files import is_trained_model
+from sparsetrain.compress.keywords import flags_in_errors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -353,7 +354,7 @@ def _open_inputs(
     Some libraries print as they load, and stdout must hold only the command's result.
     """
     announce_loading()
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), flags_in_errors():
         from sparsetrain.common.ranks import launched_ranks
         from sparsetrain.data.corpus import TextStream
 

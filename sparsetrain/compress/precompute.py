@@ -15,7 +15,13 @@ from sparsetrain.common.console import progress
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import sole_writer
 from sparsetrain.compress.calibration.calibrator import Calibrator, InputGroup
-from sparsetrain.compress.calibration.data import Data, SampleSource, check_positive, is_text
+from sparsetrain.compress.calibration.data import (
+    Data,
+    SampleSource,
+    check_positive,
+    is_text,
+    open_text,
+)
 from sparsetrain.compress.calibration.hessians import (
     MANIFEST,
     Hessian,
@@ -26,6 +32,7 @@ from sparsetrain.compress.calibration.hessians import (
     write_block,
     write_manifest,
 )
+from sparsetrain.compress.keywords import keywords_in_errors
 from sparsetrain.compress.layers import find_layers
 from sparsetrain.compress.pipeline import CompressionJob, open_job
 from sparsetrain.models.streamed import ModelSource, StreamedModel
@@ -33,6 +40,7 @@ from sparsetrain.models.streamed import ModelSource, StreamedModel
 log = logging.getLogger(__name__)
 
 
+@keywords_in_errors
 def compute_hessians(
     model: ModelSource,
     data: Data,
@@ -42,6 +50,8 @@ def compute_hessians(
     seq_len: int | None = None,
     layers: Iterable[int] | None = None,
     batch_size: int | None = None,
+    text_field: str = "text",
+    keep_special_tokens: bool = False,
     tokenizer: PreTrainedTokenizerFast | None = None,
     device: torch.device | str = "auto",
     dtype: torch.dtype | str = "auto",
@@ -58,11 +68,14 @@ def compute_hessians(
         seq_len: The tokens in each sequence. The default is 2048, or the model's positions.
         layers: The transformer blocks to compute, counted from 0. The default is all of them.
         batch_size: How many sequences pass through a block at once.
+        text_field: The field or column that holds the text.
+        keep_special_tokens: Whether a special token that the text spells out becomes that token.
         tokenizer: The tokenizer for text. The default is the one in the model's folder.
         device: The device to compute on, or "auto".
         dtype: The dtype that the blocks compute in. "auto" is bf16 on a GPU and fp32 on a CPU.
     """
     check_positive(samples=samples, seq_len=seq_len, batch_size=batch_size)
+    data = open_text(data, text_field, keep_special_tokens)
     with (
         open_job(
             model,

@@ -24,7 +24,8 @@ from sparsetrain.compress.calibration.calibrator import (
     InputGroup,
     non_finite_input_error,
 )
-from sparsetrain.compress.calibration.data import CalibrationData, Data, DataOptions
+from sparsetrain.compress.calibration.data import CalibrationData, Data, DataOptions, open_text
+from sparsetrain.compress.keywords import keywords_in_errors
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.pipeline import (
     CompressedBlock,
@@ -47,6 +48,7 @@ _VALUES_PER_CHUNK = 2**22  # This bounds the temporary memory of `MagnitudeHisto
 log = logging.getLogger(__name__)
 
 
+@keywords_in_errors
 def calibrate_thresholds(
     model: ModelSource,
     data: Data,
@@ -59,6 +61,8 @@ def calibrate_thresholds(
     eval_data: Data | None = None,
     eval_samples: int = 16,
     batch_size: int | None = None,
+    text_field: str = "text",
+    keep_special_tokens: bool = False,
     tokenizer: PreTrainedTokenizerFast | None = None,
     device: torch.device | str = "auto",
     dtype: torch.dtype | str = "auto",
@@ -77,11 +81,11 @@ def calibrate_thresholds(
     """
     activation_sparsity = parse_activation_sparsity(activation_sparsity)
     data_options = DataOptions(
-        data=data,
+        data=open_text(data, text_field, keep_special_tokens),
         hessians=None,
         samples=samples,
         seq_len=seq_len,
-        eval_data=eval_data,
+        eval_data=open_text(eval_data, text_field, keep_special_tokens),
         eval_samples=eval_samples,
         batch_size=batch_size,
     )

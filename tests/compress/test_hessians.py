@@ -261,7 +261,7 @@ def test_the_disk_and_the_folder_are_checked_first(tmp_path, llama, monkeypatch)
     needed_bytes = 3 * 4 * (3 * 16**2 + 40**2)
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=needed_bytes - 1))
-    with pytest.raises(UserError, match=r"GB free.*--layers"):
+    with pytest.raises(UserError, match=r"GB free.*`layers`"):
         compute(llama.folder, token_ids(), tmp_path / "out")
     assert not (tmp_path / "out").exists()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=needed_bytes))

@@ -277,11 +277,11 @@ def test_ranks_prune_as_one_process_does(tmp_path, llama, pair, method):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(({"sparsity": sparsity}, "--sparsity must be") for sparsity in BAD_SPARSITIES),
-        ({"method": "wando"}, r"--method wando.*wanda\?"),
-        ({"damping": 2}, "--damping .* not 2"),
-        ({"data": None, "method": "ria"}, "ria needs --data"),
-        ({"skip": "dwon_proj"}, "--skip dwon_proj .*to prune"),
+        *(({"sparsity": sparsity}, "`sparsity` must be") for sparsity in BAD_SPARSITIES),
+        ({"method": "wando"}, r"`method` wando.*wanda\?"),
+        ({"damping": 2}, "`damping` .* not 2"),
+        ({"data": None, "method": "ria"}, "ria needs `data`"),
+        ({"skip": "dwon_proj"}, "`skip` dwon_proj .*to prune"),
         ({"skip": ["*"]}, "no layer left to prune"),
         ({"data": TEXT, "samples": 10**5}, r"squares\.txt .*100,000 samples"),
         ({"data": TEXT, "seq_len": 33, "method": "magnitude"}, "32 positions"),
@@ -296,7 +296,7 @@ def test_bad_input_is_refused_before_any_work(tmp_path, llama, options, message,
 
 def test_a_width_that_four_does_not_divide_is_refused_or_skipped(tmp_path):
     save_tiny_model(tmp_path / "model", intermediate_size=42)
-    with pytest.raises(UserError, match=r"layers\.0\.mlp\.down_proj has 42 inputs.*--skip"):
+    with pytest.raises(UserError, match=r"layers\.0\.mlp\.down_proj has 42 inputs.*`skip`"):
         prune(tmp_path / "model", tmp_path / "out", sparsity="2:4")
     report = prune(tmp_path / "model", tmp_path / "out", sparsity="2:4", skip="down_proj")
     assert report.sparsity == 0.5

@@ -230,7 +230,7 @@ def test_an_expert_without_tokens_is_rounded_only_when_allowed(tmp_path):
     four_tokens = token_ids(1, 4)
     with pytest.raises(UserError, match=r"experts\.\d+\.gate_up_proj: no calibration token"):
         quantize(tmp_path / "model", tmp_path / "out", data=four_tokens)
-    with pytest.raises(UserError, match=r"experts.*--asymmetric"):
+    with pytest.raises(UserError, match=r"experts.*`symmetric=False`"):
         quantize(tmp_path / "model", tmp_path / "out", symmetric=False)
 
     report = quantize(tmp_path / "model", tmp_path / "out", data=four_tokens, allow_rounding=True)
@@ -258,10 +258,10 @@ def test_ranks_quantize_as_one_process_does(tmp_path, llama, pair):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"group_size": 16}, r"down_proj has 40 inputs, .*--group-size 16 .*Try 8\b"),
-        ({"bits": 5}, "--bits .*3, 4 or 8"),
-        ({"damping": float("nan")}, "--damping .* not nan"),
-        ({"skip": ["dwon_proj"]}, "--skip dwon_proj"),
+        ({"group_size": 16}, r"down_proj has 40 inputs, .*`group_size` 16 .*Try 8\b"),
+        ({"bits": 5}, "`bits` .*3, 4 or 8"),
+        ({"damping": float("nan")}, "`damping` .* not nan"),
+        ({"skip": ["dwon_proj"]}, "`skip` dwon_proj"),
         ({"skip": ["*"]}, "no layer left"),
         ({"hessians": "nowhere"}, r"nowhere .*hessians\.json"),
         ({"data": TEXT, "samples": 10**5}, r"squares\.txt .*100,000 samples"),

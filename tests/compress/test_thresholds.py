@@ -218,15 +218,15 @@ def test_ranks_calibrate_on_all_samples(tmp_path, llama, pair):
     ("job", "options", "message"),
     [
         *(
-            (calibrate, {"activation_sparsity": sparsity}, "--activation-sparsity must be")
+            (calibrate, {"activation_sparsity": sparsity}, "`activation_sparsity` must be")
             for sparsity in BAD_SPARSITIES
         ),
-        (calibrate, {"data": None}, "need --data"),
-        (calibrate, {"skip": "dwon_proj"}, "--skip dwon_proj"),
+        (calibrate, {"data": None}, "need `data`"),
+        (calibrate, {"skip": "dwon_proj"}, "`skip` dwon_proj"),
         (calibrate, {"data": TEXT, "samples": 10**5}, r"squares\.txt .*100,000 samples"),
-        (prune, {"activation_sparsity": 50}, "--activation-sparsity .* not 50"),
-        (prune, {"activation_sparsity": 0.5, "method": "magnitude", "data": None}, "needs --data"),
-        (prune, {"activation_sparsity": 0.5, "hessians": "stored"}, "cannot .*--hessians"),
+        (prune, {"activation_sparsity": 50}, "`activation_sparsity` .* not 50"),
+        (prune, {"activation_sparsity": 0.5, "method": "magnitude", "data": None}, "needs `data`"),
+        (prune, {"activation_sparsity": 0.5, "hessians": "stored"}, "cannot .*`hessians`"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, llama, monkeypatch, job, options, message):

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -43,6 +43,8 @@ Data = str | Path | TextStream | Tensor | Iterable[Tensor | Mapping[str, Tensor]
 A batch may also be a mapping with `input_ids` and an `attention_mask`.
 """
 
+_Data = TypeVar("_Data", bound=Data | None)
+
 _SAMPLING_RANGE = 16  # Samples are drawn from up to this many times as much text as they need.
 _HELD_OUT_TOKENS_PER_BATCH = 2048  # The logits of this many tokens are in memory at once.
 
@@ -52,6 +54,13 @@ log = logging.getLogger(__name__)
 def is_text(data: Data | None) -> bool:
     """Return whether `data` names text, which needs a tokenizer, rather than token ids."""
     return isinstance(data, str | Path | TextStream)
+
+
+def open_text(data: _Data, field: str, keep_special_tokens: bool) -> _Data | TextStream:
+    """Open `data` with these reading options if it is the name of a text, or else return it."""
+    if isinstance(data, str | Path):
+        return TextStream(str(data), field, keep_special_tokens)
+    return data
 
 
 def check_positive(**counts: int | None) -> None:

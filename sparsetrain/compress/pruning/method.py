@@ -19,8 +19,9 @@ from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.compress import reconstruction
 from sparsetrain.compress.calibration.activations import OnProgress, progress_within
 from sparsetrain.compress.calibration.calibrator import HessianGroups
-from sparsetrain.compress.calibration.data import CalibrationData, Data, DataOptions
+from sparsetrain.compress.calibration.data import CalibrationData, Data, DataOptions, open_text
 from sparsetrain.compress.hessian import Hessian
+from sparsetrain.compress.keywords import keywords_in_errors
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.pipeline import (
     CompressedBlock,
@@ -41,6 +42,7 @@ METHODS = ("magnitude", "wanda", "ria", "sparsegpt")
 log = logging.getLogger(__name__)
 
 
+@keywords_in_errors
 def prune(
     model: ModelSource,
     data: Data | None,
@@ -59,6 +61,8 @@ def prune(
     eval_data: Data | None = None,
     eval_samples: int = 16,
     batch_size: int | None = None,
+    text_field: str = "text",
+    keep_special_tokens: bool = False,
     tokenizer: PreTrainedTokenizerFast | None = None,
     device: torch.device | str = "auto",
     dtype: torch.dtype | str = "auto",
@@ -90,11 +94,11 @@ def prune(
         allow_magnitude=allow_magnitude,
     )
     data_options = DataOptions(
-        data=data,
+        data=open_text(data, text_field, keep_special_tokens),
         hessians=hessians,
         samples=samples,
         seq_len=seq_len,
-        eval_data=eval_data,
+        eval_data=open_text(eval_data, text_field, keep_special_tokens),
         eval_samples=eval_samples,
         batch_size=batch_size,
         match_original=match_original,

@@ -19,8 +19,9 @@ from transformers import PreTrainedTokenizerFast
 from sparsetrain.common.errors import UserError
 from sparsetrain.compress import reconstruction
 from sparsetrain.compress.calibration.calibrator import HessianGroups
-from sparsetrain.compress.calibration.data import Data, DataOptions
+from sparsetrain.compress.calibration.data import Data, DataOptions, open_text
 from sparsetrain.compress.hessian import Hessian
+from sparsetrain.compress.keywords import keywords_in_errors
 from sparsetrain.compress.layers import LinearLayer
 from sparsetrain.compress.pipeline import (
     CompressedBlock,
@@ -48,6 +49,7 @@ _MIN_IMPORTANCE = 0.01  # Even an input that was always zero has this much say i
 log = logging.getLogger(__name__)
 
 
+@keywords_in_errors
 def quantize(
     model: ModelSource,
     data: Data | None,
@@ -67,6 +69,8 @@ def quantize(
     eval_data: Data | None = None,
     eval_samples: int = 16,
     batch_size: int | None = None,
+    text_field: str = "text",
+    keep_special_tokens: bool = False,
     tokenizer: PreTrainedTokenizerFast | None = None,
     device: torch.device | str = "auto",
     dtype: torch.dtype | str = "auto",
@@ -96,6 +100,8 @@ def quantize(
         eval_data: What to measure perplexity on. The default is the rest of `data`.
         eval_samples: How many held-out sequences to score.
         batch_size: How many sequences pass through a block at once.
+        text_field: The field or column that holds the text.
+        keep_special_tokens: Whether a special token that the text spells out becomes that token.
         tokenizer: The tokenizer for text. The default is the one in the model's folder.
         device: The device to compute on, or "auto".
         dtype: The dtype that the blocks compute in. "auto" is bf16 on a GPU and fp32 on a CPU.
@@ -107,11 +113,11 @@ def quantize(
         allow_rounding=allow_rounding,
     )
     data_options = DataOptions(
-        data=data,
+        data=open_text(data, text_field, keep_special_tokens),
         hessians=hessians,
         samples=samples,
         seq_len=seq_len,
-        eval_data=eval_data,
+        eval_data=open_text(eval_data, text_field, keep_special_tokens),
         eval_samples=eval_samples,
         batch_size=batch_size,
         match_original=match_original,
