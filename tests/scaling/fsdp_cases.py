@@ -195,6 +195,31 @@ def train_lora(family, path, ranks=SINGLE_PROCESS):
     return {name: whole(parameter) for name, parameter in trained.items()}
 
 
+def train_with_a_dense_core(name, ranks=SINGLE_PROCESS):
+    """Train a patched module with a dense core and the penalty on outputs."""
+    from models.test_patch_any_module import MODULES, two_of
+
+    from sparsetrain.models import patch
+
+    model = two_of(MODULES[name]).double().eval()
+    patch(model)
+    if ranks.size > 1:
+        for module in (*model, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (ranks.size,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scope = {"dense_neurons": 3, "penalty": "output", "revive": True, "dead_after_tokens": 1}
+    controller = SparsityController(
+        model, SparsitySettings(coefficient=0.05, path="sparse", **scope)
+    )
+    for batch in torch.randn(3, 2, 2, 16, generator=torch.Generator().manual_seed(0)):
+        x = batch.double().chunk(ranks.size)[ranks.rank]
+        controller.attach(model(x).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        controller.step(optimizer)
+    return [whole(parameter) for parameter in model.parameters()]
+
+
 def run_training_function(example, out, steps, ranks):
     runpy.run_path(str(example))["train"](Path(argparse.__file__), out, steps, "cpu")
 

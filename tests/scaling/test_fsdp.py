@@ -54,6 +54,12 @@ def test_lora_on_a_patched_model_trains_as_in_one_process(pair, family, path):
     torch.testing.assert_close(actual, cases.train_lora(family, path), rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["fused", "conv1d", "residual"])
+def test_a_dense_core_and_the_output_penalty_train_as_in_one_process(pair, name):
+    actual = pair(cases.train_with_a_dense_core, name)
+    torch.testing.assert_close(actual, cases.train_with_a_dense_core(name), rtol=0, atol=1e-8)
+
+
 @pytest.mark.parametrize(("slow_rank", "path"), [(None, "sparse"), (1, "dense")])
 def test_ranks_with_different_costs_choose_the_same_paths(pair, slow_rank, path):
     assert pair.each(cases.paths_when_one_rank_is_slow, slow_rank) == [[path] * 2] * 2
