@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,37 @@ def test_runs_that_share_a_device_are_not_timed(tmp_path):
     assert row["arm"] == "mine"
     assert row["loss"] > 0
     assert "seconds" not in row
+
+
+@pytest.mark.parametrize(
+    ("failure", "reported"), [(SystemExit(130), SystemExit), (BrokenExecutor(), UserError)]
+)
+def test_no_further_run_starts_once_one_is_stopped(tmp_path, monkeypatch, failure, reported):
+    started = []
+
+    def stop(run, options):
+        started.append(run.identity.arm)
+        raise failure
+
+    monkeypatch.setattr(study, "ProcessPoolExecutor", lambda jobs, *_: ThreadPoolExecutor(jobs))
+    monkeypatch.setattr(study, "_train_one", stop)
+    with pytest.raises(reported):
+        study.bench_quality(
+            TINY[0],
+            TINY[1:],
+            study.StudyOptions(
+                out=tmp_path,
+                arms=[],
+                tokens=["512"],
+                rates=[],
+                seeds=[],
+                eval_data=[],
+                narrow_share=0.5,
+                jobs=2,
+                report_only=False,
+            ),
+        )
+    assert sorted(started) == ["dense", "narrow"]
 
 
 @pytest.mark.parametrize(

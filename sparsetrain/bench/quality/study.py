@@ -9,8 +9,8 @@ import math
 import multiprocessing
 import re
 import shlex
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -266,11 +266,33 @@ def _train_all(runs: list[_PlannedRun], options: StudyOptions) -> None:
             log.info("Run %d of %d: %s.", number, len(runs), run.identity.name)
             _train_one(run, options)
         return
+    try:
+        for number, name in enumerate(_train_at_once(runs, options), 1):
+            log.info("Run %d of %d has ended: %s.", number, len(runs), name)
+    except BrokenExecutor as error:
+        raise UserError(
+            "A run's process was killed, perhaps for lack of memory. Repeat the command to "
+            "continue, with fewer --jobs if it happens again."
+        ) from error
+
+
+def _train_at_once(runs: list[_PlannedRun], options: StudyOptions) -> Iterator[str]:
+    """Train `options.jobs` runs at a time, and yield the name of each as it ends.
+
+    A run is submitted only once a process is free. The pool cannot cancel what it has queued, and
+    would train that to its end after Ctrl-C or an error.
+    """
+    waiting = iter(runs)
+    running: set[Future[str]] = set()
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.jobs, context, silence_console) as pool:
-        finished = pool.map(_train_one, runs, itertools.repeat(options))
-        for number, name in enumerate(finished, 1):
-            log.info("Run %d of %d has ended: %s.", number, len(runs), name)
+        while True:
+            for run in itertools.islice(waiting, options.jobs - len(running)):
+                running.add(pool.submit(_train_one, run, options))
+            if not running:
+                return
+            ended, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in ended)
 
 
 def _train_one(run: _PlannedRun, options: StudyOptions) -> str:
