@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from sparsetrain.models.save import check_destination, save_model
 from sparsetrain.models.side_files import find_side_files
 from sparsetrain.models.streamed import StreamedModel, build_skeleton, find_aliases
 from sparsetrain.runs.opening import find_checkpoint, open_architecture, open_model, open_tokenizer
+
+log = logging.getLogger(__name__)
 
 _RELU_NAMES = {"relu": "ReLU", "relu2": "squared ReLU"}  # by `hidden_act`
 # The KL divergence in nats a token that rescaling may cause. It is about 0.5% of perplexity.
@@ -56,10 +59,10 @@ def export_model(
         from sparsetrain.runs import gguf_file  # It needs an optional package.
 
         out = _choose_gguf_path(out)
-    elif out.suffix.lower() == ".gguf":
-        raise UserError(f"{out} would be a Hugging Face folder. Add --gguf for a GGUF file.")
     else:
         check_destination(out)
+        if out.suffix.lower() == ".gguf":
+            log.warning("Warning: %s will be a Hugging Face folder. A GGUF file needs --gguf.", out)
     checkpoint = find_checkpoint(source)
     tokenizer = open_tokenizer(source)
     needs_rescaling = (as_silu or gguf) and _needs_rescaling(open_architecture(source), source)

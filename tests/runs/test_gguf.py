@@ -198,14 +198,16 @@ def test_what_llama_cpp_would_run_wrongly_is_refused_at_once(tmp_path, changes, 
     assert not list(tmp_path.glob("*.gguf*"))
 
 
-def test_a_file_is_never_replaced_and_never_mistaken_for_a_folder(tmp_path):
+def test_a_file_is_never_replaced_and_never_mistaken_for_a_folder(tmp_path, caplog):
     save(tmp_path)
     (tmp_path / "model.gguf").write_text("mine")
     with pytest.raises(UserError, match=r"model\.gguf .*exists"):
         export(tmp_path)
     assert (tmp_path / "model.gguf").read_text() == "mine"
-    with pytest.raises(UserError, match="--gguf"):
-        export_model(str(tmp_path / "model"), tmp_path / "other.gguf", None)
+    # A folder may have any name, as in the first release.
+    export_model(str(tmp_path / "model"), tmp_path / "other.gguf", None)
+    assert (tmp_path / "other.gguf/config.json").is_file()
+    assert "needs --gguf" in caplog.text
 
 
 def test_a_missing_package_is_named(tmp_path, monkeypatch):
