@@ -134,7 +134,7 @@ def _read_messages() -> Iterator[str]:
         console.print("Type a message and press Enter. Ctrl-D ends the conversation.")
     with contextlib.suppress(EOFError):
         while True:
-            if message := input("> " if is_typed else "").strip():
+            if message := input("> " if is_typed else "").removeprefix("\ufeff").strip():
                 yield message
 
 

@@ -100,7 +100,8 @@ def generate(
 
     Args:
         model: A model in memory, which runs as it is. Or a folder, a Hub name or a run, which is
-            loaded with its pruned layers packed wherever that is faster.
+            loaded with its pruned layers packed wherever that is faster, and its quantized ones
+            as they are stored.
         prompts: One prompt, or a list that runs as one batch.
         max_new_tokens: The default is 128, or 1024 with `chat`, or what the context has room for.
         temperature: Sample at this temperature. 0 is greedy.

@@ -41,7 +41,6 @@ def test_a_run_is_calibrated_quantized_and_scored(tmp_path, caplog):
     before = json.loads(run_command("eval", run, *data, "--json"))
     after = json.loads(run_command("eval", int4, *data, "--json"))
     assert after["perplexity"] == pytest.approx(before["perplexity"], rel=0.05)
-    caplog.set_level("INFO", "sparsetrain")
     run_command("generate", int4, "--prompt", "The", "--max-new-tokens", 1, "--device", "cpu")
     assert re.search(r"quantized weights stay packed", caplog.text)
 

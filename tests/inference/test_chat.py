@@ -78,7 +78,9 @@ def test_a_conversation_remembers_and_keeps_its_decoder(model, folder, monkeypat
         return make_decoder(model, batch, length, *options)
 
     monkeypatch.setattr(generate_module, "make_decoder", record)
-    result = chat(folder, "fox\n\n dog\r\nstop\nThe", "--system", "dog", "--max-new-tokens", 2)
+    result = chat(
+        folder, "\ufefffox\n\n dog\r\nstop\nThe", "--system", "dog", "--max-new-tokens", 2
+    )
     assert result.stdout_bytes == stock_conversation(model, ["fox", "dog", "stop", "The"], 2, 9)
     assert len(lengths) < 4
 

@@ -85,6 +85,22 @@ def test_generate_keeps_the_weights_packed_unless_told_otherwise(int4):
         assert result["kernels"]["model.layers.1.self_attn.k_proj"].startswith(kernel)
 
 
+def test_a_program_on_a_cpu_is_told_the_faster_way(int4, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    caplog.set_level("WARNING", "sparsetrain")  # What Python shows of a library's log.
+    packed = sparsetrain.generate(int4, PROMPTS[0], max_new_tokens=3)
+    assert "models.load_model" in caplog.text
+    expanded = sparsetrain.generate(load_model(int4), PROMPTS[0], max_new_tokens=3)
+    assert expanded.tokens == packed.tokens
+    assert all(kernel.startswith("dense") for kernel in expanded.kernels.values())
+
+
+def test_thresholds_that_save_nothing_get_a_warning(int4, tmp_path):
+    compress.calibrate_thresholds(int4, TEXT, tmp_path / "both", samples=4, seq_len=16)
+    with pytest.warns(sparsetrain.FallbackWarning, match="skip no quantized weights"):
+        run_generate(tmp_path / "both", 2)
+
+
 def test_no_weight_is_expanded_on_the_way_and_siblings_are_fused(int4, monkeypatch):
     for method in ("to_dense", "dense_rows"):
         monkeypatch.setattr(quantized_layers.QuantizedMatrix, method, pytest.fail)

@@ -130,9 +130,11 @@ def load_for_generate(
     if pack == "never":
         prepare_for_decode(model, device, pack=pack)
         return model
-    if has_compressed_layers(model) and device.type == "cpu" and pack == "if_faster":
-        log.info(
-            "The quantized weights stay packed to save memory. On a CPU, --no-pack decodes faster."
+    is_quantized = has_compressed_layers(model)
+    if is_quantized and device.type == "cpu" and pack == "if_faster":
+        log.warning(
+            "The quantized weights stay packed, which saves memory but is slow on a CPU. For "
+            "speed, add --no-pack, or in Python pass generate the result of models.load_model."
         )
     report = prepare_for_decode(
         model, device, pack=pack, strict=pack == "always", batch=batch, thresholds=thresholds
@@ -148,6 +150,9 @@ def load_for_generate(
             f"{pruned_but_dense} pruned layers of {source} run dense, which is faster here: "
             f"{reason}."
         )
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    elif is_quantized and thresholds and applicable_thresholds(model, log_skipped=False):
+        message = f"The thresholds of {source} apply, but skip no quantized weights."
         warnings.warn(message, FallbackWarning, stacklevel=2)
     elif report.swapped:
         return model
