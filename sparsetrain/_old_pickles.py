@@ -29,6 +29,7 @@ def register_old_modules() -> None:
     """Add a stand-in for each old module to `sys.modules`. This imports nothing."""
     for old, names in _MOVED.items():
         module = ModuleType(f"sparsetrain.{old}")
+        module.__file__ = __file__
         vars(module)["__getattr__"] = partial(_find, names)
         sys.modules[module.__name__] = module
 

@@ -132,7 +132,7 @@ def test_the_whole_chain_runs_from_the_wheel(tmp_path):
     assert re.search(rf"Saved.* step {last_step}\b", first_stderr)
 
     # Resume it, and take its model through the other commands.
-    chain = CHAIN | {"resume": f"{TRAIN} train.steps={last_step + 3}"}
+    chain = CHAIN | {"resume": f"{TRAIN} train.steps={last_step + 3} optim.rewarmup_steps=3"}
     result = subprocess.run(
         [sys.executable, "-c", IN_ONE_PROCESS, json.dumps(chain)],
         capture_output=True,

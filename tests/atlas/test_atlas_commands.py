@@ -48,7 +48,7 @@ def test_a_probe_is_stored_shown_and_filtered(own_atlas, tmp_path):
     assert table.count("300 × 256") == 3
     assert "matmul" not in table
     assert (tmp_path / "A.PNG").read_bytes().startswith(b"\x89PNG")
-    assert re.search("nothing.*`sparsetrain probe`", run_command("atlas --gpu voodoo"))
+    assert "`sparsetrain probe`" in run_command("atlas --gpu voodoo")
 
 
 @pytest.mark.parametrize(

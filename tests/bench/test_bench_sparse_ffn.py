@@ -103,8 +103,9 @@ def test_damaged_and_oversized_masks_are_refused(tmp_path, monkeypatch):
 
 
 def test_dropped_entries_fail_the_benchmark(monkeypatch):
-    def drop_four_neurons(x, gate, up, down):
-        return ffn.dense_ffn(x, gate, up, down * (torch.arange(len(up), device=x.device) > 3))
+    def drop_four_neurons(x, gate, up, down, **options):
+        kept = torch.arange(len(up), device=x.device) > 3
+        return ffn.dense_ffn(x, gate, up, down * kept, **options)
 
     monkeypatch.setattr(ffn, "sparse_ffn", drop_four_neurons)
     with pytest.raises(UserError, match="Wrong result"):

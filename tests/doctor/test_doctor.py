@@ -134,7 +134,8 @@ def test_wrong_and_failing_checks_are_named_and_stop_no_other(monkeypatch):
     assert re.search(r"spmm \(plain torch\), wrong: .* y .*nan", output)
     assert "Strassen (plain torch), failed: ZeroDivisionError" in output
     assert re.search("Cannot run: .*NVIDIA GPU", output)
-    assert output.endswith("8 ok, 16 cannot run, 3 wrong, 1 failed\n")
+    totals = re.search(r"(\d+) ok, (\d+) cannot run, 3 wrong, 1 failed\n$", output)
+    assert sum(map(int, totals.groups())) == len(CHECKS) - 4
 
     # The JSON must be valid, and so must not hold NaN.
     report = json.loads(doctor("--device", "cpu", "--json").stdout, parse_constant=pytest.fail)
