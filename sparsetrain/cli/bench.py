@@ -263,6 +263,62 @@ def decode(
 
 
 @app.command()
+def serve(
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            help="The random model's shape: 13b, 7b, 1.5b or tiny. "
+            "[default: 13b on a GPU, tiny on a CPU]"
+        ),
+    ] = None,
+    bits: Annotated[int | None, typer.Option(help="Quantize it to 4 or 8 bits.")] = None,
+    sparsity: Annotated[
+        float | None, typer.Option(help="Prune it. [default: 0.5 without --bits, except for 1.5b]")
+    ] = None,
+    nonzeros: Annotated[
+        float | None,
+        typer.Option(help="Give it ReLU FFNs with so many non-zeros. [default: 30 for 1.5b]"),
+    ] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Its decoder layers. [default: those of --shape]")
+    ] = None,
+    clients: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=256, help="The clients at once. Repeatable. [default: 1 and 16]"),
+    ] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The tokens of a prompt.")] = 128,
+    new_tokens: Annotated[int, typer.Option(min=2, help="The tokens of an answer.")] = 256,
+    rounds: Annotated[int, typer.Option(min=1, help="The timed requests of each client.")] = 2,
+    device: Device = "auto",
+    dtype: Precision = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Time the server, sparse or quantized beside dense.
+
+    OpenAI's client streams greedy answers, which are checked against stock forward passes.
+    """
+    from sparsetrain.bench.models.random_models import RandomModel, choose_model
+    from sparsetrain.bench.models.serve import ServingWorkload, bench_serve
+    from sparsetrain.common.devices import choose_dtype, use_device
+
+    torch_device = use_device(device)
+    model = choose_model(None, shape, layers, sparsity, nonzeros, None, torch_device, bits)
+    assert isinstance(model, RandomModel)
+    workload = ServingWorkload(sorted(set(clients or [1, 16])), prompt_tokens, new_tokens, rounds)
+    bench_serve(model, workload, torch_device, choose_dtype(dtype, torch_device)).show(as_json)
+
+
+GptqSamples = Annotated[
+    int | None,
+    typer.Option(min=1, help="The calibration samples. [default: 128 on a GPU, 16 on a CPU]"),
+]
+GptqSeqLen = Annotated[
+    int | None,
+    typer.Option(min=1, help="The tokens in a sample. [default: 2048 on a GPU, 128 on a CPU]"),
+]
+
+
+@app.command()
 def gptq(
     shape: Annotated[
         list[str] | None,
@@ -271,14 +327,8 @@ def gptq(
             "[default: 8b and 70b on a GPU]"
         ),
     ] = None,
-    samples: Annotated[
-        int | None,
-        typer.Option(min=1, help="The calibration samples. [default: 128 on a GPU, 16 on a CPU]"),
-    ] = None,
-    seq_len: Annotated[
-        int | None,
-        typer.Option(min=1, help="The tokens in a sample. [default: 2048 on a GPU, 128 on a CPU]"),
-    ] = None,
+    samples: GptqSamples = None,
+    seq_len: GptqSeqLen = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -290,6 +340,36 @@ def gptq(
     from sparsetrain.common.devices import use_device
 
     bench_gptq(shape or [], samples, seq_len, use_device(device)).show(as_json)
+
+
+@app.command("gptq-tools")
+def gptq_tools(
+    tool: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=PYTHON]",
+            help="llmcompressor or gptqmodel, with the interpreter of its environment if that is "
+            "not this one. Repeatable. [default: those that are installed]",
+        ),
+    ] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(help="The decoder layers' shape: 8b, 70b or small. [default: 8b on a GPU]"),
+    ] = None,
+    layers: Annotated[int, typer.Option(min=1, help="The model's decoder layers.")] = 8,
+    samples: GptqSamples = None,
+    seq_len: GptqSeqLen = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Time GPTQ beside llm-compressor and GPTQModel.
+
+    Each tool quantizes the same random model in a process of its own, files included.
+    """
+    from sparsetrain.bench.models.gptq_tools import bench_gptq_tools
+    from sparsetrain.common.devices import use_device
+
+    bench_gptq_tools(tool or [], shape, layers, samples, seq_len, use_device(device)).show(as_json)
 
 
 # Single ops

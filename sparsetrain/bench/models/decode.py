@@ -264,14 +264,7 @@ def _compare_rows(
 def _describe_setup(
     source: str | RandomModel, workload: DecodeWorkload, dtype: torch.dtype
 ) -> dict[str, Any]:
-    setup: dict[str, Any] = {"weights": source}
-    if isinstance(source, RandomModel):
-        shape = source.shape
-        setup = {"weights": "random", "shape": f"{shape.layers} × {shape.hidden} × {shape.neurons}"}
-        if source.sparsity:
-            setup["sparsity"] = source.sparsity
-        if source.bits:
-            setup["bits"] = source.bits
+    setup = source.describe() if isinstance(source, RandomModel) else {"weights": source}
     return setup | {
         "dtype": str(dtype).removeprefix("torch."),
         "batch": workload.batch,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from sparsetrain.bench.harness import BenchmarkReport
 from sparsetrain.bench.models import textbook_gptq as textbook
@@ -102,11 +102,14 @@ class _GptqPhaseTimer:
             self.seconds[phase] += elapsed
 
 
-def _build_model(shape: _LlamaBlockShape, seq_len: int, device: torch.device) -> StreamedModel:
-    """Return a random Llama with one block, and with its embeddings loaded."""
-    config = AutoConfig.for_model(
+def llama_config(shape_name: str, layers: int, seq_len: int) -> PreTrainedConfig:
+    """Return the config of a Llama with so many blocks of the `--shape`."""
+    shape = _SHAPES.get(shape_name.lower())
+    if shape is None:
+        raise UserError(f"There is no --shape {shape_name}. {suggest(shape_name, _SHAPES)}")
+    return AutoConfig.for_model(
         "llama",
-        num_hidden_layers=1,
+        num_hidden_layers=layers,
         vocab_size=_VOCABULARY_SIZE,
         max_position_embeddings=seq_len,
         hidden_size=shape.hidden_size,
@@ -114,6 +117,10 @@ def _build_model(shape: _LlamaBlockShape, seq_len: int, device: torch.device) ->
         num_attention_heads=shape.heads,
         num_key_value_heads=shape.kv_heads,
     )
+
+
+def _build_model(config: PreTrainedConfig, device: torch.device) -> StreamedModel:
+    """Return a model with random weights, and with its embeddings loaded."""
     dtype = choose_dtype("auto", device)
     with device:
         source = AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -229,7 +236,7 @@ def _measure_shape(
 ) -> list[dict[str, Any]]:
     """Return the report's rows for one block shape, one for each of `_PHASES`."""
     torch.manual_seed(0)
-    model = _build_model(_SHAPES[shape], seq_len, device)
+    model = _build_model(llama_config(shape, 1, seq_len), device)
     samples = list(torch.randint(_VOCABULARY_SIZE, (sample_count, seq_len)))
     batches = make_batches(samples, TOKENS_PER_BATCH[device.type])
 
@@ -295,8 +302,7 @@ def bench_gptq(
     samples = samples or (128 if on_gpu else 16)
     seq_len = seq_len or (2048 if on_gpu else 128)
     for shape in shapes:
-        if shape not in _SHAPES:
-            raise UserError(f"There is no --shape {shape}. {suggest(shape, _SHAPES)}")
+        llama_config(shape, 1, seq_len)  # An unknown shape is refused before any is measured.
 
     rows = []
     with progress("Measuring", len(shapes)) as progress_bar:

@@ -147,6 +147,12 @@ class RandomModel(NamedTuple):
     bits: int | None = None
     """If set, the projections' weights are rounded to so many bits. They are still dense."""
 
+    def describe(self) -> dict[str, Any]:
+        """Return what a report's setup says of this model."""
+        shape = f"{self.shape.layers} × {self.shape.hidden} × {self.shape.neurons}"
+        forms = {"sparsity": self.sparsity, "bits": self.bits}
+        return {"weights": "random", "shape": shape} | {k: v for k, v in forms.items() if v}
+
     def config(self, positions: int) -> LlamaConfig:
         """Return the model's config, with a context length of `positions`."""
         return LlamaConfig(

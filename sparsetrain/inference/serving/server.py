@@ -120,16 +120,25 @@ def open_server(source: str, options: ServerOptions) -> Iterator[ModelServer]:
             source,
         )
 
-    with _listen(options) as listener:
+    with listen(options) as listener:
         model = load_for_generate(
             source, device, dtype, pack=options.pack, batch=options.batch, thresholds=False
         )
-        with contextlib.closing(_start_engine(model, tokenizer, options)) as engine:
-            asyncio.run(_try_engine(engine, source))
+        with start_server(model, tokenizer, source, listener, options) as server:
             log.info("%s", "\n".join(describe_kernels(describe_layers(model, options.batch))))
-            context = _request_limit(config, engine)
-            served = ServedModel(options.name or source, engine, tokenizer, config, context)
-            yield ModelServer(served, listener, options.api_key)
+            yield server
+
+
+@contextlib.contextmanager
+def start_server(
+    model: Any, tokenizer: Any, source: str, listener: socket.socket, options: ServerOptions
+) -> Iterator[ModelServer]:
+    """Yield a server for a model that is ready to decode, and that messages call `source`."""
+    with contextlib.closing(_start_engine(model, tokenizer, options)) as engine:
+        asyncio.run(_try_engine(engine, source))
+        context = _request_limit(model.config, engine)
+        served = ServedModel(options.name or source, engine, tokenizer, model.config, context)
+        yield ModelServer(served, listener, options.api_key)
 
 
 def _check_options(options: ServerOptions, device: torch.device) -> None:
@@ -140,7 +149,7 @@ def _check_options(options: ServerOptions, device: torch.device) -> None:
         raise UserError(f"--cuda-graphs needs a GPU, and the device is {device}.")
 
 
-def _listen(options: ServerOptions) -> socket.socket:
+def listen(options: ServerOptions) -> socket.socket:
     """Open the port. Clients that connect while the model loads wait until it is ready."""
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
