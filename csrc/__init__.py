@@ -20,6 +20,11 @@ Pruned weights, on any GPU from Ampere on (docs/internals/packed-weights.md):
     three_layer_expand.cu  Unpacks a three-layer weight.
     rlc_csc_expand.cu      Unpacks an RLC-CSC weight.
 
+4-bit weights, on the same GPUs and the same page. int4.cuh defines their terms.
+
+    int4_gemv.cu           One thresholded token times a weight that is stored by column.
+    int4_gemm.cu           More tokens times that weight, and unpacking it.
+
 Inline PTX for the kernels that use no wgmma belongs in hopper.cuh, ampere.cuh or sparse_cores.cuh.
 The tests replace those three headers in order to run these kernels on a CPU.
 """

@@ -60,3 +60,17 @@ template <int HALF> INLINE u32 dp2a(u32 halves, u32 bytes, u32 sum) {
     }
     return sum;
 }
+
+// Returns (bits & mask) | fill in one instruction. The compiler takes two if both are constants.
+INLINE u32 and_or(u32 bits, u32 mask, u32 fill) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(fill));
+    return result;
+}
+
+// Returns a × b + c for two pairs of 16-bit floats. Ampere has no other arithmetic in bf16.
+INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn." PTX_DTYPE "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}

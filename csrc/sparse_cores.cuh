@@ -1,5 +1,5 @@
-// Thin wrappers of the PTX with which one warp drives the sparse (2:4) tensor cores. Everything
-// here compiles for Ampere and later.
+// Thin wrappers of the PTX with which one warp drives the tensor cores, both sparse (2:4) and
+// dense. Everything here compiles for Ampere and later.
 #pragma once
 #include "ampere.cuh"
 
@@ -26,4 +26,25 @@ template <int SELECTOR> INLINE void mma_sparse(float (&acc)[4], uint4 a, uint4 b
         : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w),
           "r"(metadata), "n"(SELECTOR));
+}
+
+// Loads as `ldmatrix_x4` does, but transposes each matrix. Register j of lane 4 g + t then holds
+// the 16-bit element g of the rows 2 t and 2 t + 1, with the first in its lower half.
+INLINE uint4 ldmatrix_x4_transposed(const u8* row) {
+    uint4 fragment;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment.x), "=r"(fragment.y), "=r"(fragment.z), "=r"(fragment.w)
+                 : "r"(smem_address(row))
+                 : "memory");
+    return fragment;
+}
+
+// Computes acc [16, 8] += A [16, 16] Bᵀ, where A is dense and B is [8, 16]. In lane 4 g + t,
+// register 2 c + h of a holds A's row 8 h + g at k = 8 c + 2 t and the next k. b and acc are as for
+// `mma_sparse`.
+INLINE void mma_dense(float (&acc)[4], uint4 a, uint2 b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_DTYPE "." PTX_DTYPE
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }

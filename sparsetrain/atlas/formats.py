@@ -24,6 +24,8 @@ MAX_COLUMN_MAJOR_TOKENS = 1
 MAX_RLC_CSC_TOKENS = 4
 # The quantized GEMM unpacks its weight once for each 32 tokens. This limit is an estimate.
 MAX_QUANTIZED_TOKENS = 64
+# The CUDA kernel for 4 bits unpacks its weight once for each 64 tokens. This is an estimate too.
+MAX_INT4_TOKENS = 256
 
 _DENSE_WEIGHTS_PER_US = 1.5e6
 _DENSE_FIXED_US = 3.0

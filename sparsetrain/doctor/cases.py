@@ -23,11 +23,14 @@ from sparsetrain.compress.quantization.grid import (
 )
 from sparsetrain.compress.reconstruction import factorize
 from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.int4_columns import Int4Columns
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.gram import pack_twell
+from sparsetrain.ops.int4 import thresholded_int4_linear
 from sparsetrain.ops.quantized import quantized_linear
+from sparsetrain.ops.thresholds import host_threshold
 from sparsetrain.ops.weight_formats import expand_weight
 
 # Accumulation in fp32 loses more than fp32's epsilon, so no epsilon is taken to be below this.
@@ -270,6 +273,27 @@ def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
             y = quantized_linear(inputs.to_device(x), weight, inputs.to_device(bias))
             name = f"y of {tokens} token(s) in {bits} bits"
             yield compare(name, y, F.linear(x, dense, bias), inputs.epsilon)
+
+
+def int4_columns(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check the thresholded GEMV, the GEMM and expanding, for 4 bits with zero points by column."""
+    scales = inputs.normal(270, 5, std=1 / 16)
+    codes = inputs.codes(4, 270, 5 * 96)
+    by_row = QuantizedMatrix.from_codes(codes, 4, scales, inputs.codes(4, *scales.shape))
+    dense = by_row.to_dense().to(inputs.dtype).double()
+    by_row = dataclasses.replace(by_row.to(inputs.device), scales=inputs.to_device(scales))
+    weight = Int4Columns.from_rows(by_row)
+    yield compare("the weight", expand_weight(weight), dense, 0)
+
+    bias = inputs.normal(270)
+    threshold = 0.5
+    for tokens in (1, 5):
+        x = inputs.normal(tokens, dense.shape[1])
+        y = thresholded_int4_linear(
+            inputs.to_device(x), weight, host_threshold(threshold), inputs.to_device(bias), None
+        )
+        reference = F.linear(x * (x.abs() > threshold), dense, bias)
+        yield compare(f"y of {tokens} token(s)", y, reference, inputs.epsilon)
 
 
 def attention(inputs: CaseInputs) -> Iterator[Comparison]:

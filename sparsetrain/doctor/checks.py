@@ -160,6 +160,18 @@ _GPU_CHECKS = (
         kernels=("rlc_csc_expand",),
     ),
     KernelCheck(
+        "4-bit weights by column",
+        CUDA,
+        cases.int4_columns,
+        kernels=(
+            "int4_gemv",
+            "int4_gemv.add_slots",
+            "int4_gemm",
+            "int4_gemm.add_slots",
+            "int4_gemm.int4_expand",
+        ),
+    ),
+    KernelCheck(
         "quantized weights",
         TRITON,
         cases.quantized,

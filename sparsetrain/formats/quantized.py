@@ -6,6 +6,7 @@ The codes stay as compressed-tensors stores them: unsigned, along each row, with
 the lowest bits of an int32. So a checkpoint's tensors are used as they are.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -21,8 +22,44 @@ GROUP_MULTIPLE = 8
 """A group's size is a multiple of this, so that no word holds the codes of two groups."""
 
 
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """Put each two 4-bit codes of uint8 [..., n] into one byte, with the first in its low half."""
+    return codes[..., ::2] | (codes[..., 1::2] << 4)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    """Undo `pack_nibbles`."""
+    # Move each byte's high code into a byte of its own. This is faster than interleaving.
+    pairs = packed.to(torch.int16)
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+
+
+class CodedWeight(PackedWeight):
+    """A matrix of integer codes and scales, in any layout. It comes from a quantized checkpoint."""
+
+    @abstractmethod
+    def dense_rows(self, rows: slice) -> Tensor:
+        """Return some rows of the dense matrix."""
+
+    def row_chunks(self, weights_per_chunk: int, multiple: int = 1) -> list[slice]:
+        """Return slices of a `multiple` of rows, each with about so many weights."""
+        outputs, inputs = self.shape
+        step = max(weights_per_chunk // (inputs * multiple), 1) * multiple
+        return [slice(start, start + step) for start in range(0, outputs, step)]
+
+    def to_dense(self) -> Tensor:
+        dense = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for rows in self.row_chunks(WEIGHTS_PER_CHUNK):
+            dense[rows] = self.dense_rows(rows)
+        return dense
+
+    @staticmethod
+    def _pack(dense: Tensor) -> tuple[Tensor, ...]:
+        raise UserError("Packing would round the matrix. Use `sparsetrain quantize` for that.")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class QuantizedMatrix(PackedWeight):
+class QuantizedMatrix(CodedWeight):
     """A quantized matrix [outputs, inputs].
 
     Attributes:
@@ -41,7 +78,7 @@ class QuantizedMatrix(PackedWeight):
         cls, codes: Tensor, bits: int, scales: Tensor, zero_points: Tensor | None
     ) -> Self:
         """Pack uint8 `codes` [outputs, inputs], each below 2^bits."""
-        as_bytes = codes if bits == 8 else codes[:, ::2] | (codes[:, 1::2] << 4)
+        as_bytes = codes if bits == 8 else pack_nibbles(codes)
         if zero_points is None:
             zero_points = codes.new_empty(len(codes), 0)
         return cls(scales, as_bytes.contiguous().view(torch.int32), zero_points, codes.shape)
@@ -70,32 +107,18 @@ class QuantizedMatrix(PackedWeight):
         """All that describes a row's storage."""
         return self.shape[1], self.bits, self.group_size, self.is_symmetric, self.dtype
 
+    def take_rows(self, rows: slice | Tensor) -> Self:
+        """Return the matrix of some of the rows, which is still packed."""
+        tensors = [tensor[rows] for tensor in self._tensors()]
+        return self._from_tensors(tensors, len(tensors[0]), self.shape[1])
+
     def dense_rows(self, rows: slice) -> Tensor:
-        """Return some rows of the dense matrix."""
         codes = self.words[rows].view(torch.uint8)
         if self.bits == 4:
-            # Move each byte's high code into a byte of its own. This is faster than interleaving.
-            pairs = codes.to(torch.int16)
-            codes = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+            codes = unpack_nibbles(codes)
         values = codes.to(self.dtype).unflatten(1, (-1, self.group_size))
         values -= 2 ** (self.bits - 1) if self.is_symmetric else self.zero_points[rows, :, None]
         return values.mul_(self.scales[rows, :, None]).flatten(1)
-
-    def row_chunks(self, weights_per_chunk: int) -> list[slice]:
-        """Return slices of the rows, each with about so many weights."""
-        outputs, inputs = self.shape
-        step = max(weights_per_chunk // inputs, 1)
-        return [slice(start, start + step) for start in range(0, outputs, step)]
-
-    def to_dense(self) -> Tensor:
-        dense = self.scales.new_empty(self.shape)
-        for rows in self.row_chunks(WEIGHTS_PER_CHUNK):
-            dense[rows] = self.dense_rows(rows)
-        return dense
-
-    @staticmethod
-    def _pack(dense: Tensor) -> tuple[Tensor, ...]:
-        raise UserError("Packing would round the matrix. Use `sparsetrain quantize` for that.")
 
     def _tensors(self) -> tuple[Tensor, ...]:
         return self.scales, self.words, self.zero_points

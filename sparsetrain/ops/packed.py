@@ -48,12 +48,17 @@ class WeightFormat:
     linear: Callable[[Tensor, Any, Tensor | None], Tensor]
     """`linear(x, weight, bias)` computes what `F.linear` does."""
 
-    thresholded_linear: Callable[[Tensor, Any, Tensor, Tensor | None, Tensor], Tensor] | None = None
+    thresholded_linear: (
+        Callable[[Tensor, Any, Tensor, Tensor | None, Tensor | None], Tensor] | None
+    ) = None
     """`thresholded_linear(x, weight, threshold, bias, counts)` skips the inputs under a threshold.
 
     Its arguments are those of `spmspv_with_counts`. If a format has none, a separate kernel masks
     the inputs before `linear`.
     """
+
+    thresholds_one_token_only: bool = False
+    """Whether several tokens are better masked by that separate kernel, since they skip nothing."""
 
     max_sparse_tokens: Callable[[Any], int]
     """The most tokens for which the kernel on `weight` beats expanding it for cuBLAS."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsetrain.atlas.formats import MAX_QUANTIZED_TOKENS
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
-from sparsetrain.formats.quantized import QuantizedMatrix
+from sparsetrain.formats.quantized import CodedWeight, QuantizedMatrix
 from sparsetrain.ops import packed
 from sparsetrain.ops.operators import custom_operator
 
@@ -41,7 +41,7 @@ def _quantized_op(x: Tensor, tensors: list[Tensor], bias: Tensor | None, path: s
     path = QUANTIZED.choose_path(weight, len(x), path)
     if path == "torch":
         if x.is_cpu:
-            return _linear_in_chunks(x, weight, bias)
+            return linear_in_chunks(x, weight, bias)
         reason = devices.kernel_unsupported_reason(x.device, x.dtype)
         message = f"Quantized weights are unpacked in PyTorch at each call: {reason}."
         warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -54,7 +54,8 @@ def _quantized_op(x: Tensor, tensors: list[Tensor], bias: Tensor | None, path: s
         return kernels.quantized_linear(x.contiguous(), weight, contiguous_bias)
 
 
-def _linear_in_chunks(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
+def linear_in_chunks(x: Tensor, weight: CodedWeight, bias: Tensor | None) -> Tensor:
+    """Return `F.linear` for x [tokens, inputs] as a CPU computes it, a few rows at a time."""
     parts = [
         F.linear(x, weight.dense_rows(rows), None if bias is None else bias[rows])
         for rows in weight.row_chunks(_CPU_CHUNK_WEIGHTS)

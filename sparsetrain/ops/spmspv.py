@@ -3,7 +3,6 @@
 The weight is either pruned and in RLC-CSC, or dense and column-major.
 """
 
-import functools
 import numbers
 import warnings
 
@@ -30,7 +29,7 @@ from sparsetrain.ops.thresholds import (
     add_input_counts,
     apply_threshold,
     host_threshold,
-    round_threshold_down,
+    threshold_bits,
 )
 
 _ZERO_THRESHOLD = host_threshold(0.0)
@@ -180,7 +179,7 @@ def _launch_kernel(
         )
         warnings.warn(message, FallbackWarning, stacklevel=3)
         weight = F.pad(weight.T, (0, -outputs % UNIT_ENTRIES)).contiguous().T
-    return kernels.spmspv(x, weight, bias, _threshold_bits(threshold, x.dtype), outputs, counts)
+    return kernels.spmspv(x, weight, bias, threshold_bits(threshold, x.dtype), outputs, counts)
 
 
 def _has_aligned_columns(weight: Tensor) -> bool:
@@ -190,13 +189,6 @@ def _has_aligned_columns(weight: Tensor) -> bool:
         and len(weight) % UNIT_ENTRIES == 0
         and weight.storage_offset() % UNIT_ENTRIES == 0
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def _threshold_bits(threshold: float, dtype: torch.dtype) -> int:
-    """Return the bits of the largest 16-bit |x| that counts as zero. The kernel compares bits."""
-    largest = abs(round_threshold_down(threshold, dtype))  # `abs` clears the sign of −0.
-    return int(torch.tensor(largest, dtype=dtype, device="cpu").view(torch.int16))
 
 
 def _rlc_csc_linear(x: Tensor, weight: RlcCsc, bias: Tensor | None) -> Tensor:

@@ -21,6 +21,13 @@ def round_threshold_down(threshold: float, dtype: torch.dtype) -> float:
     return float(nearest)
 
 
+@functools.lru_cache(maxsize=4096)
+def threshold_bits(threshold: float, dtype: torch.dtype) -> int:
+    """Return the bits of the largest 16-bit |x| that counts as zero. The kernels compare bits."""
+    largest = abs(round_threshold_down(threshold, dtype))  # `abs` clears the sign of −0.
+    return int(torch.tensor(largest, dtype=dtype, device="cpu").view(torch.int16))
+
+
 def apply_threshold(x: Tensor, threshold: float) -> Tensor:
     """Return a copy of x with zeros where |x| <= threshold."""
     return x.masked_fill(x.abs() <= round_threshold_down(threshold, x.dtype), 0)

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from sparsetrain.atlas.formats import LayerWorkload, estimate_dense_us
 from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.int4_columns import Int4Columns
 from sparsetrain.formats.packed import PackedWeight
 from sparsetrain.formats.quantized import QuantizedMatrix
+from sparsetrain.ops.int4 import INT4_COLUMNS
 from sparsetrain.ops.packed import WeightFormat
 from sparsetrain.ops.quantized import QUANTIZED
 from sparsetrain.ops.spmm import THREE_LAYER
@@ -24,6 +26,7 @@ WEIGHT_FORMATS: dict[type, WeightFormat] = {
     ThreeLayer: THREE_LAYER,
     RlcCsc: RLC_CSC,
     QuantizedMatrix: QUANTIZED,
+    Int4Columns: INT4_COLUMNS,
 }
 """Each format, by the class that stores its weights. In a tie, the earlier one is chosen."""
 

@@ -39,6 +39,14 @@ inline u32 __dp4a(u32 a, u32 b, u32 sum) {
     return sum;
 }
 
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+    const u64 bytes = u64(high) << 32 | low;
+    u32 result = 0;
+    for (int i = 0; i < 4; ++i)
+        result |= u8(bytes >> (8 * ((selectors >> (4 * i)) & 7))) << (8 * i);
+    return result;
+}
+
 // ---- The functions of csrc/hopper.cuh and csrc/ampere.cuh ----
 
 inline u32 smem_address(const void* pointer) { return (const u8*)pointer - smem_bytes.data(); }
@@ -86,4 +94,13 @@ template <class T> T keep_in_register(T value) { return value; }
 template <int HALF> u32 dp2a(u32 halves, u32 bytes, u32 sum) {
     const u32 two_bytes = bytes >> (16 * HALF);
     return sum + (halves & 0xffff) * (two_bytes & 255) + (halves >> 16) * ((two_bytes >> 8) & 255);
+}
+
+inline u32 and_or(u32 bits, u32 mask, u32 fill) { return (bits & mask) | fill; }
+
+inline u32 fma_pairs(u32 a, u32 b, u32 c) {
+    const auto half = [&](int shift) {
+        return std::fma(to_float(a >> shift), to_float(b >> shift), to_float(c >> shift));
+    };
+    return pack_floats(half(0), half(16));
 }

@@ -167,8 +167,10 @@ def block_size(kernel, defines):
     """Return the threads in a kernel's launch bounds, which g++ ignores."""
     if kernel == "spmm":
         return 32 * defines["WARPS_M"] * defines["WARPS_K"]
-    if kernel == "spmspv":
+    if kernel in ("spmspv", "int4_gemv"):
         return 32 * defines["WARPS"]
+    if kernel == "int4_gemm":
+        return 128 * defines["WARPS_K"]
     return {
         "orders.order_keys": 1024,
         "orders.order_parts": 1024,
@@ -178,6 +180,9 @@ def block_size(kernel, defines):
         "ffn_entries.entries_backward": 128,
         "spmm.add_slots": 256,
         "spmspv.add_slots": 128,
+        "int4_gemv.add_slots": 256,
+        "int4_gemm.add_slots": 256,
+        "int4_gemm.int4_expand": 128,
         "three_layer_expand": 128,
         "rlc_csc_expand": 256,
     }[kernel]

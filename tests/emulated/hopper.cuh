@@ -23,6 +23,7 @@ struct uint2 { u32 x, y; };
 struct uint4 { u32 x, y, z, w; };
 struct float4 { float x, y, z, w; };
 
+#define BF16 1
 #define INLINE inline
 #define __global__
 #define __shared__ static
@@ -104,6 +105,7 @@ inline void atomicMax(u32* dst, u32 value) { *dst = max(*dst, value); }
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 
 // ---- The functions of csrc/hopper.cuh ----
 

@@ -47,3 +47,42 @@ template <int SELECTOR> void mma_sparse(float (&acc)[4], uint4 a, uint4 b, u32 m
         }
     }
 }
+
+inline uint4 ldmatrix_x4_transposed(const u8* row) {
+    if (u64(row - dynamic_smem()) % 16) abort();
+    const u64* rows = warp_all_gather(u64(row));
+    const int g = threadIdx.x % 32 / 4;
+    const int t = threadIdx.x % 4;
+    const auto element = [&](int row) { return u32(((const u16*)rows[row])[g]); };
+    const auto word = [&](int matrix) {
+        return element(8 * matrix + 2 * t) | element(8 * matrix + 2 * t + 1) << 16;
+    };
+    const uint4 fragment = {word(0), word(1), word(2), word(3)};
+    __syncwarp();
+    return fragment;
+}
+
+inline void mma_dense(float (&acc)[4], uint4 a, uint2 b) {
+    struct LaneFragments {
+        u16 a[8];
+        u16 b[4];
+    };
+    static LaneFragments fragments[32][2][32];
+    const int warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32;
+    LaneFragments* lanes = fragments[warp][warp_barriers[warp].phase % 2];
+    memcpy(lanes[lane].a, &a, 16);
+    memcpy(lanes[lane].b, &b, 8);
+    __syncwarp();
+
+    for (int i = 0; i < 4; ++i) {
+        const int h = i / 2;
+        const int column = lane % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; ++k) {
+            const int c = k / 8;
+            const int t = k % 8 / 2;
+            const u16 a_value = lanes[lane / 4 * 4 + t].a[4 * c + 2 * h + k % 2];
+            acc[i] += to_float(a_value) * to_float(lanes[4 * column + t].b[2 * c + k % 2]);
+        }
+    }
+}

@@ -48,6 +48,12 @@ def test_hopper_sources_compile_without_serialized_wgmmas_or_large_spills(source
         ("spmspv", {"BF16": 1, "PACKED": 1, "WARPS": 12, "UNITS_PER_LANE": 3, "STAGES": 2}),
         ("spmspv", {"BF16": 0, "PACKED": 0, "WARPS": 8, "UNITS_PER_LANE": 4, "STAGES": 4}),
         ("rlc_csc_expand", {"BF16": 0}),
+        ("int4_gemv", {"BF16": 1, "GROUP": 128, "ZERO_POINTS": 1, "WARPS": 8, "STAGES": 4}),
+        (
+            "int4_gemm",
+            {"BF16": 0, "GROUP": 32, "ZERO_POINTS": 1}
+            | {"WARPS_K": 2, "STAGES": 5, "TOKEN_OCTETS": 8, "PREFETCH_STEPS": 2},
+        ),
     ],
 )
 def test_packed_weight_sources_compile_from_ampere_on_without_spills(source, defines, target):

@@ -25,6 +25,8 @@ PROGRAM = Path(__file__).with_name("run_packed_kernel.py")
         ("rlc-csc", "sparse"),
         ("rlc-csc", "expand"),
         ("columns", "sparse"),
+        ("int4", "sparse"),
+        ("int4", "expand"),
     ],
 )
 def test_the_sanitizer_finds_no_errors(weight_format, path, tool):
