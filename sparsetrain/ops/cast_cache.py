@@ -12,8 +12,8 @@ its address. A backward operator takes the parameter's gradient away, adds to it
 the new gradient. Autograd then puts it back, and runs its hooks as usual.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +24,14 @@ from sparsetrain.ops.dtypes import compute_dtype, mm_in_accumulator_dtype
 from sparsetrain.ops.operators import custom_operator
 
 _Convert = Callable[[Tensor, torch.dtype], Tensor]
+_Cast = TypeVar("_Cast")
 
 
 class _CachedWeight(NamedTuple):
     """A parameter, and the casts that have been made of it."""
 
     parameter: Tensor
-    casts: dict[tuple[torch.dtype, _Convert], Tensor]
+    casts: dict[Hashable, Any]
 
 
 _cache: dict[int, _CachedWeight] = {}  # by the weight's address
@@ -57,18 +58,24 @@ def stop_caching() -> None:
     _is_caching = False
 
 
+def cached(weight: Tensor, key: Hashable, compute: Callable[[], _Cast]) -> _Cast:
+    """Return `compute()`, which runs only once for each `key` while `weight` is cached."""
+    entry = _cache.get(weight.data_ptr())
+    if entry is None:
+        return compute()
+    casts: dict[Hashable, _Cast] = entry.casts
+    if key not in casts:
+        casts[key] = compute()
+    return casts[key]
+
+
 def cached_cast(
     weight: Tensor,
     dtype: torch.dtype,
     convert: _Convert = Tensor.to,  # type: ignore[assignment]
 ) -> Tensor:
     """Return `convert(weight, dtype)`, which is computed only once while the weight is cached."""
-    cached = _cache.get(weight.data_ptr())
-    if cached is None:
-        return convert(weight, dtype)
-    if (dtype, convert) not in cached.casts:
-        cached.casts[dtype, convert] = convert(weight, dtype)
-    return cached.casts[dtype, convert]
+    return cached(weight, (dtype, convert), lambda: convert(weight, dtype))
 
 
 def take_gradients(weights: list[Tensor]) -> list[Tensor]:
@@ -87,46 +94,81 @@ def take_gradients(weights: list[Tensor]) -> list[Tensor]:
     return gradients
 
 
-def _fake_linear_forward(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
+def _stacked_cast(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Return the rows of all `weights` as one matrix of `dtype`."""
+    first = weights[0]
+    if len(weights) == 1:
+        return cached_cast(first, dtype)
+
+    def stack() -> Tensor:
+        sizes = [len(weight) for weight in weights]
+        stacked = first.new_empty(sum(sizes), first.shape[1], dtype=dtype)
+        for rows, weight in zip(stacked.split(sizes), weights, strict=True):
+            rows.copy_(weight)
+        return stacked
+
+    return cached(first, (dtype, "stacked"), stack)
 
 
-@custom_operator("held_linear", _fake_linear_forward)
-def _linear_forward(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ cached_cast(weight, x.dtype).T
+def _fake_linear_forward(x: Tensor, weights: list[Tensor]) -> Tensor:
+    return x.new_empty(x.shape[0], sum(weight.shape[0] for weight in weights))
 
 
-def _fake_linear_backward(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), weight.new_empty(weight.shape)
+@custom_operator("stacked_linear", _fake_linear_forward)
+def _linear_forward(x: Tensor, weights: list[Tensor]) -> Tensor:
+    return x @ _stacked_cast(weights, x.dtype).T
 
 
-@custom_operator("held_linear_backward", _fake_linear_backward)
-def _linear_backward(x: Tensor, weight: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_linear_backward(x: Tensor, weights: list[Tensor], dy: Tensor) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (x, *weights)]
+
+
+@custom_operator("stacked_linear_backward", _fake_linear_backward)
+def _linear_backward(x: Tensor, weights: list[Tensor], dy: Tensor) -> list[Tensor]:
+    """Return the gradients of x and of each weight."""
+    sizes = [len(weight) for weight in weights]
     with torch.autocast(x.device.type, enabled=False):
-        dx = dy @ cached_cast(weight, x.dtype)
-        accumulated = take_gradients([weight])
-        d_weight = mm_in_accumulator_dtype(dy.T, x, add_to=accumulated[0] if accumulated else None)
-    return dx, d_weight
+        gradients = [dy @ _stacked_cast(weights, x.dtype)]
+        # Each weight's gradient has a buffer of its own, and so a GEMM of its own.
+        for weight, rows in zip(weights, dy.T.split(sizes), strict=True):
+            if weight.dtype == x.dtype:
+                gradients.append(rows @ x)
+            else:
+                (accumulated,) = take_gradients([weight]) or (None,)
+                gradients.append(mm_in_accumulator_dtype(rows, x, add_to=accumulated))
+    return gradients
 
 
-class _CachedCastLinearFunction(torch.autograd.Function):
-    """y = x weightᵀ, with the weight's cached cast and with its gradient accumulated in place."""
+class _StackedLinearFunction(torch.autograd.Function):
+    """y = x cat(weights)ᵀ, with the cached cast and with the gradients accumulated in place.
+
+    It saves the weights and not their stack, which ZeRO-3 could not free after forward.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _linear_forward(x, weight)
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *weights)
+        return _linear_forward(x, list(weights))
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
         refuse_second_derivative("A Linear layer with cached casts")
-        x, weight = ctx.saved_tensors
-        return _linear_backward(x, weight, dy)
+        x, *weights = ctx.saved_tensors
+        return tuple(_linear_backward(x, weights, dy))
+
+
+def stacked_linear(x: Tensor, weights: list[Tensor], bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear(x, torch.cat(weights), bias)`, through the cache if caching is on.
+
+    Each weight is in fp32, or else in the dtype that x is multiplied in.
+    """
+    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
+    y: Tensor = _StackedLinearFunction.apply(rows, *weights).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear`, through the cache if caching is on and the layer has no bias."""
     if not _is_caching or bias is not None:
         return F.linear(x, weight, bias)
-    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    return _CachedCastLinearFunction.apply(rows, weight).view(*x.shape[:-1], -1)
+    return stacked_linear(x, [weight])

@@ -26,6 +26,7 @@ from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.display import describe_model
 from sparsetrain.training.distributed.cluster import planned_world_size
+from sparsetrain.training.fused_attention import FUSED_FAMILIES
 from sparsetrain.training.hardware import choose_hardware, choose_strategy
 from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.zero.setup import check_deepspeed_config
@@ -171,6 +172,8 @@ def _estimate_without_zero(
     if precision != "fp32" and not settings.activation_checkpointing:
         # Autocast's low-precision copies of the weights are saved for backward too.
         activations += compute_bytes * parameter_count
+        if micro_batches.per_step == 1:
+            activations -= compute_bytes * _stacked_weight_count(architecture)
         # The sparse path keeps none, unless they are cached or its scope makes copies of its own.
         has_scope = any(PenaltyScope.from_settings(config.sparsity))
         if _recomputes_dense_path(config) and micro_batches.per_step == 1 and not has_scope:
@@ -254,6 +257,21 @@ def _ffn_weight_count(architecture: PreTrainedConfig) -> int:
     return int(per_layer * architecture.num_hidden_layers)
 
 
+def _attention_widths(architecture: PreTrainedConfig) -> tuple[int, int]:
+    """Return the features of a token's queries, and those of its keys or its values."""
+    heads = architecture.num_attention_heads
+    head_dim = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
+    return head_dim * heads, head_dim * getattr(architecture, "num_key_value_heads", heads)
+
+
+def _stacked_weight_count(architecture: PreTrainedConfig) -> int:
+    """Return how many weights lie in the stacks of q, k and v, which are kept only if cached."""
+    if architecture.model_type not in FUSED_FAMILIES:
+        return 0
+    queries, keys = _attention_widths(architecture)
+    return int((queries + 2 * keys) * architecture.hidden_size * architecture.num_hidden_layers)
+
+
 def _bytes_per_element(precision: str) -> int:
     return _FP32_BYTES if precision == "fp32" else 2
 
@@ -286,12 +304,11 @@ def _activation_bytes(
     tokens = micro_batch_size * config.data.seq_len
     hidden = architecture.hidden_size
     layers = architecture.num_hidden_layers
-    heads = architecture.num_attention_heads
-    head_dim = getattr(architecture, "head_dim", None) or hidden // heads
+    queries, keys = _attention_widths(architecture)
 
     # For each token, a decoder layer saves the inputs and outputs of its two norms, attention's
     # queries, keys, values and output, and the FFN's hidden tensors.
-    attention_numel = 2 * head_dim * (heads + getattr(architecture, "num_key_value_heads", heads))
+    attention_numel = 2 * (queries + keys)
     neurons, gated = ffn_shape(architecture)
     hidden_tensors = 3 if gated else 1
     ffn_numel = hidden_tensors * neurons

@@ -28,6 +28,7 @@ from sparsetrain.ops import cast_cache
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.optim.settings import OptimSettings
+from sparsetrain.training.fused_attention import fuse_attention
 from sparsetrain.training.hardware import Hardware, out_of_memory_advice
 from sparsetrain.training.schedule import Schedule
 from sparsetrain.training.zero.optimizer import zero_optimizer_class
@@ -87,6 +88,7 @@ class LanguageModel(LightningModule):
         if config.train.recompute_dense_path:
             for ffn in find_sparse_ffns(layers):
                 ffn._recomputes = True
+        fuse_attention(self.model)
         self._cached_weights = enable_cast_cache(layers) if self._should_cache_casts() else []
 
         # Layers are compiled one by one. They share one graph for each FFN path, so depth costs no

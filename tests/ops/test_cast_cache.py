@@ -78,7 +78,8 @@ def test_a_run_learns_the_same_in_micro_batches(tmp_path, monkeypatch, ffn):
     monkeypatch.setattr(cast_cache, "take_gradients", record_taken)
     overrides = [f"model.ffn={ffn}", "train.precision=bf16", "train.steps=8", "sparsity.path=dense"]
     unsplit = smoke(tmp_path / "unsplit", *overrides)
-    assert not taken
+    assert not any(taken)
+    taken.clear()
     split = smoke(tmp_path / "split", *overrides, "train.micro_batch_size=4")
     # The second of two micro-batches finds a gradient, in 8 steps × 2 layers × 7 Linear layers.
     assert sum(map(bool, taken)) == len(taken) / 2 == 8 * 2 * 7

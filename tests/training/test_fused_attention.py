@@ -1,0 +1,111 @@
+"""The fused attention layer computes what the stock one does, with less work and no more memory.
+
+test_families.py compares each family's loss and gradients with the stock model's in fp32.
+"""
+
+import copy
+
+import pytest
+import torch
+from models.tiny import VOCAB_SIZE, tiny_config
+from torch.testing import assert_close
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from sparsetrain.models.build import build_model
+from sparsetrain.models.families import decoder_layers
+from sparsetrain.nn.cast_cache import enable_cast_cache
+from sparsetrain.ops import cast_cache
+from sparsetrain.training.fused_attention import FUSED_FAMILIES, apply_rope, fuse_attention
+
+CASES = ["autocast", "cached bias", "bf16_weights bias", "compiled"]
+GPU_CASES = ["compiled cached bias", "compiled bf16_weights"]
+
+
+def stock_and_fused(family="llama", device="cpu", **changes):
+    torch.manual_seed(0)
+    config = tiny_config(family, "silu", hidden_size=64, head_dim=32, **changes)
+    stock = build_model(config, False, torch.device(device))
+    for name, parameter in stock.named_parameters():
+        if "norm" not in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    fused = copy.deepcopy(stock)
+    fuse_attention(fused)
+    return stock, fused
+
+
+def run(model, autocast):
+    """Run two micro-batches. Return the gradients, and the bytes saved besides the weights."""
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+    saved = {}
+
+    def count(tensor):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    torch.manual_seed(1)
+    for ids in torch.randint(VOCAB_SIZE, (2, 8, 32)).to(model.device):
+        saved.clear()
+        with (
+            torch.autocast(ids.device.type, torch.bfloat16, autocast),
+            torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
+        ):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+    return {name: p.grad.float() for name, p in model.named_parameters()}, sum(saved.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rope_rounds_as_the_stock_one_does_under_autocast(dtype):
+    q, k = torch.randn(2, 2, 5, 3, 8, dtype=dtype)
+    cos, sin = torch.randn(2, 2, 5, 8)
+    expected = apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2)
+    assert_close(apply_rope(q, k, cos, sin), [x.to(dtype) for x in expected], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
+def test_the_parameters_stay_and_the_projections_become_one_gemm(family):
+    stock, fused = stock_and_fused(family, attention_dropout=0.2)
+    assert list(fused.state_dict()) == list(stock.state_dict())
+    ids = torch.randint(VOCAB_SIZE, (2, 8))
+    logits, gemms = [], []
+    for model in (stock, fused):
+        torch.manual_seed(0)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            logits.append(model(input_ids=ids, use_cache=False).logits)
+        gemms.append(sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()))
+    assert_close(*logits)
+    assert gemms[0] - gemms[1] == 2 * len(decoder_layers(stock))
+
+
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [(case, "cpu") for case in CASES]
+    + [pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in CASES + GPU_CASES],
+)
+def test_16_bit_gradients_are_as_accurate_as_the_stock_ones(case, device):
+    stock, fused = stock_and_fused(device=device, attention_bias="bias" in case)
+    exact, _ = run(copy.deepcopy(stock), autocast=False)
+    torch._dynamo.reset()
+    for model in (stock, fused):
+        if "bf16_weights" in case:
+            model.bfloat16()
+        if "compiled" in case:
+            # This backend decides what to save as Inductor does, but spends no time on C++.
+            backend = "aot_eager_decomp_partition" if device == "cpu" else "inductor"
+            for layer in decoder_layers(model):
+                layer.compile(backend=backend, fullgraph=True)
+    expected, stock_bytes = run(stock, autocast="bf16_weights" not in case)
+    if "cached" in case:
+        cast_cache.start_caching(enable_cast_cache(decoder_layers(fused)))
+    try:
+        actual, fused_bytes = run(fused, autocast="bf16_weights" not in case)
+    finally:
+        cast_cache.stop_caching()
+        torch._dynamo.reset()
+
+    for name, gradient in exact.items():
+        assert (actual[name] - gradient).norm() <= 2 * (expected[name] - gradient).norm(), name
+    # The signed table of sines takes up to 8 kB. A view of the GEMM's output would take 96 kB.
+    assert fused_bytes <= stock_bytes + 8192
