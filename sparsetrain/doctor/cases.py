@@ -27,6 +27,7 @@ from sparsetrain.formats.int4_columns import Int4Columns
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
+from sparsetrain.ops.ffn.quantized import quantized_hidden
 from sparsetrain.ops.gram import pack_twell
 from sparsetrain.ops.int4 import thresholded_int4_linear
 from sparsetrain.ops.quantized import quantized_linear
@@ -273,6 +274,18 @@ def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
             y = quantized_linear(inputs.to_device(x), weight, inputs.to_device(bias))
             name = f"y of {tokens} token(s) in {bits} bits"
             yield compare(name, y, F.linear(x, dense, bias), inputs.epsilon)
+
+
+def quantized_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check one token's hidden activations from a 4-bit gate and the fired rows of up."""
+    scales = inputs.normal(2 * 45, 33, std=1 / 256)
+    weight = QuantizedMatrix.from_codes(inputs.codes(4, 2 * 45, 33 * 32), 4, scales, None)
+    x = inputs.normal(1, 33 * 32)
+    bias = inputs.normal(2 * 45)
+    gate, up = F.linear(x, weight.to_dense(), bias).chunk(2, 1)
+    weight = dataclasses.replace(weight.to(inputs.device), scales=inputs.to_device(scales))
+    h = quantized_hidden(inputs.to_device(x), weight, inputs.to_device(bias), squared=False)
+    yield compare("h", h, gate.relu() * up, 2 * inputs.epsilon)
 
 
 def int4_columns(inputs: CaseInputs) -> Iterator[Comparison]:

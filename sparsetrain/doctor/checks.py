@@ -178,6 +178,12 @@ _GPU_CHECKS = (
         kernels=("quantized_gemv_kernel", "quantized_gemm_kernel", "quantized_expand_kernel"),
     ),
     KernelCheck(
+        "quantized ReLU FFN",
+        TRITON,
+        cases.quantized_ffn,
+        kernels=("quantized_hidden_kernel",),
+    ),
+    KernelCheck(
         "decoding attention",
         TRITON,
         cases.attention,

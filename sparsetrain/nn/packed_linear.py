@@ -19,6 +19,7 @@ from sparsetrain.ops.thresholds import add_input_counts, host_threshold, round_t
 from sparsetrain.ops.weight_formats import choose_path, expand_weight, format_of
 
 _FALLBACK_DESCRIPTIONS = {"expand": "expanded for cuBLAS", "torch": "unpacked in plain torch"}
+_ZERO_THRESHOLD = host_threshold(0.0)
 
 
 class PackedLinear(nn.Module):
@@ -30,6 +31,9 @@ class PackedLinear(nn.Module):
         weight: [outputs, inputs].
         bias: [outputs].
     """
+
+    has_sparse_inputs = False
+    """Whether most inputs are zero, as after a ReLU. Their columns are then not even prefetched."""
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None) -> None:
         super().__init__()
@@ -51,6 +55,9 @@ class PackedLinear(nn.Module):
         return format_of(self.packed)
 
     def forward(self, input: Tensor) -> Tensor:
+        skipping_linear = self.weight_format.thresholded_linear
+        if self.has_sparse_inputs and skipping_linear is not None:
+            return skipping_linear(input, self.packed, _ZERO_THRESHOLD, self.bias, None)
         return self.weight_format.linear(input, self.packed, self.bias)
 
     def describe(self, tokens: int) -> str:
@@ -129,12 +136,10 @@ class ThresholdedLinear(nn.Module):
             and not torch_internals.has_forward_hooks(layer)
         )
         # The threshold is a tensor either way, so that layers can share one compiled graph.
-        if self._fused:
-            self._threshold = host_threshold(threshold)
-        else:
-            compare_dtype = accumulator_dtype(dtype)
-            rounded = round_threshold_down(threshold, compare_dtype)
-            self._threshold = torch.tensor([rounded], dtype=compare_dtype, device=device)
+        self._host_threshold = host_threshold(threshold)
+        compare_dtype = accumulator_dtype(dtype)
+        rounded = round_threshold_down(threshold, compare_dtype)
+        self._threshold = torch.tensor([rounded], dtype=compare_dtype, device=device)
 
     @property
     def weight(self) -> Any:
@@ -148,9 +153,10 @@ class ThresholdedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.layer
-        if self._fused:
+        is_one_token = input.shape[:-1].numel() == 1
+        if self._fused and (is_one_token or not layer.weight_format.thresholds_one_token_only):
             return layer.weight_format.thresholded_linear(
-                input, layer.packed, self._threshold, layer.bias, self.counts
+                input, layer.packed, self._host_threshold, layer.bias, self.counts
             )
         masked = input.masked_fill(input.abs() <= self._threshold, 0)
         add_input_counts(self.counts, masked)

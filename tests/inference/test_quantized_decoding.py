@@ -18,8 +18,13 @@ from typer.testing import CliRunner
 import sparsetrain
 from sparsetrain import UserError, compress
 from sparsetrain.cli.main import app
+from sparsetrain.formats.int4_columns import Int4Columns
+from sparsetrain.formats.quantized import QuantizedMatrix
+from sparsetrain.inference.decoder import StaticDecoder
 from sparsetrain.inference.packing import quantized_layers
+from sparsetrain.inference.packing.prepare import describe_layers, load_for_generate
 from sparsetrain.models import load_model
+from sparsetrain.models.thresholds import read_thresholds, threshold_hooks
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.runs.export import export_model
 
@@ -76,6 +81,42 @@ def int4(tmp_path_factory):
     return quantize(folder)
 
 
+@pytest.fixture(scope="module")
+def relu_int4(tmp_path_factory):
+    """A ReLU model with biases, whose groups suit the CUDA kernels."""
+    folder = tmp_path_factory.mktemp("relu_int4")
+    sizes = SIZES | {"hidden_size": 96, "head_dim": 48, "intermediate_size": 96}
+    save_tiny_model(folder / "model", "llama", "relu", mlp_bias=True, **sizes)
+    return quantize(folder, group_size=96, symmetric=False, match_original=False)
+
+
+@pytest.fixture(scope="module")
+def relu_int4_with_thresholds(relu_int4):
+    folder = relu_int4.with_name("thresholds")
+    compress.calibrate_thresholds(relu_int4, TEXT, folder, samples=4, seq_len=16)
+    return folder
+
+
+@pytest.fixture
+def cuda_kernels(csrc_device, monkeypatch):
+    """A device on which 4-bit layers go by column, and the threshold of each GEMV launched."""
+    kernels = pytest.importorskip("sparsetrain.kernels.decode.int4")
+    monkeypatch.setattr(Int4Columns, "dense_rows", lambda *_: pytest.fail("fell back"))
+    if csrc_device == "cpu":
+        monkeypatch.setattr("sparsetrain.ops.packed.kernel_unsupported_reason", lambda *_: None)
+        monkeypatch.setattr(kernels.cuda, "shared_limit", lambda _: 227 * 1024)
+        monkeypatch.setattr(kernels, "sm_count", lambda _: 1)
+    thresholds = []
+    gemv = kernels.gemv
+
+    def recording_gemv(x, weight, bias, threshold_bits, counts):
+        thresholds.append(threshold_bits)
+        return gemv(x, weight, bias, threshold_bits, counts)
+
+    monkeypatch.setattr(kernels, "gemv", recording_gemv)
+    return torch.device(csrc_device), thresholds
+
+
 def test_generate_keeps_the_weights_packed_unless_told_otherwise(int4):
     expected = stock_tokens(load_with_transformers(int4), tiny_tokenizer(), PROMPTS[:1], 6)
     for flags, kernel in (([], "unpacked in plain torch"), (["--no-pack"], "dense")):
@@ -99,6 +140,84 @@ def test_thresholds_that_save_nothing_get_a_warning(int4, tmp_path):
     compress.calibrate_thresholds(int4, TEXT, tmp_path / "both", samples=4, seq_len=16)
     with pytest.warns(sparsetrain.FallbackWarning, match="skip no quantized weights"):
         run_generate(tmp_path / "both", 2)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_one_prompt_reads_only_the_fired_rows_of_a_relu_ffn(relu_int4, compiled, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    expected = stock_tokens(load_with_transformers(relu_int4), tiny_tokenizer(), PROMPTS[:1], 6)
+    model = sparsetrain.load_packed(relu_int4, device="cpu")
+    row_counts = []
+    take_rows = QuantizedMatrix.take_rows
+
+    def counting_take_rows(weight, rows):
+        if torch.is_tensor(rows):
+            row_counts.append(len(rows))
+        return take_rows(weight, rows)
+
+    monkeypatch.setattr(QuantizedMatrix, "take_rows", counting_take_rows)
+    result = sparsetrain.generate(model, PROMPTS[0], max_new_tokens=6, compile=compiled)
+    assert result.tokens == expected
+    assert ("compiled" in result.loop) == compiled
+    assert result.kernels["model.layers.1.mlp.up_proj"].endswith("only the fired rows")
+    assert 0 < max(row_counts) < 96
+
+
+def test_a_relu_ffn_honours_hooks_and_gradients_and_keeps_its_keys(relu_int4):
+    model = sparsetrain.load_packed(relu_int4, device="cpu")
+    sparsetrain.pack(model)  # A second packing changes nothing.
+    stock = load_with_transformers(relu_int4)
+    assert set(model.state_dict()) <= set(stock.state_dict())
+    results = []
+    for mlp in (model.model.layers[0].mlp, stock.model.layers[0].mlp):
+        x = torch.linspace(-1, 1, 96).requires_grad_()
+        mlp(x).sum().backward()
+        plain = mlp(x.detach())
+        mlp.up_proj.register_forward_hook(lambda layer, args, y: y + 1)
+        results.append((x.grad, plain, mlp(x.detach())))
+    torch.testing.assert_close(*results)
+
+
+@torch.no_grad()
+def test_four_bit_layers_go_to_the_cuda_kernels(relu_int4, cuda_kernels):
+    device, gemv_thresholds = cuda_kernels
+    model = sparsetrain.load_packed(relu_int4, device=device, dtype="bf16")
+    layouts = [type(layer.packed) for layer in packed_layers(model)]
+    assert layouts == 2 * [Int4Columns, Int4Columns, QuantizedMatrix, Int4Columns]
+    stock = load_with_transformers(relu_int4)
+    for ids in (IDS[:1, :5], IDS[:1, :1]):
+        logits = model(ids.to(device)).logits.float().cpu()
+        assert relative_distance(logits, stock(ids).logits) < 0.03
+    assert gemv_thresholds == 2 * [None, None, 0]  # Only down expects zeros.
+
+    for_batches = sparsetrain.load_packed(relu_int4, device=device, dtype="bf16", batch=2)
+    assert "CUDA" in describe_layers(for_batches, 2)["model.layers.0.mlp.up_proj"]
+
+
+@pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")
+def test_thresholds_skip_four_bit_columns_at_batch_1(relu_int4_with_thresholds, cuda_kernels):
+    device, gemv_thresholds = cuda_kernels
+    load = partial(load_for_generate, relu_int4_with_thresholds, device, torch.bfloat16)
+    with pytest.warns(sparsetrain.FallbackWarning, match="needs batch 1"):
+        load(pack="if_faster", batch=2, thresholds=True)
+    model = load(pack="if_faster", batch=1, thresholds=True)
+    thresholds = read_thresholds(model.config)
+
+    for batch in (1, 2):
+        ids = IDS[:batch, 3:6].to(device)
+        decoder = StaticDecoder(model, batch, 8, False, thresholds)
+        decoder.prefill(ids[:, :2], torch.ones_like(ids[:, :2]))
+        logits = decoder.step(ids[:, 2])
+        assert 0.25 < decoder.activation_sparsity() < 0.65
+        if batch == 1:
+            assert None not in gemv_thresholds[-8:]
+            assert all(gemv_thresholds[-8:-5])
+
+        plain = StaticDecoder(model, batch, 8, False)
+        plain.prefill(ids[:, :2], torch.ones_like(ids[:, :2]))
+        with threshold_hooks(model, thresholds):
+            masked = plain.step(ids[:, 2])
+        assert relative_distance(logits.float(), masked.float()) < 0.03
 
 
 def test_no_weight_is_expanded_on_the_way_and_siblings_are_fused(int4, monkeypatch):
@@ -197,6 +316,19 @@ def test_a_tensor_of_the_wrong_shape_never_reaches_a_kernel(int4, tmp_path, key)
             (tmp_path / "cut").replace(path)
     with pytest.raises(UserError, match=key):
         sparsetrain.load_packed(tmp_path, device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")
+@pytest.mark.parametrize("folder", ["relu_int4", "relu_int4_with_thresholds"])
+def test_the_cuda_kernels_decode_compiled_in_a_cuda_graph(folder, request, cuda_kernels):
+    model = sparsetrain.load_packed(request.getfixturevalue(folder), dtype="fp16")
+    result = sparsetrain.generate(model, PROMPTS[0], max_new_tokens=4)
+    assert result.loop == "static cache, compiled blocks, CUDA graph"
+    assert "CUDA" in result.kernels["model.layers.0.mlp.down_proj"]
+    assert cuda_kernels[1]
+    uncompiled = sparsetrain.generate(model, PROMPTS[0], max_new_tokens=4, compile=False)
+    assert result.tokens[0][:2] == uncompiled.tokens[0][:2]
 
 
 @pytest.mark.gpu

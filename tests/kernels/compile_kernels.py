@@ -60,7 +60,8 @@ def compile_instead_of_launching(capability):
     triton.JITFunction.run = compile_only
     tiling.tuning = lambda device: tiling.tuning_for_capability(capability // 10)
     tiling.sm_count = lambda device: 132
-    few_hidden.supports_pdl = skip_columns.supports_pdl = lambda device: capability >= 90
+    for module in (few_hidden, quantized, skip_columns):
+        module.supports_pdl = lambda device: capability >= 90
     return kernels
 
 
@@ -141,6 +142,7 @@ def launch_quantized():
         for tokens in (1, 40):
             quantized.quantized_linear(scales.new_empty(tokens, 1152), weight, scales[:, 0])
         quantized.expand(weight)
+        quantized.quantized_hidden(scales.new_empty(1, 1152), weight, scales[:, 0], bits == 8)
 
 
 def stack_bytes(kernel):

@@ -15,6 +15,7 @@ from sparsetrain import FallbackWarning
 from sparsetrain.doctor import cases
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops import quantized
+from sparsetrain.ops.ffn.quantized import quantized_hidden
 from sparsetrain.ops.quantized import quantized_linear
 from sparsetrain.ops.weight_formats import expand_weight
 
@@ -63,11 +64,36 @@ def test_expanding_rounds_each_weight_once(device, scheme):
 
 
 def test_the_doctors_case_passes_on_the_kernels(kernel_device):
-    comparisons = list(
-        cases.quantized(cases.CaseInputs(torch.device(kernel_device), torch.float16))
-    )
-    assert len(comparisons) == 6
+    inputs = cases.CaseInputs(torch.device(kernel_device), torch.float16)
+    comparisons = [*cases.quantized(inputs), *cases.quantized_ffn(inputs)]
+    assert len(comparisons) == 7
     assert max(each.error_over_limit for each in comparisons) <= 1
+
+
+def check_hidden(scheme, dtype, device, firing, squared, neurons=21):
+    """The rows of up that do not fire have NaN for scales, so reading one would show."""
+    weight, exact = make_weight(*scheme, dtype, device, outputs=2 * neurons)
+    x = (torch.randn(1, 1, scheme[2]) / scheme[2] ** 0.5).to(device, dtype)
+    fires = torch.arange(neurons, device=device) % 10 < 10 * firing
+    bias = torch.cat([fires * 16.0 - 8, torch.randn(neurons, device=device)]).to(dtype)
+    weight.scales[neurons:][~fires] = torch.nan
+    gate, up = F.linear(x.double(), exact, bias.double()).chunk(2, -1)
+    expected = gate.relu() ** (1 + squared) * up
+    h = quantized_hidden(x, weight, bias, squared)
+    assert torch.equal(h[0, 0] != 0, fires)
+    assert (h - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "firing", "squared"),
+    list(zip(SCHEMES, (0.1, 1, 0.5, 0), (False, True, True, False), strict=True)),
+)
+class TestAReluFfnReadsOnlyItsFiredRows:
+    def test_the_kernel(self, device, scheme, firing, squared):
+        check_hidden(scheme, torch.float16, device, firing, squared)
+
+    def test_a_cpu(self, scheme, firing, squared):
+        check_hidden(scheme, torch.float32, "cpu", firing, squared)
 
 
 def test_strided_misaligned_and_missing_tokens(device):
@@ -108,11 +134,11 @@ def test_the_kernels_compile_and_the_gemv_keeps_its_weights_in_registers():
     kernels = json.loads(
         subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     )
-    names = [f"quantized_{name}_kernel" for name in ("gemv", "gemm", "expand")]
+    names = [f"quantized_{name}_kernel" for name in ("gemv", "gemm", "expand", "hidden")]
     assert [kernel["name"] for kernel in kernels] == names * 2
     assert all(kernel["stack_bytes"] == 0 for kernel in kernels)
-    assert all(gemv["shared_bytes"] <= 256 for gemv in kernels[::3])
-    assert all(gemm["mma"] and gemm["shared_bytes"] <= 99 * 1024 for gemm in kernels[1::3])
+    assert all(gemv["shared_bytes"] <= 256 for gemv in kernels[::4] + kernels[3::4])
+    assert all(gemm["mma"] and gemm["shared_bytes"] <= 99 * 1024 for gemm in kernels[1::4])
 
 
 @pytest.mark.gpu
@@ -121,6 +147,11 @@ def test_the_kernels_compile_and_the_gemv_keeps_its_weights_in_registers():
 def test_a_real_layer_in_bf16(device, scheme, tokens):
     weight, exact = make_weight(*scheme, torch.bfloat16, device, outputs=1024)
     assert_as_accurate_as_dense(weight, exact, torch.randn(tokens, scheme[2]).cuda().bfloat16())
+
+
+@pytest.mark.gpu
+def test_a_real_relu_ffn_in_bf16(device):
+    check_hidden((4, 128, 2048, False), torch.bfloat16, device, 0.1, False, neurons=5632)
 
 
 @pytest.mark.gpu

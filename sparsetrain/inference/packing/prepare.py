@@ -32,10 +32,15 @@ from sparsetrain.inference.packing.plan import (
     make_plan,
     weight_matrix,
 )
+from sparsetrain.inference.packing.quantized_ffn import QuantizedReluFFN
 from sparsetrain.inference.packing.quantized_layers import (
     can_stay_packed,
     has_compressed_layers,
     swap_compressed_layers,
+)
+from sparsetrain.inference.packing.quantized_layout import (
+    lay_out_quantized_layers,
+    thresholds_skip_nothing_reason,
 )
 from sparsetrain.models.load import expand_compressed_layers, load_as_stored
 from sparsetrain.models.padding import Padding
@@ -71,7 +76,7 @@ def pack(
         model: A `transformers` model.
         device: If given, each layer is packed there, and the rest of the model follows.
         batch: The number of prompts to expect. Each layer gets the format that is fastest for it.
-            The default is 1 for a model with thresholds, and otherwise 16.
+            The default is 1 for a model with thresholds or quantized weights, and otherwise 16.
 
     Returns:
         The names of the swapped layers, and the reason why each other layer was skipped.
@@ -141,6 +146,7 @@ def load_for_generate(
     )
 
     no_packing_reason = _no_packing_reason(model, device, pack)
+    in_force = applicable_thresholds(model, log_skipped=False) if thresholds else {}
     pruned_but_dense = list(report.skipped.values()).count(no_packing_reason or _NO_GAIN)
     if pruned_but_dense:
         reason = no_packing_reason or (
@@ -151,12 +157,15 @@ def load_for_generate(
             f"{reason}."
         )
         warnings.warn(message, FallbackWarning, stacklevel=2)
-    elif is_quantized and thresholds and applicable_thresholds(model, log_skipped=False):
-        message = f"The thresholds of {source} apply, but skip no quantized weights."
+    elif no_skipping_reason := thresholds_skip_nothing_reason(model, in_force, batch):
+        message = (
+            f"The thresholds of {source} apply, but skip no quantized weights: "
+            f"{no_skipping_reason}."
+        )
         warnings.warn(message, FallbackWarning, stacklevel=2)
     elif report.swapped:
         return model
-    elif thresholds and applicable_thresholds(model, log_skipped=False):
+    elif in_force:
         reason = no_packing_reason or "skipping needs batch 1"
         message = f"The thresholds of {source} apply, but skip no weights: {reason}."
         warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -226,6 +235,8 @@ def prepare_for_decode(
     plan = make_plan(model, thresholds)
     if strict:
         require_something_to_skip(model, plan)
+    if pack != "never":
+        lay_out_quantized_layers(model, device, plan.thresholds, batch or 1)
     batch = batch or (_DEFAULT_BATCH_WITH_THRESHOLDS if plan.thresholds else _DEFAULT_BATCH)
     no_packing_reason = _no_packing_reason(model, device, pack)
 
@@ -448,4 +459,8 @@ def describe_layers(
             descriptions[name] = layer.describe(tokens)
         elif is_linear_or_experts(layer):
             descriptions[name] = f"dense: {dense_reasons.get(name, 'the model is not packed')}"
+
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedReluFFN) and module.skips_rows(tokens):
+            descriptions[f"{name}.up_proj"] += ", only the fired rows"
     return descriptions

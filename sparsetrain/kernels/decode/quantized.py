@@ -5,8 +5,10 @@
     scales       [outputs, INPUTS / GROUP], and so are the uint8 zero points
     y            [tokens, outputs]
 
-All three kernels work on tiles of BLOCK_N rows and BLOCK_K inputs. In the GEMV and the GEMM, a
-program sums over all inputs of its rows, so nothing is atomic and results repeat bit for bit.
+A fourth kernel is two GEMVs in one, for the gate and the fired rows of up in a ReLU FFN.
+
+All work on tiles of BLOCK_N rows and BLOCK_K inputs. In the GEMVs and the GEMM, a program sums over
+all inputs of its rows, so nothing is atomic and results repeat bit for bit.
 """
 
 from typing import Any, NamedTuple
@@ -15,9 +17,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.formats.quantized import QuantizedMatrix
+from sparsetrain.kernels.tiling import supports_pdl
 
 _MIN_BLOCK_M = 16  # The tensor cores' smallest tile.
 _MAX_BLOCK_M = 32
@@ -105,11 +109,66 @@ def _load_tile(
     return tile.to(scales_ptr.dtype.element_ty).reshape(rows.shape[0], BLOCK_K)
 
 
+@triton.jit
+def _multiply_rows(
+    x_ptr: tl.tensor,  # int64 [INPUTS / 4]: four inputs in each
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,  # or None
+    bias_ptr: tl.tensor,  # or None
+    first_row: tl.tensor,
+    wanted: tl.tensor,  # [BLOCK_N]: the rows to read, or None for all of them below END_ROW
+    END_ROW: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Return BLOCK_N outputs of one token in fp32. A word's sum is scaled, and not each weight."""
+    PER_WORD: tl.constexpr = 32 // BITS
+    WORDS: tl.constexpr = INPUTS // PER_WORD
+    BLOCK_WORDS: tl.constexpr = BLOCK_K // PER_WORD
+    n = first_row + tl.arange(0, BLOCK_N)
+    # The tile is loaded flat. In two dimensions, Triton 3.6 gives the scales a layout of their own.
+    place = tl.arange(0, BLOCK_N * BLOCK_WORDS)
+    row = first_row.to(tl.int64) + (place // BLOCK_WORDS).to(tl.int64)
+    if wanted is not None:
+        # Each thread gets all the flags as the bits of one number, so that no tile has to move.
+        wanted_bits = tl.sum(wanted.to(tl.int32) << tl.arange(0, BLOCK_N))
+    acc = tl.zeros((BLOCK_N, BLOCK_WORDS), tl.float32)
+    for start in range(0, WORDS, BLOCK_WORDS):
+        column = start + place % BLOCK_WORDS
+        in_matrix = column < WORDS
+        if wanted is not None:
+            in_matrix &= (wanted_bits >> (place // BLOCK_WORDS)) & 1 != 0
+        elif END_ROW % BLOCK_N:
+            in_matrix &= row < END_ROW
+        words = tl.load(words_ptr + row * WORDS + column, in_matrix, other=0)
+        group = row * (INPUTS // GROUP) + column // (GROUP // PER_WORD)
+        scales, zero = _load_group(scales_ptr, zero_points_ptr, group, in_matrix, BITS)
+
+        word = start + tl.arange(0, BLOCK_WORDS)
+        total = tl.zeros_like(acc)
+        for index in tl.static_range(PER_WORD):
+            if index % 4 == 0:
+                four = tl.load(x_ptr + word * (PER_WORD // 4) + index // 4, word < WORDS, other=0)
+            x_bits = (four >> (index % 4 * 16)).to(tl.int16)
+            x = x_bits.to(scales_ptr.dtype.element_ty, bitcast=True)
+            codes = _code(words, zero, index, BITS).reshape(BLOCK_N, BLOCK_WORDS)
+            total = tl.fma(codes, x.to(tl.float32)[None, :], total)
+        acc = tl.fma(total, scales.reshape(BLOCK_N, BLOCK_WORDS), acc)
+    y = tl.sum(acc, 1)
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + n, n < END_ROW, other=0).to(tl.float32)
+    return y
+
+
 # Each thread takes one word of each row. If Triton knew these pointers to be aligned, it would
 # widen their loads differently, and pass every weight through shared memory to meet its input.
 @triton.jit(do_not_specialize_on_alignment=["x_ptr", "words_ptr"])
 def quantized_gemv_kernel(
-    x_ptr: tl.tensor,  # int64 [INPUTS / 4]: four inputs in each
+    x_ptr: tl.tensor,  # int64 [INPUTS / 4]
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zero_points_ptr: tl.tensor,  # or None
@@ -122,37 +181,53 @@ def quantized_gemv_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Compute BLOCK_N outputs of one token in fp32. A word's sum is scaled, and not each weight."""
-    PER_WORD: tl.constexpr = 32 // BITS
-    WORDS: tl.constexpr = INPUTS // PER_WORD
-    BLOCK_WORDS: tl.constexpr = BLOCK_K // PER_WORD
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    # The tile is loaded flat. In two dimensions, Triton 3.6 gives the scales a layout of their own.
-    place = tl.arange(0, BLOCK_N * BLOCK_WORDS)
-    row = tl.program_id(0).to(tl.int64) * BLOCK_N + (place // BLOCK_WORDS).to(tl.int64)
-    acc = tl.zeros((BLOCK_N, BLOCK_WORDS), tl.float32)
-    for start in range(0, WORDS, BLOCK_WORDS):
-        column = start + place % BLOCK_WORDS
-        in_matrix = column < WORDS
-        if OUTPUTS % BLOCK_N:
-            in_matrix &= row < OUTPUTS
-        words = tl.load(words_ptr + row * WORDS + column, in_matrix, other=0)
-        group = row * (INPUTS // GROUP) + column // (GROUP // PER_WORD)
-        scales, zero = _load_group(scales_ptr, zero_points_ptr, group, in_matrix, BITS)
-
-        word = start + tl.arange(0, BLOCK_WORDS)
-        total = tl.zeros_like(acc)
-        for index in tl.static_range(PER_WORD):
-            if index % 4 == 0:
-                four = tl.load(x_ptr + word * (PER_WORD // 4) + index // 4, word < WORDS, other=0)
-            x = (four >> (index % 4 * 16)).to(tl.int16).to(y_ptr.dtype.element_ty, bitcast=True)
-            codes = _code(words, zero, index, BITS).reshape(BLOCK_N, BLOCK_WORDS)
-            total = tl.fma(codes, x.to(tl.float32)[None, :], total)
-        acc = tl.fma(total, scales.reshape(BLOCK_N, BLOCK_WORDS), acc)
-    y = tl.sum(acc, 1)
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + n, n < OUTPUTS).to(tl.float32)
+    """Compute BLOCK_N outputs of one token."""
+    first = tl.program_id(0) * BLOCK_N
+    y = _multiply_rows(
+        x_ptr, words_ptr, scales_ptr, zero_points_ptr, bias_ptr, first, None,
+        OUTPUTS, INPUTS, GROUP, BITS, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    n = first + tl.arange(0, BLOCK_N)
     tl.store(y_ptr + n, y, n < OUTPUTS)
+
+
+@triton.jit(do_not_specialize_on_alignment=["x_ptr", "words_ptr"])
+def quantized_hidden_kernel(
+    x_ptr: tl.tensor,  # int64 [INPUTS / 4]
+    words_ptr: tl.tensor,  # the gate's rows, and then those of up
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,  # or None
+    bias_ptr: tl.tensor,  # or None
+    h_ptr: tl.tensor,  # [OUTPUTS / 2]
+    SQUARED: tl.constexpr,  # whether the ReLU is squared
+    USE_PDL: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Compute h = relu(gate x) ⊙ up x for BLOCK_N neurons. Only fired rows of up are read."""
+    if USE_PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+    NEURONS: tl.constexpr = OUTPUTS // 2
+    first = tl.program_id(0) * BLOCK_N
+    neuron = first + tl.arange(0, BLOCK_N)
+    g = _multiply_rows(
+        x_ptr, words_ptr, scales_ptr, zero_points_ptr, bias_ptr, first, None,
+        NEURONS, INPUTS, GROUP, BITS, BLOCK_N, BLOCK_K,
+    )  # fmt: skip
+    g = g.to(h_ptr.dtype.element_ty).to(tl.float32)  # as a separate layer would round it
+    fired = ~(g <= 0) & (neuron < NEURONS)  # NaN fires too.
+    h = g * g if SQUARED else g
+    if tl.max(fired.to(tl.int32)) != 0:
+        h *= _multiply_rows(
+            x_ptr, words_ptr, scales_ptr, zero_points_ptr, bias_ptr, NEURONS + first, fired,
+            OUTPUTS, INPUTS, GROUP, BITS, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    tl.store(h_ptr + neuron, tl.where(fired, h, 0), neuron < NEURONS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -216,7 +291,7 @@ def quantized_expand_kernel(
 
 
 def _weight_arguments(weight: QuantizedMatrix, config: _QuantizedConfig) -> dict[str, Any]:
-    """Return the arguments that all three kernels take."""
+    """Return the arguments that all the kernels take."""
     outputs, inputs = weight.shape
     return {
         "words_ptr": weight.words,
@@ -233,15 +308,19 @@ def _weight_arguments(weight: QuantizedMatrix, config: _QuantizedConfig) -> dict
     }
 
 
+def _in_fours(x: Tensor) -> Tensor:
+    """Return one token with four inputs in each int64."""
+    return (x.clone() if x.storage_offset() % 4 else x).flatten().view(torch.int64)
+
+
 def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
     """Return `F.linear` for x [tokens, inputs]. All tensors are contiguous, and none is empty."""
     tokens = len(x)
     outputs = weight.shape[0]
     y = x.new_empty(tokens, outputs)
     if tokens == 1:
-        aligned = x.clone() if x.storage_offset() % 4 else x
         quantized_gemv_kernel[(ceil_div(outputs, _GEMV.block_n),)](
-            x_ptr=aligned.view(torch.int64),
+            x_ptr=_in_fours(x),
             bias_ptr=bias,
             y_ptr=y,
             **_weight_arguments(weight, _GEMV),
@@ -257,6 +336,25 @@ def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) ->
         **_weight_arguments(weight, _GEMM),
     )
     return y
+
+
+def quantized_hidden(
+    x: Tensor, gate_and_up: QuantizedMatrix, bias: Tensor | None, squared: bool
+) -> Tensor:
+    """Return relu(x gateᵀ) ⊙ x upᵀ for x [1, inputs]. All tensors are contiguous."""
+    neurons = gate_and_up.shape[0] // 2
+    h = x.new_empty(1, neurons)
+    use_pdl = supports_pdl(x.device)
+    quantized_hidden_kernel[(ceil_div(neurons, _GEMV.block_n),)](
+        x_ptr=_in_fours(x),
+        bias_ptr=bias,
+        h_ptr=h,
+        SQUARED=squared,
+        USE_PDL=use_pdl,
+        launch_pdl=use_pdl,
+        **_weight_arguments(gate_and_up, _GEMV),
+    )
+    return h
 
 
 def expand(weight: QuantizedMatrix) -> Tensor:
