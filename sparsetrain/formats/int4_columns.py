@@ -75,7 +75,7 @@ class Int4Columns(CodedWeight):
         values = values.unflatten(1, (-1, self.group_size))
         values -= 8 if self.is_symmetric else unpack_nibbles(self.zero_points[strips])[:, :, None]
         dense = values.mul_(self.scales[strips, :, None]).flatten(1, 2).mT.flatten(0, 1)
-        return dense[start % STRIP_ROWS :][: stop - start]
+        return dense[start % STRIP_ROWS :][: stop - start].contiguous()
 
     def row_chunks(self, weights_per_chunk: int, multiple: int = STRIP_ROWS) -> list[slice]:
         return super().row_chunks(weights_per_chunk, multiple)

@@ -32,12 +32,21 @@ def test_a_pruned_shape():
     assert result["prefill_slowdown"] == sparse["prefill_ms"] / dense["prefill_ms"]
 
 
-@pytest.mark.parametrize("options", [["--bits", 4], ["--bits", 8, "--nonzeros", 12]])
-def test_a_quantized_shape_has_the_same_weights_on_both_sides(options):
+@pytest.mark.parametrize(
+    ("options", "whole_layers"),
+    [
+        (["--bits", 4], 14),
+        (["--bits", 8, "--nonzeros", 12], 12),
+        (["--bits", 4, "--activation-sparsity", 0.4], 14),
+    ],
+)
+def test_a_quantized_shape_has_the_same_weights_on_both_sides(options, whole_layers):
     result = json.loads(bench(*options, "--json"))
     assert (result["bits"], result["batch"]) == (options[1], 1)
-    assert result["kernels"]["unpacked in plain torch"] == 14
+    assert result["kernels"]["unpacked in plain torch"] == whole_layers
     assert result["rows"][1]["logit_error"] < 1e-5
+    if "--activation-sparsity" in options:
+        assert result["activation_sparsity"] == pytest.approx(0.4, abs=0.1)
 
 
 def test_a_relu_shape_fires_as_asked():
@@ -76,6 +85,7 @@ def test_wrong_logits_fail_the_command(monkeypatch):
         (["--sparsity", 50], "--sparsity.* not 50"),
         (["--nonzeros", 0], "--nonzeros.* not 0"),
         (["--sparsity", 0.5, "--nonzeros", 3], "--nonzeros.* not both"),
+        (["--sparsity", 0.5, "--bits", 4], "--bits or --sparsity"),
         (["13b"], "--shape 13b"),
         ([STORED_RUN, "--sparsity", 0.5], "random weights.*MODEL"),
         ([STORED_RUN, "--new-tokens", 5], "--new-tokens.* 9.*context.* 8"),

@@ -56,10 +56,12 @@ def test_spmm_checks_its_results(monkeypatch):
         bench_table(command)
 
 
-def test_quantized_times_both_paths_and_fails_on_a_wrong_result(monkeypatch):
+def test_quantized_times_every_path_and_fails_on_a_wrong_result(monkeypatch):
     report = bench_json("quantized --size 24x256 --tokens 1 --tokens 3 --dtype bf16")
     assert report["correct"]
     assert [row["bytes"] for row in report["rows"]] == [(4 + 16 / 128) / 16] * 2
+    assert all(row[key] > 0 for row in report["rows"] for key in ("by_column", "by_row", "expand"))
+    assert ["skipping" in row for row in report["rows"]] == [True, False]
     monkeypatch.setattr(
         "sparsetrain.bench.ops.quantized.quantized_linear",
         lambda x, weight, path: x @ weight.to_dense().flip(1).T,
@@ -68,10 +70,19 @@ def test_quantized_times_both_paths_and_fails_on_a_wrong_result(monkeypatch):
         bench_table("quantized --size 24x256 --tokens 1")
 
 
+def test_quantized_fails_if_the_threshold_is_ignored(monkeypatch):
+    monkeypatch.setattr(
+        "sparsetrain.bench.ops.quantized.thresholded_int4_linear",
+        lambda x, weight, *_: x @ weight.to_dense().T,
+    )
+    with pytest.raises(UserError, match=r"Wrong result.*24 × 256"):
+        bench_table("quantized --size 24x256 --tokens 1")
+
+
 @pytest.mark.gpu
 def test_quantized_has_pytorchs_int4_matmul_beside_it():
     (row,) = bench_json("quantized --size 1024x1024 --tokens 1")["rows"]
-    assert row["chosen"] == "sparse"
+    assert row["chosen"] == "by column"
     assert row["torch_int4"] > 0
 
 

@@ -189,14 +189,14 @@ class RandomModel(NamedTuple):
         if self.nonzeros:
             ids = random_ids(8, _CALIBRATION_TOKENS)[:, :positions]
             _calibrate_gates(model, ids, self.nonzeros)
-        if self.activation_sparsity:
-            ids = random_ids(2, positions)
-            thresholds = _calibrate_thresholds(model, ids, self.activation_sparsity)
-            store_thresholds(model.config, thresholds, self.activation_sparsity)
         if self.bits:
             for name in _projection_names(model):
                 weight = model.get_submodule(name).weight
                 weight.copy_(round_to_nearest(weight, self.bits).to_dense())
+        if self.activation_sparsity:
+            ids = random_ids(2, positions)
+            thresholds = _calibrate_thresholds(model, ids, self.activation_sparsity)
+            store_thresholds(model.config, thresholds, self.activation_sparsity)
         return model
 
     def _random_weight(self, name: str, size: torch.Size, generator: torch.Generator) -> Tensor:
@@ -261,8 +261,8 @@ def choose_model(
             sparsity = _DEFAULT_SPARSITY
     if bits is not None:
         check_bits(bits)
-        if is_pruned_or_thresholded:
-            raise UserError("Give --bits or a sparsity, not both: quantized layers skip no zeros.")
+        if sparsity is not None:
+            raise UserError("Give --bits or --sparsity, not both: zero codes are not skipped.")
         shape = shape._replace(batch=1)
 
     if sparsity is not None and not 0.5 <= sparsity <= 0.99:

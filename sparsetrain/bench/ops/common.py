@@ -25,6 +25,7 @@ from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.common.matmul_precision import use_matmul_precision
 from sparsetrain.common.timing import median_ms, sustained_ms
 from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.int4_columns import Int4Columns
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.dtypes import DTYPE_NAMES
 
@@ -49,7 +50,7 @@ OpCall = Callable[[], Tensor]
 ErrorFunction = Callable[[Tensor], float]
 """Takes the result of an op, and returns its error against an fp64 reference."""
 
-_Weight = TypeVar("_Weight", Tensor, ThreeLayer, RlcCsc, QuantizedMatrix)
+_Weight = TypeVar("_Weight", Tensor, ThreeLayer, RlcCsc, QuantizedMatrix, Int4Columns)
 _Arguments = ParamSpec("_Arguments")
 
 log = logging.getLogger(__name__)

@@ -76,7 +76,7 @@ def pack(
         model: A `transformers` model.
         device: If given, each layer is packed there, and the rest of the model follows.
         batch: The number of prompts to expect. Each layer gets the format that is fastest for it.
-            The default is 1 for a model with thresholds or quantized weights, and otherwise 16.
+            The default is 1 for quantized layers and a model with thresholds, and otherwise 16.
 
     Returns:
         The names of the swapped layers, and the reason why each other layer was skipped.
