@@ -24,8 +24,9 @@ from sparsetrain.inference.decoder import StaticDecoder
 from sparsetrain.inference.packing import quantized_layers
 from sparsetrain.inference.packing.prepare import describe_layers, load_for_generate
 from sparsetrain.models import load_model
-from sparsetrain.models.thresholds import read_thresholds, threshold_hooks
+from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn.packed_linear import PackedLinear
+from sparsetrain.ops.thresholds import apply_threshold
 from sparsetrain.runs.export import export_model
 
 IDS = torch.arange(30).view(2, 15)
@@ -203,21 +204,24 @@ def test_thresholds_skip_four_bit_columns_at_batch_1(relu_int4_with_thresholds, 
     model = load(pack="if_faster", batch=1, thresholds=True)
     thresholds = read_thresholds(model.config)
 
-    for batch in (1, 2):
-        ids = IDS[:batch, 3:6].to(device)
-        decoder = StaticDecoder(model, batch, 8, False, thresholds)
-        decoder.prefill(ids[:, :2], torch.ones_like(ids[:, :2]))
-        logits = decoder.step(ids[:, 2])
-        assert 0.25 < decoder.activation_sparsity() < 0.65
-        if batch == 1:
-            assert None not in gemv_thresholds[-8:]
-            assert all(gemv_thresholds[-8:-5])
+    def mask_new_token(threshold, layer, args):
+        return apply_threshold(args[0], threshold) if args[0].shape[1] == 1 else args
 
-        plain = StaticDecoder(model, batch, 8, False)
-        plain.prefill(ids[:, :2], torch.ones_like(ids[:, :2]))
-        with threshold_hooks(model, thresholds):
-            masked = plain.step(ids[:, 2])
-        assert relative_distance(logits.float(), masked.float()) < 0.03
+    hooked = load(pack="if_faster", batch=2, thresholds=False)
+    for name, threshold in thresholds.items():
+        hooked.get_submodule(name).register_forward_pre_hook(partial(mask_new_token, threshold))
+
+    def step(decoder, ids):
+        decoder.prefill(ids[:, :2], torch.ones_like(ids[:, :2]))
+        return decoder.step(ids[:, 2])
+
+    for batch in (2, 1):
+        ids = IDS[:batch, 3:6].to(device)
+        expected = step(StaticDecoder(hooked, batch, 8, False), ids)
+        decoder = StaticDecoder(model, batch, 8, False, thresholds)
+        assert torch.equal(step(decoder, ids), expected)
+        assert 0.25 < decoder.activation_sparsity() < 0.65
+    assert all(gemv_thresholds[-4:-1])  # Those of qkv, o, and gate with up reached the kernel.
 
 
 def test_no_weight_is_expanded_on_the_way_and_siblings_are_fused(int4, monkeypatch):
