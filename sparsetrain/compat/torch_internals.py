@@ -129,10 +129,17 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def fp8_matmul(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    out_dtype: torch.dtype,
+    fast_accumulation: bool = False,
 ) -> Tensor:
     """Multiply a row-major FP8 matrix by a column-major one, and then by both scales."""
-    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
+    return torch._scaled_mm(
+        a, b, scale_a, scale_b, out_dtype=out_dtype, use_fast_accum=fast_accumulation
+    )
 
 
 def int4_matmul(words: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:

@@ -86,6 +86,7 @@ class TrainSettings:
     deepspeed: str | None = None
 
     precision: str = "auto"
+    fp8: bool = False
     compile: bool | None = None
     activation_checkpointing: bool = False
     recompute_dense_path: bool = False

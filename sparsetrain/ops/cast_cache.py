@@ -58,6 +58,10 @@ def stop_caching() -> None:
     _is_caching = False
 
 
+def is_caching() -> bool:
+    return _is_caching
+
+
 def cached(weight: Tensor, key: Hashable, compute: Callable[[], _Cast]) -> _Cast:
     """Return `compute()`, which runs only once for each `key` while `weight` is cached."""
     entry = _cache.get(weight.data_ptr())

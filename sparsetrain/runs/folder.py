@@ -70,6 +70,7 @@ _MAY_CHANGE_ON_RESUME = (
     "train.micro_batch_size",
     "train.accelerator",
     "train.precision",
+    "train.fp8",
     "train.compile",
     "train.activation_checkpointing",
     "train.recompute_dense_path",

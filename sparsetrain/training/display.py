@@ -26,6 +26,10 @@ def describe_model(config: Config, architecture: PreTrainedConfig, world_size: i
     ffn = f"{config.model.ffn} FFN"
     if config_activation(architecture) == "relu2":
         ffn += " with squared ReLU"
+    if settings.fp8:
+        ffn += ", FP8 in attention's projections"
+        if config.model.ffn != "sparse":
+            ffn += " and the FFN"
     text = (
         f"{count_parameters(architecture) / 1e6:,.1f}M parameters, {ffn}; "
         f"{settings.steps:,} steps of {settings.batch_size} × {config.data.seq_len} tokens, "

@@ -101,9 +101,10 @@ def _describe_memory(
     device = "rank" if config.train.accelerator == "cpu" else "GPU"
     strategy = choose_strategy(config.train, world_size)
     setup = "one device" if strategy == "single" else f"{strategy} on {world_size} rank(s)"
+    formats = f"{precision} and FP8" if config.train.fp8 else precision
     description = (
         f"Estimated peak memory per {device}: {memory.peak / 2**30:.1f} GiB for {setup} in "
-        f"{precision} ({breakdown})."
+        f"{formats} ({breakdown})."
     )
     if device == "GPU" and memory.peak > _LARGE_GPU_GB * 1e9:
         description += " " + _describe_gpus_needed(config, architecture, precision)
@@ -173,7 +174,7 @@ def _estimate_without_zero(
         # Autocast's low-precision copies of the weights are saved for backward too.
         activations += compute_bytes * parameter_count
         if micro_batches.per_step == 1:
-            activations -= compute_bytes * _stacked_weight_count(architecture)
+            activations -= compute_bytes * _recast_weight_count(config, architecture)
         # The sparse path keeps none, unless they are cached or its scope makes copies of its own.
         has_scope = any(PenaltyScope.from_settings(config.sparsity))
         if _recomputes_dense_path(config) and micro_batches.per_step == 1 and not has_scope:
@@ -264,12 +265,18 @@ def _attention_widths(architecture: PreTrainedConfig) -> tuple[int, int]:
     return head_dim * heads, head_dim * getattr(architecture, "num_key_value_heads", heads)
 
 
-def _stacked_weight_count(architecture: PreTrainedConfig) -> int:
-    """Return how many weights lie in the stacks of q, k and v, which are kept only if cached."""
-    if architecture.model_type not in FUSED_FAMILIES:
-        return 0
+def _recast_weight_count(config: Config, architecture: PreTrainedConfig) -> int:
+    """Return how many weights backward casts again, unless their casts are cached.
+
+    These are q, k and v if they are stacked, and all FP8 weights. The cache holds an FP8 weight in
+    two layouts, which take as much memory as one 16-bit cast.
+    """
     queries, keys = _attention_widths(architecture)
-    return int((queries + 2 * keys) * architecture.hidden_size * architecture.num_hidden_layers)
+    per_feature = int(architecture.hidden_size * architecture.num_hidden_layers)
+    if config.train.fp8:
+        ffn_count = 0 if config.model.ffn == "sparse" else _ffn_weight_count(architecture)
+        return 2 * (queries + keys) * per_feature + ffn_count
+    return (queries + 2 * keys) * per_feature if architecture.model_type in FUSED_FAMILIES else 0
 
 
 def _bytes_per_element(precision: str) -> int:
@@ -314,6 +321,12 @@ def _activation_bytes(
     ffn_numel = hidden_tensors * neurons
     layer_bytes = 2 * hidden * residual_bytes
     layer_bytes += (2 * hidden + attention_numel + ffn_numel) * compute_bytes
+    if config.train.fp8:
+        # An FP8 layer saves its input in one byte. The compiler recomputes that of a gated FFN's
+        # down projection from the other two hidden tensors.
+        layer_bytes -= hidden * (compute_bytes - 1)
+        if config.model.ffn != "sparse":
+            layer_bytes -= hidden * (compute_bytes - 1) + (neurons * compute_bytes if gated else 0)
 
     if config.train.activation_checkpointing:
         # Every layer saves only its input, and one layer at a time is recomputed.

@@ -14,6 +14,8 @@ from transformers import AttentionInterface
 from sparsetrain.compat import transformers_internals
 from sparsetrain.models.families import decoder_layers
 from sparsetrain.ops import cast_cache
+from sparsetrain.ops.fp8 import fp8_linear
+from sparsetrain.training.fp8 import Fp8Linear
 
 FUSED_FAMILIES = ("arcee", "gemma", "granite", "llama", "ministral", "mistral", "qwen2")
 """The families whose attention is Llama's, with or without biases."""
@@ -51,7 +53,9 @@ class _FusedAttention(nn.Module):
     ) -> tuple[Tensor, None]:
         layers = [self.q_proj, self.k_proj, self.v_proj]
         bias = None if self.q_proj.bias is None else torch.cat([layer.bias for layer in layers])
-        qkv = cast_cache.stacked_linear(hidden_states, [layer.weight for layer in layers], bias)
+        in_fp8 = self.training and isinstance(self.q_proj, Fp8Linear)
+        linear = fp8_linear if in_fp8 else cast_cache.stacked_linear
+        qkv = linear(hidden_states, [layer.weight for layer in layers], bias)
         heads = [layer.out_features // self.head_dim for layer in layers]
         q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(heads, 2)
         q, k = apply_rope(q, k, *position_embeddings)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsetrain.common.devices import explain_out_of_memory
+from sparsetrain.common.devices import device_name, explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.deepspeed_json import zero_stage
@@ -65,8 +65,11 @@ def choose_hardware(settings: TrainSettings, ranks: Ranks = SINGLE_PROCESS) -> H
     if settings.accelerator == "gpu" and not use_gpu:
         raise UserError("train.accelerator=gpu, but torch finds no CUDA device.")
     precision = _choose_precision(settings.precision, use_gpu)
+    device = _choose_gpu(ranks) if use_gpu else torch.device("cpu")
+    if settings.fp8 and use_gpu:
+        _check_fp8_gpu(device)
     return Hardware(
-        device=_choose_gpu(ranks) if use_gpu else torch.device("cpu"),
+        device=device,
         precision=precision,
         compile=use_gpu if settings.compile is None else settings.compile,
         strategy=choose_strategy(settings, ranks.size),
@@ -107,6 +110,15 @@ def _choose_gpu(ranks: Ranks) -> torch.device:
             f"{remedy}, or set train.accelerator=cpu."
         )
     return torch.device("cuda", ranks.local_rank)
+
+
+def _check_fp8_gpu(device: torch.device) -> None:
+    # AMD's FP8 has other formats, and its compute capabilities another meaning.
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            "train.fp8 needs an NVIDIA GPU of compute capability 8.9 or more, such as an L40, an "
+            f"H100 or a B200, and not the {device_name(device)}. Set train.fp8=false."
+        )
 
 
 def fastest_attention() -> contextlib.AbstractContextManager[None]:

@@ -25,6 +25,7 @@ from sparsetrain.runs.branching import find_parent, inherited_architecture, inhe
 from sparsetrain.runs.checkpoint_files import open_checkpoint
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.runs.opening import find_checkpoint, open_architecture, open_model, open_tokenizer
+from sparsetrain.training.fp8 import check_fp8_model
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +160,8 @@ class RunInputs:
             )
         if config.data.mask_documents:
             check_document_attention(architecture, seq_len)
+        if config.train.fp8:
+            check_fp8_model(architecture, sparse=config.model.ffn == "sparse")
         if config.model.ffn == "sparse":
             config.sparsity.check_width(ffn_shape(architecture).neurons)
         return architecture

@@ -28,6 +28,7 @@ from sparsetrain.ops import cast_cache
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.optim.settings import OptimSettings
+from sparsetrain.training.fp8 import enable_fp8
 from sparsetrain.training.fused_attention import fuse_attention
 from sparsetrain.training.hardware import Hardware, out_of_memory_advice
 from sparsetrain.training.schedule import Schedule
@@ -90,6 +91,8 @@ class LanguageModel(LightningModule):
                 ffn._recomputes = True
         fuse_attention(self.model)
         self._cached_weights = enable_cast_cache(layers) if self._should_cache_casts() else []
+        if config.train.fp8:
+            enable_fp8(self.model)
 
         # Layers are compiled one by one. They share one graph for each FFN path, so depth costs no
         # compile time. ZeRO-3's hooks run around `forward`, and so stay outside the graphs.
@@ -110,7 +113,7 @@ class LanguageModel(LightningModule):
             self.deferred_weights.load_state_dict(self.model, state)
 
     def _should_cache_casts(self) -> bool:
-        """Return whether to cast the weights to bf16 or fp16 once a step, not each micro-batch."""
+        """Return whether to cast the weights once a step, and not for each micro-batch."""
         settings = self._config.train
         hardware = self._hardware
         # ZeRO's weights are in low precision already, and a run that recomputes its activations has

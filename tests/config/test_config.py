@@ -169,7 +169,9 @@ def test_learning_rate_schedules():
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
-    assert set(re.findall(r"^\| `([a-z]+\.[a-z_]+)`", page, re.MULTILINE)) == set(flatten(Config()))
+    assert set(re.findall(r"^\| `([a-z]+\.[a-z0-9_]+)`", page, re.MULTILINE)) == set(
+        flatten(Config())
+    )
 
 
 def test_interpolations_that_multiply_are_refused_before_they_expand():

@@ -88,6 +88,18 @@ def test_gradients_of_cached_casts_are_summed_over_the_ranks(tmp_path, pair, sin
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+def test_fp8_matches_one_process_after_a_resume(tmp_path, pair, single_process, strategy):
+    fp8 = (*UNCLIPPED, "train.fp8=true", "optim.final_lr_fraction=1", "train.steps=2")
+    overrides = [*COMMON, *fp8, *strategy_overrides(strategy, tmp_path), "train.micro_batch_size=2"]
+    pair(train_patched, tmp_path, *overrides, "train.steps=1", patches=[cases.use_sgd])
+    metrics, _ = pair(train_patched, tmp_path, *overrides, patches=[cases.use_sgd])
+    expected, folder = single_process(*fp8, patches=(cases.use_sgd,))
+    for name in ("train/loss", "train/grad_norm"):
+        assert column(metrics, name) == pytest.approx(column(expected, name), rel=2e-4), name
+    assert_same_weights(tmp_path, folder, atol=1e-5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_clipped_adamw_with_a_sparsity_target_and_a_path_switch_matches(
     tmp_path, pair, single_process, strategy
 ):

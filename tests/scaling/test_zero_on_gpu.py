@@ -108,6 +108,18 @@ def test_two_ranks_that_share_the_gpu_give_the_dense_loss_curve_of_one(
         assert_same_curves(metrics, dense_metrics)
 
 
+@pytest.mark.parametrize("case", ["ddp", "zero1", "zero2", "zero3", "zero3 train.compile=true"])
+def test_fp8_follows_the_bf16_loss_curve(tmp_path, gpu, dense_metrics, case):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    strategy, *extra = case.split()
+    overrides = [*ON_GPU, *strategy_overrides(strategy, tmp_path), *extra, "train.fp8=true"]
+    overrides += ["train.micro_batch_size=4", "sparsity.path=sparse"]
+    metrics, _ = gpu(train_patched, tmp_path, *overrides, patches=[cases.require_kernels])
+    for name, tolerance in (("train/loss", 5e-3), ("train/grad_norm", 0.1)):
+        assert column(metrics, name) == pytest.approx(column(dense_metrics, name), rel=tolerance)
+
+
 @pytest.mark.parametrize("strategy", ["zero2", "zero3"])
 def test_fp16_keeps_its_loss_scale(tmp_path, gpu, dense_metrics, strategy):
     overrides = [

@@ -42,7 +42,7 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
         overrides: Config settings, each written `key=value`.
         steps: The timed micro-batches in each round.
     """
-    model = load_bench_model(source, overrides)
+    model = load_bench_model(source, ["train.fp8=false", *overrides])
     config = model.config
     hardware = choose_hardware(config.train)
     device = hardware.device

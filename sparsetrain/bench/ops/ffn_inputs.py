@@ -132,7 +132,7 @@ def inputs_from_run(
     # This imports Lightning, which takes seconds and which the other sources do not need.
     from sparsetrain.bench.models.common import load_bench_model
 
-    model = load_bench_model(str(run), [])
+    model = load_bench_model(str(run), ["train.fp8=false"])
     module = model.build_module("sparse", compile=False)
     ffns = find_sparse_ffns(module)
     if any(ffn._relu_proj.bias is not None for ffn in ffns):

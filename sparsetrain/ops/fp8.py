@@ -1,0 +1,131 @@
+"""A Linear layer's three GEMMs in FP8, for training.
+
+Inputs and weights are rounded to E4M3, and gradients to E5M2. Each tensor has one scale, which is
+found from its current values, so there is no state to save or to share between ranks. The scale is
+a power of two. So it changes only exponents, and how a value is rounded does not depend on the
+other tokens of its micro-batch, unless the value is too small to be a normal number.
+
+The scales and casts are plain PyTorch, which `torch.compile` can fuse with the neighbouring ops.
+Hopper's FP8 GEMM needs both operands contiguous along the axis that is summed, so backward casts
+transposes.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsetrain.compat import torch_internals
+from sparsetrain.ops import cast_cache
+from sparsetrain.ops.derivatives import refuse_second_derivative
+from sparsetrain.ops.dtypes import compute_dtype
+from sparsetrain.ops.operators import custom_operator
+
+FP8_MULTIPLE = 16
+"""cuBLAS needs a weight's sizes, and the length of every sum, to be multiples of this."""
+
+_VALUES = torch.float8_e4m3fn
+_GRADIENTS = torch.float8_e5m2
+_MIN_SCALE = 2.0**-100  # A tensor of zeros gets this one.
+
+
+def _scale(matrices: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Return the least scale that fits `matrices` in `dtype`. It is finite only if they are."""
+    # The maximum of each row fits in the kernel that computes the row, such as a norm's.
+    maxima = [matrix.abs().amax(1).amax() for matrix in matrices]
+    ratio = functools.reduce(torch.maximum, maxima).float() / torch.finfo(dtype).max
+    return ratio.clamp(min=_MIN_SCALE).log2().ceil().exp2()
+
+
+def _cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    return (matrix.float() * scale.reciprocal()).clamp(-limit, limit).to(dtype)
+
+
+def _quantize(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return `matrix / scale` in `dtype`, and the scale."""
+    scale = _scale([matrix], dtype)
+    return _cast(matrix, scale, dtype), scale
+
+
+def _quantize_weights(weights: list[Tensor], transposed: bool = False) -> tuple[Tensor, Tensor]:
+    """Quantize `torch.cat(weights)`, or its transpose."""
+    scale = _scale(weights, _VALUES)
+    # If backward transposed forward's stack, the compiler would save that, unsharded under ZeRO-3.
+    parts = [weight.T for weight in weights] if transposed else weights
+    stack = torch.cat(parts, int(transposed)) if len(parts) > 1 else parts[0]
+    return _cast(stack, scale, _VALUES), scale
+
+
+def _gemm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, is_forward: bool
+) -> Tensor:
+    """Return a bᵀ. As in torchao, only forward sums in the tensor cores' lower precision."""
+    return torch_internals.fp8_matmul(
+        a.contiguous(), b.contiguous().T, a_scale, b_scale, dtype, fast_accumulation=is_forward
+    )
+
+
+def _fake_cached_gemm(
+    a: Tensor, a_scale: Tensor, weights: list[Tensor], dtype: torch.dtype, is_forward: bool
+) -> Tensor:
+    columns = sum(weight.shape[0] for weight in weights) if is_forward else weights[0].shape[1]
+    return a.new_empty(a.shape[0], columns, dtype=dtype)
+
+
+@custom_operator("fp8_cached_gemm", _fake_cached_gemm)
+def _cached_gemm(
+    a: Tensor, a_scale: Tensor, weights: list[Tensor], dtype: torch.dtype, is_forward: bool
+) -> Tensor:
+    """Compute `_weight_gemm` from casts in the cache, which `torch.compile` must not see."""
+    first = weights[0]
+    cast, scale = cast_cache.cached(first, "fp8", lambda: _quantize_weights(weights))
+    if not is_forward:
+        cast = cast_cache.cached(first, "fp8 transposed", cast.T.contiguous)
+    return _gemm(a, a_scale, cast, scale, dtype, is_forward)
+
+
+def _weight_gemm(
+    a: Tensor, a_scale: Tensor, weights: list[Tensor], dtype: torch.dtype, is_forward: bool
+) -> Tensor:
+    """Return a cat(weights)ᵀ in forward, and a cat(weights) in backward."""
+    if cast_cache.is_caching():
+        return _cached_gemm(a, a_scale, weights, dtype, is_forward)
+    cast, scale = _quantize_weights(weights, transposed=not is_forward)
+    return _gemm(a, a_scale, cast, scale, dtype, is_forward)
+
+
+class _Fp8LinearFunction(torch.autograd.Function):
+    """y = x cat(weights)ᵀ. It saves x in FP8, and the weights themselves, which ZeRO-3 can free."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+        x_cast, x_scale = _quantize(x, _VALUES)
+        ctx.save_for_backward(x_cast, x_scale, *weights)
+        return _weight_gemm(x_cast, x_scale, list(weights), x.dtype, is_forward=True)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
+        refuse_second_derivative("An FP8 Linear layer")
+        x_cast, x_scale, *weights = ctx.saved_tensors
+        dy_cast, dy_scale = _quantize(dy, _GRADIENTS)
+        dx = _weight_gemm(dy_cast, dy_scale, weights, dy.dtype, is_forward=False)
+        d_stack = _gemm(dy_cast.T, dy_scale, x_cast.T, x_scale, weights[0].dtype, is_forward=False)
+        return dx, *d_stack.split([len(weight) for weight in weights])
+
+
+def fp8_linear(x: Tensor, weights: list[Tensor], bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear(x, torch.cat(weights), bias)` and its gradients with FP8 GEMMs.
+
+    The result has the dtype that `F.linear` would give it, and each gradient that of its tensor.
+    """
+    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
+    tokens = len(rows)
+    if padding := -tokens % FP8_MULTIPLE:  # The weights' gradient is a sum over the tokens.
+        y = _Fp8LinearFunction.apply(F.pad(rows, (0, 0, 0, padding)), *weights)[:tokens]
+    else:
+        y = _Fp8LinearFunction.apply(rows, *weights)
+    output: Tensor = y.view(*x.shape[:-1], -1)
+    return output if bias is None else output + bias.to(y.dtype)

@@ -1,0 +1,56 @@
+"""`train.fp8`: which of a model's layers multiply in FP8.
+
+These are the Linear layers of its transformer blocks, except those of a `SparseFFN`, whose kernels
+take 16 bits and whose two paths must compute the same function. The parameters do not change.
+"""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from sparsetrain.common.errors import UserError
+from sparsetrain.models.build import build_model
+from sparsetrain.models.families import decoder_layers
+from sparsetrain.nn.sparse_ffn import sparse_ffn_projections
+from sparsetrain.ops.fp8 import FP8_MULTIPLE, fp8_linear
+
+
+class Fp8Linear(nn.Linear):
+    """An `nn.Linear` that trains in FP8. It evaluates as the exported model does, without FP8."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(input)
+        return fp8_linear(input, [self.weight], self.bias)
+
+
+def _fp8_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    blocks = decoder_layers(model)
+    excluded = sparse_ffn_projections(blocks)
+    return {
+        name: module
+        for name, module in blocks.named_modules()
+        if isinstance(module, nn.Linear) and module not in excluded
+    }
+
+
+def enable_fp8(model: nn.Module) -> None:
+    """Switch the layers of a model from `build_model` to FP8."""
+    for layer in _fp8_layers(model).values():
+        layer.__class__ = Fp8Linear
+
+
+def check_fp8_model(architecture: PreTrainedConfig, sparse: bool) -> None:
+    """Refuse a model whose layers cannot multiply in FP8."""
+    layers = _fp8_layers(build_model(architecture, sparse, torch.device("meta")))
+    if not layers:
+        raise UserError(
+            f"train.fp8 needs Linear layers, and a {architecture.model_type} model has none in "
+            "its blocks."
+        )
+    for name, layer in layers.items():
+        if layer.out_features % FP8_MULTIPLE or layer.in_features % FP8_MULTIPLE:
+            raise UserError(
+                f"train.fp8 needs sizes that are multiples of {FP8_MULTIPLE}, but "
+                f"{name.partition('.')[2]} is {layer.out_features} × {layer.in_features}."
+            )

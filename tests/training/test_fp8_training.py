@@ -1,0 +1,189 @@
+"""`train.fp8`. A CPU emulates the GEMMs, with the rounding that they have on a GPU."""
+
+import functools
+import re
+
+import pytest
+import torch
+from models.tiny import VOCAB_SIZE, tiny_config
+from training_cases import assert_same_weights, column, saved_weights, smoke
+
+from sparsetrain import UserError
+from sparsetrain.compat import torch_internals
+from sparsetrain.config.load import load_config
+from sparsetrain.models.families import TRAINABLE_FAMILIES
+from sparsetrain.training.dry_run import describe_run
+from sparsetrain.training.hardware import choose_hardware
+from sparsetrain.training.inputs import RunInputs
+from sparsetrain.training.module import LanguageModel
+
+FP8 = "train.fp8=true"
+
+
+@pytest.fixture
+def gemms(monkeypatch):
+    """A list that receives the number of multiplications in each FP8 GEMM."""
+    sizes = []
+    matmul = torch_internals.fp8_matmul
+
+    def record(a, b, *arguments, **options):
+        sizes.append(a.numel() * b.shape[1])
+        return matmul(a, b, *arguments, **options)
+
+    monkeypatch.setattr(torch_internals, "fp8_matmul", record)
+    return sizes
+
+
+def build(*overrides):
+    config = load_config("smoke", ["train.accelerator=cpu", "data.seq_len=16", *overrides])
+    architecture = RunInputs(config).architecture(VOCAB_SIZE)
+    return LanguageModel(config, architecture, None, choose_hardware(config.train))
+
+
+def batch_of_16_tokens():
+    ids = torch.arange(16)[None]
+    return {"input_ids": ids, "labels": ids.roll(1)}
+
+
+def gradient(module):
+    torch.manual_seed(0)
+    gradients = torch.autograd.grad(module(batch_of_16_tokens()), [*module.parameters()])
+    return torch.cat([each.flatten() for each in gradients])
+
+
+@pytest.mark.parametrize("family", sorted({*TRAINABLE_FAMILIES} - {"gpt2"}))
+def test_every_matrix_of_a_dense_block_is_multiplied_in_fp8(family, tmp_path, gemms):
+    sizes = {"hidden_size": 32, "head_dim": 16, "intermediate_size": 48, "ffn_dim": 48}
+    tiny_config(family, num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+    module = build(f"model.config={tmp_path}", "model.ffn=silu", FP8)
+    actual = gradient(module)
+    weights = [p for name, p in module.named_parameters() if ".0." in name and p.dim() == 2]
+    assert sum(gemms) == 3 * 16 * sum(weight.numel() for weight in weights)
+    expected = gradient(build(f"model.config={tmp_path}", "model.ffn=silu"))
+    # A gradient passes through four GEMMs that each add 6%, after four that each added 4%.
+    assert 0 < (actual - expected).norm() < 0.15 * expected.norm()
+
+
+def test_a_sparse_ffn_and_validation_do_without_fp8(gemms):
+    module = build(FP8)
+    gradient(module)
+    # In each of two layers, three GEMMs for the stack of q, k and v, and three for the output.
+    assert sorted(gemms) == [16 * 64 * 64] * 6 + [16 * 64 * 192] * 6
+    assert module.eval()(batch_of_16_tokens()) == build().eval()(batch_of_16_tokens())
+
+
+def test_a_compiled_layer_is_one_graph_that_saves_no_cast_of_a_weight(monkeypatch):
+    # This backend decides what to save as Inductor does, but spends no time on C++.
+    backend = "aot_eager_decomp_partition"
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True)
+    )
+    overrides = [FP8, "model.ffn=silu", "model.layers=1"]
+    module = build(*overrides, "train.compile=true")
+    shapes = []
+
+    def record(tensor):
+        if tensor.dtype.itemsize == 1:
+            shapes.append(tensor.shape)
+        return tensor.detach()
+
+    torch._dynamo.reset()
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        actual = gradient(module)
+    torch._dynamo.reset()
+    assert all(16 in shape for shape in shapes)
+    expected = gradient(build(*overrides))
+    assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_run_follows_bf16_resumes_exactly_and_may_leave_fp8(tmp_path):
+    common = [
+        "model.ffn=silu",
+        "train.precision=bf16",
+        "train.micro_batch_size=4",
+        "data.seq_len=7",
+    ]
+    common += ["optim.final_lr_fraction=1", "train.steps=4"]
+    in_bf16 = column(smoke(tmp_path / "bf16", *common), "train/loss")
+    in_fp8 = column(smoke(tmp_path / "whole", *common, FP8), "train/loss")
+    assert in_fp8 != in_bf16
+    assert in_fp8 == pytest.approx(in_bf16, rel=2e-3)
+
+    smoke(tmp_path / "run", *common, FP8, "train.steps=2")
+    smoke(tmp_path / "run", *common, FP8, "train.activation_checkpointing=true")
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    layout = {name: weight.dtype for name, weight in saved_weights(tmp_path / "run").items()}
+    assert layout == dict.fromkeys(saved_weights(tmp_path / "bf16"), torch.float32)
+    assert smoke(tmp_path / "run", *common, "train.steps=5")[-1]["step"] == 5
+
+
+def test_a_model_that_fp8_does_not_fit_is_refused_before_the_run_starts(tmp_path):
+    with pytest.raises(UserError, match=r"train\.fp8.*16.*gate_proj is 200 × 64"):
+        smoke(tmp_path / "run", FP8, "model.ffn=silu", "model.intermediate_size=200")
+    tiny_config("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"train\.fp8.*gpt2"):
+        smoke(tmp_path / "run", FP8, f"model.config={tmp_path}")
+    assert not (tmp_path / "run").exists()
+    # A sparse FFN may have any width.
+    assert gradient(build(FP8, "model.intermediate_size=200")).isfinite().all()
+
+
+def test_a_gpu_without_fp8_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "NVIDIA A100")
+    settings = load_config("smoke", [FP8]).train
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 9))
+    assert choose_hardware(settings).device.type == "cuda"
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
+    with pytest.raises(UserError, match=r"train\.fp8.*A100"):
+        choose_hardware(settings)
+
+
+def test_a_dry_run_counts_what_fp8_no_longer_saves():
+    def saved_gib(*overrides):
+        texts = [
+            describe_run(load_config("1.5b", ["data.tokenizer=null", *overrides, key]))
+            for key in ("train.fp8=false", FP8)
+        ]
+        assert ["FP8" in text for text in texts] == [False, True]
+        without, with_fp8 = (float(re.search(r"per GPU: ([\d.]+)", text)[1]) for text in texts)
+        return without - with_fp8
+
+    # For 8 × 2048 tokens in 28 layers and in backward: a byte of each input, and the FFN's product.
+    gib_per_byte = 8 * 2048 * 29 / 2**30
+    assert saved_gib() == pytest.approx(2048 * gib_per_byte, abs=0.1)
+    assert saved_gib("model.ffn=silu") == pytest.approx(2 * (2048 + 5632) * gib_per_byte, abs=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        "model.ffn=silu",
+        "model.ffn=silu train.micro_batch_size=4",
+        "model.ffn=relu train.compile=false train.precision=fp16",
+        "sparsity.path=sparse train.micro_batch_size=4 data.mask_documents=true",
+        "sparsity.path=sparse train.activation_checkpointing=true",
+    ],
+)
+def test_a_run_on_the_gpu_follows_the_16_bit_one(tmp_path, kernel_device, case):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    overrides = ["train.accelerator=gpu", "model.hidden_size=128", "optim.lr=1e-3", *case.split()]
+    overrides += ["sparsity.coefficient=0.002", "train.steps=20"]
+    expected = smoke(tmp_path / "plain", *overrides)
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    actual = smoke(tmp_path / "fp8", *overrides, FP8)
+    assert not torch._dynamo.utils.counters["graph_break"]
+    for name, tolerance in (("train/loss", 5e-3), ("train/grad_norm", 0.1)):
+        assert column(actual, name) == pytest.approx(column(expected, name), rel=tolerance)
+
+    # The last five steps run again from their checkpoint, under the profiler.
+    (tmp_path / "fp8/checkpoints/step-00000020.ckpt").unlink()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        resumed = smoke(tmp_path / "fp8", *overrides, FP8)
+    torch._dynamo.reset()
+    assert sum("_scaled_mm" in event.name for event in profile.events()) >= 5 * 2 * 6
+    assert column(resumed, "train/loss") == pytest.approx(column(actual, "train/loss"), rel=1e-3)
