@@ -112,7 +112,8 @@ def train(
     """Time whole training steps, sparse beside dense.
 
     The baseline is the dense ReLU model with the same weights and batches. The two losses must
-    agree, and so must the norms of each parameter's gradient.
+    agree, and so must the norms of each parameter's gradient. With train.fp8=true, both models are
+    timed without FP8 and with it.
     """
     from sparsetrain.bench.models.train import bench_train
 

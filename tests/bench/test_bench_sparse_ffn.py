@@ -14,6 +14,7 @@ from sparsetrain import UserError
 from sparsetrain.atlas.synthetic_ffn import synthetic_inputs
 from sparsetrain.bench.ops import ffn, ffn_inputs
 from sparsetrain.cli.main import app
+from sparsetrain.compat import torch_internals
 
 CPU = torch.device("cpu")
 SMALL = ["--tokens", "256", "--hidden", "64"]
@@ -166,6 +167,27 @@ def test_a_wrong_gradient_fails_the_training_benchmark(run, monkeypatch, overrid
 
     monkeypatch.setattr(ffn_module, "sparse_ffn", wrong_ffn)
     with pytest.raises(UserError, match=r"Wrong result.*gradient.*gate_proj"):
+        bench("train", run, *options)
+
+
+def test_fp8_adds_a_dense_and_a_sparse_row_which_are_checked_too(run, monkeypatch):
+    monkeypatch.setattr("sparsetrain.bench.models.train._WARMUP_STEPS", 1)
+    options = ["train.accelerator=cpu", "data.seq_len=4", "train.fp8=true", "--steps", 1]
+    report = bench("train", run, *options)
+    assert [row["ffn"] for row in report["rows"]] == ["relu", "sparse", "relu_fp8", "sparse_fp8"]
+    dense, _, dense_fp8, sparse_fp8 = (row["ms_per_step"] for row in report["rows"])
+    assert report["fp8_speedup"] == min(dense, dense_fp8) / sparse_fp8
+    assert report["fp8_speedup_over_relu"] == dense / sparse_fp8
+    assert report["gradient_norm_error"] < 1e-4 < report["fp8_gradient_norm_error"]
+    assert report["rows"][2]["loss"] != report["rows"][3]["loss"]
+
+    matmul = torch_internals.fp8_matmul
+
+    def wrong_in_backward(*arguments, fast_accumulation):
+        return matmul(*arguments) * (1 if fast_accumulation else 1.2)
+
+    monkeypatch.setattr(torch_internals, "fp8_matmul", wrong_in_backward)
+    with pytest.raises(UserError, match=r"Wrong result.*gradient.*_fp8"):
         bench("train", run, *options)
 
 

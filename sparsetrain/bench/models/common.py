@@ -5,7 +5,7 @@ with the dense ReLU FFN on the same weights.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -161,7 +161,10 @@ def _average_row(ffn: str, rounds: list[StepMetrics], tokens_per_step: int) -> T
 
 
 def compare_sparse_with_dense(
-    measure: Callable[[str], StepMetrics], device: torch.device, setup: dict[str, Any]
+    measure: Callable[[str], StepMetrics],
+    device: torch.device,
+    setup: dict[str, Any],
+    others: Sequence[str] = (),
 ) -> BenchmarkReport:
     """Measure the dense ReLU model and the sparse model twice each, and check that losses agree.
 
@@ -170,15 +173,17 @@ def compare_sparse_with_dense(
             Any further metrics of the sparse model go into the summary.
         device: The device that `measure` runs on.
         setup: The report's setup, which includes `tokens_per_step`.
+        others: Further names that `measure` takes. Each gets a row, which the caller must check.
     """
-    order = ["relu", "sparse", "sparse", "relu"]  # so that drifting GPU clocks favour neither
-    rounds: dict[str, list[StepMetrics]] = {"relu": [], "sparse": []}
+    names = ["relu", "sparse", *others]
+    order = names + names[::-1]  # so that drifting GPU clocks favour none
+    rounds: dict[str, list[StepMetrics]] = {name: [] for name in names}
     with progress("Measuring", len(order)) as bar:
         for done, ffn in enumerate(order):
             bar.update(done, ffn)
             rounds[ffn].append(measure(ffn))
-    dense = _average_row("relu", rounds["relu"], setup["tokens_per_step"])
-    sparse = _average_row("sparse", rounds["sparse"], setup["tokens_per_step"])
+    rows = [_average_row(name, rounds[name], setup["tokens_per_step"]) for name in names]
+    dense, sparse, *_ = rows
 
     summary = {"speedup": dense["ms_per_step"] / sparse["ms_per_step"]}
     summary |= {key: value for key, value in rounds["sparse"][0].items() if key not in _COLUMNS}
@@ -191,7 +196,7 @@ def compare_sparse_with_dense(
         device=device,
         setup=setup,
         columns=used_columns(_COLUMNS, [dense]),
-        rows=[dense, sparse],
+        rows=rows,
         summary=summary,
         failure=None if losses_agree else "the two models' losses differ",
     )

@@ -4,6 +4,8 @@ import dataclasses
 import gc
 import math
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +23,7 @@ from sparsetrain.bench.models.common import (
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.callbacks.loss import deepspeed_engine
-from sparsetrain.compat import deepspeed_internals
+from sparsetrain.compat import deepspeed_internals, torch_internals
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.run import fit
 from sparsetrain.training.zero.setup import check_deepspeed_config
@@ -31,6 +33,12 @@ _WARMUP_STEPS = 6
 _GRADIENT_TOLERANCE = 0.05  # relative to the norm of the same gradient in the dense model
 # A gradient below this share of the total norm may be all rounding, as that of a key's bias is.
 _NEGLIGIBLE_GRADIENT = 1e-3
+# The FP8 rows are compared with the dense model without FP8.
+_FP8_ROWS = ("relu_fp8", "sparse_fp8")
+_FP8_LOSS_TOLERANCE = 0.01
+_FP8_GRADIENT_TOLERANCE = 0.15
+# All rows compile the same layer, and past Dynamo's default of 8 graphs it would run uncompiled.
+_MAX_GRAPHS = 32
 
 GradientNorms = dict[str, float]
 """The norm of each parameter's gradient, by the parameter's name."""
@@ -92,38 +100,63 @@ class _GradientNorms(Callback):
             self.norms[name] = 0.0 if gradient is None else gradient.norm().item()
 
 
-def _gradient_errors(sparse: GradientNorms, dense: GradientNorms) -> dict[str, float]:
+def _gradient_errors(actual: GradientNorms, dense: GradientNorms) -> dict[str, float]:
     """Return the relative difference of each parameter's two norms. NaN counts as infinite."""
     floor = max(_NEGLIGIBLE_GRADIENT * math.hypot(*dense.values()), sys.float_info.min)
-    errors = {name: abs(sparse[name] - norm) / max(norm, floor) for name, norm in dense.items()}
+    errors = {name: abs(actual[name] - norm) / max(norm, floor) for name, norm in dense.items()}
     return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
 
 
 def _check_gradients(
-    report: BenchmarkReport, norms: dict[str, list[GradientNorms]]
+    report: BenchmarkReport,
+    norms: dict[str, list[GradientNorms]],
+    rows: Sequence[str],
+    key: str,
+    tolerance: float,
 ) -> BenchmarkReport:
-    """Add the largest difference in gradient norms to `report`, which fails if it is too large."""
-    error, name = max(
-        (error, name)
-        for sparse, dense in zip(norms["sparse"], norms["relu"], strict=True)
-        for name, error in _gradient_errors(sparse, dense).items()
+    """Add the largest difference of `rows` from the dense gradient norms to `report`, as `key`."""
+    error, name, row = max(
+        (error, name, row)
+        for row in rows
+        for actual, dense in zip(norms[row], norms["relu"], strict=True)
+        for name, error in _gradient_errors(actual, dense).items()
     )
     failure = report.failure
-    if failure is None and error > _GRADIENT_TOLERANCE:
-        failure = f"the two models' gradient norms differ by {error:.1%} in {name}"
-    summary = report.summary | {"gradient_norm_error": min(error, sys.float_info.max)}
+    if failure is None and error > tolerance:
+        failure = f"the gradient norms of {row} and relu differ by {error:.1%} in {name}"
+    summary = report.summary | {key: min(error, sys.float_info.max)}
     return dataclasses.replace(report, summary=summary, failure=failure)
 
 
-def _measure_training(
-    model: BenchmarkModel, tokens_per_step: int, norms: dict[str, list[GradientNorms]], ffn: str
-) -> StepMetrics:
-    """Train a new module with `sparse` or `relu` FFNs, and return the timed steps' metrics.
+def _compare_fp8(report: BenchmarkReport, norms: dict[str, list[GradientNorms]]) -> BenchmarkReport:
+    """Add the speed-ups of the FP8 rows to `report`, and check their losses and gradients."""
+    dense, _, dense_fp8, sparse_fp8 = report.rows
+    # If FP8 slows the dense model down, its user would leave it off.
+    fastest_dense_ms = min(dense["ms_per_step"], dense_fp8["ms_per_step"])
+    summary = report.summary | {
+        "fp8_speedup": fastest_dense_ms / sparse_fp8["ms_per_step"],
+        "fp8_speedup_over_relu": dense["ms_per_step"] / sparse_fp8["ms_per_step"],
+    }
+    failure = report.failure
+    for row in (dense_fp8, sparse_fp8):
+        if not math.isclose(row["loss"], dense["loss"], rel_tol=_FP8_LOSS_TOLERANCE):
+            failure = failure or f"the losses of {row['ffn']} and relu differ"
+    report = dataclasses.replace(report, summary=summary, failure=failure)
+    key = "fp8_gradient_norm_error"
+    return _check_gradients(report, norms, _FP8_ROWS, key, _FP8_GRADIENT_TOLERANCE)
 
-    Its gradient norms are appended to `norms[ffn]`.
+
+def _measure_training(
+    model: BenchmarkModel, tokens_per_step: int, norms: dict[str, list[GradientNorms]], row: str
+) -> StepMetrics:
+    """Train a new module for `sparse`, `relu` or an FP8 row, and return the timed steps' metrics.
+
+    Its gradient norms are appended to `norms[row]`.
     """
     gc.collect()  # The previous model must not count in this one's memory.
     config = model.config
+    config.train.fp8 = row in _FP8_ROWS
+    ffn = row.removesuffix("_fp8")
     window = _StepWindowCallback(tokens_per_step)
     gradients = _GradientNorms()
     callbacks: list[Callback] = [window, gradients]
@@ -131,12 +164,14 @@ def _measure_training(
         callbacks.insert(0, SparsityControl(config.sparsity))
     module = model.build_module(ffn, config.train.compile)
     fit(module, config, choose_hardware(config.train), callbacks)
-    norms[ffn].append(gradients.norms)
+    norms[row].append(gradients.norms)
     return window.metrics
 
 
 def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkReport:
     """Time training steps of the sparse and the dense model, on the same weights and batches.
+
+    With `train.fp8`, each of them is timed both without FP8 and with it.
 
     Args:
         source: A run or a config.
@@ -162,8 +197,10 @@ def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkRepor
         "tokens_per_step": tokens_per_step,
         "strategy": hardware.strategy,
     }
-    norms: dict[str, list[GradientNorms]] = {"relu": [], "sparse": []}
+    fp8_rows = _FP8_ROWS if config.train.fp8 else ()
+    norms: dict[str, list[GradientNorms]] = defaultdict(list)
     measure = partial(_measure_training, model, tokens_per_step, norms)
-    with hardware.process_group():
-        report = compare_sparse_with_dense(measure, hardware.device, setup)
-    return _check_gradients(report, norms)
+    with hardware.process_group(), torch_internals.dynamo_options(recompile_limit=_MAX_GRAPHS):
+        report = compare_sparse_with_dense(measure, hardware.device, setup, fp8_rows)
+    report = _check_gradients(report, norms, ["sparse"], "gradient_norm_error", _GRADIENT_TOLERANCE)
+    return _compare_fp8(report, norms) if fp8_rows else report
