@@ -31,6 +31,13 @@ def test_gradients_reach_the_inputs_that_pass():
     assert bias.grad.tolist() == [3] * 7
 
 
+def test_inductor_takes_a_call_that_counts_nothing():
+    packed = RlcCsc.from_dense(pruned_matrix(9, 20))
+    x = torch.randn(1, 20).bfloat16()
+    compiled = torch.compile(lambda x: spmspv(x, packed, 0.5), fullgraph=True)
+    assert torch.equal(compiled(x), spmspv(x, packed, 0.5))
+
+
 def test_it_compiles_without_a_graph_break_and_follows_autocast():
     packed = RlcCsc.from_dense(pruned_matrix(9, 20))
     x = torch.randn(1, 20)
