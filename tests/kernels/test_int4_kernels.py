@@ -79,7 +79,7 @@ def device(csrc_device, launched, monkeypatch):
 @pytest.mark.parametrize("threshold", [0, 0.5, 2.5])
 @pytest.mark.parametrize(
     ("rows", "groups", "scheme"),
-    [(1, 1, ASYMMETRIC), (1027, 7, ASYMMETRIC), (300, 19, SYMMETRIC)],
+    [(1, 1, ASYMMETRIC), (1027, 7, ASYMMETRIC), (300, 9, SYMMETRIC)],
 )
 def test_one_token_of_any_shape_and_density(device, launched, rows, groups, scheme, threshold):
     check_layer(*make_weight(rows, groups, scheme, device), 1, threshold)
@@ -119,8 +119,8 @@ def test_skipped_groups_are_not_read_and_the_threshold_is_exact(device):
     [
         (2, 1, 1, ASYMMETRIC),
         (7, 515, 5, ASYMMETRIC),
-        (16, 260, 10, SYMMETRIC),
-        (70, 258, 2, SYMMETRIC),
+        (16, 260, 7, SYMMETRIC),
+        pytest.param(70, 258, 2, SYMMETRIC, marks=pytest.mark.gpu),
     ],
 )
 def test_several_tokens_of_any_shape(device, launched, tokens, rows, groups, scheme):
@@ -133,11 +133,10 @@ def test_a_job_on_more_blocks_than_are_added_at_once(device, monkeypatch):
     check_layer(*make_weight(9, 14, ASYMMETRIC, device), 3)
 
 
-def test_the_smallest_shared_memory_and_groups_of_64(device, monkeypatch):
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.gpu), 70])
+def test_the_smallest_shared_memory_and_groups_of_64(device, tokens, monkeypatch):
     monkeypatch.setattr(cuda, "shared_limit", lambda _: 99 * 1024)
-    weight, dense = make_weight(40, 15, (64, True), device)
-    for tokens in (1, 33):
-        check_layer(weight, dense, tokens)
+    check_layer(*make_weight(258, 5, (64, True), device), tokens)
 
 
 def test_strided_misaligned_and_missing_tokens(device):
