@@ -89,6 +89,13 @@ def test_an_atlas_opens_and_keeps_its_records_when_it_is_written_again(own_atlas
     assert records.read_atlas(own_atlas) == loaded
 
 
+@pytest.mark.parametrize(("version", "outdated"), [(2, [True, True, False]), (3, [False] * 3)])
+def test_an_atlas_knows_which_of_its_paths_have_been_rewritten(own_atlas, version, outdated):
+    shutil.copytree(STORED / f"atlas-{version}", own_atlas.parent)
+    records.store_records([])
+    assert [record.is_outdated for record in records.read_atlas(own_atlas)] == outdated
+
+
 def test_a_token_cache_opens_and_holds_its_text(tmp_path):
     (folder,) = (STORED / "token-cache-1" / "tokens").iterdir()
     stored = token_cache.open_tokens(folder)

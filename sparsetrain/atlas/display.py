@@ -14,6 +14,7 @@ from sparsetrain.atlas.records import (
     format_shape,
     library_versions,
     load_records,
+    same_major_versions,
 )
 from sparsetrain.atlas.zones import STRASSEN_LEVELS, best_path
 from sparsetrain.common.console import print_table
@@ -75,7 +76,7 @@ def select_records(op: str | None, dtype: str | None, device: str | None) -> lis
 
 def is_win(record: AtlasRecord) -> bool:
     """Return whether a record's path beats stock PyTorch and, with its libraries, is chosen."""
-    if record.speedup <= 1:
+    if record.speedup <= 1 or record.is_outdated:
         return False
     if record.op in ("ffn", "spmm"):
         return True
@@ -86,9 +87,12 @@ def is_win(record: AtlasRecord) -> bool:
 
 
 def _verdict(record: AtlasRecord) -> str:
+    if record.is_outdated:
+        return "outdated: probe again"
     if not is_win(record):
         return "" if record.accurate else "inaccurate"
-    if record.path in STRASSEN_LEVELS and record.libraries != library_versions():
+    is_in_force = same_major_versions(record.libraries, library_versions())
+    if record.path in STRASSEN_LEVELS and not is_in_force:
         return "off: probe again"
     return "wins"
 

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +30,9 @@ from sparsetrain.common.versions import (
 )
 
 _FORMAT = "atlas"
-_VERSION = 2
+_VERSION = 3
+# Raise this when a path is rewritten, and name that path in `AtlasRecord.is_outdated`.
+_REVISION = 2
 
 SHIPPED_ATLAS = Path(__file__).with_name("h100.json")
 """The atlas file that ships with the package."""
@@ -82,6 +85,7 @@ class AtlasRecord:
         accurate: Whether the error was within the path's limit.
         libraries: The `library_versions` that it was measured with.
         expected_speedup: For `ffn`, the speed-up that the built-in cost model predicted.
+        revision: The revision of our code that was measured. It is 1 in files before version 3.
     """
 
     op: str
@@ -99,6 +103,7 @@ class AtlasRecord:
     accurate: bool
     libraries: str
     expected_speedup: float = 1.0
+    revision: int = _REVISION
 
     @property
     def problem(self) -> OpProblem:
@@ -109,6 +114,15 @@ class AtlasRecord:
     def key(self) -> tuple[Any, ...]:
         """A value that is equal for two measurements of the same thing."""
         return self.problem, self.device, round(self.density, 4), self.path
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the path has been rewritten since, so that the record says nothing about it."""
+        if self.revision >= _REVISION:
+            return False
+        if self.path.startswith("strassen"):
+            return self.dtype not in ("fp32", "tf32", "fp64")
+        return (self.op, self.path) == ("gram", "stock")
 
 
 @functools.cache
@@ -126,6 +140,11 @@ def library_versions() -> str:
     return f"torch {major_minor(torch.__version__)}, CUDA {cuda}, Triton {triton}"
 
 
+def same_major_versions(first: str, second: str) -> bool:
+    """Return whether two results of `library_versions` differ at most in their minor versions."""
+    return re.sub(r"\.\d+", "", first) == re.sub(r"\.\d+", "", second)
+
+
 def user_atlas_path() -> Path:
     """Return the path of the user's atlas, which need not exist."""
     data_home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
@@ -135,7 +154,7 @@ def user_atlas_path() -> Path:
 
 def _parse_record(fields: dict[str, Any]) -> AtlasRecord:
     """Build a record from its JSON object, or raise KeyError, TypeError or ValueError."""
-    record = dataclasses.replace(AtlasRecord(**fields), shape=tuple(fields["shape"]))
+    record = AtlasRecord(**{"revision": 1, **fields, "shape": tuple(fields["shape"])})
     strings = (record.op, record.device, record.dtype, record.layout, record.path, record.libraries)
     positive = (*record.shape, record.stock_ms, record.speedup, record.expected_speedup)
     non_negative = (record.density, record.noise, record.error, record.stock_error)
@@ -145,6 +164,7 @@ def _parse_record(fields: dict[str, Any]) -> AtlasRecord:
         and all(0 < number < math.inf for number in positive)
         and all(0 <= number < math.inf for number in non_negative)
         and isinstance(record.accurate, bool)
+        and isinstance(record.revision, int)
     ):
         raise ValueError("a value is out of range")
     return record
@@ -206,8 +226,9 @@ def _read_user_atlas() -> list[AtlasRecord]:
 def load_records() -> list[AtlasRecord]:
     """Return the shipped records and the user's, with one record for each key.
 
-    A record that was measured with the installed libraries is preferred, and after that the user's.
-    An unusable user atlas only causes a warning, because an op must not fail over its atlas.
+    It prefers a record of today's code, then the one whose libraries are closest to the installed
+    ones, and then the user's. An unusable user atlas only causes a warning, because an op must not
+    fail over its atlas.
     """
     try:
         user_records = _read_user_atlas()
@@ -216,7 +237,13 @@ def load_records() -> list[AtlasRecord]:
         user_records = []
     # The sort is stable, and the last record of each key is the one that remains.
     records = [*read_atlas(SHIPPED_ATLAS), *user_records]
-    records.sort(key=lambda record: record.libraries == library_versions())
+    records.sort(
+        key=lambda record: (
+            not record.is_outdated,
+            same_major_versions(record.libraries, library_versions()),
+            record.libraries == library_versions(),
+        )
+    )
     return list({record.key: record for record in records}.values())
 
 

@@ -16,9 +16,11 @@ from sparsetrain.atlas.records import (
     AtlasRecord,
     library_versions,
     load_records,
+    same_major_versions,
     shipped_devices,
     store_records,
 )
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.devices import device_name
 
 STRASSEN_LEVELS = {"strassen": 1, "strassen2": 2}
@@ -35,6 +37,13 @@ _WIN_MARGIN = 0.01
 _STRASSEN_ALIGNMENT = 128
 # Where it was not measured, the triangle is assumed to halve the time, as it halves the FLOPs.
 _DEFAULT_TRIANGLE_SPEEDUP = 2.0
+# On a GPU it needs so many multiply-adds. An H100's broke even at half of them.
+_MIN_TRIANGLE_WORK = 2**35
+# Its square tiles must also cover no more than this share of the result.
+_MAX_TRIANGLE_SHARE = 0.8
+_TRIANGLE_TILE = 256
+# With more tokens it runs in any case, since cuBLAS's error grows with them and its own does not.
+_MAX_STOCK_GRAM_TOKENS = 2**16
 _MAX_SPARSE_GRAM_DENSITY = 0.01
 
 stock_matmul_cases: set[object] = set()
@@ -94,20 +103,42 @@ def _conservative_speedup(
     return unpadded / _padding_factor(below.op, shape, levels), below
 
 
-def _best_plain_gram_path(records: list[AtlasRecord], shape: tuple[int, ...]) -> tuple[str, float]:
+def _is_small_gram(shape: Sequence[int], matrices: int = 1) -> bool:
+    """Return whether a GPU's triangle is expected to save less than it costs."""
+    features, tokens = shape
+    if tokens > _MAX_STOCK_GRAM_TOKENS:
+        return False
+    tiles = ceil_div(features, _TRIANGLE_TILE)
+    triangle_area = tiles * (tiles + 1) // 2 * _TRIANGLE_TILE**2
+    return (
+        triangle_area > _MAX_TRIANGLE_SHARE * features**2
+        or matrices * features**2 * tokens < _MIN_TRIANGLE_WORK
+    )
+
+
+def _best_plain_gram_path(
+    records: list[AtlasRecord], device: str, shape: tuple[int, ...], matrices: int
+) -> tuple[str, float]:
     """Return `triangle` or `stock`, whichever is faster, and the speed-up that Strassen must beat.
 
-    Speed-ups refer to a bare GEMM. The `stock` path also mirrors its result, so it is slower than
-    that GEMM and has measurements of its own.
+    A GPU takes `stock` for small inputs, and everything else takes the triangle, unless a nearby
+    measurement shows by more than its noise that the other path is faster. Speed-ups refer to a
+    bare GEMM, which `stock` is taken to equal where it was not measured.
     """
-    triangle = _nearest_record((record for record in records if record.path == "triangle"), shape)
-    stock = _nearest_record((record for record in records if record.path == "stock"), shape)
-    triangle_speedup = _DEFAULT_TRIANGLE_SPEEDUP
-    if triangle:
-        triangle_speedup = triangle.speedup * (1 + triangle.noise)
-    if stock and stock.speedup * (1 - stock.noise) > triangle_speedup:
-        return "stock", stock.speedup
-    return "triangle", triangle_speedup
+    is_small = False
+    if device != "CPU":
+        is_small = _is_small_gram(shape, matrices)
+        records = [record for record in records if _is_small_gram(record.shape) == is_small]
+
+    def speedup(path: str, default: float, is_expected: bool) -> float:
+        record = _nearest_record((record for record in records if record.path == path), shape)
+        if record is None:
+            return default
+        return record.speedup * (1 + record.noise if is_expected else 1 - record.noise)
+
+    triangle = speedup("triangle", 0.0 if is_small else _DEFAULT_TRIANGLE_SPEEDUP, not is_small)
+    stock = speedup("stock", 1.0, is_small)
+    return ("stock", stock) if stock > triangle else ("triangle", triangle)
 
 
 @functools.cache
@@ -121,7 +152,13 @@ def _suggest_probe_once(measured_with: str) -> None:
 
 
 def best_path(
-    op: str, device: str, dtype: str, layout: str, shape: tuple[int, ...], libraries: str
+    op: str,
+    device: str,
+    dtype: str,
+    layout: str,
+    shape: tuple[int, ...],
+    libraries: str,
+    matrices: int = 1,
 ) -> str:
     """Return the fastest path of `matmul` or `gram`: `stock`, `triangle` or a Strassen path.
 
@@ -129,22 +166,25 @@ def best_path(
         op, dtype, layout, shape: As in `OpProblem`.
         device: The name of the device.
         libraries: The `library_versions` to decide for. A Strassen win counts only if it was
-            measured with the same versions.
+            measured with the same major versions. Both sides of it are cuBLAS's GEMMs, so a minor
+            version is taken to change them alike.
+        matrices: For `gram`, the number of inputs of this shape in a batch.
     """
     records = [
         record
         for record in load_records()
         if (record.op, record.device, record.dtype, record.layout) == (op, device, dtype, layout)
+        and not record.is_outdated
     ]
     path = "stock"
     speedup_to_beat = 1.0
     if op == "gram":
-        path, speedup_to_beat = _best_plain_gram_path(records, shape)
+        path, speedup_to_beat = _best_plain_gram_path(records, device, shape, matrices)
     for candidate in STRASSEN_LEVELS:
         measurements = [record for record in records if record.path == candidate]
         speedup, record = _conservative_speedup(measurements, shape)
         if record and speedup > speedup_to_beat * (1 + _WIN_MARGIN):
-            if record.libraries == libraries:
+            if same_major_versions(record.libraries, libraries):
                 path = candidate
                 speedup_to_beat = speedup
             else:
@@ -154,12 +194,17 @@ def best_path(
 
 @functools.lru_cache(maxsize=4096)
 def choose_path(
-    op: str, device: torch.device, dtype: str, layout: str, shape: tuple[int, ...]
+    op: str,
+    device: torch.device,
+    dtype: str,
+    layout: str,
+    shape: tuple[int, ...],
+    matrices: int = 1,
 ) -> str:
     """Return the `best_path` for `device` and the installed libraries, or `stock` if empty."""
     if not all(shape):
         return "stock"
-    return best_path(op, device_name(device), dtype, layout, shape, library_versions())
+    return best_path(op, device_name(device), dtype, layout, shape, library_versions(), matrices)
 
 
 @functools.cache
@@ -168,7 +213,10 @@ def _smallest_winning_matrix() -> float:
     shapes = [
         record.shape
         for record in load_records()
-        if record.op == "matmul" and record.accurate and record.speedup > 1
+        if record.op == "matmul"
+        and record.accurate
+        and record.speedup > 1
+        and not record.is_outdated
     ]
     return min((math.prod(shape) / max(shape) for shape in shapes), default=math.inf)
 

@@ -92,7 +92,7 @@ def atlas(
     it also estimates the GPU-hours that the wins would save that model.
     """
     from sparsetrain.atlas import display
-    from sparsetrain.atlas.records import SHAPE_LENGTHS, library_versions
+    from sparsetrain.atlas.records import SHAPE_LENGTHS, library_versions, same_major_versions
     from sparsetrain.bench.ops.common import DTYPES
 
     for option, value, choices in (("--op", op, SHAPE_LENGTHS), ("--dtype", dtype, DTYPES)):
@@ -117,7 +117,12 @@ def atlas(
     # This filter comes after the savings, whose total time includes the sizes that do not win.
     if wins:
         records = [record for record in records if display.is_win(record)]
-    if other_versions := sorted({record.libraries for record in records} - {library_versions()}):
+    other_versions = [
+        libraries
+        for libraries in sorted({record.libraries for record in records})
+        if not same_major_versions(libraries, library_versions())
+    ]
+    if other_versions:
         notes.append(
             f"Measured with {' or '.join(other_versions)}, and you have {library_versions()}. "
             "Run `sparsetrain probe` anew."

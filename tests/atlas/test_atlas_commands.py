@@ -94,6 +94,12 @@ def test_other_library_versions_suggest_a_probe():
     assert re.search(r"torch 1\.0.*`sparsetrain probe`", output)
 
 
+def test_a_record_of_a_rewritten_path_is_shown_as_outdated():
+    zones.add_measurements([make_atlas_record((256, 256, 256), 1.2, dtype="bf16", revision=1)])
+    assert "outdated" in run_command("atlas")
+    assert "strassen" not in run_command("atlas --wins")
+
+
 def test_a_probe_of_spmm_is_added_to_an_atlas_of_version_1(own_atlas, tmp_path):
     zones.add_measurements([make_atlas_record((256, 256, 256), 1.2)])
     own_atlas.write_text(json.dumps(json.loads(own_atlas.read_text()) | {"version": 1}))

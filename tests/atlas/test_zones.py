@@ -93,7 +93,33 @@ def test_a_nearer_loss_ends_a_zone_and_the_faster_level_is_chosen():
     assert chosen_path((2 * SIDE - 1024,) * 3) == "stock"
 
 
-def test_other_library_versions_switch_strassen_off_but_not_the_triangle(caplog):
+@pytest.mark.parametrize(
+    ("installed", "path"),
+    [
+        ("torch 2.13, CUDA 13.2, Triton 3.9", "strassen"),
+        ("torch 3.0, CUDA 13.0, Triton 3.6", "stock"),
+        ("torch 2.11, CUDA 12.8, Triton 3.6", "stock"),
+    ],
+)
+def test_a_win_holds_for_other_minor_versions(installed, path):
+    measured_with = "torch 2.11, CUDA 13.0, Triton 3.6"
+    zones.add_measurements([make_atlas_record(CUBE, 1.06, libraries=measured_with)])
+    assert zones.best_path("matmul", "CPU", "fp32", "nt", CUBE, installed) == path
+
+
+def test_a_record_of_a_rewritten_path_is_not_acted_on():
+    zones.add_measurements(
+        make_atlas_record(CUBE, 1.06, dtype=dtype, revision=1) for dtype in ("fp32", "bf16")
+    )
+    assert chosen_path(CUBE) == "strassen"
+    assert chosen_path(CUBE, dtype="bf16") == "stock"
+    # Nor does it hide a newer record whose libraries are further from the installed ones.
+    other_minor = re.sub(r"\.\d+", ".0", records.library_versions())
+    zones.add_measurements([make_atlas_record(CUBE, 1.06, dtype="bf16", libraries=other_minor)])
+    assert chosen_path(CUBE, dtype="bf16") == "strassen"
+
+
+def test_other_major_versions_switch_strassen_off_but_not_the_triangle(caplog):
     zones.add_measurements(
         make_atlas_record(
             (SIDE, SIDE), speedup, path, op="gram", dtype="bf16", libraries="torch 1.0"
@@ -118,6 +144,42 @@ def test_a_probe_refines_the_triangles_built_in_zone():
         ]
     )
     assert gram_paths() == ["stock", "triangle", "triangle"]
+
+
+def gpu_gram_path(shape, matrices=1):
+    return zones.best_path("gram", "a GPU", "bf16", "tn", shape, "torch 1.0", matrices)
+
+
+@pytest.mark.parametrize(
+    ("shape", "matrices", "path"),
+    [
+        ((1024, 1024), 1, "stock"),
+        ((1024, 1024), 32, "triangle"),
+        ((4096, 2048), 1, "triangle"),
+        ((256, 16384), 1024, "stock"),  # One tile has no half to skip,
+        ((576, 16384), 1024, "stock"),  # and here the tiles are mostly padding.
+        ((576, 2**17), 1, "triangle"),  # This is for its accuracy.
+    ],
+)
+def test_a_gpu_takes_the_whole_gemm_for_a_small_gram(shape, matrices, path):
+    assert gpu_gram_path(shape, matrices) == path
+
+
+def test_a_gpus_probe_counts_only_beyond_its_noise_and_on_its_side_of_the_limit():
+    def probe(shape, speedup):
+        record = make_atlas_record(
+            shape, speedup, "triangle", op="gram", device="a GPU", dtype="bf16", layout="tn"
+        )
+        zones.add_measurements([record])
+
+    probe((2048, 2048), 0.8)
+    assert gpu_gram_path((4096, 2048)) == "triangle"
+    probe((2048, 2048), 1.002)
+    assert gpu_gram_path((2048, 2048)) == "stock"
+    probe((2048, 2048), 1.1)
+    assert gpu_gram_path((2048, 2048)) == "triangle"
+    probe((4096, 2048), 0.9)
+    assert gpu_gram_path((4096, 4096)) == "stock"
 
 
 def test_a_probe_refines_the_sparse_ffns_zone(monkeypatch):
@@ -217,3 +279,9 @@ def test_the_shipped_atlas_chooses_paths_for_an_h100(monkeypatch):
     assert best_path("matmul", "fp32", "nt", (16384, 16384, 16384)) == "strassen2"
     assert best_path("matmul", "bf16", "tn", (16384, 53248, 131072)) == "stock"
     assert best_path("gram", "bf16", "tn", (20000, 30000)) == "triangle"
+    assert not any(record.is_outdated for record in records.load_records())
+    for record in records.load_records():
+        if record.path == "triangle" and record.speedup < 0.97:
+            assert best_path(*record.problem) == "stock"
+    newer = "torch 2.13, CUDA 13.2, Triton 3.9"
+    assert zones.best_path("matmul", first.device, "fp64", "nt", (16384,) * 3, newer) == "strassen"
