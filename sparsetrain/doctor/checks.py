@@ -120,10 +120,15 @@ _GPU_CHECKS = (
         ),
     ),
     KernelCheck(
-        "Strassen, fused",
+        "Strassen in 16 bits",
         TRITON,
         cases.strassen,
-        kernels=("row_squares_kernel", "strassen_sums_kernel", "strassen_kernel"),
+        kernels=(
+            "row_squares_kernel",
+            "both_squares_kernel",
+            "strassen_operands_kernel",
+            "strassen_result_kernel",
+        ),
     ),
     KernelCheck(
         "Strassen",
@@ -192,7 +197,7 @@ _GPU_CHECKS = (
 )
 
 # Each name above is also checked once on the PyTorch reference backend, if it has one.
-_WITHOUT_REFERENCE_BACKEND = ("Strassen, fused", "decoding attention")
+_WITHOUT_REFERENCE_BACKEND = ("Strassen in 16 bits", "decoding attention")
 _REFERENCE_CHECKS = {
     check.name: KernelCheck(check.name, TORCH, check.case, dtype=torch.float32)
     for check in _GPU_CHECKS

@@ -59,10 +59,6 @@ class GpuTuning(NamedTuple):
     """For `union_columns`, where a launch computes one gradient."""
     gram: GemmConfig
     """For `gram_triangle`."""
-    strassen: GemmConfig
-    """For Strassen's fused kernel on floating-point inputs."""
-    strassen_int8: GemmConfig
-    """For Strassen's fused kernel on int8 inputs."""
 
 
 HOPPER = GpuTuning(
@@ -75,8 +71,6 @@ HOPPER = GpuTuning(
     paired_columns=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=5),
     columns=GemmConfig(block_n=128, block_k=64, num_warps=4, num_stages=7),
     gram=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=4),
-    strassen=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=4),
-    strassen_int8=GemmConfig(block_n=128, block_k=64, num_warps=8, num_stages=4),
 )
 # These fit in the 99 KiB of shared memory that every GPU from Ampere on gives a thread block.
 PORTABLE = GpuTuning(
@@ -90,8 +84,6 @@ PORTABLE = GpuTuning(
     paired_columns=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
     columns=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
     gram=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
-    strassen=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
-    strassen_int8=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
 )
 
 

@@ -1,8 +1,8 @@
 """`gram`, which computes XᵀX in about half the work of a GEMM, since the result is symmetric.
 
 A dense X takes one of three paths: PyTorch's whole GEMM (stock), only the tiles on and below the
-diagonal (triangle), or Strassen's method over that triangle. Activations in TwELL have kernels of
-their own.
+diagonal (triangle), or that triangle with Strassen's method for its largest square. Activations in
+TwELL have kernels of their own.
 
 The private functions take x as [matrices, tokens, features] and `out` as a contiguous
 [matrices, features, features]. They overwrite `out`, or add to it if `add` is set.
@@ -20,7 +20,9 @@ from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.formats import TwELL
 from sparsetrain.ops.dtypes import accumulator_dtype, dtype_name, is_plain_tensor
+from sparsetrain.ops.strassen.algorithm import GramBlock
 from sparsetrain.ops.strassen.function import strassen
+from sparsetrain.ops.symmetric_gemm import symmetric_gemm
 
 PATHS = ("auto", "stock", "triangle", "strassen")
 
@@ -32,6 +34,8 @@ _PANELS = 32
 _MIN_PANEL_ROWS = 256
 # Strassen takes this many tokens at a time, as its error grows with what an accumulator holds.
 _STRASSEN_TOKENS = 2**16
+# Strassen's block ends where the triangle's tiles do.
+_SPLIT_ALIGNMENT = 256
 
 
 def _has_kernels(x: Tensor) -> bool:
@@ -52,15 +56,10 @@ def _split_tokens(x: Tensor) -> tuple[Tensor, ...]:
     return x.split(max(_ELEMENTS_PER_COPY // elements_per_token, 1), dim=1)
 
 
-def _panel_gram(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
-    """Compute xᵀx with PyTorch's GEMMs, each for one panel of rows as far as the diagonal.
-
-    Without `triangle`, a single panel covers the whole result.
-    """
+def _panel_gram(x: Tensor, out: Tensor, add: bool) -> None:
+    """Compute xᵀx with PyTorch's GEMMs, each for one panel of rows as far as the diagonal."""
     features = x.shape[2]
-    panel_rows = features
-    if triangle:
-        panel_rows = max(features // _PANELS // 128 * 128, _MIN_PANEL_ROWS)
+    panel_rows = max(features // _PANELS // 128 * 128, _MIN_PANEL_ROWS)
 
     # cuBLAS returns fp32 from low-precision operands. Elsewhere they are upcast, chunk by chunk.
     gemm_upcasts = x.dtype in _LOW_PRECISION and x.is_cuda
@@ -86,45 +85,49 @@ def _panel_gram(x: Tensor, out: Tensor, add: bool, triangle: bool) -> None:
             out[:, :start, start:end] += panel[:, :, :start].mT
 
 
-def _triangle_gram(x: Tensor, out: Tensor, add: bool) -> None:
-    """Compute xᵀx from its lower triangle, with the kernel if there is one."""
+def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0) -> None:
+    """Compute xᵀx from its lower triangle, with the kernel if there is one.
+
+    With `split`, only the two blocks on the diagonal are computed, which meet at that feature.
+    """
     if not _has_kernels(x):
-        _panel_gram(x, out, add, triangle=True)
+        for block in [slice(split), slice(split, None)] if split else [slice(None)]:
+            _panel_gram(x[:, :, block], out[:, block, block], add)
         return
     from sparsetrain.kernels.gram.gram_triangle import gram_triangle, is_tma_readable
 
     if is_tma_readable(x):
-        gram_triangle(x, out, add)
+        gram_triangle(x, out, add, split=split)
         return
     # TMA needs rows that start on 16 bytes, so copy x into such rows.
     for index, chunk in enumerate(_split_tokens(x)):
         matrices, tokens, features = chunk.shape
         aligned = chunk.new_empty(matrices, tokens, round_up(features, 8))[:, :, :features]
-        gram_triangle(aligned.copy_(chunk), out, add or index > 0)
+        gram_triangle(aligned.copy_(chunk), out, add or index > 0, split=split)
 
 
 def _strassen_gram(x: Tensor, out: Tensor, add: bool) -> None:
-    """Compute xᵀx with one level of Strassen, and with the triangle for what that leaves out."""
+    """Compute the block below the diagonal by one level of Strassen, and the rest as triangles."""
+    features = x.shape[2]
+    if features <= _SPLIT_ALIGNMENT:
+        _triangle_gram(x, out, add)  # One tile has no block below its diagonal.
+        return
+    split = round_up(features // 2, _SPLIT_ALIGNMENT)
     for matrix, result in zip(x, out, strict=True):
         for index, chunk in enumerate(matrix.split(_STRASSEN_TOKENS)):
-            add_chunk = add or index > 0
-            scales = strassen(chunk.T, None, result, levels=1, add=add_chunk)
-            if scales is None:
-                _triangle_gram(chunk[None], result[None], add_chunk)
-                continue
-            excluded_tokens = chunk[scales.excluded_k]
-            if len(excluded_tokens):
-                _triangle_gram(excluded_tokens[None], result[None], add=True)
+            block = GramBlock(mirror=result[:split, split:], add=add or index > 0)
+            has_run = strassen(chunk.T[split:], chunk.T[:split], result[split:, :split], 1, block)
+            _triangle_gram(chunk[None], result[None], block.add, split if has_run else 0)
 
 
 def _dense_gram(x: Tensor, out: Tensor, add: bool, path: str) -> None:
     """Compute xᵀx on the given path, or for "auto" on the one that the atlas chooses."""
     if path == "auto":
-        _, tokens, features = x.shape
+        matrices, tokens, features = x.shape
         layout = "tn" if x.stride(2) == 1 else "nt"
-        path = choose_path("gram", x.device, dtype_name(x), layout, (features, tokens))
+        path = choose_path("gram", x.device, dtype_name(x), layout, (features, tokens), matrices)
     if path == "stock":
-        _panel_gram(x, out, add, triangle=False)
+        symmetric_gemm(x, out, add)
     elif path == "triangle":
         _triangle_gram(x, out, add)
     else:

@@ -65,7 +65,7 @@ def _strassen_matmul(a: Tensor, b: Tensor, levels: int) -> Tensor:
     """Return a b for two matrices by Strassen's method, or by PyTorch's GEMM if that cannot run."""
     out = _empty_result(a, b)
     is_empty = not out.numel() or not len(b)
-    if not is_empty and strassen(a, b.T, out, levels) is not None:
+    if not is_empty and strassen(a, b.T, out, levels):
         return out
     del out  # Strassen may have failed for lack of memory
     return _stock_matmul(a, b).contiguous()

@@ -129,7 +129,7 @@ def _gram_polynomial(x: Tensor, coefficient: float, use_triangle: bool) -> Tenso
     if not use_triangle:
         product = x.mT @ x
         return torch.baddbmm(product, product, product, beta=coefficient)
-    # The path is forced, because Strassen's would synchronize with the host.
+    # The path is forced, because the caller has chosen the triangle for these sizes.
     product = gram(x, path="triangle").to(x.dtype)
     # A is symmetric, so its own Gram matrix is A².
     return torch.add(gram(product, path="triangle"), product, alpha=coefficient, out=product)

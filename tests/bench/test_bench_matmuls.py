@@ -39,7 +39,7 @@ def test_matmul_checks_its_results(monkeypatch):
     assert row["chosen"] == "stock"
     assert row["auto_error"] == row["stock_error"]
     for backend in (reference, triton):
-        monkeypatch.setattr(backend, "multiply", lambda a, b, out, *_: [out.fill_(float("nan"))])
+        monkeypatch.setattr(backend, "multiply", lambda a, b, out, *_: out.fill_(float("nan")))
     with pytest.raises(UserError, match=r"Wrong result.*256 × 256 × 256 \(strassen\)"):
         bench_table(command)
 

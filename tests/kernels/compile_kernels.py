@@ -2,7 +2,7 @@
 
     python compile_kernels.py CAPABILITY           the FFN's training step, gram, GPTQ and Strassen
     python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
-    python compile_kernels.py CAPABILITY dense     the three GEMMs that load dense blocks
+    python compile_kernels.py CAPABILITY dense     the two GEMMs that load dense blocks
     python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
 
 The tests run this as a script, because their own process has Triton in interpreter mode.
@@ -29,6 +29,7 @@ from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
 from sparsetrain.ops.ffn import decoding
 from sparsetrain.ops.ffn.backends import triton as ffn_backend
 from sparsetrain.ops.ffn.interface import FfnWeights
+from sparsetrain.ops.strassen import algorithm
 from sparsetrain.ops.strassen.backends import triton as strassen_backend
 
 
@@ -122,7 +123,10 @@ def launch_gram_gptq_and_strassen(dtype):
         low=-8,
         high=7,
     )
-    strassen_backend.multiply(x.T, None, square, levels=1, add=False)
+    algorithm._MIN_RAW_SIZE = 0
+    strassen_backend.multiply(x[:256], x[:256], x.new_empty(256, 256), levels=1, gram=None)
+    block = algorithm.GramBlock(mirror=square[:256, 256:], add=True)
+    strassen_backend.multiply(x.T[256:], x.T[:256], square[256:, :256], levels=1, gram=block)
 
 
 def launch_dense_gemms():
@@ -130,7 +134,6 @@ def launch_dense_gemms():
     square = torch.empty(512, 512)
     twell_gate(x, x, bias=None)
     gram_triangle(x[None], square[None], add=True)
-    strassen_backend.multiply(x.T, None, square, levels=1, add=False)
 
 
 def launch_quantized():

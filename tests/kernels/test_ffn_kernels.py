@@ -180,7 +180,6 @@ def assert_dense_blocks_are_pipelined(kernels):
     configs = {
         "twell_gate_kernel": tiling.PORTABLE.gate,
         "gram_triangle_kernel": tiling.PORTABLE.gram,
-        "strassen_kernel": tiling.PORTABLE.strassen,
     }
     assert configs.keys() <= {kernel["name"] for kernel in kernels}
     for kernel in kernels:
@@ -208,6 +207,5 @@ def test_kernels_compile_for_tensor_cores(capability, shared_kib, instruction):
         "union_rows_kernel",
         "union_columns_kernel",
         "gram_triangle_kernel",
-        "strassen_kernel",
     }
     assert {kernel["name"] for kernel in kernels if kernel[instruction]} == gemm_kernels

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,14 +10,17 @@ from gemm_cases import assert_is_gram, error_ratio, gram_error, randn_with_outli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsetrain import ops
+from sparsetrain import FallbackWarning, ops
+from sparsetrain.bench.ops.common import make_matmul_error, random_operand
 from sparsetrain.formats import TwELL
 
 pytest.importorskip("triton")
 
 from sparsetrain.kernels import tiling
-from sparsetrain.kernels.gram import gram_triangle, gram_twell, jobs, norms
+from sparsetrain.kernels.gram import gram_triangle, gram_twell, jobs, norms, strassen_passes
+from sparsetrain.ops.strassen import algorithm, function
 from sparsetrain.ops.strassen.backends import reference
+from sparsetrain.ops.strassen.backends import triton as strassen_backend
 
 # As an attribute of `ops`, this module is shadowed by the function `gram`.
 gram_module = importlib.import_module("sparsetrain.ops.gram")
@@ -34,6 +38,10 @@ def device(kernel_device, monkeypatch):
     if kernel_device == "cpu":
         # Otherwise the interpreter spends most of its time past the end of these short rows.
         monkeypatch.setattr(norms, "_K_PER_SPLIT", 512)
+        monkeypatch.setattr(norms, "_ROWS_PER_STEP", 256)
+        # Its time also goes by the number of programs.
+        monkeypatch.setattr(strassen_passes, "_OPERAND_TILE_ELEMENTS", {2: 8192, 4: 8192})
+        monkeypatch.setattr(strassen_passes, "_RESULT_TILE_ELEMENTS", {2: 4096, 4: 4096})
     return kernel_device
 
 
@@ -103,6 +111,11 @@ def test_blocks_load_with_and_without_tma(device, monkeypatch, tma):
     for matrices in (x, x.mT):
         assert gram_triangle.is_tma_readable(matrices)
         assert_is_gram(ops.gram(matrices, path="triangle"), matrices, 2e-6)
+
+
+def test_strassen_reads_nothing_outside_its_operands(device):
+    storage = torch.full((2, 144, 144), torch.nan, dtype=torch.float16, device=device)
+    x = storage[:, :131, :139].normal_()
     exact = x[0].double() @ x[1].double().T
     actual = ops.matmul(x[0], x[1].T, path="strassen")
     assert (actual - exact).norm() < 4 * torch.finfo(torch.float16).eps * exact.norm()
@@ -139,7 +152,137 @@ def test_gram_by_strassen(device, small_limits, dtype):
     x = randn_with_outliers(250, 501, dtype, device)
     actual = ops.gram(x, path="strassen")
     assert_is_gram(actual, x, 5e-4)
-    assert_is_gram(ops.gram(x, actual, path="strassen") / 2, x, 5e-4)
+    before = torch.randn_like(actual)
+    assert torch.equal(ops.gram(x, before.clone(), path="strassen"), before + actual)
+    assert not torch.equal(actual[256:, :256], ops.gram(x, path="triangle")[256:, :256])
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(2, 3000, 1001), (70000, 2304)])
+@pytest.mark.parametrize("row_major", [True, False])
+def test_gram_by_strassen_in_parts(device, each_kernel_backend, monkeypatch, shape, row_major):
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**22)
+    x = torch.randn(shape, device=device).bfloat16()
+    x = x if row_major else x.mT.contiguous().mT
+    assert_is_gram(ops.gram(x, path="strassen"), x, 5e-4)
+
+
+def test_gram_takes_the_whole_triangle_if_strassen_has_no_room(device, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(strassen_backend, "form_operands", out_of_memory)
+    x = torch.randn(32, 264, device=device).half()
+    with pytest.warns(FallbackWarning, match="scratch"):
+        assert_is_gram(ops.gram(x, path="strassen"), x, 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "levels"),
+    [("nt", (256, 256, 768), 1), ("tn", (250, 131, 600), 1), ("tt", (400, 512, 512), 2)],
+)
+def test_bf16_in_parts_with_every_kind_of_scale(device, monkeypatch, layout, shape, levels):
+    """Blocks that are read in place must get their scales through their partner and the product."""
+    monkeypatch.setattr(algorithm, "_MIN_RAW_SIZE", 0)
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 0)
+    m, n, k = shape
+    m_scale, n_scale, k_scale = (100 ** torch.randn(size, device=device) for size in shape)
+    a = (torch.randn(m, k, device=device) * m_scale[:, None] * k_scale).bfloat16()
+    b = (torch.randn(k, n, device=device) * n_scale / k_scale[:, None]).bfloat16()
+    a = a if layout[0] == "n" else a.T.contiguous().T
+    b = b if layout[1] == "n" else b.T.contiguous().T
+    actual = ops.matmul(a, b, path="strassen" if levels == 1 else "strassen2")
+    exact = a.double() @ b.double()
+    errors = (actual - exact) / m_scale[:, None] / n_scale
+    rounding = (exact.bfloat16() - exact) / m_scale[:, None] / n_scale
+    assert errors.norm() <= 4**levels * rounding.norm()
+
+
+@on_gpu
+@pytest.mark.parametrize("layout", ["nt", "tn", "nn"])
+@pytest.mark.parametrize(("path", "levels"), [("strassen", 1), ("strassen2", 2)])
+def test_a_large_bf16_gemm_is_accurate_in_its_worst_row_and_column(device, layout, path, levels):
+    a = random_operand(8192, 8200, layout[0], torch.bfloat16, torch.device(device))
+    b = random_operand(8200, 9000, layout[1], torch.bfloat16, torch.device(device))
+    assert algorithm.has_raw_blocks(a, b.T, is_gram=False)
+    error = make_matmul_error(a, b)
+    assert error(ops.matmul(a, b, path=path)) <= 4**levels * error(a @ b)
+
+
+@pytest.mark.parametrize("is_gram", [False, True])
+def test_the_scratch_does_not_grow_with_the_tokens(monkeypatch, is_gram):
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**30)
+    product_bytes = 4 * 8192**2 * (7 / 4 + is_gram)
+    for tokens in (2**17, 2**20 + 1):
+        a = torch.empty(8192, tokens, dtype=torch.bfloat16, device="meta")
+        sum_bytes = strassen_backend.scratch_bytes(a, a, 1, is_gram) - product_bytes
+        assert 2**29 < sum_bytes <= 2**30
+
+
+def test_a_gpu_runs_strassen_unless_its_scratch_is_too_large(monkeypatch):
+    monkeypatch.setattr(function.devices, "triton_unsupported_reason", lambda _: None)
+    gpu = SimpleNamespace(total_memory=80 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+
+    def reason(side):
+        a = torch.empty(side, side, dtype=torch.bfloat16, device="meta")
+        return function._unsupported_reason(a, a, levels=1, is_gram=False)
+
+    assert reason(32768) is None
+    assert "GiB of scratch" in reason(65536)
+
+
+@on_gpu
+@pytest.mark.parametrize("levels", [1, 2])
+def test_the_scratch_is_as_large_as_estimated(device, monkeypatch, levels):
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**27)
+    a = torch.randn(8192, 32768, device=device, dtype=torch.bfloat16)
+    out = a.new_empty(8192, 8192)
+    strassen_backend.multiply(a, a, out, levels, None)  # cuBLAS allocates its workspace
+    torch.cuda.reset_peak_memory_stats()
+    strassen_backend.multiply(a, a, out, levels, None)
+    used = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert used == pytest.approx(strassen_backend.scratch_bytes(a, a, levels, False), rel=0.1)
+
+
+@pytest.mark.parametrize("sample_misleads", [False, True])
+def test_an_operand_is_read_again_only_if_its_sample_misled(device, monkeypatch, sample_misleads):
+    monkeypatch.setattr(algorithm, "_MIN_SAMPLE", 64)
+    a = randn_with_outliers(200, 200, torch.float16, device)
+    b = randn_with_outliers(200, 200, torch.float16, device)
+    if sample_misleads:
+        a[:64, 150] = 0
+        b[150, :] *= 64
+    second_reads = []
+    row_norms = norms.row_norms
+
+    def record_second_read(*args, only_if=None, **kwargs):
+        if only_if is not None:
+            second_reads.append(bool(only_if))
+        return row_norms(*args, only_if=only_if, **kwargs)
+
+    monkeypatch.setattr(norms, "row_norms", record_second_read)
+    actual = ops.matmul(a, b, path="strassen")
+    assert second_reads == [sample_misleads] * 2
+    assert max(error_ratio(actual, a @ b, a, b, dim) for dim in (0, 1)) <= 4
+
+
+@on_gpu
+def test_strassen_in_a_cuda_graph_follows_its_inputs(device, monkeypatch):
+    monkeypatch.setattr(algorithm, "_MIN_RAW_SIZE", 0)
+    x = torch.randn(1024, 1024, device=device).bfloat16()
+
+    def run():
+        return ops.matmul(x, x, path="strassen"), ops.gram(x, path="strassen")
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = run()
+    x.copy_(randn_with_outliers(1024, 1024, x.dtype, device))
+    x[:512, 700] = 0
+    graph.replay()
+    assert all(map(torch.equal, replayed, run()))
 
 
 @pytest.mark.parametrize(
@@ -188,10 +331,10 @@ def test_fp8(device):
 @pytest.mark.parametrize("tokens", [2048, 262144])
 def test_the_triangles_error_does_not_grow_with_the_tokens(device, each_kernel_backend, tokens):
     x = (randn_with_outliers(tokens, 4096, torch.float32, device) + 0.1).bfloat16()
-    actual = ops.gram(x)
+    actual = ops.gram(x, path="triangle")
     assert_is_gram(actual, x, 2e-5)
     assert gram_error(actual, x) <= 2 * gram_error(torch.mm(x.T, x, out_dtype=torch.float32), x)
-    assert torch.equal(ops.gram(x), actual)
+    assert torch.equal(ops.gram(x, path="triangle"), actual)
 
 
 @on_gpu

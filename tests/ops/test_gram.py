@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sparsetrain import UserError, ops
 from sparsetrain.formats import TwELL
+from sparsetrain.ops import symmetric_gemm
 
 TOLERANCES = {torch.bfloat16: 2e-6, torch.float16: 2e-6, torch.float32: 2e-6, torch.float64: 1e-14}
 
@@ -41,6 +42,62 @@ def test_the_result_is_added_to_out(path, contiguous):
     out = before.clone() if contiguous else before.T.contiguous().T
     assert ops.gram(x, out, path=path) is out
     torch.testing.assert_close(out, before + ops.gram(x, path=path))
+
+
+@pytest.fixture
+def symmetry_passes(monkeypatch):
+    """A list that grows with each pass that makes a GEMM's result symmetric."""
+    passes = []
+    gemm_and_pass = symmetric_gemm._gemm_and_pass
+
+    def count_pass(*args):
+        passes.append(True)
+        return gemm_and_pass(*args)
+
+    monkeypatch.setattr(symmetric_gemm, "_gemm_and_pass", count_pass)
+    symmetric_gemm._case.cache_clear()
+    yield passes
+    symmetric_gemm._case.cache_clear()
+
+
+@pytest.mark.parametrize("is_symmetric", [True, False])
+def test_stock_drops_its_pass_only_where_a_trial_allows(monkeypatch, symmetry_passes, is_symmetric):
+    def gemm(x, out, add):
+        product = (x[..., None] * x[..., None, :]).unbind(1)
+        upper = sum(product if is_symmetric else reversed(product)).triu(1)
+        return out.copy_(sum(product).tril() + upper + (out if add else 0))
+
+    monkeypatch.setattr(symmetric_gemm, "_gemm", gemm)
+    monkeypatch.setattr(symmetric_gemm, "_has_trials", lambda _: True)
+    monkeypatch.setattr(symmetric_gemm, "_ALIGNMENT", 16)
+    x = torch.randn(20, 30)
+    random_state = torch.get_rng_state()
+    first = ops.gram(x, path="stock")
+    for _ in range(3):
+        ops.gram(torch.zeros_like(x), path="stock")  # Zeros must not pass for proof.
+    assert torch.equal(torch.get_rng_state(), random_state)
+    symmetry_passes.clear()
+    assert torch.equal(ops.gram(x, path="stock"), first)
+    assert_is_gram(first, x, 2e-6)
+    assert len(symmetry_passes) == (0 if is_symmetric else 1)
+
+    symmetry_passes.clear()
+    ops.gram(x, first, path="stock")
+    ops.gram(x[:19], path="stock")
+    ops.gram(torch.randn(601)[1:].view(20, 30), path="stock")
+    assert len(symmetry_passes) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16384, 256), (2048, 2048), (4096, 576), (8, 1000, 300)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_stock_gives_the_same_bits_before_and_after_its_trial(shape, dtype):
+    x = torch.randn(shape, device="cuda").to(dtype)
+    first = ops.gram(x, path="stock")
+    assert_is_gram(first, x, 5e-5)
+    for _ in range(5):
+        assert torch.equal(ops.gram(x, path="stock"), first)
+        assert torch.equal(ops.gram(x, first.clone(), path="stock"), 2 * first)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

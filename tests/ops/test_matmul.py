@@ -11,10 +11,19 @@ from torch import nn
 
 from sparsetrain import FallbackWarning, UserError, ops
 from sparsetrain.atlas import zones
+from sparsetrain.bench.ops.common import make_matmul_error, random_operand
 from sparsetrain.nn import FmmLinear, SparseFFN, patch_linears
+from sparsetrain.ops.strassen import algorithm
 from sparsetrain.ops.strassen.backends import reference
 
 each_strassen_path = pytest.mark.parametrize(("path", "levels"), zones.STRASSEN_LEVELS.items())
+
+
+@pytest.fixture(params=["fp16 sums", "raw blocks"])
+def each_bf16_method(request, monkeypatch):
+    """Also run a small bf16 GEMM as a large one runs."""
+    if request.param == "raw blocks":
+        monkeypatch.setattr(algorithm, "_MIN_RAW_SIZE", 0)
 
 
 @pytest.fixture
@@ -46,7 +55,7 @@ def test_int8_is_exact_at_any_size(m, n, k, path):
 @each_strassen_path
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("outliers", ["along K", "along M and N", "along K, undone in b"])
-def test_the_error_with_outliers(path, levels, dtype, outliers):
+def test_the_error_with_outliers(each_bf16_method, path, levels, dtype, outliers):
     a = randn_with_outliers(400, 400, dtype)
     b = torch.randn(400, 400).to(dtype)
     if outliers == "along M and N":
@@ -59,7 +68,18 @@ def test_the_error_with_outliers(path, levels, dtype, outliers):
 
 
 @each_strassen_path
-def test_very_small_and_very_large_numbers(path, levels):
+def test_bf16_is_accurate_in_its_worst_row_and_column(each_bf16_method, path, levels):
+    """If all sums were rounded to bf16, one level would be past its limit here."""
+    torch.manual_seed(0)
+    a = random_operand(1024, 1024, "n", torch.bfloat16, torch.device("cpu"))
+    b = random_operand(1024, 1024, "t", torch.bfloat16, torch.device("cpu"))
+    error = make_matmul_error(a, b)
+    stock = (a.float() @ b.float()).bfloat16()
+    assert error(ops.matmul(a, b, path=path)) <= 4**levels * error(stock)
+
+
+@each_strassen_path
+def test_very_small_and_very_large_numbers(each_bf16_method, path, levels):
     a = (torch.randn(64, 64) * 1e-25).bfloat16()
     b = (torch.randn(64, 64) * 1e20).bfloat16()
     assert error_ratio(ops.matmul(a, b, path=path), a @ b, a, b, 1) <= 4**levels

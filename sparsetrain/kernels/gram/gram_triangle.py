@@ -227,14 +227,16 @@ def _carry_steps(dtype: torch.dtype, block_k: int) -> int:
     return steps // 2 if dtype == torch.float16 else steps
 
 
-def _schedule(x: Tensor, height: int, width: int, workers: int, split_k: bool) -> TriangleSchedule:
+def _schedule(
+    x: Tensor, height: int, width: int, workers: int, split_k: bool, split: int
+) -> TriangleSchedule:
     """Return the jobs for xᵀx, in tiles of height × width."""
     matrices, tokens, features = x.shape
     min_shares = K_SHARES
     if split_k:
         # Rounding to a power of two lets many lengths of K share one cached schedule.
         min_shares = triton.next_power_of_2(max(K_SHARES * _MIN_SPLIT_TOKENS // tokens, 16))
-    return triangle_jobs(matrices, features, height, width, workers, min_shares, x.device)
+    return triangle_jobs(matrices, features, height, width, workers, min_shares, x.device, split)
 
 
 def _reduce_split_tiles(
@@ -256,11 +258,11 @@ def _reduce_split_tiles(
     )
 
 
-def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool) -> None:
+def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int) -> None:
     _, tokens, features = x.shape
     row_major = x.stride(2) == 1
     clusters = tiling.sm_count(x.device) // 2
-    schedule = _schedule(x, _HOPPER_TILE, _HOPPER_TILE, clusters, split_k=True)
+    schedule = _schedule(x, _HOPPER_TILE, _HOPPER_TILE, clusters, split_k=True, split=split)
     x_map = cuda.tensor_map(x if row_major else x.mT, _HOPPER_BOX)
     partial_sums = out.new_empty(max(schedule.slots, 1), _HOPPER_TILE, _HOPPER_TILE)
 
@@ -295,7 +297,7 @@ def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool) -> None:
 
 
 def _launch_triton(
-    x: Tensor, out: Tensor, accumulate: bool, rows: Tensor | None, lower: Tensor | None
+    x: Tensor, out: Tensor, accumulate: bool, rows: Tensor | None, lower: Tensor | None, split: int
 ) -> None:
     _, tokens, features = x.shape
     row_major = x.stride(2) == 1
@@ -314,7 +316,7 @@ def _launch_triton(
 
     # If only the device knows the length of K, then K is not split, and is taken to be short.
     workers = tiling.sm_count(x.device)
-    schedule = _schedule(x, block_m, block_n, workers, split_k=rows is None)
+    schedule = _schedule(x, block_m, block_n, workers, split_k=rows is None, split=split)
     partial_sums = out.new_empty(max(schedule.slots, 1), block_m, block_n)
     whole_tiles = len(schedule.table) - schedule.slots
     for job_slice in launch_slices(whole_tiles, tokens if rows is None else 0, workers):
@@ -343,7 +345,12 @@ def _launch_triton(
 
 
 def gram_triangle(
-    x: Tensor, out: Tensor, add: bool, rows: Tensor | None = None, lower: Tensor | None = None
+    x: Tensor,
+    out: Tensor,
+    add: bool,
+    rows: Tensor | None = None,
+    lower: Tensor | None = None,
+    split: int = 0,
 ) -> None:
     """Write xᵀx to `out`, or add it.
 
@@ -355,8 +362,10 @@ def gram_triangle(
             K, so zeros must follow the last one. Only the Triton kernel supports this.
         lower: [features (features + 1) / 2], fp32: a lower triangle, packed row by row, which is
             added to the result. It may be given only together with `rows`.
+        split: A multiple of 256. The entries that pair a feature before it with one from it on are
+            left untouched.
     """
     if rows is None and cuda.is_hopper(x.device):
-        _launch_hopper(x, out, add)
+        _launch_hopper(x, out, add, split)
     else:
-        _launch_triton(x, out, add, rows, lower)
+        _launch_triton(x, out, add, rows, lower, split)

@@ -1,1 +1,1 @@
-"""Strassen's GEMM, on operands that are first balanced by powers of two."""
+"""Strassen's GEMM, on operands that are first balanced."""

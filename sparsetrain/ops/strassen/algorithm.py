@@ -6,7 +6,7 @@ instead of 64.
 
 Those sums add unrelated rows and columns together, so a channel 256 times the size of the rest
 would drown the channel that it is summed with. Both operands are therefore scaled to a common
-magnitude first. The scales are powers of two, which change no digit and so cost no accuracy.
+magnitude first.
 """
 
 import functools
@@ -15,11 +15,20 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from sparsetrain.ops.dtypes import mm_in_accumulator_dtype
+
 # The largest norm of a scaled row. A sum of four entries then still fits in fp16.
 _MAX_ROW_NORM = 2.0**13
 # fp32 scales stay between this and its reciprocal.
 _MAX_SCALE = 2.0**100
 _MAX_EXCLUDED_TOKENS = 512
+# A GEMM with a side shorter than this cannot win in 16 bits, so it gives up no accuracy for speed.
+_MIN_RAW_SIZE = 8192
+# The scales along K are first guessed from one row in so many, though from no fewer than these.
+_SAMPLE_SHARE = 32
+_MIN_SAMPLE = 256
+# The rows' norms are taken again if any guessed scale is off by more than this factor.
+_MAX_GUESS_ERROR = 2.0
 
 Term = tuple[int, int, int]
 """A block's row and column, and its sign. B's blocks are indexed as B is stored, [N, K]."""
@@ -70,24 +79,57 @@ def sub_gemms(levels: int) -> list[SubGemm]:
 
 
 def operand_sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which sums of blocks are stored and multiplied.
+    """Return the dtype in which two sums of blocks are stored and multiplied.
 
-    fp16 holds the sum of two bf16, fp8 or int8 numbers of similar size without rounding.
+    fp16 has three more bits than bf16, so it rounds a sum of bf16 or fp8 numbers very little.
     """
+    if dtype == torch.int8:
+        return torch.float64  # the only one whose GEMM is exact for integers of nine or ten bits
     return dtype if dtype.itemsize > 2 else torch.float16
 
 
-class RowNorms(Protocol):
-    """A backend's function for the norms of a matrix's rows."""
+def has_raw_blocks(a: Tensor, b: Tensor, is_gram: bool) -> bool:
+    """Return whether a block that is an operand by itself is *raw*: read in place, and unscaled.
 
-    def __call__(
-        self, x: Tensor, weights: Tensor | None = None, *, max_norm: bool = False
+    Its scales then go to the other operand and to the product, for which fp16 lacks the range. That
+    other operand is a sum in bf16, whose rounding costs accuracy, and is too coarse for a Hessian.
+    """
+    return a.dtype == torch.bfloat16 and not is_gram and min(*a.shape, len(b)) >= _MIN_RAW_SIZE
+
+
+class GramBlock(NamedTuple):
+    """Says that C is the block below the diagonal of a Gram matrix, whose features are A and B."""
+
+    mirror: Tensor
+    """[N, M]: the block above the diagonal, which receives Cᵀ."""
+    add: bool
+    """Whether to add to both blocks."""
+
+
+class Norms(Protocol):
+    """A backend's functions for the norms of a matrix, which are all taken in fp64."""
+
+    def row_norms(
+        self,
+        x: Tensor,
+        weights: Tensor | None = None,
+        *,
+        max_norm: bool = False,
+        only_if: Tensor | None = None,
     ) -> Tensor:
-        """Return the fp64 norms of the rows of x ⊙ weights: Euclidean, or the largest magnitude."""
+        """Return the norms of the rows of x ⊙ weights: Euclidean, or the largest magnitude.
+
+        The result is undefined if `only_if`, a bool on x's device, is false.
+        """
+
+    def row_and_column_norms(
+        self, x: Tensor, row_weights: Tensor, column_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the norms of the rows of x ⊙ column_weights and the columns of x ⊙ row_weights."""
 
 
 class OperandScales(NamedTuple):
-    """The powers of two that one operand [rows, K] is multiplied by. Integers have none."""
+    """The scales that one operand [rows, K] is multiplied by. Integers have none."""
 
     row_scale: Tensor | None = None
     """[rows]"""
@@ -96,58 +138,122 @@ class OperandScales(NamedTuple):
     row_unscale: Tensor | None = None
     """[rows]: undoes `row_scale`. It is 0 for a row of zeros, whose results are then exactly 0."""
     excluded_k: Tensor | None = None
-    """For A Aᵀ: the indices along K where `k_scale` is zero. The caller must add their part."""
+    """For a Gram matrix: the indices along K where `k_scale` is zero. See `excluded_product`."""
 
 
-def _floor_to_power_of_two(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round fp64 `values` down to powers of two. Those not positive and finite become 1."""
+def _to_scale(values: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
+    """Return fp64 `values` as scales, in which those not positive and finite become 1.
+
+    With `power_of_two` they are rounded down to one, so that scaling changes no digit.
+    """
     values = torch.where(values.isfinite() & (values > 0), values, 1.0)
     if dtype != torch.float64:
         values = values.clamp(1 / _MAX_SCALE, _MAX_SCALE)
-    # Clear the 52 bits of the mantissa.
-    return (values.view(torch.int64) >> 52 << 52).view(torch.float64).to(dtype)
+    if power_of_two:
+        # Clear the 52 bits of the mantissa.
+        values = (values.view(torch.int64) >> 52 << 52).view(torch.float64)
+    return values.to(dtype)
 
 
-def _scale_rows(
-    x: Tensor, k_scale: Tensor | None, row_norms: RowNorms, dtype: torch.dtype
-) -> OperandScales:
-    """Return the scales that bring every row of x ⊙ k_scale to about the same norm."""
-    norms = row_norms(x, k_scale)
-    row_scale = _floor_to_power_of_two(_MAX_ROW_NORM / norms, dtype)
+def _scale_rows(norms: Tensor, k_scale: Tensor, power_of_two: bool) -> OperandScales:
+    """Return the scales that bring rows with these `norms` to about the same norm."""
+    row_scale = _to_scale(_MAX_ROW_NORM / norms, k_scale.dtype, power_of_two)
     row_unscale = torch.where(norms == 0, 0.0, 1 / row_scale)
     return OperandScales(row_scale=row_scale, k_scale=k_scale, row_unscale=row_unscale)
 
 
-def _balance_gram(a: Tensor, row_norms: RowNorms) -> OperandScales:
-    """Return the scales of A [features, tokens] for A Aᵀ.
+def _scale_k(
+    a_norms: Tensor, b_norms: Tensor, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    """Return scales that give A's columns the norms of B's, and that cancel in the GEMM."""
+    # The factor 2 makes the rounding go to the nearest power of two.
+    k_scale = _to_scale(
+        ((2 if power_of_two else 1) * b_norms / a_norms).sqrt(), dtype, power_of_two
+    )
+    # Where one side's column is all zeros, the other's only adds noise, so it is zeroed too.
+    # Infinity times zero still gives NaN, as it should.
+    return torch.where(b_norms == 0, 0.0, k_scale), torch.where(a_norms == 0, 0.0, 1 / k_scale)
+
+
+def _balance_in_two_passes(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScales]:
+    """Return the scales of fp32 or fp64 operands: along K, and then along the rows."""
+    k_scales = _scale_k(norms.row_norms(a.T), norms.row_norms(b.T), a.dtype, power_of_two=True)
+    return [
+        _scale_rows(norms.row_norms(x, k_scale), k_scale, power_of_two=True)
+        for x, k_scale in zip((a, b), k_scales, strict=True)
+    ]
+
+
+def _look_at_sample(x: Tensor, norms: Norms) -> tuple[Tensor, Tensor]:
+    """Return weights that damp x's outlier rows, and a guess at its columns' norms under them."""
+    rows, columns = (min(max(size // _SAMPLE_SHARE, _MIN_SAMPLE), size) for size in x.shape)
+    row_norms = norms.row_norms(x[:, :columns])
+    weights = _to_scale(row_norms.mean() / row_norms, torch.float32, False).clamp(max=1)
+    return weights, norms.row_norms(x[:rows].T, weights[:rows]) * (len(x) / rows) ** 0.5
+
+
+def _balance_in_one_pass(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScales]:
+    """Return the scales of 8- or 16-bit operands, whose GEMM is too short for a second pass.
+
+    The rows' norms depend on the scales along K, and those on the columns' norms. So the scales
+    along K are guessed from a sample, and one pass takes both kinds of norm. It shows whether the
+    guess was close, and only otherwise does the device read the operand again.
+    """
+    # An exact balance is the more accurate, unless it rounds blocks that need no rounding.
+    power_of_two = not has_raw_blocks(a, b, is_gram=False)
+    a_weights, a_sample = _look_at_sample(a, norms)
+    b_weights, b_sample = _look_at_sample(b, norms)
+    a_guess, b_guess = _scale_k(a_sample, b_sample, torch.float32, power_of_two=False)
+    a_rows, a_columns = norms.row_and_column_norms(a, a_weights, a_guess)
+    b_rows, b_columns = norms.row_and_column_norms(b, b_weights, b_guess)
+    a_k_scale, b_k_scale = _scale_k(a_columns, b_columns, torch.float32, power_of_two)
+
+    def scale_rows(
+        x: Tensor, guessed_norms: Tensor, guess: Tensor, k_scale: Tensor
+    ) -> OperandScales:
+        is_off = (
+            torch.maximum(guess, k_scale) > _MAX_GUESS_ERROR * torch.minimum(guess, k_scale)
+        ).any()
+        row_norms = torch.where(is_off, norms.row_norms(x, k_scale, only_if=is_off), guessed_norms)
+        # A guessed norm may be too small by this factor, which must not make a sum overflow.
+        return _scale_rows(_MAX_GUESS_ERROR * row_norms, k_scale, power_of_two)
+
+    return [scale_rows(a, a_rows, a_guess, a_k_scale), scale_rows(b, b_rows, b_guess, b_k_scale)]
+
+
+def _balance_gram(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScales]:
+    """Return the scales of two groups of features, each [features, tokens].
 
     The tokens that hold the largest share of some feature's norm are excluded, since their
     rounding errors would not average out.
     """
-    inverse_norms = (1 / row_norms(a)).nan_to_num(0.0, 0.0).clamp(max=_MAX_SCALE).float()
-    largest_shares = row_norms(a.T, inverse_norms, max_norm=True)  # [tokens]
+    feature_norms = [norms.row_norms(x) for x in (a, b)]
+    inverses = [(1 / norm).nan_to_num(0.0, 0.0).clamp(max=_MAX_SCALE) for norm in feature_norms]
+    largest_shares = torch.maximum(
+        norms.row_norms(a.T, inverses[0].float(), max_norm=True),
+        norms.row_norms(b.T, inverses[1].float(), max_norm=True),
+    )
     excluded = largest_shares.topk(min(_MAX_EXCLUDED_TOKENS, len(largest_shares) // 8)).indices
     k_scale = torch.ones_like(largest_shares, dtype=torch.float32).index_fill_(0, excluded, 0)
-    return _scale_rows(a, k_scale, row_norms, torch.float32)._replace(excluded_k=excluded)
+    return [
+        _scale_rows(norm, k_scale, power_of_two=True)._replace(excluded_k=excluded)
+        for norm in feature_norms
+    ]
 
 
-def balance(
-    a: Tensor, b: Tensor | None, row_norms: RowNorms
-) -> tuple[OperandScales, OperandScales]:
-    """Return the scales of A [M, K] and B [N, K] for A Bᵀ, or for A Aᵀ if `b` is None."""
+def balance(a: Tensor, b: Tensor, norms: Norms, is_gram: bool) -> list[OperandScales]:
+    """Return the scales of A [M, K] and of B [N, K], without synchronizing with the host."""
     if not a.is_floating_point():
-        return OperandScales(), OperandScales()
-    if b is None:
-        scales = _balance_gram(a, row_norms)
-        return scales, scales
+        return [OperandScales(), OperandScales()]
+    if is_gram:
+        return _balance_gram(a, b, norms)
+    if a.dtype.itemsize > 2:
+        return _balance_in_two_passes(a, b, norms)
+    return _balance_in_one_pass(a, b, norms)
 
-    # Give each column of A about the norm of B's, by reciprocal scales that cancel in the GEMM.
-    dtype = torch.float64 if a.dtype == torch.float64 else torch.float32
-    a_norms = row_norms(a.T)
-    b_norms = row_norms(b.T)
-    k_scale = _floor_to_power_of_two((2 * b_norms / a_norms).sqrt(), dtype)
-    # Where one side's column is all zeros, the other's only adds noise, so it is zeroed too.
-    # Infinity times zero still gives NaN, as it should.
-    a_k_scale = torch.where(b_norms == 0, 0.0, k_scale)
-    b_k_scale = torch.where(a_norms == 0, 0.0, 1 / k_scale)
-    return _scale_rows(a, a_k_scale, row_norms, dtype), _scale_rows(b, b_k_scale, row_norms, dtype)
+
+def excluded_product(a: Tensor, b: Tensor, scales: OperandScales) -> Tensor | None:
+    """Return the part of A Bᵀ that `scales` excludes from the sub-GEMMs, by a plain GEMM."""
+    if scales.excluded_k is None or not len(scales.excluded_k):
+        return None
+    return mm_in_accumulator_dtype(a.T[scales.excluded_k].T, b.T[scales.excluded_k])

@@ -5,18 +5,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain.ops.strassen.algorithm import (
+    GramBlock,
     OperandScales,
     Term,
     balance,
+    excluded_product,
+    has_raw_blocks,
     operand_sum_dtype,
     sub_gemms,
 )
 
 
-def _row_norms(x: Tensor, weights: Tensor | None = None, *, max_norm: bool = False) -> Tensor:
-    """Return the fp64 norms of the rows of x ⊙ weights, as `RowNorms` describes."""
-    weighted = x.double() if weights is None else x.double() * weights
-    return torch.linalg.vector_norm(weighted, ord=torch.inf if max_norm else 2, dim=1)
+class _TorchNorms:
+    """The norms that `Norms` describes."""
+
+    def row_norms(
+        self,
+        x: Tensor,
+        weights: Tensor | None = None,
+        *,
+        max_norm: bool = False,
+        only_if: Tensor | None = None,
+    ) -> Tensor:
+        weighted = x.double() if weights is None else x.double() * weights
+        return torch.linalg.vector_norm(weighted, ord=torch.inf if max_norm else 2, dim=1)
+
+    def row_and_column_norms(
+        self, x: Tensor, row_weights: Tensor, column_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.row_norms(x, column_weights), self.row_norms(x.T, row_weights)
 
 
 def _scaled_blocks(x: Tensor, scales: OperandScales, side: int, dtype: torch.dtype) -> Tensor:
@@ -30,26 +47,28 @@ def _scaled_blocks(x: Tensor, scales: OperandScales, side: int, dtype: torch.dty
     return padded.unflatten(0, (side, -1)).unflatten(2, (side, -1)).transpose(1, 2)
 
 
-def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype) -> Tensor:
+def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype, has_raw: bool) -> Tensor:
     """Return the signed sum of the blocks in `terms`, rounded as if stored in `sum_dtype`."""
     total = torch.stack([sign * blocks[row, column] for row, column, sign in terms]).sum(0)
-    return total.to(sum_dtype).to(blocks.dtype)
+    return total if has_raw and len(terms) == 1 else total.to(sum_dtype).to(blocks.dtype)
 
 
-def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> OperandScales:
-    """Compute A Bᵀ, or an exactly symmetric A Aᵀ, as `strassen` describes. Return A's scales."""
+def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
+    """Compute A Bᵀ, as `strassen` describes."""
     side = 2**levels
-    sum_dtype = operand_sum_dtype(a.dtype)
+    is_gram = gram is not None
     # fp64 keeps int8's integer sums exact.
     acc_dtype = torch.float64 if a.dtype in (torch.float64, torch.int8) else torch.float32
-    a_scales, b_scales = balance(a, b, _row_norms)
+    a_scales, b_scales = balance(a, b, _TorchNorms(), is_gram)
     a_blocks = _scaled_blocks(a, a_scales, side, acc_dtype)
-    b_blocks = _scaled_blocks(a if b is None else b, b_scales, side, acc_dtype)
+    b_blocks = _scaled_blocks(b, b_scales, side, acc_dtype)
 
     c = a_blocks.new_zeros(side, a_blocks.shape[2], side, b_blocks.shape[2])
     for sub_gemm in sub_gemms(levels):
-        a_sum = _sum_blocks(a_blocks, sub_gemm.a, sum_dtype)
-        b_sum = _sum_blocks(b_blocks, sub_gemm.b, sum_dtype)
+        has_raw = has_raw_blocks(a, b, is_gram) and 1 in (len(sub_gemm.a), len(sub_gemm.b))
+        sum_dtype = a.dtype if has_raw else operand_sum_dtype(a.dtype)
+        a_sum = _sum_blocks(a_blocks, sub_gemm.a, sum_dtype, has_raw)
+        b_sum = _sum_blocks(b_blocks, sub_gemm.b, sum_dtype, has_raw)
         product = a_sum @ b_sum.T
         for row, column, sign in sub_gemm.c:
             c[row, :, column].add_(product, alpha=sign)
@@ -58,10 +77,9 @@ def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -
     c = c.flatten(0, 1).flatten(1)[: out.shape[0], : out.shape[1]]
     if a_scales.row_unscale is not None and b_scales.row_unscale is not None:
         c = c * a_scales.row_unscale[:, None] * b_scales.row_unscale
-    if b is None:
-        c = c.tril() + c.tril(-1).T
-    if add:
-        out.add_(c)
-    else:
-        out.copy_(c)
-    return a_scales
+    if (addend := excluded_product(a, b, a_scales)) is not None:
+        c += addend
+    write = Tensor.add_ if gram and gram.add else Tensor.copy_
+    write(out, c)
+    if gram:
+        write(gram.mirror, c.T)

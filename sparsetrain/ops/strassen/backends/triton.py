@@ -1,19 +1,20 @@
-"""The Triton backend of Strassen's GEMM.
+"""The Triton backend of Strassen's GEMM, in which cuBLAS multiplies between our passes.
 
-Inputs of up to 16 bits run one fused kernel for each sub-GEMM. fp32 and fp64 sub-GEMMs, which take
-far longer, run in cuBLAS, between kernels that form the operands and add up the products.
+Inputs of 8 and 16 bits have fast sub-GEMMs, so the passes move as few bytes as they can: one forms
+all the sums, and one adds up all the products. fp32 and fp64 take one sub-GEMM at a time, which
+moves more bytes and needs less scratch.
 """
 
 import functools
-import itertools
+from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div, round_up
-from sparsetrain.kernels import tiling
+from sparsetrain.kernels.gram import norms
 from sparsetrain.kernels.gram.jobs import tile_order
-from sparsetrain.kernels.gram.norms import row_norms
 from sparsetrain.kernels.gram.strassen import (
     IS_FIRST,
     IS_LAST,
@@ -23,23 +24,185 @@ from sparsetrain.kernels.gram.strassen import (
     StrassenOutput,
     add_product,
     form_operand_sum,
-    fused_sub_gemm,
 )
+from sparsetrain.kernels.gram.strassen_passes import NOT_RAW, form_operands, form_result
 from sparsetrain.kernels.tiling import TILE
-from sparsetrain.ops.dtypes import accumulator_dtype
-from sparsetrain.ops.strassen.algorithm import OperandScales, balance, operand_sum_dtype, sub_gemms
+from sparsetrain.ops.dtypes import accumulator_dtype, mm_in_accumulator_dtype
+from sparsetrain.ops.strassen.algorithm import (
+    GramBlock,
+    OperandScales,
+    Term,
+    balance,
+    excluded_product,
+    has_raw_blocks,
+    operand_sum_dtype,
+    sub_gemms,
+)
 
-_UNFUSED_BLOCK_N = 64  # the width of the tiles in which cuBLAS's products are added to C
+_COMBINE_BLOCK_N = 64  # the width of the tiles in which one product at a time is added to C
 # The indices of the three matrices in a row of the table of terms.
 _A, _B, _C = range(3)
+# K is cut into parts whose sums take at most this share of the GPU's memory. Each further part
+# reads and writes all products once more, so they should be few.
+_SUMS_MEMORY_SHARE = 0.1
+
+
+def _block_size(size: int, levels: int) -> int:
+    """Return the padded size of a block along a dimension of `size`."""
+    return round_up(ceil_div(size, 2**levels), SUM_TILE.value)
+
+
+def _describe_operand(
+    x: Tensor, scales: OperandScales, levels: int, part: slice = slice(None)
+) -> StrassenOperand:
+    """Return a `part` of the columns of x [rows, K], with its scales, as the kernels take it."""
+    x = x[:, part]
+    rows, k_size = x.shape
+    return StrassenOperand(
+        matrix=x,
+        row_scale=scales.row_scale,
+        k_scale=None if scales.k_scale is None else scales.k_scale[part],
+        rows=rows,
+        k_size=k_size,
+        row_stride=x.stride(0),
+        k_stride=x.stride(1),
+        block_rows=_block_size(rows, levels),
+        block_k_size=_block_size(k_size, levels),
+    )
+
+
+# 8 and 16 bits: all sub-GEMMs between two passes
+
+
+def _signs(terms: list[Term], levels: int) -> tuple[int, ...]:
+    """Return each block's sign in `terms`, row by row, with 0 for a block that is not in them."""
+    signs = {row * 2**levels + column: sign for row, column, sign in terms}
+    return tuple(signs.get(block, 0) for block in range(4**levels))
+
+
+class _OperandPlan:
+    """What each sub-GEMM takes from A, or from B: a raw block, or a sum that must be formed.
+
+    Attributes:
+        raw_rows, raw_columns: For each sub-GEMM, where its raw block lies, or NOT_RAW.
+        summed: The sub-GEMMs that take a sum.
+        signs: For each of those, the signs of the blocks.
+    """
+
+    def __init__(self, all_terms: list[list[Term]], levels: int, has_raw: bool) -> None:
+        not_raw = (NOT_RAW.value, NOT_RAW.value)
+        raw = [terms[0][:2] if has_raw and len(terms) == 1 else not_raw for terms in all_terms]
+        self.raw_rows = tuple(row for row, _ in raw)
+        self.raw_columns = tuple(column for _, column in raw)
+        self.summed = [index for index, block in enumerate(raw) if block == not_raw]
+        self.signs = tuple(_signs(all_terms[index], levels) for index in self.summed)
+
+    def sum_rows(self, x: Tensor, levels: int) -> int:
+        """Return the rows of all the sums of x together."""
+        return len(self.summed) * _block_size(len(x), levels)
+
+
+@functools.cache
+def _plans(levels: int, has_raw: bool) -> tuple[_OperandPlan, _OperandPlan]:
+    """Return the plans of A and of B. No sub-GEMM has a raw block of both."""
+    return (
+        _OperandPlan([gemm.a for gemm in sub_gemms(levels)], levels, has_raw),
+        _OperandPlan([gemm.b for gemm in sub_gemms(levels)], levels, has_raw),
+    )
+
+
+def _max_sum_bytes(device: torch.device) -> float:
+    """Return the scratch that the sums may take. Triton's interpreter has no limit."""
+    if device.type != "cuda":
+        return torch.inf
+    return _SUMS_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+
+
+def _part_block_k(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> int:
+    """Return the width of a block in the fewest equal parts of K whose sums fit their scratch."""
+    a_plan, b_plan = _plans(levels, has_raw_blocks(a, b, is_gram))
+    sum_rows = a_plan.sum_rows(a, levels) + b_plan.sum_rows(b, levels)
+    tile_bytes = sum_rows * SUM_TILE.value * operand_sum_dtype(a.dtype).itemsize
+    tiles = _block_size(a.shape[1], levels) // SUM_TILE.value
+    max_tiles = max(int(min(_max_sum_bytes(a.device) / tile_bytes, tiles)), 1)
+    return ceil_div(tiles, ceil_div(tiles, max_tiles)) * SUM_TILE.value
+
+
+def _raw_block(operand: StrassenOperand, row: int, column: int) -> Tensor:
+    """Return a view of one block, or a padded copy if the block passes the matrix's edge."""
+    height = operand.block_rows
+    width = operand.block_k_size
+    block = operand.matrix[row * height :, column * width :][:height, :width]
+    if block.shape == (height, width):
+        return block
+    return F.pad(block, (0, width - block.shape[1], 0, height - len(block)))
+
+
+def _sub_gemm_operands(
+    operand: StrassenOperand,
+    plan: _OperandPlan,
+    other: StrassenOperand,
+    other_plan: _OperandPlan,
+    scratch: Tensor,
+) -> Iterator[Tensor]:
+    """Form the sums of `operand` in `scratch`, and yield what each sub-GEMM takes from it."""
+    met_columns = tuple(other_plan.raw_columns[index] for index in plan.summed)
+    sums = iter(form_operands(operand, other.k_scale, plan.signs, met_columns, scratch))
+    for row, column in zip(plan.raw_rows, plan.raw_columns, strict=True):
+        yield next(sums) if row == NOT_RAW.value else _raw_block(operand, row, column)
+
+
+def _row_scales(scales: OperandScales) -> tuple[Tensor, Tensor] | None:
+    """Return `row_scale` and `row_unscale`, or None for integers."""
+    if scales.row_scale is None or scales.row_unscale is None:
+        return None
+    return scales.row_scale, scales.row_unscale
+
+
+def _multiply_between_passes(
+    a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None
+) -> None:
+    """Form all sums, run all sub-GEMMs, and add up their products. K may be taken in parts."""
+    is_gram = gram is not None
+    a_scales, b_scales = balance(a, b, norms, is_gram)
+    a_plan, b_plan = _plans(levels, has_raw_blocks(a, b, is_gram))
+    block_k = _part_block_k(a, b, levels, is_gram)
+    sum_dtype = operand_sum_dtype(a.dtype)
+    a_scratch = a.new_empty(a_plan.sum_rows(a, levels) * block_k, dtype=sum_dtype)
+    b_scratch = b.new_empty(b_plan.sum_rows(b, levels) * block_k, dtype=sum_dtype)
+
+    # From the second part of K on, cuBLAS adds to the products in its epilogue.
+    products: dict[int, Tensor] = {}
+    part_size = block_k * 2**levels
+    for start in range(0, a.shape[1], part_size):
+        part = slice(start, start + part_size)
+        a_part = _describe_operand(a, a_scales, levels, part)
+        b_part = _describe_operand(b, b_scales, levels, part)
+        lefts = _sub_gemm_operands(a_part, a_plan, b_part, b_plan, a_scratch)
+        rights = _sub_gemm_operands(b_part, b_plan, a_part, a_plan, b_scratch)
+        for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
+            products[index] = mm_in_accumulator_dtype(left, right.T, products.get(index))
+
+    form_result(
+        products=list(products.values()),
+        signs=tuple(zip(*(_signs(gemm.c, levels) for gemm in sub_gemms(levels)), strict=True)),
+        raw_a_rows=a_plan.raw_rows,
+        raw_b_rows=b_plan.raw_rows,
+        a_scales=_row_scales(a_scales),
+        b_scales=_row_scales(b_scales),
+        addend=excluded_product(a, b, a_scales),
+        out=out,
+        mirror=gram.mirror if gram else None,
+        add=gram.add if gram else False,
+    )
+
+
+# fp32 and fp64: one sub-GEMM at a time
 
 
 @functools.cache
 def _term_table(levels: int, device: torch.device) -> Tensor:
-    """Return every sub-GEMM's terms of A, B and C, as [sub-GEMMs + 1, 3, terms, TERM_FIELDS].
-
-    The last row is empty. It tells the last fused kernel that there are no more operands to form.
-    """
+    """Return every sub-GEMM's terms of A, B and C, as [sub-GEMMs, 3, terms, TERM_FIELDS]."""
     gemms = sub_gemms(levels)
     # For each block of C, list the sub-GEMMs that add to it.
     writers: dict[tuple[int, int], list[int]] = {}
@@ -47,7 +210,7 @@ def _term_table(levels: int, device: torch.device) -> Tensor:
         for row, column, _ in gemm.c:
             writers.setdefault((row, column), []).append(index)
 
-    shape = (len(gemms) + 1, 3, 2**levels, TERM_FIELDS.value)
+    shape = (len(gemms), 3, 2**levels, TERM_FIELDS.value)
     table = torch.zeros(shape, dtype=torch.int32, device="cpu")
     for index, gemm in enumerate(gemms):
         for matrix, terms in ((_A, gemm.a), (_B, gemm.b), (_C, gemm.c)):
@@ -63,58 +226,21 @@ def _term_table(levels: int, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _tile_corners(
-    rows: int, columns: int, block_n: int, lower: bool, device: torch.device
-) -> Tensor:
-    """Return the first row and column of each tile in a block of C, or in its lower triangle."""
-    return tile_order(rows, columns, TILE.value, block_n, lower).to(device, torch.int32)
+def _tile_corners(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Return the first row and column of each tile in a block of C."""
+    corners = tile_order(rows, columns, TILE.value, _COMBINE_BLOCK_N, lower=False)
+    return corners.to(device, torch.int32)
 
 
-def _describe_operand(x: Tensor, scales: OperandScales, levels: int) -> StrassenOperand:
-    """Return x [rows, K] with its scales and its padded block size, as the kernels take it."""
-    rows, k_size = x.shape
-    return StrassenOperand(
-        matrix=x,
-        row_scale=scales.row_scale,
-        k_scale=scales.k_scale,
-        rows=rows,
-        k_size=k_size,
-        row_stride=x.stride(0),
-        k_stride=x.stride(1),
-        block_rows=round_up(ceil_div(rows, 2**levels), SUM_TILE.value),
-        block_k_size=round_up(ceil_div(k_size, 2**levels), SUM_TILE.value),
-    )
-
-
-def _empty_sum(operand: StrassenOperand) -> Tensor:
-    """Allocate a sum of the operand's blocks."""
-    dtype = operand_sum_dtype(operand.matrix.dtype)
-    return operand.matrix.new_empty(operand.block_rows, operand.block_k_size, dtype=dtype)
-
-
-def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -> OperandScales:
-    """Compute A Bᵀ or A Aᵀ, as `strassen` describes. Return A's scales.
-
-    Only the fused kernel mirrors and adds, so A Aᵀ and `add` take only bf16 or fp16 inputs.
-    """
-    is_symmetric = b is None
-    a_scales, b_scales = balance(a, b, row_norms)
+def _multiply_one_at_a_time(a: Tensor, b: Tensor, out: Tensor, levels: int) -> None:
+    """Form each sub-GEMM's two sums, run it, and add its product to C."""
+    a_scales, b_scales = balance(a, b, norms, is_gram=False)
     a_operand = _describe_operand(a, a_scales, levels)
-    b_operand = _describe_operand(a if b is None else b, b_scales, levels)
-    table = _term_table(levels, a.device)
-
-    tuning = tiling.tuning(a.device)
-    config = tuning.strassen if a.is_floating_point() else tuning.strassen_int8
-    sum_dtype = operand_sum_dtype(a.dtype)
-    acc_dtype = accumulator_dtype(sum_dtype) if a.is_floating_point() else torch.int32
-    is_fused = sum_dtype == torch.float16
-    block_n = config.block_n if is_fused else _UNFUSED_BLOCK_N
-    corners = _tile_corners(
-        a_operand.block_rows, b_operand.block_rows, block_n, is_symmetric, a.device
-    )
+    b_operand = _describe_operand(b, b_scales, levels)
+    corners = _tile_corners(a_operand.block_rows, b_operand.block_rows, a.device)
     c = StrassenOutput(
         out=out,
-        partial_sums=a.new_empty(4**levels, len(corners), TILE.value, block_n, dtype=acc_dtype),
+        partial_sums=a.new_empty(4**levels, len(corners), TILE.value, _COMBINE_BLOCK_N),
         row_unscale=a_scales.row_unscale,
         column_unscale=b_scales.row_unscale,
         rows=out.shape[0],
@@ -123,34 +249,35 @@ def multiply(a: Tensor, b: Tensor | None, out: Tensor, levels: int, add: bool) -
         block_columns=b_operand.block_rows,
         tiles=len(corners),
     )
-    a_sum = _empty_sum(a_operand)
-    b_sum = _empty_sum(b_operand)
+    a_sum = a.new_empty(a_operand.block_rows, a_operand.block_k_size)
+    b_sum = b.new_empty(b_operand.block_rows, b_operand.block_k_size)
+    for terms in _term_table(levels, a.device):
+        form_operand_sum(a_operand, terms[_A], out=a_sum)
+        form_operand_sum(b_operand, terms[_B], out=b_sum)
+        add_product(a_sum @ b_sum.T, c, terms[_C], corners)
 
-    if not is_fused:
-        for terms in table[:-1]:
-            form_operand_sum(a_operand, terms[_A], out=a_sum)
-            form_operand_sum(b_operand, terms[_B], out=b_sum)
-            add_product(a_sum @ b_sum.T, c, terms[_C], corners)
-        return a_scales
 
-    # Each fused kernel forms the next one's operands, so two pairs of buffers take turns.
-    form_operand_sum(a_operand, table[0, _A], out=a_sum)
-    form_operand_sum(b_operand, table[0, _B], out=b_sum)
-    sums = (a_sum, b_sum)
-    next_sums = (_empty_sum(a_operand), _empty_sum(b_operand))
-    for terms, next_terms in itertools.pairwise(table):
-        fused_sub_gemm(
-            a=a_operand,
-            b=b_operand,
-            c=c,
-            sums=sums,
-            c_terms=terms[_C],
-            next_terms=next_terms,
-            next_sums=next_sums,
-            corners=corners,
-            mirror=is_symmetric,
-            add=add,
-            config=config,
-        )
-        sums, next_sums = next_sums, sums
-    return a_scales
+# The backend's interface
+
+
+def scratch_bytes(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> int:
+    """Estimate the scratch that `multiply` allocates."""
+    result_size = len(a) * len(b)
+    if a.dtype.itemsize > 2:
+        # These are the operands and the product of one sub-GEMM, and C's partial sums.
+        return ((a.numel() + b.numel() + result_size) // 4**levels + result_size) * a.itemsize
+    a_plan, b_plan = _plans(levels, has_raw_blocks(a, b, is_gram))
+    sum_dtype = operand_sum_dtype(a.dtype)
+    sum_rows = a_plan.sum_rows(a, levels) + b_plan.sum_rows(b, levels)
+    sum_bytes = sum_rows * _part_block_k(a, b, levels, is_gram) * sum_dtype.itemsize
+    # A Gram matrix also has the product of its excluded tokens.
+    product_size = result_size * 7**levels // 4**levels + (result_size if is_gram else 0)
+    return sum_bytes + product_size * accumulator_dtype(sum_dtype).itemsize
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
+    """Compute A Bᵀ, as `strassen` describes."""
+    if a.dtype.itemsize > 2:
+        _multiply_one_at_a_time(a, b, out, levels)
+    else:
+        _multiply_between_passes(a, b, out, levels, gram)
