@@ -33,9 +33,10 @@ _MIN_SCALE = 2.0**-100  # A tensor of zeros gets this one.
 
 def _scale(matrices: list[Tensor], dtype: torch.dtype) -> Tensor:
     """Return the least scale that fits `matrices` in `dtype`. It is finite only if they are."""
-    # The maximum of each row fits in the kernel that computes the row, such as a norm's.
-    maxima = [matrix.abs().amax(1).amax() for matrix in matrices]
-    ratio = functools.reduce(torch.maximum, maxima).float() / torch.finfo(dtype).max
+    # The maximum of each row fits in the kernel that computes the row, such as a norm's. The
+    # result is in fp32, because kernels that each derive the scale must read it unrounded.
+    maxima = [matrix.abs().amax(1).float().amax() for matrix in matrices]
+    ratio = functools.reduce(torch.maximum, maxima) / torch.finfo(dtype).max
     return ratio.clamp(min=_MIN_SCALE).log2().ceil().exp2()
 
 
