@@ -373,6 +373,44 @@ def gptq_tools(
     bench_gptq_tools(tool or [], shape, layers, samples, seq_len, use_device(device)).show(as_json)
 
 
+@app.command()
+def linears(
+    batch: Annotated[
+        int | None,
+        typer.Option(min=1, help="The sequences in a batch. [default: 32 on a GPU, 1 on a CPU]"),
+    ] = None,
+    seq_len: Annotated[int, typer.Option(min=1, help="The tokens in a sequence.")] = 512,
+    layers: Annotated[
+        int | None,
+        typer.Option(min=1, help="The encoder's layers. [default: 24 on a GPU, 1 on a CPU]"),
+    ] = None,
+    device: Device = "auto",
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(help="fp32, bf16 or fp16. Repeatable. [default: fp32, and bf16 on a GPU]"),
+    ] = None,
+    seconds: Seconds = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time a BERT-large encoder after patch_linears.
+
+    Measures the atlas's choice and Strassen forced on every GEMM, and checks both against fp64.
+    """
+    from sparsetrain.bench.models.linears import EncoderWorkload, bench_linears
+    from sparsetrain.common.devices import choose_dtype, use_device
+
+    torch_device = use_device(device)
+    is_gpu = torch_device.type == "cuda"
+    names = dtype or (["fp32", "bf16"] if is_gpu else ["fp32"])
+    dtypes = [choose_dtype(name, torch_device) for name in names]
+    workload = EncoderWorkload(
+        layers=layers or (24 if is_gpu else 1),
+        batch=batch or (32 if is_gpu else 1),
+        seq_len=seq_len,
+    )
+    bench_linears(workload, dtypes, torch_device, seconds).show(as_json)
+
+
 # Single ops
 
 
@@ -549,6 +587,7 @@ def gram(
     masks: Annotated[
         Path | None, typer.Option(help="An .npz of firing masks, for the path from TwELL.")
     ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="The matrices of each --size in a call.")] = 1,
     device: Device = "auto",
     dtype: Dtype = None,
     seconds: Seconds = 1.0,
@@ -564,7 +603,7 @@ def gram(
     torch_device = use_device(device)
     dtype = dtype_or_default(dtype, torch_device)
     problems = parse_problems("gram", size, dtype)
-    bench_gram(problems, masks, dtype, torch_device, seconds).show(as_json)
+    bench_gram(problems, batch, masks, dtype, torch_device, seconds).show(as_json)
 
 
 @app.command()

@@ -1,12 +1,16 @@
-"""`sparsetrain bench gram`, `matmul`, `spmm` and `spmspv`. No test judges a time."""
+"""`sparsetrain bench gram`, `matmul`, `linears`, `spmm` and `spmspv`. No test judges a time."""
 
 import json
 
 import numpy as np
 import pytest
+import torch
+from gemm_cases import make_atlas_record
 from typer.testing import CliRunner
 
 from sparsetrain import UserError, ops
+from sparsetrain.atlas import zones
+from sparsetrain.bench.models import linears
 from sparsetrain.cli.main import app
 from sparsetrain.ops.strassen.backends import reference, triton
 
@@ -31,6 +35,47 @@ def test_gram_measures_a_dense_input_and_a_mask(tmp_path):
     assert dense["triangle_error"] < dense["strassen_error"] < 5e-4
     assert sparse["twell"] > 0
     assert report["correct"]
+
+
+@pytest.mark.parametrize("layout", ["tn", "nt"])
+def test_gram_checks_the_last_matrix_of_a_batch(monkeypatch, layout):
+    command = f"gram --size 40x64:{layout} --batch 3 --dtype fp32"
+    (row,) = bench_json(command)["rows"]
+    assert row["input"].startswith("3 of 40 × 64")
+    assert row["auto_error"] == row[f"{row['chosen']}_error"]
+    gram = ops.gram
+
+    def spoil_last_matrix(x, path):
+        assert x.shape == (3, 64, 40)
+        assert x.is_contiguous() == (layout == "tn")
+        return gram(x, path=path).index_fill(0, torch.tensor(2), torch.nan)
+
+    monkeypatch.setattr(ops, "gram", spoil_last_matrix)
+    with pytest.raises(UserError, match=r"Wrong result.*3 of 40 × 64"):
+        bench_table(command)
+
+
+def test_linears_counts_the_gemms_in_a_zone_and_checks_the_gradients(monkeypatch):
+    shape = {"hidden_size": 32, "intermediate_size": 256, "num_attention_heads": 2}
+    monkeypatch.setattr(linears, "_BERT_LARGE", shape | {"vocab_size": 50})
+    # This is the weight gradient of the FFN's first layer.
+    zones.add_measurements([make_atlas_record((256, 32, 48), 1.2, layout="tn")])
+    command = "linears --batch 3 --seq-len 16 --layers 1 --device cpu"
+    rows = bench_json(f"{command} --dtype fp32 --dtype bf16")["rows"]
+    counts = [(row["dtype"], row["strassen_gemms"], row["gemms"]) for row in rows]
+    assert counts == [("fp32", 0, 6), ("fp32", 1, 18), ("bf16", 0, 6), ("bf16", 0, 18)]
+    assert [row["auto_error"] == row["stock_error"] for row in rows] == [True, False, True, True]
+    assert all(row["strassen_error"] != row["stock_error"] for row in rows)
+
+    multiply = reference.multiply
+
+    def spoil_that_gradient(a, b, out, *args):
+        multiply(a, b, out, *args)
+        out *= 1.01 if out.shape == (256, 32) else 1
+
+    monkeypatch.setattr(reference, "multiply", spoil_that_gradient)
+    with pytest.raises(UserError, match=r"Wrong result.* in fp32 forward and backward\.$"):
+        bench_table(command)
 
 
 def test_matmul_checks_its_results(monkeypatch):
@@ -107,6 +152,8 @@ def test_spmspv_fails_if_the_threshold_is_ignored(monkeypatch):
 @pytest.mark.parametrize(
     ("command", "facts"),
     [
+        ("gram --batch 4", "--batch.*--size"),
+        ("linears --dtype int8", "--dtype int8"),
         ("spmm --sparsity 50", "--sparsity.*0 to 1.*50"),
         ("quantized --bits 3", "--bits.*3"),
         ("quantized --size 8x12", "multiple of 8.*12"),

@@ -38,3 +38,15 @@ def test_whole_and_split_tiles_cover_the_result(csrc_device, monkeypatch, row_ma
     assert sorted(slots) == [-1] * 5 + [0, 1]
     expected = x.float().mT @ x.float()
     assert torch.equal(out, expected + 1 if add else expected)
+
+
+def test_the_blocks_that_strassen_computes_are_left_untouched(csrc_device, monkeypatch):
+    monkeypatch.setattr(cuda, "is_hopper", lambda _: True)
+    monkeypatch.setattr(tiling, "sm_count", lambda _: 4)
+    x = torch.randint(-2, 3, (1, 64, 264)).bfloat16()
+    out = torch.full((1, 264, 264), 0.5)
+    gram_triangle(x, out, add=False, split=256)
+    expected = x.float().mT @ x.float()
+    expected[:, 256:, :256] = 0.5
+    expected[:, :256, 256:] = 0.5
+    assert torch.equal(out, expected)

@@ -196,7 +196,10 @@ class PathTiming(NamedTuple):
 
 
 def measure_speedups(
-    stock: OpCall, calls: Sequence[OpCall], device: torch.device, seconds: float
+    stock: Callable[[], object],
+    calls: Sequence[Callable[[], object]],
+    device: torch.device,
+    seconds: float,
 ) -> list[PathTiming]:
     """Time each of `calls` against `stock`, running each for `seconds` in every round."""
     stock_times, *all_times = sustained_ms([stock, *calls], device, seconds)

@@ -14,6 +14,7 @@ from sparsetrain.atlas.zones import choose_path
 from sparsetrain.bench.harness import BenchmarkReport, TableRow, geometric_means, used_columns
 from sparsetrain.bench.ops.common import (
     DTYPES,
+    ErrorFunction,
     check_dtype,
     make_gram_error,
     measure_paths,
@@ -23,6 +24,7 @@ from sparsetrain.bench.ops.common import (
 )
 from sparsetrain.bench.ops.ffn_inputs import read_masks
 from sparsetrain.common.console import progress
+from sparsetrain.common.errors import UserError
 from sparsetrain.formats import TwELL
 from sparsetrain.ops.dtypes import accumulator_dtype
 
@@ -37,6 +39,19 @@ _GPU_SIZES = [
     ("tn", (53248, 16384)),
     ("nt", (16384, 53248)),
 ]
+# These lie on both sides of the limit for small inputs, each as matrices and (features, tokens).
+_GPU_SMALL_SIZES = [
+    (1, (256, 16384)),
+    (1, (512, 16384)),
+    (1, (1024, 16384)),
+    (1, (1024, 32768)),
+    (1, (2048, 2048)),
+    (1, (4096, 2048)),
+    (64, (256, 1024)),
+    (16, (1024, 1024)),
+    (64, (1024, 1024)),
+    (16, (2048, 2048)),
+]
 _CPU_SIZES = [("tn", (1024, 1024)), ("nt", (1024, 1024))]
 _MAX_STRASSEN_ERROR = 5e-4
 _COLUMNS = {
@@ -47,6 +62,7 @@ _COLUMNS = {
     "strassen_adds": ("Strassen adds", "{:.3f}×"),
     "twell": ("from TwELL", "{:.2f}×"),
     "chosen": ("auto path", "{}"),
+    "auto": ("auto", "{:.3f}×"),
     "stock_error": ("error: stock", "{:.1e}"),
     "triangle_error": ("triangle", "{:.1e}"),
     "strassen_error": ("Strassen", "{:.1e}"),
@@ -58,9 +74,10 @@ def _baseline_gram(x: Tensor) -> Tensor:
     """Return XᵀX in the accumulator dtype, by one full GEMM of stock PyTorch."""
     out_dtype = accumulator_dtype(x.dtype)
     if x.is_cuda and x.dtype != out_dtype:
-        return torch.mm(x.T, x, out_dtype=out_dtype)
+        gemm = torch.mm if x.dim() == 2 else torch.bmm
+        return gemm(x.mT, x, out_dtype=out_dtype)
     x = x.to(out_dtype)
-    return x.T @ x
+    return x.mT @ x
 
 
 def _is_accurate(path: str, error: float, stock_error: float) -> bool:
@@ -74,22 +91,58 @@ def _triangular_paths(dtype: str) -> list[str]:
     return ["triangle", "strassen"] if dtype in ("bf16", "fp16") else ["triangle"]
 
 
-@skip_if_out_of_memory
-def _measure_gram(
-    problem: OpProblem, paths: Sequence[str], device: torch.device, seconds: float
-) -> list[AtlasRecord]:
-    """Check and time `paths` of `ops.gram` on a random dense input."""
+def _random_input(problem: OpProblem, matrices: int, device: torch.device) -> Tensor:
+    """Return [tokens, features] in the problem's layout, or a batch of several such matrices."""
     features, tokens = problem.shape
     torch.manual_seed(0)
-    x = random_operand(tokens, features, problem.layout[1], DTYPES[problem.dtype], device)
+    make = partial(
+        random_operand, tokens, features, problem.layout[1], DTYPES[problem.dtype], device
+    )
+    if matrices == 1:
+        return make()
+    if problem.layout == "tn":
+        return torch.stack([make() for _ in range(matrices)])
+    return torch.stack([make().T for _ in range(matrices)]).mT
+
+
+def _make_error(x: Tensor) -> ErrorFunction:
+    """Return a function for the error of XᵀX. Of a batch, the first and last matrix are checked."""
+    if x.dim() == 2:
+        return make_gram_error(x)
+    errors = {index: make_gram_error(x[index]) for index in (0, -1)}
+    # Unlike Python's, torch's `max` passes NaN on.
+    return lambda result: (
+        torch.tensor([error(result[index]) for index, error in errors.items()]).max().item()
+    )
+
+
+def _chosen_path(problem: OpProblem, matrices: int, device: torch.device) -> str:
+    return choose_path("gram", device, problem.dtype, problem.layout, problem.shape, matrices)
+
+
+@skip_if_out_of_memory
+def _measure_gram(
+    problem: OpProblem,
+    paths: Sequence[str],
+    device: torch.device,
+    seconds: float,
+    matrices: int = 1,
+) -> list[AtlasRecord]:
+    """Check and time `paths` of `ops.gram` on a random dense input."""
+    x = _random_input(problem, matrices, device)
+
+    def is_accurate(path: str, error: float, stock_error: float) -> bool:
+        path = _chosen_path(problem, matrices, device) if path == "auto" else path
+        return _is_accurate(path, error, stock_error)
+
     return measure_paths(
         problem,
         device,
         seconds,
         stock=partial(_baseline_gram, x),
         paths={path: partial(ops.gram, x, path=path) for path in paths},
-        error=make_gram_error(x),
-        is_accurate=_is_accurate,
+        error=_make_error(x),
+        is_accurate=is_accurate,
     )
 
 
@@ -98,14 +151,17 @@ def probe_gram(problem: OpProblem, device: torch.device, seconds: float) -> list
     return _measure_gram(problem, ["stock", *_triangular_paths(problem.dtype)], device, seconds)
 
 
-def _dense_row(problem: OpProblem, device: torch.device, seconds: float) -> TableRow:
-    """Measure the triangle and Strassen's path on a dense input."""
+def _dense_row(
+    problem: OpProblem, matrices: int, paths: Sequence[str], device: torch.device, seconds: float
+) -> TableRow:
+    """Measure `paths` and the atlas's choice on a dense input."""
+    batch = f"{matrices} of " if matrices > 1 else ""
     row: TableRow = {
-        "input": format_shape(problem.shape) + (", X Xᵀ" if problem.layout == "nt" else ""),
-        "chosen": choose_path("gram", device, problem.dtype, problem.layout, problem.shape),
+        "input": batch + format_shape(problem.shape) + (", X Xᵀ" if problem.layout == "nt" else ""),
+        "chosen": _chosen_path(problem, matrices, device),
         "accurate": True,
     }
-    for record in _measure_gram(problem, _triangular_paths(problem.dtype), device, seconds):
+    for record in _measure_gram(problem, [*paths, "auto"], device, seconds, matrices):
         row["stock_ms"] = record.stock_ms
         row["stock_error"] = record.stock_error
         row[record.path] = record.speedup
@@ -147,6 +203,7 @@ def _synthetic_mask(device: torch.device) -> Tensor:
 
 def bench_gram(
     problems: Sequence[OpProblem],
+    matrices: int,
     masks: Path | None,
     dtype: str,
     device: torch.device,
@@ -156,23 +213,34 @@ def bench_gram(
 
     Args:
         problems: The dense inputs to measure.
+        matrices: How many matrices of each problem's size a call takes.
         masks: An .npz file of firing masks, each of which is measured from TwELL.
         dtype: The short name of the inputs' dtype.
         device: The device to measure on.
         seconds: How long each path runs in each round.
     """
+    if matrices > 1 and not problems:
+        raise UserError("--batch needs a --size.")
     named_masks = list(read_masks(masks, None, device)) if masks else []
     check_dtype("gram", dtype, device)
+    paths = _triangular_paths(dtype)
+    cases = [(problem, matrices, paths) for problem in problems]
     if not problems and not masks:
         sizes = _GPU_SIZES if device.type == "cuda" else _CPU_SIZES
-        problems = [OpProblem("gram", dtype, layout, shape) for layout, shape in sizes]
+        small_sizes = _GPU_SMALL_SIZES if device.type == "cuda" else []
+        # Strassen is left out of the small cases, where it is far too slow to be of interest.
+        cases = [
+            (OpProblem("gram", dtype, "tn", shape), count, ["triangle"])
+            for count, shape in small_sizes
+        ]
+        cases += [(OpProblem("gram", dtype, layout, shape), 1, paths) for layout, shape in sizes]
         named_masks = [("synthetic", _synthetic_mask(device))]
 
     rows = []
-    with progress("Measuring", len(problems)) as bar:
-        for done, problem in enumerate(problems):
+    with progress("Measuring", len(cases)) as bar:
+        for done, (problem, count, case_paths) in enumerate(cases):
             bar.update(done, str(problem))
-            rows.append(_dense_row(problem, device, seconds))
+            rows.append(_dense_row(problem, count, case_paths, device, seconds))
         for name, mask in named_masks:
             rows.append(_twell_row(name, mask, DTYPES[dtype], seconds))
 
@@ -182,6 +250,6 @@ def bench_gram(
         setup={"dtype": dtype},
         columns=used_columns(_COLUMNS, rows),
         rows=rows,
-        summary=geometric_means(rows, ["triangle", "strassen_adds", "twell"]),
+        summary=geometric_means(rows, ["triangle", "strassen_adds", "auto", "twell"]),
         failure=f"too large an error at {inaccurate}" if inaccurate else None,
     )

@@ -22,6 +22,12 @@ from sparsetrain.bench.ops.common import (
 from sparsetrain.common.console import progress
 from sparsetrain.common.timing import now
 
+_BF16_SIZES = [
+    ("tn", (16384, 16384, 16384)),
+    ("nt", (32768, 32768, 32768)),
+    ("tn", (32768, 32768, 32768)),
+    ("tn", (16384, 53248, 131072)),
+]
 _COLUMNS = {
     "dtype": ("dtype", "{}"),
     "layout": ("layout", "{}"),
@@ -40,14 +46,14 @@ _COLUMNS = {
 def default_problems(device: torch.device, dtype: str | None) -> list[OpProblem]:
     """Return the problems that are measured without `--size`, in `dtype` if that is given.
 
-    A GPU gets a square GEMM in every dtype, and a bf16 weight gradient over a long context.
+    A GPU gets a square GEMM in every dtype, and larger forward passes and weight gradients in bf16.
     """
     if device.type != "cuda":
         return [OpProblem("matmul", dtype or "fp32", "nt", (1024, 1024, 1024))]
     dtypes = [dtype] if dtype else list(DTYPES)
     problems = [OpProblem("matmul", name, "nt", (16384, 16384, 16384)) for name in dtypes]
     if "bf16" in dtypes:
-        problems.append(OpProblem("matmul", "bf16", "tn", (16384, 53248, 131072)))
+        problems += [OpProblem("matmul", "bf16", layout, shape) for layout, shape in _BF16_SIZES]
     return problems
 
 

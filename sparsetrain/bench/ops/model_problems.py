@@ -32,6 +32,15 @@ def _count_linear_shapes(source: str) -> Counter[tuple[int, int]]:
     return shapes
 
 
+def linear_gemms(inputs: int, outputs: int, tokens: int, dtype: str) -> list[OpProblem]:
+    """Return the GEMMs of a linear layer's output, its input's gradient and its weight's."""
+    return [
+        OpProblem("matmul", dtype, "nt", (tokens, outputs, inputs)),
+        OpProblem("matmul", dtype, "nn", (tokens, inputs, outputs)),
+        OpProblem("matmul", dtype, "tn", (outputs, inputs, tokens)),
+    ]
+
+
 def count_model_problems(source: str, tokens: int, dtype: str) -> Counter[OpProblem]:
     """Count each linear layer's three training GEMMs, and the Gram matrix of its input.
 
@@ -42,9 +51,8 @@ def count_model_problems(source: str, tokens: int, dtype: str) -> Counter[OpProb
     """
     problems: Counter[OpProblem] = Counter()
     for (inputs, outputs), count in _count_linear_shapes(source).items():
-        problems[OpProblem("matmul", dtype, "nt", (tokens, outputs, inputs))] += count  # y
-        problems[OpProblem("matmul", dtype, "nn", (tokens, inputs, outputs))] += count  # dx
-        problems[OpProblem("matmul", dtype, "tn", (outputs, inputs, tokens))] += count  # dw
+        for gemm in linear_gemms(inputs, outputs, tokens, dtype):
+            problems[gemm] += count
         if dtype in GRAM_DTYPES:
             problems[OpProblem("gram", dtype, "tn", (inputs, tokens))] += count
     return problems
