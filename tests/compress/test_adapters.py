@@ -167,6 +167,7 @@ def test_gptqmodel_handles_inputs_that_it_would_round_itself(gptq, gram_dtypes, 
 def test_fp16_inputs_reach_the_kernel(compressor, gptq, kernel_device, monkeypatch):
     gram_module = sys.modules["sparsetrain.ops.gram"]
     monkeypatch.setattr(gram_module, "_panel_gram", lambda *_, **__: pytest.fail("fell back"))
+    monkeypatch.setattr(gram_module, "choose_path", lambda *_: "triangle")  # even for a small layer
     patch_llm_compressor()
     patch_gptqmodel()
     x = torch.randn(2, 16, 24, dtype=torch.float16, device=kernel_device)

@@ -145,9 +145,9 @@ def test_large_matrices_of_one_shape_share_each_call_of_the_kernel(kernel_device
     launch = gram_triangle.gram_triangle
     shapes = []
 
-    def recording_launch(x, *args):
+    def recording_launch(x, *args, **kwargs):
         shapes.append(x.shape)
-        launch(x, *args)
+        launch(x, *args, **kwargs)
 
     monkeypatch.setattr(gram_triangle, "gram_triangle", recording_launch)
     monkeypatch.setattr(muon, "_MIN_TRIANGLE_SIZE", 32)
