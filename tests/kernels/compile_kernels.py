@@ -123,7 +123,6 @@ def launch_gram_gptq_and_strassen(dtype):
         low=-8,
         high=7,
     )
-    algorithm._MIN_RAW_SIZE = 0
     strassen_backend.multiply(x[:256], x[:256], x.new_empty(256, 256), levels=1, gram=None)
     block = algorithm.GramBlock(mirror=square[:256, 256:], add=True)
     strassen_backend.multiply(x.T[256:], x.T[:256], square[256:, :256], levels=1, gram=block)

@@ -182,8 +182,6 @@ def test_gram_takes_the_whole_triangle_if_strassen_has_no_room(device, monkeypat
     [("nt", (256, 256, 768), 1), ("tn", (250, 131, 600), 1), ("tt", (400, 512, 512), 2)],
 )
 def test_bf16_in_parts_with_every_kind_of_scale(device, monkeypatch, layout, shape, levels):
-    """Blocks that are read in place must get their scales through their partner and the product."""
-    monkeypatch.setattr(algorithm, "_MIN_RAW_SIZE", 0)
     monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 0)
     m, n, k = shape
     m_scale, n_scale, k_scale = (100 ** torch.randn(size, device=device) for size in shape)
@@ -204,7 +202,6 @@ def test_bf16_in_parts_with_every_kind_of_scale(device, monkeypatch, layout, sha
 def test_a_large_bf16_gemm_is_accurate_in_its_worst_row_and_column(device, layout, path, levels):
     a = random_operand(8192, 8200, layout[0], torch.bfloat16, torch.device(device))
     b = random_operand(8200, 9000, layout[1], torch.bfloat16, torch.device(device))
-    assert algorithm.has_raw_blocks(a, b.T, is_gram=False)
     error = make_matmul_error(a, b)
     assert error(ops.matmul(a, b, path=path)) <= 4**levels * error(a @ b)
 
@@ -268,8 +265,7 @@ def test_an_operand_is_read_again_only_if_its_sample_misled(device, monkeypatch,
 
 
 @on_gpu
-def test_strassen_in_a_cuda_graph_follows_its_inputs(device, monkeypatch):
-    monkeypatch.setattr(algorithm, "_MIN_RAW_SIZE", 0)
+def test_strassen_in_a_cuda_graph_follows_its_inputs(device):
     x = torch.randn(1024, 1024, device=device).bfloat16()
 
     def run():

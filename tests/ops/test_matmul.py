@@ -13,17 +13,9 @@ from sparsetrain import FallbackWarning, UserError, ops
 from sparsetrain.atlas import zones
 from sparsetrain.bench.ops.common import make_matmul_error, random_operand
 from sparsetrain.nn import FmmLinear, SparseFFN, patch_linears
-from sparsetrain.ops.strassen import algorithm
 from sparsetrain.ops.strassen.backends import reference
 
 each_strassen_path = pytest.mark.parametrize(("path", "levels"), zones.STRASSEN_LEVELS.items())
-
-
-@pytest.fixture(params=["fp16 sums", "raw blocks"])
-def each_bf16_method(request, monkeypatch):
-    """Also run a small bf16 GEMM as a large one runs."""
-    if request.param == "raw blocks":
-        monkeypatch.setattr(algorithm, "_MIN_RAW_SIZE", 0)
 
 
 @pytest.fixture
@@ -55,7 +47,7 @@ def test_int8_is_exact_at_any_size(m, n, k, path):
 @each_strassen_path
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("outliers", ["along K", "along M and N", "along K, undone in b"])
-def test_the_error_with_outliers(each_bf16_method, path, levels, dtype, outliers):
+def test_the_error_with_outliers(path, levels, dtype, outliers):
     a = randn_with_outliers(400, 400, dtype)
     b = torch.randn(400, 400).to(dtype)
     if outliers == "along M and N":
@@ -68,7 +60,7 @@ def test_the_error_with_outliers(each_bf16_method, path, levels, dtype, outliers
 
 
 @each_strassen_path
-def test_bf16_is_accurate_in_its_worst_row_and_column(each_bf16_method, path, levels):
+def test_bf16_is_accurate_in_its_worst_row_and_column(path, levels):
     """If all sums were rounded to bf16, one level would be past its limit here."""
     torch.manual_seed(0)
     a = random_operand(1024, 1024, "n", torch.bfloat16, torch.device("cpu"))
@@ -78,8 +70,22 @@ def test_bf16_is_accurate_in_its_worst_row_and_column(each_bf16_method, path, le
     assert error(ops.matmul(a, b, path=path)) <= 4**levels * error(stock)
 
 
+def test_bf16_is_accurate_next_to_massive_activations():
+    """A few tokens have huge entries in a few channels, which make a few huge outputs."""
+    torch.manual_seed(0)
+    x = torch.randn(512, 512)
+    weight = torch.randn(512, 512)
+    x[::128, [7, 300]] = torch.tensor([3000.0, -2000.0])
+    weight[:, [7, 300]] *= 1e-3
+    weight[40, 7] = 10
+    x, weight = x.bfloat16(), weight.bfloat16()
+    actual = ops.matmul(x, weight.T, path="strassen")
+    stock = (x.float() @ weight.float().T).bfloat16()
+    assert max(error_ratio(actual, stock, x, weight.T, dim) for dim in (0, 1)) <= 4
+
+
 @each_strassen_path
-def test_very_small_and_very_large_numbers(each_bf16_method, path, levels):
+def test_very_small_and_very_large_numbers(path, levels):
     a = (torch.randn(64, 64) * 1e-25).bfloat16()
     b = (torch.randn(64, 64) * 1e20).bfloat16()
     assert error_ratio(ops.matmul(a, b, path=path), a @ b, a, b, 1) <= 4**levels

@@ -7,15 +7,10 @@ A, B and C are each cut into SIDE × SIDE blocks, numbered row by row. SIDE is 2
 
 Both passes are bound by memory, so each reads and writes every element once: a program loads the
 same tile of every input, and stores that tile of every output.
-
-A bf16 block that is an operand by itself can be *raw*, which means that cuBLAS reads it in place,
-and unscaled. Its scale along K then goes into the sum that it is multiplied by, which is stored in
-bf16 too. Its scale along the rows is applied to the product.
 """
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -25,9 +20,6 @@ from sparsetrain.kernels.gram.strassen import SUM_TILE, StrassenOperand
 
 Signs = tuple[tuple[int, ...], ...]
 """For each output of a pass, the factor of each input: 1, -1 or 0."""
-
-NOT_RAW = tl.constexpr(-1)
-"""What stands for a raw block's row or column where the operand is a scaled sum."""
 
 # The elements of a tile, for each SIDE. The tiles of all inputs must fit in the registers.
 _OPERAND_TILE_ELEMENTS = {2: 4096, 4: 1024}
@@ -57,13 +49,10 @@ def _signed_sum(tiles: tl.tuple, SIGNS: tl.constexpr, OUTPUT: tl.constexpr) -> t
 @triton.jit
 def strassen_operands_kernel(
     operand: StrassenOperand,
-    other_k_scale_ptr: tl.tensor,  # [operand.k_size]: the other operand's `k_scale`
     sums_ptr: tl.tensor,  # [len(SIGNS), operand.block_rows, operand.block_k_size]
-    bf16_sums_ptr: tl.tensor,  # the same memory, for the sums that meet a raw block
     sum_row_stride: tl.tensor,
     sum_k_stride: tl.tensor,
     SIGNS: tl.constexpr,
-    RAW_COLUMNS: tl.constexpr,  # for each sum, the column of the raw block that it meets
     SIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -95,20 +84,14 @@ def strassen_operands_kernel(
     sum_offset = row_in_block[:, None] * sum_row_stride + k_in_block[None, :] * sum_k_stride
     sum_size = tl.cast(operand.block_rows, tl.int64) * operand.block_k_size
     for index in tl.static_range(len(SIGNS)):
-        total = _signed_sum(tiles, SIGNS, index)
-        if RAW_COLUMNS[index] == NOT_RAW:
-            tl.store(sums_ptr + index * sum_size + sum_offset, total)
-        else:
-            k = k_in_block + RAW_COLUMNS[index] * operand.block_k_size
-            total *= _load_scales(other_k_scale_ptr, k, operand.k_size)[None, :]
-            tl.store(bf16_sums_ptr + index * sum_size + sum_offset, total)
+        tl.store(sums_ptr + index * sum_size + sum_offset, _signed_sum(tiles, SIGNS, index))
 
 
 @triton.jit
 def strassen_result_kernel(
     product_ptrs: tl.tuple,  # each [block_rows, block_columns], contiguous
-    a_scales: tl.tuple,  # A's `row_scale` and `row_unscale`, or None
-    b_scales: tl.tuple,
+    row_unscale_ptr: tl.tensor,  # [rows], or None for integers
+    column_unscale_ptr: tl.tensor,  # [columns]
     addend_ptr: tl.tensor,  # [rows, columns], contiguous, or None
     out_ptr: tl.tensor,  # [rows, columns]
     mirror_ptr: tl.tensor,  # [columns, rows], or None
@@ -118,8 +101,6 @@ def strassen_result_kernel(
     block_rows: tl.tensor,
     block_columns: tl.tensor,
     SIGNS: tl.constexpr,
-    RAW_A_ROWS: tl.constexpr,  # for each product, the row of its raw block of A
-    RAW_B_ROWS: tl.constexpr,
     ADD: tl.constexpr,
     SIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -133,25 +114,18 @@ def strassen_result_kernel(
     product_offset = row_in_block[:, None] * block_columns + column_in_block[None, :]
     tiles: tl.tuple = ()
     for index in tl.static_range(len(product_ptrs)):
-        product = tl.load(product_ptrs[index] + product_offset)
-        if RAW_A_ROWS[index] != NOT_RAW:
-            row = row_in_block + RAW_A_ROWS[index] * block_rows
-            product *= _load_scales(a_scales[0], row, rows)[:, None]
-        if RAW_B_ROWS[index] != NOT_RAW:
-            column = column_in_block + RAW_B_ROWS[index] * block_columns
-            product *= _load_scales(b_scales[0], column, columns)[None, :]
-        tiles += (product,)
+        tiles += (tl.load(product_ptrs[index] + product_offset),)
 
     for block in tl.static_range(SIDE * SIDE):
         row = row_in_block + block // SIDE * block_rows
         column = column_in_block + block % SIDE * block_columns
         mask = (row < rows)[:, None] & (column < columns)[None, :]
         total = _signed_sum(tiles, SIGNS, block)
-        if a_scales is None:
+        if row_unscale_ptr is None:
             total = total.to(tl.int64)  # Too large an integer then wraps, as in an int8 GEMM.
         else:
-            total *= _load_scales(a_scales[1], row, rows)[:, None]
-            total *= _load_scales(b_scales[1], column, columns)[None, :]
+            total *= _load_scales(row_unscale_ptr, row, rows)[:, None]
+            total *= _load_scales(column_unscale_ptr, column, columns)[None, :]
         if addend_ptr is not None:
             total += tl.load(addend_ptr + row[:, None] * columns + column[None, :], mask, other=0)
         store_or_add(out_ptr + row[:, None] * out_stride + column[None, :], total, mask, ADD)
@@ -159,20 +133,12 @@ def strassen_result_kernel(
             store_or_add(mirror_ptr + column[None, :] * out_stride + row[:, None], total, mask, ADD)
 
 
-def form_operands(
-    operand: StrassenOperand,
-    other_k_scale: Tensor | None,
-    signs: Signs,
-    raw_columns: tuple[int, ...],
-    scratch: Tensor,
-) -> list[Tensor]:
-    """Return sums of the operand's scaled blocks, each [block_rows, block_k_size].
+def form_operands(operand: StrassenOperand, signs: Signs, scratch: Tensor) -> Tensor:
+    """Return sums of the operand's scaled blocks, as [sums, block_rows, block_k_size].
 
     Args:
         operand: A or B. The sums are contiguous along the same dimension as it is.
-        other_k_scale: The other operand's `k_scale`.
         signs: Each block's sign in each sum.
-        raw_columns: For each sum, the column of the raw block that it will be multiplied by.
         scratch: A vector in the sums' dtype, of which they are views.
     """
     side = round(len(signs[0]) ** 0.5)
@@ -187,32 +153,24 @@ def form_operands(
         block_k = tile_elements // SUM_TILE.value
     strassen_operands_kernel[(sum_size // tile_elements,)](
         operand=operand,
-        other_k_scale_ptr=other_k_scale,
         sums_ptr=sums,
-        bf16_sums_ptr=scratch.view(torch.bfloat16),
         sum_row_stride=sums.stride(1),
         sum_k_stride=sums.stride(2),
         SIGNS=signs,
-        RAW_COLUMNS=raw_columns,
         SIDE=side,
         BLOCK_M=tile_elements // block_k,
         BLOCK_K=block_k,
         num_warps=_WARPS,
     )
-    return [
-        total if column == NOT_RAW.value else total.view(torch.bfloat16)
-        for total, column in zip(sums, raw_columns, strict=True)
-    ]
+    return sums
 
 
 def form_result(
     *,
     products: Sequence[Tensor],
     signs: Signs,
-    raw_a_rows: tuple[int, ...],
-    raw_b_rows: tuple[int, ...],
-    a_scales: tuple[Tensor, Tensor] | None,
-    b_scales: tuple[Tensor, Tensor] | None,
+    row_unscale: Tensor | None,
+    column_unscale: Tensor | None,
     addend: Tensor | None,
     out: Tensor,
     mirror: Tensor | None,
@@ -223,10 +181,8 @@ def form_result(
     Args:
         products: The sub-GEMMs' results, each contiguous and padded to multiples of SUM_TILE.
         signs: Each product's sign in each block of C.
-        raw_a_rows: For each product, the row of its raw block of A.
-        raw_b_rows: The same for B.
-        a_scales: A's `row_scale` and `row_unscale`, or None for integers.
-        b_scales: The same for B.
+        row_unscale: [M]: the factors that undo A's scales, or None for integers.
+        column_unscale: [N]: the same for B.
         addend: [M, N], contiguous: a part of C that is not in the products.
         out: [M, N], with contiguous rows.
         mirror: [N, M], with the strides of `out`. It receives Cᵀ.
@@ -237,8 +193,8 @@ def form_result(
     block_n = SUM_TILE.value if mirror is None else _MIRRORED_TILE_COLUMNS
     strassen_result_kernel[(products[0].numel() // tile_elements,)](
         product_ptrs=tuple(products),
-        a_scales=a_scales,
-        b_scales=b_scales,
+        row_unscale_ptr=row_unscale,
+        column_unscale_ptr=column_unscale,
         addend_ptr=addend,
         out_ptr=out,
         mirror_ptr=mirror,
@@ -248,8 +204,6 @@ def form_result(
         block_rows=products[0].shape[0],
         block_columns=products[0].shape[1],
         SIGNS=signs,
-        RAW_A_ROWS=raw_a_rows,
-        RAW_B_ROWS=raw_b_rows,
         ADD=add,
         SIDE=side,
         BLOCK_M=tile_elements // block_n,

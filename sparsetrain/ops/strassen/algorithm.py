@@ -22,8 +22,6 @@ _MAX_ROW_NORM = 2.0**13
 # fp32 scales stay between this and its reciprocal.
 _MAX_SCALE = 2.0**100
 _MAX_EXCLUDED_TOKENS = 512
-# A GEMM with a side shorter than this cannot win in 16 bits, so it gives up no accuracy for speed.
-_MIN_RAW_SIZE = 8192
 # The scales along K are first guessed from one row in so many, though from no fewer than these.
 _SAMPLE_SHARE = 32
 _MIN_SAMPLE = 256
@@ -82,19 +80,11 @@ def operand_sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which two sums of blocks are stored and multiplied.
 
     fp16 has three more bits than bf16, so it rounds a sum of bf16 or fp8 numbers very little.
+    Sums in bf16 would save copies, but pass the error limit next to a model's massive activations.
     """
     if dtype == torch.int8:
         return torch.float64  # the only one whose GEMM is exact for integers of nine or ten bits
     return dtype if dtype.itemsize > 2 else torch.float16
-
-
-def has_raw_blocks(a: Tensor, b: Tensor, is_gram: bool) -> bool:
-    """Return whether a block that is an operand by itself is *raw*: read in place, and unscaled.
-
-    Its scales then go to the other operand and to the product, for which fp16 lacks the range. That
-    other operand is a sum in bf16, whose rounding costs accuracy, and is too coarse for a Hessian.
-    """
-    return a.dtype == torch.bfloat16 and not is_gram and min(*a.shape, len(b)) >= _MIN_RAW_SIZE
 
 
 class GramBlock(NamedTuple):
@@ -155,9 +145,9 @@ def _to_scale(values: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
     return values.to(dtype)
 
 
-def _scale_rows(norms: Tensor, k_scale: Tensor, power_of_two: bool) -> OperandScales:
+def _scale_rows(norms: Tensor, k_scale: Tensor) -> OperandScales:
     """Return the scales that bring rows with these `norms` to about the same norm."""
-    row_scale = _to_scale(_MAX_ROW_NORM / norms, k_scale.dtype, power_of_two)
+    row_scale = _to_scale(_MAX_ROW_NORM / norms, k_scale.dtype, power_of_two=True)
     row_unscale = torch.where(norms == 0, 0.0, 1 / row_scale)
     return OperandScales(row_scale=row_scale, k_scale=k_scale, row_unscale=row_unscale)
 
@@ -179,7 +169,7 @@ def _balance_in_two_passes(a: Tensor, b: Tensor, norms: Norms) -> list[OperandSc
     """Return the scales of fp32 or fp64 operands: along K, and then along the rows."""
     k_scales = _scale_k(norms.row_norms(a.T), norms.row_norms(b.T), a.dtype, power_of_two=True)
     return [
-        _scale_rows(norms.row_norms(x, k_scale), k_scale, power_of_two=True)
+        _scale_rows(norms.row_norms(x, k_scale), k_scale)
         for x, k_scale in zip((a, b), k_scales, strict=True)
     ]
 
@@ -199,14 +189,12 @@ def _balance_in_one_pass(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScal
     along K are guessed from a sample, and one pass takes both kinds of norm. It shows whether the
     guess was close, and only otherwise does the device read the operand again.
     """
-    # An exact balance is the more accurate, unless it rounds blocks that need no rounding.
-    power_of_two = not has_raw_blocks(a, b, is_gram=False)
     a_weights, a_sample = _look_at_sample(a, norms)
     b_weights, b_sample = _look_at_sample(b, norms)
     a_guess, b_guess = _scale_k(a_sample, b_sample, torch.float32, power_of_two=False)
     a_rows, a_columns = norms.row_and_column_norms(a, a_weights, a_guess)
     b_rows, b_columns = norms.row_and_column_norms(b, b_weights, b_guess)
-    a_k_scale, b_k_scale = _scale_k(a_columns, b_columns, torch.float32, power_of_two)
+    a_k_scale, b_k_scale = _scale_k(a_columns, b_columns, torch.float32, power_of_two=True)
 
     def scale_rows(
         x: Tensor, guessed_norms: Tensor, guess: Tensor, k_scale: Tensor
@@ -216,7 +204,7 @@ def _balance_in_one_pass(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScal
         ).any()
         row_norms = torch.where(is_off, norms.row_norms(x, k_scale, only_if=is_off), guessed_norms)
         # A guessed norm may be too small by this factor, which must not make a sum overflow.
-        return _scale_rows(_MAX_GUESS_ERROR * row_norms, k_scale, power_of_two)
+        return _scale_rows(_MAX_GUESS_ERROR * row_norms, k_scale)
 
     return [scale_rows(a, a_rows, a_guess, a_k_scale), scale_rows(b, b_rows, b_guess, b_k_scale)]
 
@@ -235,10 +223,7 @@ def _balance_gram(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScales]:
     )
     excluded = largest_shares.topk(min(_MAX_EXCLUDED_TOKENS, len(largest_shares) // 8)).indices
     k_scale = torch.ones_like(largest_shares, dtype=torch.float32).index_fill_(0, excluded, 0)
-    return [
-        _scale_rows(norm, k_scale, power_of_two=True)._replace(excluded_k=excluded)
-        for norm in feature_norms
-    ]
+    return [_scale_rows(norm, k_scale)._replace(excluded_k=excluded) for norm in feature_norms]
 
 
 def balance(a: Tensor, b: Tensor, norms: Norms, is_gram: bool) -> list[OperandScales]:

@@ -10,7 +10,6 @@ from sparsetrain.ops.strassen.algorithm import (
     Term,
     balance,
     excluded_product,
-    has_raw_blocks,
     operand_sum_dtype,
     sub_gemms,
 )
@@ -47,10 +46,10 @@ def _scaled_blocks(x: Tensor, scales: OperandScales, side: int, dtype: torch.dty
     return padded.unflatten(0, (side, -1)).unflatten(2, (side, -1)).transpose(1, 2)
 
 
-def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype, has_raw: bool) -> Tensor:
+def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype) -> Tensor:
     """Return the signed sum of the blocks in `terms`, rounded as if stored in `sum_dtype`."""
     total = torch.stack([sign * blocks[row, column] for row, column, sign in terms]).sum(0)
-    return total if has_raw and len(terms) == 1 else total.to(sum_dtype).to(blocks.dtype)
+    return total.to(sum_dtype).to(blocks.dtype)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
@@ -64,11 +63,10 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
     b_blocks = _scaled_blocks(b, b_scales, side, acc_dtype)
 
     c = a_blocks.new_zeros(side, a_blocks.shape[2], side, b_blocks.shape[2])
+    sum_dtype = operand_sum_dtype(a.dtype)
     for sub_gemm in sub_gemms(levels):
-        has_raw = has_raw_blocks(a, b, is_gram) and 1 in (len(sub_gemm.a), len(sub_gemm.b))
-        sum_dtype = a.dtype if has_raw else operand_sum_dtype(a.dtype)
-        a_sum = _sum_blocks(a_blocks, sub_gemm.a, sum_dtype, has_raw)
-        b_sum = _sum_blocks(b_blocks, sub_gemm.b, sum_dtype, has_raw)
+        a_sum = _sum_blocks(a_blocks, sub_gemm.a, sum_dtype)
+        b_sum = _sum_blocks(b_blocks, sub_gemm.b, sum_dtype)
         product = a_sum @ b_sum.T
         for row, column, sign in sub_gemm.c:
             c[row, :, column].add_(product, alpha=sign)
