@@ -28,6 +28,8 @@ STRASSEN_LEVELS = {"strassen": 1, "strassen2": 2}
 
 They round differently from a plain GEMM, so they run only where they were measured.
 """
+MAX_STOCK_GRAM_RESULT = 2**24
+"""The most entries in a result for which `gram`'s whole GEMM can do without its symmetry pass."""
 
 # A measurement applies to sizes up to this factor from its own, in each dimension.
 _MAX_SIZE_RATIO = 2.0
@@ -106,7 +108,7 @@ def _conservative_speedup(
 def _is_small_gram(shape: Sequence[int], matrices: int = 1) -> bool:
     """Return whether a GPU's triangle is expected to save less than it costs."""
     features, tokens = shape
-    if tokens > _MAX_STOCK_GRAM_TOKENS:
+    if tokens > _MAX_STOCK_GRAM_TOKENS or matrices * features**2 > MAX_STOCK_GRAM_RESULT:
         return False
     tiles = ceil_div(features, _TRIANGLE_TILE)
     triangle_area = tiles * (tiles + 1) // 2 * _TRIANGLE_TILE**2

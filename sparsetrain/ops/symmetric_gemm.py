@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsetrain.atlas.zones import MAX_STOCK_GRAM_RESULT
 from sparsetrain.ops.dtypes import dtype_name
 
 # A case is tried at this call, so that sizes which never repeat do not pay for a trial.
 _TRIAL_CALL = 3
-# A trial allocates copies of x and of the result, so it is made only up to these sizes.
+# A trial allocates copies of x and of the result, so both are limited in size.
 _MAX_TRIAL_INPUT = 2**26
-_MAX_TRIAL_RESULT = 2**24
 # cuBLAS chooses its kernel by the alignment of each address, up to so many bytes.
 _ALIGNMENT = 256
 # Without cuBLAS, a 16-bit input is upcast this many elements at a time.
@@ -79,7 +79,7 @@ def _has_trials(x: Tensor) -> bool:
 
 def _is_known_symmetric(x: Tensor, out: Tensor, add: bool) -> bool:
     """Return whether a trial has shown that this call needs no pass, and start one if it is due."""
-    is_small = x.numel() <= _MAX_TRIAL_INPUT and out.numel() <= _MAX_TRIAL_RESULT
+    is_small = x.numel() <= _MAX_TRIAL_INPUT and out.numel() <= MAX_STOCK_GRAM_RESULT
     is_like_a_copy = (
         (x.is_contiguous() or x.mT.is_contiguous())
         and x.data_ptr() % _ALIGNMENT == 0

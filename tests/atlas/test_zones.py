@@ -156,8 +156,11 @@ def gpu_gram_path(shape, matrices=1):
         ((1024, 1024), 1, "stock"),
         ((1024, 1024), 32, "triangle"),
         ((4096, 2048), 1, "triangle"),
-        ((256, 16384), 1024, "stock"),  # One tile has no half to skip,
-        ((576, 16384), 1024, "stock"),  # and here the tiles are mostly padding.
+        ((256, 16384), 32, "stock"),  # One tile has no half to skip,
+        ((576, 16384), 32, "stock"),  # and here the tiles are mostly padding.
+        ((4096, 256), 1, "stock"),
+        ((28672, 32), 1, "triangle"),  # The symmetry pass would take 6 GB of scratch,
+        ((256, 256), 1024, "triangle"),  # and here it would move more bytes than the GEMM.
         ((576, 2**17), 1, "triangle"),  # This is for its accuracy.
     ],
 )
