@@ -1,5 +1,7 @@
 """The PyTorch paths of `ops.gram`, and its checks of its arguments."""
 
+import sys
+
 import pytest
 import torch
 from gemm_cases import assert_is_gram, randn_with_outliers
@@ -86,6 +88,21 @@ def test_stock_drops_its_pass_only_where_a_trial_allows(monkeypatch, symmetry_pa
     ops.gram(x[:19], path="stock")
     ops.gram(torch.randn(601)[1:].view(20, 30), path="stock")
     assert len(symmetry_passes) == 3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_auto_avoids_cublas_if_that_is_set_to_sum_in_fp16(monkeypatch, symmetry_passes, device):
+    monkeypatch.setattr(sys.modules["sparsetrain.ops.gram"], "choose_path", lambda *_: "stock")
+    x = torch.randn(20, 32, device=device).half()
+    ops.gram(x)
+    assert len(symmetry_passes) == 1
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        actual = ops.gram(x)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    assert_is_gram(actual, x, 2e-6)
+    assert len(symmetry_passes) == 1
 
 
 @pytest.mark.gpu
