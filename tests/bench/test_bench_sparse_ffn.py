@@ -191,6 +191,11 @@ def test_fp8_adds_a_dense_and_a_sparse_row_which_are_checked_too(run, monkeypatc
         bench("train", run, *options)
 
 
+def test_fp8_is_refused_at_once_if_the_dense_baseline_does_not_fit_it():
+    with pytest.raises(UserError, match=r"train\.fp8.*16.*gate_proj is 200 × 64"):
+        bench("train", "smoke", "train.fp8=true", "model.intermediate_size=200")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
     options = ["train.accelerator=cpu", f"train.precision={precision}", "--steps", 2]

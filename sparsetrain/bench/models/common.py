@@ -23,6 +23,7 @@ from sparsetrain.data.corpus import Corpus
 from sparsetrain.runs.checkpoint_files import assemble_tensors
 from sparsetrain.runs.opening import find_checkpoint, open_model
 from sparsetrain.training.distributed.cluster import planned_world_size
+from sparsetrain.training.fp8 import check_fp8_model
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.module import LanguageModel
@@ -113,6 +114,8 @@ def load_bench_model(source: str, overrides: list[str]) -> BenchmarkModel:
     origin = RunInputs(config)
     corpus = origin.corpus()
     architecture = origin.architecture(corpus.vocab_size, corpus.tokenizer.eos_token_id)
+    if config.train.fp8:
+        check_fp8_model(architecture, sparse=False)  # The dense baseline has FP8 in its FFNs too.
     if weights is None and config.model.pretrained is not None:
         pretrained = open_model(config.model.pretrained).state_dict()
         weights = {f"model.{name}": tensor for name, tensor in pretrained.items()}
