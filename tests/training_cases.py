@@ -1,5 +1,6 @@
 """Helpers that train the smoke preset, and that read what a run leaves in its folder."""
 
+import contextlib
 import json
 import struct
 from pathlib import Path
@@ -65,6 +66,22 @@ def saved_optimizer_state(folder):
 def assert_same_weights(folder, other, atol=0):
     """Compare the weights in two runs' last checkpoints, by default bit for bit."""
     torch.testing.assert_close(saved_weights(folder), saved_weights(other), rtol=0, atol=atol)
+
+
+@contextlib.contextmanager
+def saved_storages(model):
+    """Yield the bytes of each storage that is saved for backward, besides the model's weights."""
+    weights = {parameter.data_ptr() for parameter in model.parameters()}
+    saved = {}
+
+    def count(tensor):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        yield saved
 
 
 def contents(folder):

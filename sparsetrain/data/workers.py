@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
 
 _MAX_WORKERS = 16  # Each holds a copy of the tokenizer. On more cores, each has several threads.
@@ -111,7 +112,7 @@ class EncoderPool:
             worker.communicate()
 
     def _start_worker(self) -> subprocess.Popen[bytes]:
-        threads = -(-self._cores // self._size)
+        threads = ceil_div(self._cores, self._size)
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
             "RAYON_NUM_THREADS": str(threads),

@@ -256,6 +256,10 @@ def expand(
     yield compare("the weight", expand_weight(packed_weight), weight, 0)
 
 
+def _quantized_to_device(weight: QuantizedMatrix, inputs: CaseInputs) -> QuantizedMatrix:
+    return dataclasses.replace(weight.to(inputs.device), scales=inputs.to_device(weight.scales))
+
+
 def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
     """Check the GEMV, the GEMM and expanding, for 4 bits with zero points and 8 bits without."""
     for bits, group_size in ((4, 32), (8, 24)):
@@ -264,7 +268,7 @@ def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
         zero_points = inputs.codes(bits, *scales.shape) if bits == 4 else None
         weight = QuantizedMatrix.from_codes(codes, bits, scales, zero_points)
         dense = weight.to_dense()
-        weight = dataclasses.replace(weight.to(inputs.device), scales=inputs.to_device(scales))
+        weight = _quantized_to_device(weight, inputs)
         rounded = dense.to(inputs.dtype)
         yield compare(f"the {bits}-bit weight", expand_weight(weight), rounded, 0)
 
@@ -283,7 +287,7 @@ def quantized_ffn(inputs: CaseInputs) -> Iterator[Comparison]:
     x = inputs.normal(1, 33 * 32)
     bias = inputs.normal(2 * 45)
     gate, up = F.linear(x, weight.to_dense(), bias).chunk(2, 1)
-    weight = dataclasses.replace(weight.to(inputs.device), scales=inputs.to_device(scales))
+    weight = _quantized_to_device(weight, inputs)
     h = quantized_hidden(inputs.to_device(x), weight, inputs.to_device(bias), squared=False)
     yield compare("h", h, gate.relu() * up, 2 * inputs.epsilon)
 
@@ -294,7 +298,7 @@ def int4_columns(inputs: CaseInputs) -> Iterator[Comparison]:
     codes = inputs.codes(4, 270, 5 * 96)
     by_row = QuantizedMatrix.from_codes(codes, 4, scales, inputs.codes(4, *scales.shape))
     dense = by_row.to_dense().to(inputs.dtype).double()
-    by_row = dataclasses.replace(by_row.to(inputs.device), scales=inputs.to_device(scales))
+    by_row = _quantized_to_device(by_row, inputs)
     weight = Int4Columns.from_rows(by_row)
     yield compare("the weight", expand_weight(weight), dense, 0)
 

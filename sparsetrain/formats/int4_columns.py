@@ -60,14 +60,6 @@ class Int4Columns(CodedWeight):
         zero_points = pack_nibbles(_to_strips(weight.zero_points))
         return cls(_to_strips(weight.scales), codes, zero_points, weight.shape)
 
-    @property
-    def group_size(self) -> int:
-        return self.shape[1] // self.scales.shape[1]
-
-    @property
-    def is_symmetric(self) -> bool:
-        return self.zero_points.shape[1] == 0
-
     def dense_rows(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
         strips = slice(start // STRIP_ROWS, ceil_div(stop, STRIP_ROWS))

@@ -35,7 +35,21 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 
 
 class CodedWeight(PackedWeight):
-    """A matrix of integer codes and scales, in any layout. It comes from a quantized checkpoint."""
+    """A matrix of integer codes and scales, in any layout. It comes from a quantized checkpoint.
+
+    In every layout, the second dimension of `scales` and of `zero_points` counts the groups.
+    """
+
+    scales: Tensor
+    zero_points: Tensor
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.zero_points.shape[1] == 0
 
     @abstractmethod
     def dense_rows(self, rows: slice) -> Tensor:
@@ -93,14 +107,6 @@ class QuantizedMatrix(CodedWeight):
     @property
     def bits(self) -> int:
         return 32 * self.words.shape[1] // self.shape[1]
-
-    @property
-    def group_size(self) -> int:
-        return self.shape[1] // self.scales.shape[1]
-
-    @property
-    def is_symmetric(self) -> bool:
-        return self.zero_points.shape[1] == 0
 
     @property
     def row_layout(self) -> tuple[object, ...]:

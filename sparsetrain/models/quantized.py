@@ -19,6 +19,7 @@ from packaging.version import Version
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, format_header
 
@@ -120,7 +121,7 @@ class UnpackedTensors(Mapping[str, Tensor]):
     def _unpack(self, words: Tensor, shape: torch.Size) -> Tensor:
         from compressed_tensors.compressors import unpack_from_int32
 
-        if words.shape != (shape[0], (shape[1] * self._bits + 31) // 32):
+        if words.shape != (shape[0], ceil_div(shape[1] * self._bits, 32)):
             raise ValueError(f"its shape does not fit {self._bits} bits")
         # Release 0.20 needs the usual strides even in a dimension of size 1.
         words = words.clone(memory_format=torch.contiguous_format)

@@ -5,7 +5,6 @@ then on it resumes like any other run, and does not need its parent.
 """
 
 import contextlib
-import json
 import logging
 import os
 import shutil
@@ -21,7 +20,7 @@ from sparsetrain.data.data_source import SourceRecord
 from sparsetrain.data.mixture import Shift, count_taken
 from sparsetrain.models.families import LEARNED_POSITION_FAMILIES
 from sparsetrain.runs.checkpoint_files import RUN_ID_KEY, check_resumable, checkpoint_path
-from sparsetrain.runs.folder import BranchPoint, RunFolder, describe_changes
+from sparsetrain.runs.folder import BranchPoint, RunFolder, append_rows, describe_changes
 from sparsetrain.runs.opening import RunCheckpoint, locate_checkpoint, open_tokenizer
 
 # The prefixes of the config keys that the checkpoint itself depends on.
@@ -118,9 +117,7 @@ def create_branch(config: Config, corpus: Corpus) -> None:
 
     # The checkpoint gets its name first, because a run with metrics alone would start from step 0.
     with atomic(folder.path / run_files.METRICS) as metrics:
-        with metrics.open("w", encoding="utf-8") as stream:
-            rows = (row for row in parent.folder.iter_rows() if row["step"] <= parent.step)
-            stream.writelines(json.dumps(row) + "\n" for row in rows)
+        append_rows(metrics, (r for r in parent.folder.iter_rows() if r["step"] <= parent.step))
         with atomic(checkpoint_path(folder.path, parent.step)) as copy:
             if parent.path.is_dir():
                 shutil.copytree(parent.path, copy, copy_function=_link_or_copy)

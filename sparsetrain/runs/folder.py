@@ -422,7 +422,7 @@ class RunFolder:
             with atomic(file) as temporary:
                 if file.exists():
                     shutil.copyfile(file, temporary)
-                _append_rows(temporary, (r for r in self.iter_rows() if r["step"] > last_step))
+                append_rows(temporary, (r for r in self.iter_rows() if r["step"] > last_step))
             log.warning(
                 "No checkpoint lies past step %d, so %d later row(s) move to %s.",
                 last_step,
@@ -430,7 +430,7 @@ class RunFolder:
                 file,
             )
         with atomic(self.path / run_files.METRICS) as temporary:
-            _append_rows(temporary, (r for r in self.iter_rows() if r["step"] <= last_step))
+            append_rows(temporary, (r for r in self.iter_rows() if r["step"] <= last_step))
 
 
 class _RankView(NamedTuple):
@@ -489,6 +489,7 @@ def _format_value(value: object) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else repr(value)
 
 
-def _append_rows(file: Path, rows: Iterator[dict[str, Any]]) -> None:
+def append_rows(file: Path, rows: Iterator[dict[str, Any]]) -> None:
+    """Add rows of metrics to a JSONL file, which is created if it is missing."""
     with file.open("a", encoding="utf-8") as stream:
         stream.writelines(json.dumps(row) + "\n" for row in rows)

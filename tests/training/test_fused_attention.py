@@ -9,6 +9,7 @@ import pytest
 import torch
 from models.tiny import VOCAB_SIZE, tiny_config
 from torch.testing import assert_close
+from training_cases import saved_storages
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from sparsetrain.models.build import build_model
@@ -35,21 +36,11 @@ def stock_and_fused(family="llama", device="cpu", **changes):
 
 def run(model, autocast):
     """Run two micro-batches. Return the gradients, and the bytes saved besides the weights."""
-    weights = {parameter.data_ptr() for parameter in model.parameters()}
-    saved = {}
-
-    def count(tensor):
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in weights:
-            saved[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()
-
     torch.manual_seed(1)
     for ids in torch.randint(VOCAB_SIZE, (2, 8, 32)).to(model.device):
-        saved.clear()
         with (
             torch.autocast(ids.device.type, torch.bfloat16, autocast),
-            torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
+            saved_storages(model) as saved,
         ):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()

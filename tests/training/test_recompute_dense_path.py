@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from training_cases import assert_same_weights, column, smoke
+from training_cases import assert_same_weights, column, saved_storages, smoke
 
 from sparsetrain.config.load import load_config
 from sparsetrain.models.build import config_from_settings
@@ -36,23 +36,13 @@ def run_step(*overrides, neurons=NEURONS):
     hardware = choose_hardware(config.train)
     module = LanguageModel(config, architecture, None, hardware)
     controller = SparsityController(module, config.sparsity)
-    weights = {parameter.data_ptr() for parameter in module.parameters()}
-    saved = {}
-
-    def count(tensor):
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in weights:
-            saved[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()
-
     if module._cached_weights:
         cast_cache.start_caching(module._cached_weights)
     try:
         for ids in torch.randint(64, (2, 1, TOKENS)).to(hardware.device):
-            saved.clear()
             with (
                 torch.autocast(ids.device.type, torch.bfloat16, hardware.precision == "bf16"),
-                torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
+                saved_storages(module) as saved,
             ):
                 loss = module({"input_ids": ids, "labels": ids.roll(1)})
             controller.attach(loss).backward()

@@ -102,6 +102,14 @@ class _GptqPhaseTimer:
             self.seconds[phase] += elapsed
 
 
+def calibration_size(
+    samples: int | None, seq_len: int | None, device: torch.device
+) -> tuple[int, int]:
+    """Return the number of samples and their length, with the device's default for each None."""
+    on_gpu = device.type == "cuda"
+    return samples or (128 if on_gpu else 16), seq_len or (2048 if on_gpu else 128)
+
+
 def llama_config(shape_name: str, layers: int, seq_len: int) -> PreTrainedConfig:
     """Return the config of a Llama with so many blocks of the `--shape`."""
     shape = _SHAPES.get(shape_name.lower())
@@ -296,11 +304,9 @@ def bench_gptq(
         seq_len: The tokens in each sequence. The default is 2048 on a GPU, and 128 on a CPU.
         device: The device to run on.
     """
-    on_gpu = device.type == "cuda"
-    default_shapes = ["8b", "70b"] if on_gpu else ["small"]
+    default_shapes = ["8b", "70b"] if device.type == "cuda" else ["small"]
     shapes = [shape.lower() for shape in shapes] or default_shapes
-    samples = samples or (128 if on_gpu else 16)
-    seq_len = seq_len or (2048 if on_gpu else 128)
+    samples, seq_len = calibration_size(samples, seq_len, device)
     for shape in shapes:
         llama_config(shape, 1, seq_len)  # An unknown shape is refused before any is measured.
 

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from sparsetrain.bench.harness import BenchmarkReport
 from sparsetrain.bench.models import gptq_tool_script
-from sparsetrain.bench.models.gptq import llama_config
+from sparsetrain.bench.models.gptq import calibration_size, llama_config
 from sparsetrain.bench.models.numbered_tokenizer import numbered_tokenizer
 from sparsetrain.common.console import progress
 from sparsetrain.common.devices import explain_out_of_memory
@@ -126,10 +126,8 @@ def bench_gptq_tools(
     device: torch.device,
 ) -> BenchmarkReport:
     """Run the benchmark, and return its report. The defaults are those of `bench gptq`."""
-    on_gpu = device.type == "cuda"
-    shape = shape or ("8b" if on_gpu else "small")
-    samples = samples or (128 if on_gpu else 16)
-    seq_len = seq_len or (2048 if on_gpu else 128)
+    shape = shape or ("8b" if device.type == "cuda" else "small")
+    samples, seq_len = calibration_size(samples, seq_len, device)
     config = llama_config(shape, layers, seq_len)
     others = _find_tools(tools)
     ours = dict.fromkeys(("sparsetrain", "sparsetrain-matching"), (sys.executable, ""))

@@ -25,7 +25,7 @@ MIN_PRUNED_ZEROS = 0.45
 """A layer with this share of zeros is pruned. Rows of an odd length cannot have exactly half."""
 
 # The layers of one parent module that read the same input, in the order in which they are called.
-FUSABLE_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSABLE_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class PackingPlan(NamedTuple):
@@ -119,6 +119,17 @@ def make_plan(model: Any, thresholds: bool = True) -> PackingPlan:
     return plan
 
 
+def sibling_groups(names: list[str]) -> list[list[str]]:
+    """Return the complete sets of siblings that read the same input, among the named layers."""
+    available = set(names)
+    groups = (
+        [f"{parent}.{sibling}" for sibling in siblings]
+        for parent in dict.fromkeys(name.rpartition(".")[0] for name in names)
+        for siblings in _FUSABLE_SIBLINGS
+    )
+    return [group for group in groups if available.issuperset(group)]
+
+
 def group_layers(model: nn.Module, plan: PackingPlan, names: list[str]) -> list[list[str]]:
     """Divide the named layers into groups that each run as one matmul. The fused ones come first.
 
@@ -132,15 +143,11 @@ def group_layers(model: nn.Module, plan: PackingPlan, names: list[str]) -> list[
         layout = (weight.shape[1], weight.dtype, weight.device, layer.bias is None)
         return plan.is_pruned(name), plan.thresholds.get(name), layout
 
-    available = set(names)
-    fused_groups = []
-    for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
-        for siblings in FUSABLE_SIBLINGS:
-            group = [f"{parent}.{sibling}" for sibling in siblings]
-            if available.issuperset(group) and len({fusion_key(name) for name in group}) == 1:
-                fused_groups.append(group)
-                available.difference_update(group)
-    return fused_groups + [[name] for name in names if name in available]
+    fused_groups = [
+        group for group in sibling_groups(names) if len(set(map(fusion_key, group))) == 1
+    ]
+    fused = {name for group in fused_groups for name in group}
+    return fused_groups + [[name] for name in names if name not in fused]
 
 
 def choose_format(

@@ -15,7 +15,7 @@ from sparsetrain.common.errors import UserError
 from sparsetrain.compat import torch_internals, transformers_internals
 from sparsetrain.formats.quantized import GROUP_MULTIPLE, QUANTIZED_BITS, QuantizedMatrix
 from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearPart
-from sparsetrain.inference.packing.plan import FUSABLE_SIBLINGS
+from sparsetrain.inference.packing.plan import sibling_groups
 from sparsetrain.inference.packing.weight_reads import find_weight_reads
 from sparsetrain.models.load import shape_mismatch_error
 from sparsetrain.nn.packed_linear import PackedLinear
@@ -97,11 +97,8 @@ def swap_compressed_layers(model: Any) -> list[str]:
 
 def fuse_quantized_siblings(model: nn.Module, names: list[str]) -> None:
     """Among these quantized layers, make one matmul of those that read the same input."""
-    for parent in dict.fromkeys(name.rpartition(".")[0] for name in names):
-        for siblings in FUSABLE_SIBLINGS:
-            group = [f"{parent}.{sibling}" for sibling in siblings]
-            if all(name in names for name in group):
-                _fuse_if_alike(model, group)
+    for group in sibling_groups(names):
+        _fuse_if_alike(model, group)
 
 
 def _read_weight(model: Any, name: str, layer: Any) -> QuantizedMatrix:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from sparsetrain.common.arithmetic import round_up
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.data.special_tokens import stop_tokens
 from sparsetrain.inference.continuation import Continuation
 from sparsetrain.inference.request import GenerationRequest, Sampling
@@ -129,7 +129,7 @@ class BatchingEngine:
         sampling = GenerationConfig(
             do_sample=True, temperature=0.5, top_k=2, top_p=0.5, eos_token_id=self._eos_ids or -1
         )
-        pages = cache_tokens and round_up(cache_tokens, PAGE_TOKENS) // PAGE_TOKENS
+        pages = cache_tokens and ceil_div(cache_tokens, PAGE_TOKENS)
         batching = ContinuousBatchingConfig(
             page_size=PAGE_TOKENS,
             num_blocks=pages,

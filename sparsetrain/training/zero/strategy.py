@@ -12,19 +12,18 @@ from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 
+from sparsetrain.common.devices import choose_dtype
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import deepspeed_internals, lightning_internals
 from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.models.families import decoder_layers
 from sparsetrain.nn.shards import full_shape, local_shard, save_weights_by_reference
-from sparsetrain.ops.dtypes import DTYPE_NAMES
 from sparsetrain.runs.checkpoint_files import open_checkpoint, read_slice_into, stored_piece
 from sparsetrain.training.hardware import Hardware
 from sparsetrain.training.zero.optimizer import ZeroAdapter
 from sparsetrain.training.zero.setup import import_deepspeed
 
 _LOSS_SCALE_KEY = "zero_loss_scale"
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class _ZeroPrecision(DeepSpeedPrecision):
@@ -48,7 +47,7 @@ class ZeroStrategy(lightning_internals.OptimizerCreationHook, DeepSpeedStrategy)
     def __init__(self, config: dict[str, Any], hardware: Hardware) -> None:
         self._deepspeed = import_deepspeed(hardware.device)
         self._ranks = hardware.ranks
-        self._dtype = _DTYPES[hardware.precision]
+        self._dtype = choose_dtype(hardware.precision, hardware.device)
         # These are the parameters of each optimizer group, from before ZeRO flattened them.
         self._parameter_groups: list[list[Tensor]] = []
         # Lightning insists on setting the accumulation itself.
