@@ -4,6 +4,7 @@ A patch is a function `(monkeypatch, ranks, records)` that changes the product f
 appends to the list `records` is returned to the test.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -21,7 +22,7 @@ from sparsetrain.nn import path_costs
 from sparsetrain.training import module as training_module
 from sparsetrain.training.distributed.strategies import RunningRanksEnvironment
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.zero.setup import import_deepspeed
+from sparsetrain.training.zero.setup import import_deepspeed, preserve_local_rank
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3"]
 
@@ -195,6 +196,17 @@ def share_one_gpu(monkeypatch, ranks, records):
     monkeypatch.setattr(
         "sparsetrain.training.hardware._choose_gpu", lambda ranks: torch.device("cuda", 0)
     )
+    # Over gloo, DeepSpeed copies a collective's tensors to the CPU, and all of them back. ZeRO-3's
+    # output is a part of its input, so the unreduced input would overwrite it.
+    with preserve_local_rank():
+        import_deepspeed(torch.device("cuda", 0))
+    backend = importlib.import_module("deepspeed.comm.torch").TorchBackend
+    reduce_scatter = backend.reduce_scatter_tensor
+
+    def reduce_scatter_a_copy(self, output_tensor, input_tensor, **options):
+        return reduce_scatter(self, output_tensor, input_tensor.clone(), **options)
+
+    monkeypatch.setattr(backend, "reduce_scatter_tensor", reduce_scatter_a_copy)
 
 
 def require_kernels(monkeypatch, ranks, records):
