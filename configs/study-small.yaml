@@ -30,7 +30,6 @@ optim:
 sparsity:
   target: 10
   per_layer: true
-  penalty: output
   revive: true
 wandb:
   mode: disabled

@@ -24,7 +24,6 @@ from sparsetrain.common.versions import check_format, format_header
 from sparsetrain.nn.adapters import is_trained, warn_of_dense_path
 from sparsetrain.nn.path_costs import PathCosts
 from sparsetrain.nn.penalty import L1Coefficient, SetPenaltyWeights
-from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.nn.revival import revive
 from sparsetrain.nn.settings import SparsitySettings
 from sparsetrain.nn.shards import list_optimizers
@@ -49,7 +48,7 @@ class StepStatistics(NamedTuple):
     The tensors stay on the device.
 
     Attributes:
-        nonzeros: [ffns]. The mean number of neurons that fired per token, outside a dense core.
+        nonzeros: [ffns]. The mean number of neurons that fired per token.
         dead: [ffns]. The share of neurons that are dead.
         rates: For each FFN, [intermediate_size]. The share of tokens on which each neuron fired.
         l1: The mean over FFNs and tokens of Σ|hidden|. With `per_layer` it is each FFN's, [ffns].
@@ -123,8 +122,6 @@ class SparsityController:
         self._exists = torch.arange(width, device=device) < self._neurons[:, None]
         self._silent_tokens = torch.zeros_like(self._exists, dtype=torch.int64)
 
-        for ffn in ffns:
-            ffn._scope = PenaltyScope.from_settings(settings)
         self._costs = PathCosts(ffns, device) if settings.path == "auto" else None
         self._chooser = _PathChooser(ffns)
 
@@ -186,10 +183,9 @@ class SparsityController:
 
         tokens = tokens.clamp(min=1)  # A mask may have left no token to count.
         rates = (firing / tokens[:, None]).float()  # [ffns, width]
-        sparse_rates = rates[:, self.settings.dense_neurons :]
         l1 = l1_sums / tokens
         statistics = StepStatistics(
-            nonzeros=sparse_rates.sum(1),
+            nonzeros=rates.sum(1),
             dead=is_dead.sum(1) / self._neurons,
             rates=[rates[index, : ffn.intermediate_size] for index, ffn in enumerate(self.blocks)],
             l1=(l1 if self.settings._steers_each_layer else l1.mean()).float(),
@@ -207,7 +203,7 @@ class SparsityController:
         if self.settings.revive and self._steps % self.settings.revive_every == 0:
             self._revive_neurons(is_dead, optimizers)
         if self._costs is not None:
-            costs = self._costs.predict(sparse_rates, tokens / calls).float()
+            costs = self._costs.predict(rates, tokens / calls).float()
             if _is_distributed():
                 # Ranks can differ in their GPUs and timings, and all wait for the slowest.
                 dist.all_reduce(costs, dist.ReduceOp.MAX)
@@ -337,7 +333,6 @@ def _check_settings(settings: SparsitySettings, ffns: list[SparseFFN]) -> None:
     """Raise if the settings are invalid or do not fit the FFNs, and warn of pointless ones."""
     settings.check()
     widths = [ffn.intermediate_size for ffn in ffns]
-    settings._check_core(min(widths))
     settings.check_width(min(widths) if settings.per_layer else sum(widths) / len(widths))
     if settings.coefficient is None and settings.warmup_steps:
         log.warning(

@@ -27,7 +27,7 @@ class PathCosts:
     def __init__(self, ffns: list[SparseFFN], device: torch.device) -> None:
         self._ffns = ffns
         self._device = device
-        shapes = [(ffn.hidden_size, ffn._sparse_neurons) for ffn in ffns]
+        shapes = [(ffn.hidden_size, ffn.intermediate_size) for ffn in ffns]
         self._model = cost_model(device, all(uses_hopper_backend(device, *s) for s in shapes))
 
         # [ffns]: the shape of each FFN, and the factor that fits the model to the atlas's probes.
@@ -45,7 +45,7 @@ class PathCosts:
         self._timed: tuple[Tensor, Tensor] | None = None
 
     def predict(self, rates: Tensor, tokens_per_call: Tensor) -> Tensor:
-        """Return the costs [ffns], given the firing `rates` [ffns, width] outside a dense core.
+        """Return the costs [ffns], given the neurons' firing `rates` [ffns, width].
 
         Where the paths have to be timed, the first call does that. No later call is a host sync.
         """
@@ -75,7 +75,7 @@ class PathCosts:
             TimedFfn(
                 tokens=max(round(tokens), 1),
                 hidden=ffn.hidden_size,
-                neurons=ffn._sparse_neurons,
+                neurons=ffn.intermediate_size,
                 gated=ffn._projections()[0] is not None,
                 dtype=_DTYPE_BY_ITEMSIZE.get(int(ffn._itemsize), torch.bfloat16),
             )

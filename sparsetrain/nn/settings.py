@@ -18,11 +18,6 @@ class SparsitySettings:
             to reach.
         per_layer: Whether each FFN has its own coefficient, which steers that FFN to `target`. With
             a single coefficient, only the mean reaches it, and layers can drift far apart.
-        penalty: What the L1 term measures of each neuron. `"hidden"` is the size of its activation.
-            `"output"` is the length of what it adds to the FFN's output, which a model cannot lower
-            by shrinking the up projection and growing the down projection.
-        dense_neurons: The number of first neurons in each FFN that form a dense core. They have no
-            penalty, always run on the dense path, and do not count toward `target`.
         coefficient: A fixed L1 coefficient. If it is given, `target` and `per_layer` are not used.
         start_step: The number of steps before the L1 penalty starts.
         warmup_steps: The number of steps over which a fixed coefficient then rises from zero.
@@ -39,8 +34,6 @@ class SparsitySettings:
 
     target: float = 30.0
     per_layer: bool = False
-    penalty: str = "hidden"
-    dense_neurons: int = 0
     coefficient: float | None = None
     start_step: int = 0
     warmup_steps: int = 0
@@ -58,8 +51,6 @@ class SparsitySettings:
             self,
             "sparsity",
             target=(0 < self.target < math.inf, "positive"),
-            penalty=one_of(self.penalty, ("hidden", "output")),
-            dense_neurons=(self.dense_neurons >= 0, "zero or more"),
             coefficient=(valid_coefficient, "zero or more"),
             start_step=(self.start_step >= 0, "zero or more"),
             warmup_steps=(self.warmup_steps >= 0, "zero or more"),
@@ -72,19 +63,10 @@ class SparsitySettings:
 
     def check_width(self, neurons: float) -> None:
         """Raise `UserError` if FFNs with this many neurons meet the target even when all fire."""
-        self._check_core(neurons)
-        neurons -= self.dense_neurons
         if self.coefficient is None and self.target >= neurons:
-            where = " outside its dense core" if self.dense_neurons else ""
             raise UserError(
-                f"sparsity.target is {self.target:g}, but an FFN has only {neurons:g} "
-                f"neurons{where}."
+                f"sparsity.target is {self.target:g}, but an FFN has only {neurons:g} neurons."
             )
-
-    def _check_core(self, neurons: float) -> None:
-        """Raise `UserError` if the dense core takes up the whole of an FFN of this width."""
-        rule = f"less than an FFN's {neurons:g} neurons"
-        require(self, "sparsity", dense_neurons=(self.dense_neurons < neurons, rule))
 
     @property
     def _steers_each_layer(self) -> bool:

@@ -16,7 +16,6 @@ from sparsetrain.common.dtensors import is_dtensor
 from sparsetrain.common.errors import UserError
 from sparsetrain.nn import adapters
 from sparsetrain.nn.penalty import AddPenaltyGradient
-from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.nn.shards import save_weights_by_reference
 from sparsetrain.nn.weight_layout import WeightLayout
 from sparsetrain.ops.ffn.decoding import (
@@ -73,7 +72,6 @@ class SparseFFN(nn.Module):
     _on_change: Callable[[float], None] | None = None
     # Whether `prepare_for_decoding` has been called.
     _decoding = False
-    _scope = PenaltyScope()  # A controller sets this.
     # Whether the dense path saves only its input, and recomputes the rest in backward.
     _recomputes = False
 
@@ -169,11 +167,6 @@ class SparseFFN(nn.Module):
 
     def _run_with_adapters(self, x: Tensor, mask: Tensor | None) -> FfnOutput:
         """Run the sparse path on the sums of the weights and LoRA, or else call the layers."""
-        if any(self._scope):
-            raise UserError(
-                "An FFN with adapters takes neither sparsity.dense_neurons nor "
-                "sparsity.penalty=output. Leave both at their defaults."
-            )
         if self._path == "dense":
             return self._call_layers(x, mask)
         if reason := self._adapter_obstacle():
@@ -210,9 +203,9 @@ class SparseFFN(nn.Module):
 
     def _run_path(self, x: Tensor, parameters: list[Any], mask: Tensor | None) -> FfnOutput:
         """Run the current path on the result of `_weights_and_biases`."""
-        if self._path == "dense" or any(self._scope):
+        if self._path == "dense":
             parameters = _GroupGradients.apply(*parameters)
-        run = partial(self._run_scope, self._path)
+        run = partial(self._call_op, self._path)
         if self._recomputes and self._path == "dense" and torch.is_grad_enabled():
             # Each parameter is an argument of its own, so that saved-tensor hooks see it.
             return checkpoint(
@@ -220,23 +213,7 @@ class SparseFFN(nn.Module):
             )
         return run(x, mask, *parameters)
 
-    def _run_scope(self, path: str, x: Tensor, mask: Tensor | None, *tensors: Any) -> FfnOutput:
-        """Run `path` on the parameters in `tensors`, with an L1 term that has this FFN's scope."""
-        parameters = list(tensors)
-        run = partial(self._call_op, path, x, mask)
-        if not any(self._scope):
-            return run(parameters)
-
-        # Without a gate, `up` feeds the activation. A blend with SiLU does not scale with it.
-        degree: int | None = 1
-        if parameters[0] is None:
-            degree = None if self._blended else 1 + is_squared(self.activation)
-        run_dense = partial(self._call_op, "dense", x, mask)
-        return self._scope.run(x, parameters, run_dense, run, degree)
-
-    def _call_op(
-        self, path: str, x: Tensor, mask: Tensor | None, parameters: list[Any]
-    ) -> FfnOutput:
+    def _call_op(self, path: str, x: Tensor, mask: Tensor | None, *parameters: Any) -> FfnOutput:
         op: Callable[..., FfnOutput] = sparse_ffn
         if path == "dense":
             share = self._silu_weight if self._blended else None
@@ -353,11 +330,6 @@ class SparseFFN(nn.Module):
         Use this in place of the attributes, since a subclass may keep the projections elsewhere.
         """
         return self.gate_proj, self.up_proj, self.down_proj
-
-    @property
-    def _sparse_neurons(self) -> int:
-        """The number of neurons outside the dense core. For the package's own use."""
-        return self.intermediate_size - self._scope.dense_neurons
 
     @property
     def _relu_proj(self) -> nn.Linear:

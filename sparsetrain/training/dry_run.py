@@ -18,7 +18,6 @@ from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.build import build_model, count_parameters, ffn_shape
-from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.groups import model_param_groups
 from sparsetrain.optim.matrix_optimizer import MatrixMemory
@@ -175,9 +174,8 @@ def _estimate_without_zero(
         activations += compute_bytes * parameter_count
         if micro_batches.per_step == 1:
             activations -= compute_bytes * _recast_weight_count(config, architecture)
-        # The sparse path keeps none, unless they are cached or its scope makes copies of its own.
-        has_scope = any(PenaltyScope.from_settings(config.sparsity))
-        if _recomputes_dense_path(config) and micro_batches.per_step == 1 and not has_scope:
+        # The sparse path keeps none, unless they are cached.
+        if _recomputes_dense_path(config) and micro_batches.per_step == 1:
             activations -= compute_bytes * _ffn_weight_count(architecture)
 
     # Gradients coexist with all activations only if they accumulate, or live in DDP's buckets.
@@ -232,10 +230,6 @@ def _estimate_with_zero(
     activations = _activation_bytes(
         config, architecture, micro_batches.size, compute_bytes, residual_bytes=compute_bytes
     )
-    scope = PenaltyScope.from_settings(config.sparsity)
-    if config.model.ffn == "sparse" and any(scope) and not config.train.activation_checkpointing:
-        # Each FFN then works on copies of its weights, which are saved for backward.
-        activations += compute_bytes * _ffn_weight_count(architecture)
     during_backward = buckets + activations
     if accumulates or stage == 3:
         during_backward += gradients
@@ -337,11 +331,10 @@ def _activation_bytes(
         per_token = layers * layer_bytes
         if _recomputes_dense_path(config):
             # One FFN's hidden tensors exist at a time. On the sparse path, every layer saves its
-            # non-zeros and the hidden tensors of its dense core.
+            # non-zeros.
             saved_layers = 1
-            core_bytes = hidden_tensors * config.sparsity.dense_neurons * compute_bytes
             per_token -= (layers - 1) * ffn_numel * compute_bytes
-            per_token += layers * (int(_SPARSE_SAVED_BYTES * neurons) + core_bytes)
+            per_token += layers * int(_SPARSE_SAVED_BYTES * neurons)
     # Backward also holds the gradients of one layer's activations.
     per_token += layer_bytes
     if config.model.ffn == "sparse":

@@ -119,15 +119,14 @@ def test_each_ffn_of_a_run_is_measured(run):
     assert report["neurons"] == 256
 
 
-def test_a_run_is_scaled_up_with_its_dense_core(tmp_path):
-    recipe = ["sparsity.dense_neurons=64", "sparsity.penalty=output"]
-    smoke(tmp_path, *recipe, "train.steps=1", "model.layers=1")
+def test_a_run_is_scaled_up_at_the_same_firing_rates(tmp_path):
+    smoke(tmp_path, "train.steps=1", "model.layers=1")
     plain = bench("ffn", tmp_path, "--tokens", 128)
     scaled = bench("ffn", tmp_path, "--tokens", 128, "--scale", 2)
-    assert [scaled[key] for key in ("hidden", "neurons", "dense_neurons")] == [128, 512, 128]
-    # About half of the 192 neurons outside the core still fire.
+    assert [scaled[key] for key in ("hidden", "neurons")] == [128, 512]
+    # About half of the 256 neurons still fire.
     nonzeros = plain["rows"][0]["nonzeros"]
-    assert 80 < nonzeros < 112
+    assert 112 < nonzeros < 144
     assert scaled["rows"][0]["nonzeros"] == pytest.approx(2 * nonzeros, rel=1e-4)
     assert scaled["correct"]
 

@@ -393,11 +393,11 @@ def test_lora_on_torchs_encoder(order, path):
 
 @pytest.mark.parametrize("name", ["fused", "conv1d", "nanochat", "residual"])
 @pytest.mark.parametrize("path", ["dense", "sparse"])
-def test_a_dense_core_and_the_output_penalty_suit_every_layout(name, path):
+def test_the_penalty_suits_every_layout(name, path):
     model = two_of(MODULES[name])[:1].double().eval()
     stock = copy.deepcopy(model)
     patch(model)
-    settings = SparsitySettings(coefficient=0.3, path=path, dense_neurons=3, penalty="output")
+    settings = SparsitySettings(coefficient=0.3, path=path)
     controller = SparsityController(model, settings)
     x = torch.randn(7, HIDDEN, dtype=torch.float64)
     controller.attach(model(x).sin().sum()).backward()
@@ -406,6 +406,5 @@ def test_a_dense_core_and_the_output_penalty_suit_every_layout(name, path):
     hidden = []
     down.register_forward_pre_hook(lambda _, inputs: hidden.extend(inputs))
     loss = stock(x).sin().sum()
-    lengths = hidden[0].abs() * down.weight.norm(dim=int(name == "conv1d"))
-    (loss + 0.3 * lengths[:, 3:].sum(1).mean()).backward()
+    (loss + 0.3 * hidden[0].abs().sum(1).mean()).backward()
     assert_close(*([p.grad for p in each.parameters()] for each in (model, stock)))

@@ -195,8 +195,8 @@ def train_lora(family, path, ranks=SINGLE_PROCESS):
     return {name: whole(parameter) for name, parameter in trained.items()}
 
 
-def train_with_a_dense_core(name, ranks=SINGLE_PROCESS):
-    """Train a patched module with a dense core and the penalty on outputs."""
+def train_patched_module(name, ranks=SINGLE_PROCESS):
+    """Train a patched module of `test_patch_any_module`, with revival."""
     from models.test_patch_any_module import MODULES, two_of
 
     from sparsetrain.models import patch
@@ -207,9 +207,8 @@ def train_with_a_dense_core(name, ranks=SINGLE_PROCESS):
         for module in (*model, model):
             fully_shard(module, mesh=init_device_mesh("cpu", (ranks.size,)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scope = {"dense_neurons": 3, "penalty": "output", "revive": True, "dead_after_tokens": 1}
     controller = SparsityController(
-        model, SparsitySettings(coefficient=0.05, path="sparse", **scope)
+        model, SparsitySettings(coefficient=0.05, path="sparse", revive=True, dead_after_tokens=1)
     )
     for batch in torch.randn(3, 2, 2, 16, generator=torch.Generator().manual_seed(0)):
         x = batch.double().chunk(ranks.size)[ranks.rank]

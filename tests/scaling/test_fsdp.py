@@ -55,9 +55,9 @@ def test_lora_on_a_patched_model_trains_as_in_one_process(pair, family, path):
 
 
 @pytest.mark.parametrize("name", ["fused", "conv1d", "residual"])
-def test_a_dense_core_and_the_output_penalty_train_as_in_one_process(pair, name):
-    actual = pair(cases.train_with_a_dense_core, name)
-    torch.testing.assert_close(actual, cases.train_with_a_dense_core(name), rtol=0, atol=1e-8)
+def test_every_layout_trains_as_in_one_process(pair, name):
+    actual = pair(cases.train_patched_module, name)
+    torch.testing.assert_close(actual, cases.train_patched_module(name), rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize(("slow_rank", "path"), [(None, "sparse"), (1, "dense")])

@@ -127,15 +127,13 @@ def test_clipped_adamw_with_a_sparsity_target_and_a_path_switch_matches(
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_steered_layers_with_a_dense_core_match_after_a_resume(
+def test_a_coefficient_for_each_layer_matches_after_a_resume(
     tmp_path, pair, single_process, strategy
 ):
     steered = (
         "sparsity.coefficient=null",
         "sparsity.warmup_steps=0",
         "sparsity.per_layer=true",
-        "sparsity.penalty=output",
-        "sparsity.dense_neurons=8",
         "optim.eps=1e-5",
         "optim.final_lr_fraction=1",  # so that the schedule does not depend on train.steps
     )

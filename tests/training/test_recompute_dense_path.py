@@ -18,7 +18,6 @@ TOKENS = 24
 NEURONS = 512
 LAYERS = 2
 KEY = "train.recompute_dense_path=true"
-SCOPE = "sparsity.dense_neurons=16 sparsity.penalty=output"
 CACHED_CASTS = "train.precision=bf16 train.micro_batch_size=4"
 
 
@@ -61,8 +60,6 @@ def run_step(*overrides, neurons=NEURONS):
         "model.gated=false model.activation=relu2",
         "train.precision=bf16",
         CACHED_CASTS,
-        SCOPE,
-        f"{SCOPE} {CACHED_CASTS}",
     ],
 )
 def test_what_is_saved_does_not_grow_with_the_neurons_and_the_results_are_identical(case):
@@ -73,7 +70,7 @@ def test_what_is_saved_does_not_grow_with_the_neurons_and_the_results_are_identi
     assert plain.saved_bytes - recomputed.saved_bytes >= 2 * LAYERS * TOKENS * NEURONS * 2
 
 
-@pytest.mark.parametrize("case", ["", f"{SCOPE} {CACHED_CASTS}"])
+@pytest.mark.parametrize("case", ["", CACHED_CASTS])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_compiled_layer_is_one_graph_that_saves_no_hidden_tensors(monkeypatch, case, device):
     # This backend decides what to save as Inductor does, but spends no time on C++.
@@ -95,7 +92,7 @@ def test_a_compiled_layer_is_one_graph_that_saves_no_hidden_tensors(monkeypatch,
 
 
 def test_the_sparse_path_is_not_recomputed():
-    overrides = [*SCOPE.split(), "sparsity.path=sparse"]
+    overrides = ["sparsity.path=sparse"]
     assert run_step(*overrides, KEY).saved_bytes == run_step(*overrides).saved_bytes
 
 

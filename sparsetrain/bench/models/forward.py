@@ -15,7 +15,6 @@ from sparsetrain.bench.models.common import (
 )
 from sparsetrain.common.cuda_graphs import capture_graph
 from sparsetrain.common.devices import choose_dtype
-from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 from sparsetrain.training.hardware import choose_hardware, fastest_attention
 
@@ -49,7 +48,6 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
     micro_batch_size = config.train.micro_batches(1)[0]
     tokens_per_step = micro_batch_size * config.data.seq_len
     batches = _load_batches(model, _WARMUP_STEPS + steps, micro_batch_size, device)
-    dense_neurons = config.sparsity.dense_neurons
     # During graph capture, transformers masks a sliding window even if the text is shorter than it.
     use_graph = device.type == "cuda" and not getattr(model.architecture, "sliding_window", None)
 
@@ -63,7 +61,6 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
         sparse_ffns = find_sparse_ffns(module)
         for sparse_ffn in sparse_ffns:
             sparse_ffn.path = "sparse"
-            sparse_ffn._scope = PenaltyScope(dense_neurons)
             sparse_ffn._lay_out_by_neuron()
 
         # A CUDA graph allocates its memory while it is captured, so the peak is measured there.
@@ -83,7 +80,7 @@ def bench_forward(source: str, overrides: list[str], steps: int) -> BenchmarkRep
             metrics["peak_memory_gib"] = capture_metrics["peak_memory_gib"]
         metrics["loss"] = torch.stack(losses).mean().item()
         if sparse_ffns:
-            nonzeros = [mlp.firing[dense_neurons:].sum() / mlp.tokens for mlp in sparse_ffns]
+            nonzeros = [mlp.firing.sum() / mlp.tokens for mlp in sparse_ffns]
             metrics["nonzeros"] = torch.stack(nonzeros).mean().item()
         return metrics
 

@@ -18,12 +18,11 @@ from sparsetrain.common.console import progress
 from sparsetrain.common.devices import device_name
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import median_ms
-from sparsetrain.nn.penalty_scope import Parameters, PenaltyScope
 from sparsetrain.ops import sparse_ffn
 from sparsetrain.ops.ffn.baseline import baseline_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.function import uses_hopper_backend
-from sparsetrain.ops.ffn.interface import FfnOutput, is_squared
+from sparsetrain.ops.ffn.interface import is_squared
 
 _Operands = list[Tensor | None]
 """x, gate, up and down. The gate is None in an ungated FFN."""
@@ -67,33 +66,11 @@ def _as_leaves(operands: Iterable[Tensor | None], dtype: torch.dtype) -> _Operan
     ]
 
 
-def _with_scope(
-    op: Callable[..., FfnOutput], scope: PenaltyScope, activation: str
-) -> Callable[..., FfnOutput]:
-    """Return `op` as a function of `_Operands`, with a run's dense core and kind of penalty."""
-    if not any(scope):
-        return partial(op, activation=activation)
-    gateless_degree = 1 + is_squared(activation)
-
-    def ffn(x: Tensor, *weights: Tensor | None) -> FfnOutput:
-        def run_core(parameters: Parameters) -> FfnOutput:
-            return dense_ffn(x, *parameters[:3], activation=activation)
-
-        def run_rest(parameters: Parameters) -> FfnOutput:
-            return op(x, *parameters[:3], activation=activation)
-
-        degree = gateless_degree if weights[0] is None else 1
-        return scope.run(x, [*weights, None, None, None], run_core, run_rest, degree)
-
-    return ffn
-
-
-def _error_ratio(
-    ours: Callable[..., Any], dense_op: Callable[..., Any], operands: _Operands, dy: Tensor
-) -> float:
+def _error_ratio(operands: _Operands, dy: Tensor, activation: str) -> float:
     """Return our error over dense PyTorch's, against fp64, for the worst of y and the gradients."""
+    dense_op = partial(dense_ffn, activation=activation)
     references = _forward_backward(dense_op, _as_leaves(operands, torch.float64), dy)
-    sparse_results = _forward_backward(ours, operands, dy)
+    sparse_results = _forward_backward(partial(sparse_ffn, activation=activation), operands, dy)
     dense_results = _forward_backward(dense_op, operands, dy)
     ratios = []
     for reference, sparse, dense in zip(references, sparse_results, dense_results, strict=True):
@@ -104,9 +81,7 @@ def _error_ratio(
     return torch.stack(ratios).max().item()
 
 
-def _measure_ffn(
-    inputs: FfnInputs, baseline: Callable[..., Tensor], scope: PenaltyScope
-) -> TableRow:
+def _measure_ffn(inputs: FfnInputs, baseline: Callable[..., Tensor]) -> TableRow:
     """Time and check the sparse FFN against `baseline`, in bf16 on a GPU and fp32 on a CPU."""
     device = inputs.x.device
     on_gpu = device.type == "cuda"
@@ -116,27 +91,23 @@ def _measure_ffn(
     assert operands[0] is not None
     dy = torch.randn_like(operands[0])
 
-    dense = partial(baseline, activation=inputs.activation)
-    training = _with_scope(sparse_ffn, scope, inputs.activation)
-    inference = _with_scope(sparse_ffn, PenaltyScope(scope.dense_neurons), inputs.activation)
-    if on_gpu and any(scope):
-        # As in a run, the compiler fuses what the scope adds around the kernels.
-        training = torch.compile(training, dynamic=False)
-        inference = torch.compile(inference, dynamic=False)
-    training_steps = [partial(_forward_backward, ffn, operands, dy) for ffn in (dense, training)]
+    ffns: list[Callable[..., Any]] = [
+        partial(baseline, activation=inputs.activation),
+        partial(sparse_ffn, activation=inputs.activation),
+    ]
+    training_steps = [partial(_forward_backward, ffn, operands, dy) for ffn in ffns]
     times = {"training": median_ms(training_steps, device, repeats)}
     with torch.no_grad():
-        forward_passes = [partial(ffn, *operands) for ffn in (dense, inference)]
+        forward_passes = [partial(ffn, *operands) for ffn in ffns]
         times["inference"] = median_ms(forward_passes, device, repeats)
-        firing = inference(*operands).firing[scope.dense_neurons :]
+        firing = forward_passes[1]().firing
 
     row = {"layer": inputs.name, "nonzeros": firing.sum().item() / len(dy)}
     for mode, (dense_ms, sparse_ms) in times.items():
         row[f"{mode}_dense_ms"] = dense_ms
         row[f"{mode}_sparse_ms"] = sparse_ms
         row[f"{mode}_speedup"] = dense_ms / sparse_ms
-    dense_op = _with_scope(dense_ffn, scope, inputs.activation)
-    row["error"] = _error_ratio(training, dense_op, operands, dy)
+    row["error"] = _error_ratio(operands, dy, inputs.activation)
     return row
 
 
@@ -155,7 +126,7 @@ def probe_ffn(problem: OpProblem, device: torch.device) -> list[AtlasRecord]:
     for density in _PROBED_DENSITIES:
         nonzeros = density * neurons
         inputs = synthetic_inputs(tokens, hidden, neurons, nonzeros, gated=True, device=device)
-        row = _measure_ffn(inputs, baseline, PenaltyScope())
+        row = _measure_ffn(inputs, baseline)
         expected_cost = sparse_cost(
             rates=inputs.firing_mask().float().mean(0)[None],
             neurons=torch.tensor([neurons], device=device),
@@ -224,12 +195,10 @@ def bench_ffn(
     # Inputs that have to be made are made only when their layer's turn comes.
     torch.manual_seed(0)
     layers: Iterable[FfnInputs]
-    scope = PenaltyScope()
     if run:
-        layers, scope = inputs_from_run(run, tokens or default_tokens, device)
+        layers = inputs_from_run(run, tokens or default_tokens, device)
         if scale > 1:
             layers = (scale_up(inputs, scale) for inputs in layers)
-            scope = scope._replace(dense_neurons=scope.dense_neurons * scale)
     elif masks:
         layers = inputs_from_masks(masks, nonzeros or [], tokens, hidden, gated, device)
     else:
@@ -245,12 +214,9 @@ def bench_ffn(
         for inputs in layers:
             bar.update(0, inputs.name)
             setup["activation"] = activation or inputs.activation
-            inputs = inputs._replace(activation=setup["activation"])
-            rows.append(_measure_ffn(inputs, baseline, scope))
+            rows.append(_measure_ffn(inputs._replace(activation=setup["activation"]), baseline))
             setup["tokens"], setup["hidden"] = inputs.x.shape
             setup["neurons"] = len(inputs.up)
-    if scope.dense_neurons:
-        setup["dense_neurons"] = scope.dense_neurons
     setup["dtype"] = "bfloat16" if on_gpu else "float32"
     setup["baseline"] = "compiled" if on_gpu else "eager"
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from sparsetrain.atlas.synthetic_ffn import FfnInputs, add_random_weights
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
-from sparsetrain.nn.penalty_scope import PenaltyScope
 from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 
 _FIT_STEPS = 300
@@ -125,10 +124,8 @@ def inputs_from_masks(
             yield add_random_weights(label, x, relu_weight, gated)
 
 
-def inputs_from_run(
-    run: Path, tokens: int, device: torch.device
-) -> tuple[list[FfnInputs], PenaltyScope]:
-    """Return a run's FFNs with their inputs on its training text, and the scope of its penalty."""
+def inputs_from_run(run: Path, tokens: int, device: torch.device) -> list[FfnInputs]:
+    """Return a run's FFNs with their inputs on its training text."""
     # This imports Lightning, which takes seconds and which the other sources do not need.
     from sparsetrain.bench.models.common import load_bench_model
 
@@ -160,22 +157,21 @@ def inputs_from_run(
         gate, up, down = weights
         assert up is not None and down is not None
         layers.append(FfnInputs(f"layer {index}", x, gate, up, down, ffn.activation))
-    return layers, PenaltyScope.from_settings(model.config.sparsity)
+    return layers
 
 
 @torch.no_grad()
 def scale_up(inputs: FfnInputs, factor: int) -> FfnInputs:
     """Return an FFN with `factor` times the features and neurons, which fire at the same rates.
 
-    It is that many copies of the FFN side by side, each reading the text from another place. The
-    copies of a neuron are adjacent, so a dense core stays in front. A random rotation of the
-    features then removes the blocks of zeros, on which a GPU would run faster.
+    It is that many copies of the FFN side by side, each reading the text from another place. A
+    random rotation of the features then removes the blocks of zeros, on which a GPU would run
+    faster.
     """
     x = inputs.x.float()
     x = torch.cat([x.roll(copy * len(x) // factor, 0) for copy in range(factor)], 1)
     weight = (inputs.up if inputs.gate is None else inputs.gate).float()
-    weight = torch.block_diag(*[weight] * factor).unflatten(0, (factor, -1))
-    weight = weight.transpose(0, 1).flatten(0, 1)
+    weight = torch.block_diag(*[weight] * factor)
     rotation, _ = torch.linalg.qr(torch.randn(x.shape[1], x.shape[1], device=x.device))
     gated = inputs.gate is not None
     scaled = add_random_weights(inputs.name, x @ rotation, weight @ rotation, gated)
