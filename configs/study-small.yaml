@@ -21,14 +21,14 @@ train:
   validate_every: 250
   validation_sequences: 320
 optim:
-  name: muon
+  name: normuon
   lr: 4e-3
   schedule: wsd
   warmup_steps: 100
   decay_fraction: 0.4
   final_lr_fraction: 0
 sparsity:
-  target: 10
+  target: 11
   per_layer: true
   revive: true
 wandb:

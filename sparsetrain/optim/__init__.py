@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from sparsetrain.common.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from sparsetrain.optim.muon import Muon
+    from sparsetrain.optim.muon import Muon, NorMuon
     from sparsetrain.optim.shampoo import Shampoo
 
-__all__ = ["Muon", "Shampoo"]
+__all__ = ["Muon", "NorMuon", "Shampoo"]
 
-__getattr__ = lazy_names(__name__, {"Muon": "muon", "Shampoo": "shampoo"})
+__getattr__ = lazy_names(__name__, {"Muon": "muon", "NorMuon": "muon", "Shampoo": "shampoo"})

@@ -1,4 +1,4 @@
-"""Muon's state and update rule.
+"""The state and update rule of Muon, and of its variant NorMuon.
 
 For each matrix with gradient G:
 
@@ -9,8 +9,15 @@ For each matrix with gradient G:
 
 This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`. Here, matrices of one shape are
 batched, and the two symmetric products of a large one come from `ops.gram`.
+
+NorMuon (Li et al., arXiv 2510.05491) evens out the neurons before the last line. A neuron is a row
+of X, or a column if X has more columns than rows:
+
+    v ← β₂ v + (1 − β₂) ‖neuron‖²
+    X ← X / √v for each neuron, scaled back to the norm that X had
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -39,6 +46,9 @@ _UPDATE_RMS = 0.2
 # A matrix whose shorter side is below this takes cuBLAS's whole GEMMs, because the triangle saves
 # little on few tiles, and its fp32 result has to be rounded. `bench muon` times both.
 _MIN_TRIANGLE_SIZE = 2048
+# NorMuon adds this share of the mean v to each neuron's, so none is enlarged over 100 times more
+# than a typical one.
+_MOMENT_DAMPING = 1e-4
 
 
 class Muon(MatrixOptimizer):
@@ -83,13 +93,18 @@ class Muon(MatrixOptimizer):
 
     def check_options(self, group: Mapping[str, Any]) -> None:
         super().check_options(group)
-        check_muon_options(SimpleNamespace(**group), "Muon")
+        check_muon_options(SimpleNamespace(**group), self._title())
 
     @staticmethod
     def state_shapes(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
         return {"momentum_buffer": (rows, columns)}
 
     def compute_updates(self, batch: BlockBatch, group: Mapping[str, Any]) -> Tensor:
+        return self._orthogonal_momentum(batch, group, -group["lr"])
+
+    @staticmethod
+    def _orthogonal_momentum(batch: BlockBatch, group: Mapping[str, Any], lr: float) -> Tensor:
+        """Advance the momentum, and return the update that the signed rate `lr` gives."""
         decay = group["momentum"]
         momentum = batch.state["momentum_buffer"].lerp_(batch.gradients, (1 - decay) * batch.mask)
         x = torch.empty_like(momentum, dtype=_ITERATION_DTYPE)
@@ -100,8 +115,43 @@ class Muon(MatrixOptimizer):
         norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=_MIN_NORM)
         x /= norms.div_(batch.mask)
         # An orthogonal matrix has a root mean square of 1 / √max(rows, columns).
-        scale = -group["lr"] * _UPDATE_RMS * math.sqrt(max(x.shape[1:]))
+        scale = lr * _UPDATE_RMS * math.sqrt(max(x.shape[1:]))
         return orthogonalize(x, scale, use_triangle=min(x.shape[1:]) >= _MIN_TRIANGLE_SIZE)
+
+
+class NorMuon(Muon):
+    """Muon in which every neuron's update has about the same size. The arguments are `Muon`'s.
+
+    Under Muon, a neuron that seldom fires gets a small share of its matrix's update. The second of
+    `betas` is also the decay of the neurons' second moments.
+    """
+
+    name = "normuon"
+    state_header = format_header(name, 1)
+
+    @classmethod
+    def _title(cls) -> str:
+        return "NorMuon"
+
+    @staticmethod
+    def state_shapes(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+        neurons = (rows, 1) if rows >= columns else (1, columns)
+        return Muon.state_shapes(rows, columns) | {"neuron_moment": neurons}
+
+    def compute_updates(self, batch: BlockBatch, group: Mapping[str, Any]) -> Tensor:
+        # The rate comes last, so that the moments do not follow its schedule.
+        x = self._orthogonal_momentum(batch, group, 1.0)
+        moment = batch.state["neuron_moment"]
+        features = 2 if x.shape[1] >= x.shape[2] else 1
+        squares = torch.linalg.vector_norm(x, dim=features, keepdim=True, dtype=moment.dtype) ** 2
+        moment.lerp_(squares, (1 - group["betas"][1]) * batch.mask)
+
+        total = functools.partial(torch.sum, dim=(1, 2), keepdim=True)
+        tiny = torch.finfo(moment.dtype).tiny
+        shares = moment / total(moment).clamp(min=tiny)
+        gains = 1 / (shares * max(x.shape[1:]) + _MOMENT_DAMPING)
+        gains *= total(squares) / total(squares * gains).clamp(min=tiny)
+        return x.mul_(gains.sqrt_() * -group["lr"])
 
 
 def orthogonalize(x: Tensor, scale: float, use_triangle: bool) -> Tensor:

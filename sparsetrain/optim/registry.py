@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 OPTIMIZERS: dict[str, Callable[[], type["MatrixOptimizer"]] | None] = {
     "adamw": None,
     "muon": lambda: optim.Muon,
+    "normuon": lambda: optim.NorMuon,
     "shampoo": lambda: optim.Shampoo,
 }
 

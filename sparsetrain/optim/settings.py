@@ -28,7 +28,7 @@ class OptimSettings:
     decay_fraction: float = 0.2
     final_lr_fraction: float = 0.1
 
-    # Only Muon reads this key.
+    # Only Muon and NorMuon read this key.
     momentum: float = 0.95
 
     # Only Shampoo reads these keys.

@@ -19,12 +19,12 @@ def run_benchmark(*extra):
 
 @pytest.fixture(autouse=True)
 def fixed_times(monkeypatch):
-    """Run each call once, and say that the first of a comparison took 3 ms, and the others 1."""
+    """Run each call once, and say that those of a comparison took 3, 4, 1 and 1 ms."""
 
     def median_ms(calls, *_):
         for call in calls:
             call()
-        return [3.0, 1.0, 1.0][: len(calls)]
+        return [3.0, 4.0, 1.0, 1.0][: len(calls)]
 
     monkeypatch.setattr(benchmark, "median_ms", median_ms)
 
@@ -32,6 +32,7 @@ def fixed_times(monkeypatch):
 def test_a_whole_step_has_all_its_micro_batches():
     report = run_benchmark("train.batch_size=8")
     assert report["step_ratio"] == pytest.approx((4 * 3 + 3) / (4 * 3 + 1))
+    assert report["normuon_step_ratio"] == pytest.approx((4 * 3 + 4) / (4 * 3 + 1))
     assert 0 < report["rows"][0]["difference"] < 0.05
     assert "48 × 32" in report["rows"][-1]["measured"]
 

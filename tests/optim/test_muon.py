@@ -1,4 +1,4 @@
-"""Muon in one process: its updates, its silent neurons, its kernel and its state."""
+"""Muon and NorMuon in one process: their updates, silent neurons, kernel and state."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from sparsetrain.config.load import load_config
 from sparsetrain.kernels import cuda
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.revival import revive
-from sparsetrain.optim import Muon, muon
+from sparsetrain.optim import Muon, NorMuon, muon
 
 SETTINGS = {"lr": 0.01, "weight_decay": 0.1}
 # The first two matrices share a batch.
@@ -96,11 +96,12 @@ def test_weights_of_any_dtype_are_rounded_once(device, dtype):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", [(40, 24), (24, 40)])
-def test_rows_and_columns_of_zeros_stay_exactly_zero(each_path, device, shape):
+@pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
+def test_rows_and_columns_of_zeros_stay_exactly_zero(each_path, device, shape, optimizer_class):
     gradient = torch.randn(shape)
     gradient[::3] = 0
     gradient[:, 5] = 0
-    update = first_update(gradient, device=device)
+    update = first_update(gradient, optimizer_class, device)
     assert torch.equal(update.any(1), gradient.any(1))
     assert torch.equal(update.any(0), gradient.any(0))
 
@@ -109,31 +110,68 @@ def test_rows_and_columns_of_zeros_stay_exactly_zero(each_path, device, shape):
 @pytest.mark.parametrize(
     ("scale", "rms"), [(0, 0), (1e-42, 0), (1e-25, 0), (1e-5, 0.2), (1e12, 0.2)]
 )
-def test_a_gradient_of_any_size_gives_a_bounded_update(each_path, device, scale, rms):
-    update = first_update(torch.randn(24, 40) * scale, device=device)
+@pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
+def test_a_gradient_of_any_size_gives_a_bounded_update(
+    each_path, device, scale, rms, optimizer_class
+):
+    update = first_update(torch.randn(24, 40) * scale, optimizer_class, device)
     assert update.square().mean().sqrt() == pytest.approx(rms, rel=0.25, abs=1e-12)
 
 
-def test_a_row_whose_momentum_has_decayed_only_decays():
-    start, history = random_problem(400, [(16, 24)])
+@pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
+def test_a_row_whose_momentum_has_decayed_only_decays(optimizer_class):
+    start, history = random_problem(400, [(24, 16)])
     for (gradient,) in history[1:]:
         gradient[0] = 0
-    parameters, optimizer = make(start)
+    parameters, optimizer = make(start, optimizer_class)
     (before,) = take_steps(parameters, optimizer, history[:300])
     (after,) = take_steps(parameters, optimizer, history[300:])
     torch.testing.assert_close(after[0], before[0] * 0.999**100)
 
 
-def test_a_revived_row_has_no_momentum_left():
+@pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
+def test_a_revived_row_has_no_momentum_left(optimizer_class):
     ffn = SparseFFN(8, 16)
     gate = ffn.gate_proj.weight
     dead = torch.arange(16) % 3 == 0
-    optimizer = Muon(ffn)
+    optimizer = optimizer_class(ffn)
     take_steps([gate], optimizer, [[torch.randn_like(gate)]])
     revive(ffn, dead, 0.1, 0, optimizer)
     revived = gate.detach().clone()
     (after,) = take_steps([gate], optimizer, [[torch.zeros_like(gate)]])
     assert torch.equal(after.eq(revived).all(1), dead)
+
+
+# NorMuon
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shape", [(96, 24), (24, 96), (32, 32)])
+def test_normuon_divides_torchs_update_by_each_neurons_moment(device, shape):
+    features = int(shape[0] >= shape[1])
+    zeros = [torch.zeros(shape)]
+    torchs = make(zeros, torch_muon, device, lr=1, weight_decay=0)
+    ours = make(zeros, NorMuon, device, betas=(0.9, 0.8), weight_decay=0)
+    moment = 0
+    for lr in (1, 0.01, 0, 0.3):
+        gradient = torch.randn(shape) * torch.rand(max(shape)).unsqueeze(features)
+        ours[1].param_groups[0]["lr"] = lr
+        for (parameter,), _ in (torchs, ours):
+            parameter.data.zero_()
+        (plain,), (actual,) = (take_steps(*each, [[gradient]]) for each in (torchs, ours))
+
+        moment = 0.8 * moment + 0.2 * plain.square().sum(features, keepdim=True)
+        expected = plain / moment.sqrt()
+        expected *= lr * plain.norm() / expected.norm()
+        assert (actual - expected).norm() <= ROUNDING * expected.norm()
+
+
+def test_normuon_moves_a_neuron_with_small_gradients_as_far_as_the_others():
+    gradient = torch.randn(96, 24)
+    gradient[0] /= 10
+    plain, even = (first_update(gradient, each).norm(dim=1) for each in (Muon, NorMuon))
+    assert plain[0] < 0.2 * plain.mean()
+    assert even.min() > 0.98 * even.max()
 
 
 # The kernel
@@ -199,22 +237,25 @@ def test_a_step_needs_the_memory_that_was_estimated(shape):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_skipped_step_and_a_reloaded_state_change_no_bit(device):
+@pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
+def test_a_skipped_step_and_a_reloaded_state_change_no_bit(device, optimizer_class):
     start, history = random_problem(4, [*SHAPES, (7,)])
     nonfinite = [gradient * torch.inf for gradient in history[0]]
-    parameters, optimizer = make(start, device=device)
+    parameters, optimizer = make(start, optimizer_class, device)
     midway = take_steps(parameters, optimizer, [history[0], nonfinite, history[1]])
-    parameters, resumed = make(midway, device=device)
+    parameters, resumed = make(midway, optimizer_class, device)
     resumed.load_state_dict(optimizer.state_dict())
     actual = take_steps(parameters, resumed, history[2:])
-    expected = take_steps(*make(start, device=device), history)
+    expected = take_steps(*make(start, optimizer_class, device), history)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert resumed.counts() == {"steps": 4, "skipped_steps": 1}
 
 
-def test_a_stored_state_continues_as_it_did():
-    stored = torch.load(Path(__file__).parents[1] / "stored/muon-1/state.pt", weights_only=True)
-    parameters, optimizer = make(stored["weights"], lr=0)
+@pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
+def test_a_stored_state_continues_as_it_did(optimizer_class):
+    file = Path(__file__).parents[1] / f"stored/{optimizer_class.name}-1/state.pt"
+    stored = torch.load(file, weights_only=True)
+    parameters, optimizer = make(stored["weights"], optimizer_class, lr=0)
     optimizer.load_state_dict(stored["optimizer"])
     actual = take_steps(parameters, optimizer, [stored["next_gradients"]])
     assert_updates_close(actual, stored["next_weights"], stored["weights"], ROUNDING)

@@ -73,6 +73,17 @@ def test_every_strategy_matches_one_process(trained, strategy):
     assert max(column(metrics, "sparsity/dead")) > 0
 
 
+def test_normuon_matches_one_process_after_a_change_of_strategy(tmp_path, train, trained):
+    train(tmp_path / "one", "auto", "optim.name=normuon")
+    metrics = train(tmp_path / "zero", "zero3", "optim.name=normuon")
+    resumed = without_last_checkpoint(tmp_path / "zero", tmp_path / "resumed")
+    train(resumed, "ddp", "optim.name=normuon")
+    assert_same_weights(resumed, tmp_path / "one", atol=2e-5)
+    assert column(metrics, "normuon/skipped_steps") == [0] * 6
+    with pytest.raises(AssertionError):
+        assert_same_weights(resumed, trained("auto")[0], atol=2e-4)
+
+
 @pytest.mark.parametrize("case", ["ddp", "zero3 train.precision=bf16"])
 def test_a_run_resumes_exactly(tmp_path, train, case):
     uninterrupted = tmp_path / "uninterrupted"

@@ -66,7 +66,7 @@ def bench_muon(
 
     with progress("Measuring", len(sizes) + 1) as bar, out_of_memory_advice():
         rows = _step_rows(subject, hardware)
-        step_ratio = 1 / rows[-1]["speedup"]
+        step_ratio, normuon_step_ratio = (1 / row["speedup"] for row in rows[-2:])
         for done, size in enumerate(sizes, start=1):
             bar.update(done)
             rows.append(_iteration_row(size, hardware.device))
@@ -82,7 +82,7 @@ def bench_muon(
         setup=setup,
         columns=_COLUMNS,
         rows=rows,
-        summary={"step_ratio": step_ratio},
+        summary={"step_ratio": step_ratio, "normuon_step_ratio": normuon_step_ratio},
         failure=f"the update differs from the baseline's in {wrong}" if wrong else None,
     )
 
@@ -112,8 +112,10 @@ def _step_rows(subject: BenchmarkModel, hardware: Hardware) -> list[TableRow]:
 
     # The learning rate must not be zero, or there would be no update to check.
     settings = dataclasses.replace(config.optim, lr=1e-3)
-    muon = build_optimizer(module.model, dataclasses.replace(settings, name="muon"), hardware)
-    adamw = build_optimizer(module.model, dataclasses.replace(settings, name="adamw"), hardware)
+    muon, normuon, adamw = (
+        build_optimizer(module.model, dataclasses.replace(settings, name=name), hardware)
+        for name in ("muon", "normuon", "adamw")
+    )
     matrices, *others = (group["params"] for group in muon.param_groups)
     torch_muon = torch.optim.Muon(
         matrices, settings.lr, momentum=settings.momentum, adjust_lr_fn="match_rms_adamw"
@@ -132,14 +134,16 @@ def _step_rows(subject: BenchmarkModel, hardware: Hardware) -> list[TableRow]:
 
     calls = [
         partial(update, muon),
+        partial(update, normuon),
         partial(update, torch_muon, torch_adamw),
         partial(update, adamw),
     ]
-    muon_ms, torch_ms, adamw_ms = median_ms(calls, hardware.device, _REPEATS)
+    muon_ms, normuon_ms, torch_ms, adamw_ms = median_ms(calls, hardware.device, _REPEATS)
     return [
         _row("Update", "torch.optim.Muon", torch_ms, muon_ms) | {"difference": difference},
         _row("Update", "AdamW", adamw_ms, muon_ms),
         _row("Whole step", "AdamW", gradients_ms + adamw_ms, gradients_ms + muon_ms),
+        _row("Whole step of NorMuon", "AdamW", gradients_ms + adamw_ms, gradients_ms + normuon_ms),
     ]
 
 
