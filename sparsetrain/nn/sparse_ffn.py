@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from sparsetrain.common.dtensors import is_dtensor
 from sparsetrain.common.errors import UserError
@@ -31,6 +31,11 @@ from sparsetrain.ops.ffn.interface import FfnOutput, is_squared
 
 Projections = tuple[nn.Linear | None, nn.Linear, nn.Linear]
 """An FFN's gate, up and down projections. The gate is None if the FFN is not gated."""
+
+# torch 2.11's compiler saves the outputs of autograd functions in a checkpointed region, such as
+# the GEMMs on cached casts, unless a policy with no op to save forbids it. 2.13 needs none.
+_NEEDS_CHECKPOINT_POLICY = torch.__version__ < "2.13"
+_SAVE_NO_OP = partial(create_selective_checkpoint_contexts, [])
 
 
 class SparseFFN(nn.Module):
@@ -207,10 +212,11 @@ class SparseFFN(nn.Module):
             parameters = _GroupGradients.apply(*parameters)
         run = partial(self._call_op, self._path)
         if self._recomputes and self._path == "dense" and torch.is_grad_enabled():
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+            if _NEEDS_CHECKPOINT_POLICY and torch.compiler.is_compiling():
+                options["context_fn"] = _SAVE_NO_OP
             # Each parameter is an argument of its own, so that saved-tensor hooks see it.
-            return checkpoint(
-                run, x, mask, *parameters, use_reentrant=False, preserve_rng_state=False
-            )
+            return checkpoint(run, x, mask, *parameters, **options)
         return run(x, mask, *parameters)
 
     def _call_op(self, path: str, x: Tensor, mask: Tensor | None, *parameters: Any) -> FfnOutput:
