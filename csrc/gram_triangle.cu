@@ -1,7 +1,7 @@
 // The Gram matrix XᵀX (a SYRK). Only the tiles on and below the diagonal are computed, and each is
 // stored on both sides, so the result is exactly symmetric.
 //
-//   x [matrices, tokens, features]   -->   out [matrices, features, features], in fp32
+//   x [matrices, tokens, features]   -->   out [matrices, features, features], in fp32 or x's dtype
 //
 // The kernel is persistent, and uses the pipeline of tiles.cuh, with K running along the tokens.
 // kernels/gram/jobs.py builds its table of jobs. A job is a tile of 256 × 256, over all of K or,
@@ -21,6 +21,8 @@
 // Defines:
 //   ROW_MAJOR     1 if x lies in memory as above, and 0 if it is [matrices, features, tokens].
 //   ACCUMULATE    1 to add to `out`, and 0 to overwrite it.
+//   ROUNDED       1 if `out` has x's dtype, and 0 if it is fp32. With 1, a multiple of a
+//                 symmetric `addend` can be added, and ACCUMULATE must be 0.
 //   CARRY_STEPS   The steps along K between two calls of `carry_high_bits`.
 #include "tiles.cuh"
 
@@ -30,6 +32,13 @@ constexpr int JOB_FIELDS = 6;  // in a row of the table
 constexpr int BOX = 64;        // features in one TMA load
 constexpr int BOX_BYTES = BOX * TILE_K * 2;
 
+#if ROUNDED
+using Output = u16;
+#else
+using Output = float;
+#endif
+static_assert(!(ROUNDED && ACCUMULATE));
+
 // This block's half of a job.
 struct GramJob {
     int matrix;
@@ -37,10 +46,12 @@ struct GramJob {
     int column;
     int first_step;
     int steps;
-    int slot;  // in `partial_sums`, or -1 if the job covers all of K
+    int slot;       // in `partial_sums`, or -1 if the job covers all of K
+    bool is_first;  // among its tile's jobs
 
     INLINE GramJob(const int* fields, int tokens)
         : matrix(fields[0]), row(fields[1]), column(fields[2]), slot(fields[5]) {
+        is_first = fields[3] == 0;
         const i64 all_steps = ceil_div(tokens, TILE_K);
         first_step = all_steps * fields[3] / K_SHARES;
         steps = all_steps * fields[4] / K_SHARES - first_step;
@@ -70,6 +81,22 @@ INLINE void carry_high_bits(float (&acc)[128], u32 (&carried)[64]) {
     }
 }
 
+// Adds `beta` times a thread's elements of `addend` to its accumulators. `features` must be even.
+INLINE void add_multiple(
+    float (&acc)[128], const u16* addend, float beta, const GramJob& job, int features) {
+    const int row = job.row + accumulator_row();
+    const int column = job.column + threadIdx.x % 4 * 2;
+    const u16* first = addend + (i64(job.matrix) * features + row) * features + column;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+        u32 pair = 0;
+        if (row + i % 2 * 8 < features && column + i / 2 * 8 < features)
+            pair = *(const u32*)(first + i64(i % 2 * 8) * features + i / 2 * 8);
+        acc[2 * i] += beta * to_float(pair);
+        acc[2 * i + 1] += beta * to_float(pair >> 16);
+    }
+}
+
 // No other thread adds to the same element, so the result is deterministic. `red` flushes subnormal
 // numbers to zero.
 INLINE void store_or_add(float* dst, float value) {
@@ -89,24 +116,51 @@ INLINE void store_or_add(float* dst, float first, float second) {
     }
 }
 
+INLINE void store_or_add(u16* dst, float value) { *dst = pack_floats(value, 0); }
+
+// These two store a tile and its transpose without masks. `below` and `above` are where the
+// thread's first accumulator goes. The rows must start at multiples of ALIGNED_BYTES.
+constexpr int ALIGNED_BYTES = ROUNDED ? 16 : 8;
+
+INLINE void store_unmasked(const float (&acc)[128], float* below, float* above, int features) {
+#pragma unroll
+    for (int i = 0; i < 64; ++i)
+        store_or_add(below + i64(i % 2 * 8) * features + i / 2 * 8, acc[2 * i], acc[2 * i + 1]);
+#pragma unroll
+    for (int i = 0; i < 128; ++i)
+        store_or_add(above + i64(i / 4 * 8 + i % 2) * features + i / 2 % 2 * 8, acc[i]);
+}
+
+INLINE void store_unmasked(const float (&acc)[128], u16* below, u16* above, int features) {
+    u16* row_start = below - threadIdx.x % 4 * 2;
+    store_row<0>(acc, row_start, TILE_N);
+    store_row<1>(acc, row_start + i64(8) * features, TILE_N);
+
+    // Lanes that are four apart hold adjacent rows. They transpose their 2 × 2 values, so that the
+    // even row's lane stores both rows of the first column, and the other lane those of the second.
+    const bool odd_row = threadIdx.x & 4;
+    if (odd_row) above += features - 1;
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+        const u32 own = pack_floats(acc[2 * i], acc[2 * i + 1]);
+        const u32 other = __shfl_xor_sync(ALL_LANES, own, 4);
+        *(u32*)(above + i64(i / 2 * 8) * features + i % 2 * 8) =
+            __byte_perm(own, other, odd_row ? 0x3276 : 0x5410);
+    }
+}
+
 // Stores a thread's accumulators below the diagonal, and their transpose above it. Accumulators
 // that lie above the diagonal are dropped, so both sides get exactly the same numbers.
-INLINE void store_mirrored(const float (&acc)[128], float* out, const GramJob& job, int features) {
+INLINE void store_mirrored(const float (&acc)[128], Output* out, const GramJob& job, int features) {
     const int row = job.row + accumulator_row();
     const int column = job.column + threadIdx.x % 4 * 2;
-    float* below = out + i64(row) * features + column;
-    float* above = out + i64(column) * features + row;
+    Output* below = out + i64(row) * features + column;
+    Output* above = out + i64(column) * features + row;
 
-    // A tile that touches neither the diagonal nor the edge needs no masks, and can store pairs if
-    // they are aligned.
-    if (job.column + TILE_N <= job.row && job.row + TILE <= features && features % 2 == 0 &&
-        u64(out) % 8 == 0) {
-#pragma unroll
-        for (int i = 0; i < 64; ++i)
-            store_or_add(below + i64(i % 2 * 8) * features + i / 2 * 8, acc[2 * i], acc[2 * i + 1]);
-#pragma unroll
-        for (int i = 0; i < 128; ++i)
-            store_or_add(above + i64(i / 4 * 8 + i % 2) * features + i / 2 % 2 * 8, acc[i]);
+    // A tile that touches neither the diagonal nor the edge needs no masks.
+    if (job.column + TILE_N <= job.row && job.row + TILE <= features &&
+        features % (ALIGNED_BYTES / int(sizeof(Output))) == 0 && u64(out) % ALIGNED_BYTES == 0) {
+        store_unmasked(acc, below, above, features);
         return;
     }
 #pragma unroll
@@ -123,8 +177,10 @@ INLINE void store_mirrored(const float (&acc)[128], float* out, const GramJob& j
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) gram_triangle_hopper(
     const __grid_constant__ TensorMap x,  // in boxes of 64 × 64
     const int* job_table,                 // [jobs, 6]
-    float* out,                           // out: [matrices, features, features]
+    Output* out,                          // out: [matrices, features, features]
     float* partial_sums,                  // out: [slots, 256, 256], from the split-K jobs
+    const u16* addend,                    // in the shape of `out`, or null
+    int beta_bits,                        // the factor of `addend`, as the bits of a float
     int jobs,
     int features,
     int tokens) {
@@ -194,6 +250,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
 
             // 3. Store the tile, or leave its partial sums for `gram_pieces_kernel` to add up.
             const GramJob job(job_table + JOB_FIELDS * number, tokens);
+            if (ROUNDED && addend && job.is_first)
+                add_multiple(acc, addend, __int_as_float(beta_bits), job, features);
             if (job.slot < 0) {
                 store_mirrored(acc, out + i64(job.matrix) * features * features, job, features);
             } else {

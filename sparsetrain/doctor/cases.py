@@ -28,7 +28,7 @@ from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.quantized import quantized_hidden
-from sparsetrain.ops.gram import pack_twell
+from sparsetrain.ops.gram import pack_twell, rounded_gram
 from sparsetrain.ops.int4 import thresholded_int4_linear
 from sparsetrain.ops.quantized import quantized_linear
 from sparsetrain.ops.thresholds import host_threshold
@@ -172,6 +172,11 @@ def gram(inputs: CaseInputs) -> Iterator[Comparison]:
     """Check XᵀX, with so many tokens that its tiles are split along K among the SMs."""
     x = inputs.normal(1100, 264)
     yield compare("XᵀX", ops.gram(inputs.to_device(x), path="triangle"), x.T @ x, _MAX_GRAM_ERROR)
+    # Muon's form. Its tile off the diagonal is not split, since K is short.
+    a = inputs.normal(512, 512).tril()
+    a += a.tril(-1).T
+    polynomial = rounded_gram(inputs.to_device(a)[None], beta=-8.0)[0]
+    yield compare("A² − 8 A in 16 bits", polynomial, a @ a - 8 * a, 2 * inputs.epsilon)
 
 
 def gram_from_twell(inputs: CaseInputs) -> Iterator[Comparison]:

@@ -106,6 +106,24 @@ def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0) -> None:
         gram_triangle(aligned.copy_(chunk), out, add or index > 0, split=split)
 
 
+def rounded_gram(x: Tensor, beta: float = 0.0) -> Tensor:
+    """Return the triangle's xᵀx + beta x in x's own dtype, for x [matrices, tokens, features].
+
+    Unless `beta` is zero, x must be symmetric and contiguous. The kernel rounds as it stores, which
+    saves writing the result in fp32 and reading it again.
+    """
+    if x.numel() and _has_kernels(x):
+        from sparsetrain.kernels.gram.gram_triangle import gram_triangle, is_tma_readable
+
+        if is_tma_readable(x):
+            out = x.new_empty(len(x), x.shape[2], x.shape[2])
+            with devices.device_guard(x.device):
+                gram_triangle(x, out, add=False, beta=beta)
+            return out
+    product = gram(x, path="triangle")
+    return (product.add_(x, alpha=beta) if beta else product).to(x.dtype)
+
+
 def _strassen_gram(x: Tensor, out: Tensor, add: bool) -> None:
     """Compute the block below the diagonal by one level of Strassen, and the rest as triangles."""
     features = x.shape[2]

@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sparsetrain.common.versions import format_header
-from sparsetrain.ops.gram import gram
+from sparsetrain.ops.gram import rounded_gram
 from sparsetrain.optim.matrix_optimizer import BlockBatch, MatrixOptimizer
 from sparsetrain.optim.settings import OptimSettings, check_muon_options
 
@@ -44,7 +44,7 @@ _MIN_NORM = 1e-7
 # This is the typical root mean square of AdamW's update, in units of the learning rate.
 _UPDATE_RMS = 0.2
 # A matrix whose shorter side is below this takes cuBLAS's whole GEMMs, because the triangle saves
-# little on few tiles, and its fp32 result has to be rounded. `bench muon` times both.
+# little on few tiles. `bench muon` times both.
 _MIN_TRIANGLE_SIZE = 2048
 # NorMuon adds this share of the mean v to each neuron's, so none is enlarged over 100 times more
 # than a typical one.
@@ -179,7 +179,5 @@ def _gram_polynomial(x: Tensor, coefficient: float, use_triangle: bool) -> Tenso
     if not use_triangle:
         product = x.mT @ x
         return torch.baddbmm(product, product, product, beta=coefficient)
-    # The path is forced, because the caller has chosen the triangle for these sizes.
-    product = gram(x, path="triangle").to(x.dtype)
     # A is symmetric, so its own Gram matrix is A².
-    return torch.add(gram(product, path="triangle"), product, alpha=coefficient, out=product)
+    return rounded_gram(rounded_gram(x), beta=coefficient)

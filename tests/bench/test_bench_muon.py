@@ -44,7 +44,7 @@ def test_a_missing_iteration_fails_the_benchmark(monkeypatch):
 
 
 def test_a_wrong_triangle_fails_the_benchmark(monkeypatch):
-    monkeypatch.setattr(muon, "gram", lambda x, path: (x.mT @ x).tril())
+    monkeypatch.setattr(muon, "rounded_gram", lambda x, beta=0: (x.mT @ x).tril())
     with pytest.raises(UserError, match=r"differs .*48 × 32"):
         run_benchmark()
 

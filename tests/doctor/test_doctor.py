@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from emulated import gpu as emulation
 from typer.testing import CliRunner
 
 from sparsetrain import UserError, ops
@@ -26,7 +25,7 @@ from sparsetrain.kernels import cuda
 pytest.importorskip("triton")
 
 from sparsetrain.kernels import tiling
-from sparsetrain.kernels.gram import jobs, norms
+from sparsetrain.kernels.gram import norms
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
@@ -91,16 +90,6 @@ def test_the_triton_kernels_pass_on_hopper_too(check, kernel_device, monkeypatch
     assert cuda.is_hopper(CPU)
 
 
-def emulate_split_k_gram(x, table, out, partial_tiles, *_, **__):
-    """Stand in for gram_triangle.cu, in a case whose tiles are all split along K."""
-    side = partial_tiles.shape[1]
-    x = torch.nn.functional.pad(x[0].float(), (0, side))
-    for _, row, column, first, end, slot in table.tolist():
-        assert slot >= 0
-        tokens = x[len(x) * first // jobs.K_SHARES : len(x) * end // jobs.K_SHARES]
-        partial_tiles[slot] = tokens[:, row : row + side].T @ tokens[:, column : column + side]
-
-
 @without_gpu
 @parametrize_checks(HOPPER, CUDA)
 def test_the_cuda_kernels_pass(check, kernel_device, csrc_device, monkeypatch):
@@ -108,7 +97,6 @@ def test_the_cuda_kernels_pass(check, kernel_device, csrc_device, monkeypatch):
     monkeypatch.setattr(cuda, "is_hopper", lambda _: True)
     monkeypatch.setattr(cuda, "shared_limit", lambda _: 227 * 1024)
     monkeypatch.setattr(tiling, "sm_count", lambda _: 132)
-    monkeypatch.setattr(emulation, "gram_triangle", emulate_split_k_gram, raising=False)
     assert_passes_with_margin(runner.run_check(check, CPU, torch.bfloat16))
 
 

@@ -140,9 +140,25 @@ def union_products(
 
 
 def gram_triangle(
-    x, job_table, out, partial_sums, jobs, features, tokens, *, ROW_MAJOR, ACCUMULATE, CARRY_STEPS
+    x,
+    job_table,
+    out,
+    partial_sums,
+    addend,
+    beta_bits,
+    jobs,
+    features,
+    tokens,
+    *,
+    ROW_MAJOR,
+    ACCUMULATE,
+    ROUNDED,
+    CARRY_STEPS,
 ):
     """Stand in for gram_triangle.cu."""
+    assert out.dtype == (x.dtype if ROUNDED else torch.float32)
+    assert partial_sums.dtype == torch.float32
+    beta = torch.tensor(beta_bits, dtype=torch.int32).view(torch.float32)
     side = partial_sums.shape[1]
     x = F.pad((x if ROW_MAJOR else x.mT).float(), (0, side))  # TMA reads zeros past the edge.
     steps = ceil_div(tokens, TILE_K)
@@ -151,6 +167,8 @@ def gram_triangle(
         rows = slice(row, row + side)
         columns = slice(column, column + side)
         tile = x[matrix, start:end, rows].T @ x[matrix, start:end, columns]
+        if addend is not None and first_share == 0:
+            tile += beta * F.pad(addend[matrix].float(), (0, side, 0, side))[rows, columns]
         if slot >= 0:
             partial_sums[slot] = tile
             continue

@@ -106,6 +106,8 @@ def launch_gram_gptq_and_strassen(dtype):
     x = torch.ones(4096, 512, dtype=dtype)
     square = torch.empty(512, 512)
     gram_triangle(x[None], square[None], add=True)
+    symmetric = square[None].to(dtype)
+    gram_triangle(symmetric, torch.empty_like(symmetric), add=False, beta=-2.0)
     gram_twell(TwELL.from_dense(x[:8]), square, add=False)
     twell_pack(x)
     codes = square.char()

@@ -28,7 +28,14 @@ pytest.importorskip("cuda.bindings")
         ("unions", {"BF16": 1}),
         ("ffn_entries", {"BF16": 0, "GATED": 1, "SQUARED": 0}),
         ("ffn_entries", {"BF16": 1, "GATED": 0, "SQUARED": 1}),
-        ("gram_triangle", {"BF16": 1, "ROW_MAJOR": 1, "ACCUMULATE": 1, "CARRY_STEPS": 64}),
+        (
+            "gram_triangle",
+            {"BF16": 1, "ROW_MAJOR": 1, "ACCUMULATE": 1, "ROUNDED": 0, "CARRY_STEPS": 64},
+        ),
+        (
+            "gram_triangle",
+            {"BF16": 1, "ROW_MAJOR": 0, "ACCUMULATE": 0, "ROUNDED": 1, "CARRY_STEPS": 64},
+        ),
     ],
 )
 def test_hopper_sources_compile_without_serialized_wgmmas_or_large_spills(source, defines):

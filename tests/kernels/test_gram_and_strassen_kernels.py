@@ -99,6 +99,32 @@ def test_the_triangle(device, each_kernel_backend, small_limits, dtype, layout):
     assert torch.equal(ops.gram(x, before.clone(), path="triangle"), before + actual)
 
 
+@pytest.mark.parametrize("dtype", LOW_PRECISION)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 136, 264),
+        pytest.param((8, 1000, 2048), marks=on_gpu),
+        pytest.param((2, 5632, 2056), marks=on_gpu),
+    ],
+)
+def test_the_triangle_rounds_once_and_adds_a_multiple_of_its_input(
+    device, each_kernel_backend, request, dtype, shape
+):
+    if device == "cpu":
+        request.getfixturevalue("small_limits")
+    x = (torch.randn(shape, device=device) * shape[1] ** -0.5).to(dtype)
+    product = gram_module.rounded_gram(x)
+    assert torch.equal(product, ops.gram(x, path="triangle").to(dtype))
+    column_major = x.mT.contiguous().mT
+    torch.testing.assert_close(gram_module.rounded_gram(column_major), product)
+
+    actual = gram_module.rounded_gram(product, beta=-2.35)
+    exact = product.double() @ product.double() - 2.35 * product.double()
+    assert torch.equal(actual, actual.mT)
+    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-5)
+
+
 @pytest.mark.parametrize("tma", [False, True])
 def test_blocks_load_with_and_without_tma(device, monkeypatch, tma):
     if tma and device == "cuda" and torch.cuda.get_device_capability()[0] < 9:

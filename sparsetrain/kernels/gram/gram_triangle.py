@@ -1,12 +1,13 @@
 """The Gram matrix XᵀX (a SYRK), computed as one triangle of tiles that is mirrored as it is stored.
 
-    x [matrices, tokens, features]   -->   out [matrices, features, features], in fp32
+    x [matrices, tokens, features]   -->   out [matrices, features, features], in fp32 or x's dtype
 
 K runs along the tokens. jobs.py lists the tiles, and splits K for those of the last wave. Hopper
 computes the tiles with csrc/gram_triangle.cu, and other GPUs with `gram_triangle_kernel`. On both,
 `gram_pieces_kernel` then adds up the partial sums of the split tiles.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -122,10 +123,12 @@ def gram_triangle_kernel(
     x_for_rows: tl.tensor_descriptor,  # a `block_source` of x: BLOCK_K tokens, BLOCK_M features
     x_for_columns: tl.tensor_descriptor,  # the same, with BLOCK_N features
     job_table_ptr: tl.tensor,  # [programs, 6]: rows of `TriangleSchedule.table`
-    out_ptr: tl.tensor,  # [matrices, features, features], fp32
+    out_ptr: tl.tensor,  # [matrices, features, features]
     partial_sums_ptr: tl.tensor,  # [slots, BLOCK_M, BLOCK_N], fp32
     tokens_ptr: tl.tensor,  # [1], which replaces `tokens`, or None
     lower_ptr: tl.tensor,  # a packed lower triangle to add, or None
+    addend_ptr: tl.tensor,  # in the shape of `out`, or None
+    beta: tl.tensor,  # the factor of the addend
     features: tl.tensor,
     tokens: tl.tensor,
     ROW_MAJOR: tl.constexpr,  # whether x's features, and not its tokens, are contiguous
@@ -150,6 +153,14 @@ def gram_triangle_kernel(
 
     # 2. Multiply, and keep the accumulators small by carrying every CARRY_STEPS steps.
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if addend_ptr is not None:
+        row = (first_row + tl.arange(0, BLOCK_M))[:, None]
+        column = (first_column + tl.arange(0, BLOCK_N))[None, :]
+        pointers = addend_ptr + (matrix.to(tl.int64) * features + row) * features + column
+        # Only the first of a tile's jobs takes the addend.
+        rows = tl.where(tl.load(job + 3) == 0, features, 0)
+        mask = (row < rows) & (column < features)
+        acc = beta * tl.load(pointers, mask=mask, other=0).to(tl.float32)
     carried = tl.zeros((BLOCK_M, BLOCK_N // 2), tl.int32)
     for step in range(first_step, end_step):
         k = step * BLOCK_K
@@ -180,7 +191,7 @@ def gram_triangle_kernel(
 def gram_pieces_kernel(
     split_tiles_ptr: tl.tensor,  # [split tiles, 5]: `TriangleSchedule.split_tiles`
     partial_sums_ptr: tl.tensor,  # [slots, BLOCK_M, BLOCK_N], fp32
-    out_ptr: tl.tensor,  # [matrices, features, features], fp32
+    out_ptr: tl.tensor,  # [matrices, features, features]
     features: tl.tensor,
     ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -258,13 +269,15 @@ def _reduce_split_tiles(
     )
 
 
-def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int) -> None:
+def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int, beta: float) -> None:
     _, tokens, features = x.shape
     row_major = x.stride(2) == 1
     clusters = tiling.sm_count(x.device) // 2
     schedule = _schedule(x, _HOPPER_TILE, _HOPPER_TILE, clusters, split_k=True, split=split)
     x_map = cuda.tensor_map(x if row_major else x.mT, _HOPPER_BOX)
-    partial_sums = out.new_empty(max(schedule.slots, 1), _HOPPER_TILE, _HOPPER_TILE)
+    partial_sums = out.new_empty(
+        max(schedule.slots, 1), _HOPPER_TILE, _HOPPER_TILE, dtype=torch.float32
+    )
 
     whole_tiles = len(schedule.table) - schedule.slots
     for job_slice in launch_slices(whole_tiles, tokens // _HOPPER_SLOWER_DRIFT, clusters):
@@ -281,6 +294,7 @@ def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int) -> None
             defines={
                 "ROW_MAJOR": int(row_major),
                 "ACCUMULATE": int(accumulate),
+                "ROUNDED": int(out.dtype == x.dtype),
                 "CARRY_STEPS": _carry_steps(x.dtype, _HOPPER_TILE_K),
             },
             arguments={
@@ -288,6 +302,8 @@ def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int) -> None
                 "job_table": job_table,
                 "out": out,
                 "partial_sums": partial_sums,
+                "addend": x if beta else None,
+                "beta_bits": int(np.float32(beta).view(np.int32)),
                 "jobs": len(job_table),
                 "features": features,
                 "tokens": tokens,
@@ -297,7 +313,13 @@ def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int) -> None
 
 
 def _launch_triton(
-    x: Tensor, out: Tensor, accumulate: bool, rows: Tensor | None, lower: Tensor | None, split: int
+    x: Tensor,
+    out: Tensor,
+    accumulate: bool,
+    rows: Tensor | None,
+    lower: Tensor | None,
+    split: int,
+    beta: float,
 ) -> None:
     _, tokens, features = x.shape
     row_major = x.stride(2) == 1
@@ -317,7 +339,7 @@ def _launch_triton(
     # If only the device knows the length of K, then K is not split, and is taken to be short.
     workers = tiling.sm_count(x.device)
     schedule = _schedule(x, block_m, block_n, workers, split_k=rows is None, split=split)
-    partial_sums = out.new_empty(max(schedule.slots, 1), block_m, block_n)
+    partial_sums = out.new_empty(max(schedule.slots, 1), block_m, block_n, dtype=torch.float32)
     whole_tiles = len(schedule.table) - schedule.slots
     for job_slice in launch_slices(whole_tiles, tokens if rows is None else 0, workers):
         job_table = schedule.table[job_slice]
@@ -329,6 +351,8 @@ def _launch_triton(
             partial_sums,
             tokens_ptr=rows,
             lower_ptr=lower,
+            addend_ptr=x if beta else None,
+            beta=beta,
             features=features,
             tokens=tokens,
             ROW_MAJOR=row_major,
@@ -351,21 +375,25 @@ def gram_triangle(
     rows: Tensor | None = None,
     lower: Tensor | None = None,
     split: int = 0,
+    beta: float = 0.0,
 ) -> None:
     """Write xᵀx to `out`, or add it.
 
     Args:
         x: [matrices, tokens, features], in bf16 or fp16. It must pass `is_tma_readable`.
-        out: [matrices, features, features], contiguous and fp32.
-        add: Whether to add to what `out` holds.
+        out: [matrices, features, features], contiguous, in fp32 or x's dtype.
+        add: Whether to add to what `out` holds, which must then be fp32.
         rows: [1], on the device: how many of x's tokens count. They are read in whole steps along
             K, so zeros must follow the last one. Only the Triton kernel supports this.
         lower: [features (features + 1) / 2], fp32: a lower triangle, packed row by row, which is
             added to the result. It may be given only together with `rows`.
         split: A multiple of 256. The entries that pair a feature before it with one from it on are
             left untouched.
+        beta: The multiple of x itself that is added to the result. Unless it is zero, x must be
+            symmetric and contiguous, and `out` must have x's dtype.
     """
+    assert not beta or (x.is_contiguous() and (x.shape, x.dtype) == (out.shape, out.dtype))
     if rows is None and cuda.is_hopper(x.device):
-        _launch_hopper(x, out, add, split)
+        _launch_hopper(x, out, add, split, beta)
     else:
-        _launch_triton(x, out, add, rows, lower, split)
+        _launch_triton(x, out, add, rows, lower, split, beta)
