@@ -4,11 +4,11 @@ For each matrix with gradient G:
 
     M ← μ M + (1 − μ) G                             the momentum
     X = μ M + (1 − μ) G, scaled to a norm of 1      Nesterov's look ahead
-    X ← (a I + b A + c A²) X, with A = X Xᵀ         five Newton–Schulz steps, in bf16
+    X ← (a I + b A + c A²) X, with A = X Xᵀ         five Newton–Schulz steps, in bf16 on a GPU
     W ← W − 0.2 lr √max(rows, columns) X
 
 This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`. Here, matrices of one shape are
-batched, and the two symmetric products of a large one come from `ops.gram`.
+batched, and the two symmetric products of a large one come from the triangle kernel.
 
 NorMuon (Li et al., arXiv 2510.05491) evens out the neurons before the last line. A neuron is a row
 of X, or a column if X has more columns than rows:
@@ -35,10 +35,9 @@ from sparsetrain.optim.settings import OptimSettings, check_muon_options
 _FORMAT = "muon"
 _VERSION = 1
 
-# These four are the defaults of `torch.optim.Muon`.
+# These three are the defaults of `torch.optim.Muon`.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-_ITERATION_DTYPE = torch.bfloat16
 _MIN_NORM = 1e-7
 
 # This is the typical root mean square of AdamW's update, in units of the learning rate.
@@ -107,7 +106,7 @@ class Muon(MatrixOptimizer):
         """Advance the momentum, and return the update that the signed rate `lr` gives."""
         decay = group["momentum"]
         momentum = batch.state["momentum_buffer"].lerp_(batch.gradients, (1 - decay) * batch.mask)
-        x = torch.empty_like(momentum, dtype=_ITERATION_DTYPE)
+        x = torch.empty_like(momentum, dtype=_iteration_dtype(momentum))
         torch.lerp(batch.gradients, momentum, decay, out=x)
         del batch.gradients
 
@@ -154,12 +153,17 @@ class NorMuon(Muon):
         return x.mul_(gains.sqrt_() * -group["lr"])
 
 
+def _iteration_dtype(momentum: Tensor) -> torch.dtype:
+    """Return bf16 as torch does, except on a CPU, where it can be 20 times slower than fp32."""
+    return momentum.dtype if momentum.is_cpu else torch.bfloat16
+
+
 def orthogonalize(x: Tensor, scale: float, use_triangle: bool) -> Tensor:
     """Take the singular values of x [matrices, rows, columns] from at most 1 to roughly `scale`.
 
     Each step multiplies a small singular value by `a`, so those below about 1 / a⁵ fall short. A
     row or column of zeros stays exactly zero. With `use_triangle`, the symmetric products come from
-    `ops.gram`.
+    `rounded_gram`.
     """
     a, b, c = _COEFFICIENTS
     is_tall = x.shape[1] > x.shape[2]

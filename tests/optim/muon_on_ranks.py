@@ -5,6 +5,6 @@ import torch
 from sparsetrain.optim import muon
 
 
-def iterate_in_fp32(monkeypatch, ranks, records):
-    """Keep bf16 from magnifying the last bits of a gradient, so that runs can be compared."""
-    monkeypatch.setattr(muon, "_ITERATION_DTYPE", torch.float32)
+def iterate_in_bf16(monkeypatch, ranks, records):
+    """Take a GPU's precision, which magnifies any change in the last bits of a gradient."""
+    monkeypatch.setattr(muon, "_iteration_dtype", lambda _: torch.bfloat16)

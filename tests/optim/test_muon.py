@@ -37,6 +37,8 @@ def first_update(gradient, optimizer_class=Muon, device="cpu"):
 
 @pytest.fixture(params=["gemm", "triangle"])
 def each_path(request, monkeypatch):
+    """Take whole GEMMs and then the triangle, both in a GPU's precision."""
+    monkeypatch.setattr(muon, "_iteration_dtype", lambda _: torch.bfloat16)
     if request.param == "triangle":
         monkeypatch.setattr(muon, "_MIN_TRIANGLE_SIZE", 0)
 
@@ -54,13 +56,22 @@ def test_the_updates_are_torchs(each_path, device, settings):
 @pytest.mark.parametrize("shape", [(96, 256), (256, 96), (128, 128)])
 def test_rounding_costs_no_more_than_in_torch(each_path, shape):
     gradient = torch.randn(shape)
+    exact = exact_update(gradient)
+    error = (first_update(gradient) - exact).norm()
+    assert error < 1.5 * (first_update(gradient, torch_muon) - exact).norm()
+
+
+def test_a_cpu_iterates_in_fp32():
+    gradient = torch.randn(96, 256)
+    torch.testing.assert_close(first_update(gradient), exact_update(gradient).float())
+
+
+def exact_update(gradient):
     left, values, right = torch.linalg.svd(gradient.double(), full_matrices=False)
     values /= values.norm()
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    exact = (left * values) @ right * -0.2 * max(shape) ** 0.5
-    error = (first_update(gradient) - exact).norm()
-    assert error < 1.5 * (first_update(gradient, torch_muon) - exact).norm()
+    return (left * values) @ right * -0.2 * max(gradient.shape) ** 0.5
 
 
 def test_a_models_embedding_and_vectors_get_adamw():
@@ -80,8 +91,9 @@ def test_a_models_embedding_and_vectors_get_adamw():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_weights_of_any_dtype_are_rounded_once(device, dtype):
+def test_weights_of_any_dtype_are_rounded_once(monkeypatch, device, dtype):
     """The decay factor, 0.997, is one that bf16 cannot hold."""
+    monkeypatch.setattr(muon, "_iteration_dtype", lambda _: torch.bfloat16)
     start = [torch.randn(32, 48).to(dtype)]
     history = [[torch.randn(32, 48).bfloat16().half()]]
     # Without momentum, the iteration gets the same numbers from an fp32 state as from an fp64 one.
@@ -190,7 +202,7 @@ def test_large_matrices_of_one_shape_share_each_call_of_the_kernel(kernel_device
     monkeypatch.setattr(gram_triangle, "gram_triangle", recording_launch)
     monkeypatch.setattr(muon, "_MIN_TRIANGLE_SIZE", 32)
     if kernel_device == "cpu":  # Triton's interpreter cannot multiply in bf16.
-        monkeypatch.setattr(muon, "_ITERATION_DTYPE", torch.float16)
+        monkeypatch.setattr(muon, "_iteration_dtype", lambda _: torch.float16)
     start = [torch.zeros(shape) for shape in [(32, 48), (32, 48), (48, 24)]]
     history = [[torch.randn_like(weights) for weights in start]]
     actual = take_steps(*make(start, device=kernel_device), history)
@@ -252,7 +264,7 @@ def test_a_skipped_step_and_a_reloaded_state_change_no_bit(device, optimizer_cla
 
 
 @pytest.mark.parametrize("optimizer_class", [Muon, NorMuon])
-def test_a_stored_state_continues_as_it_did(optimizer_class):
+def test_a_stored_state_continues_as_it_did(each_path, optimizer_class):
     file = Path(__file__).parents[1] / f"stored/{optimizer_class.name}-1/state.pt"
     stored = torch.load(file, weights_only=True)
     parameters, optimizer = make(stored["weights"], optimizer_class, lr=0)

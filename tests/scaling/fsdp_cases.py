@@ -93,7 +93,7 @@ class Job:
 
     def train(self, steps, evaluate=False, nan_in_step=None):
         with pytest.MonkeyPatch.context() as monkeypatch:
-            monkeypatch.setattr(muon, "_ITERATION_DTYPE", torch.float64)
+            monkeypatch.setattr(muon, "_iteration_dtype", lambda _: torch.float64)
             for step in steps:
                 generator = torch.Generator().manual_seed(step)
                 batch = torch.randn(2, 8, HIDDEN, generator=generator, dtype=torch.float64)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from optim.muon_on_ranks import iterate_in_fp32
+from optim.muon_on_ranks import iterate_in_bf16
 from optim.shampoo_cases import tensors_in
 from rank_cases import STRATEGIES, strategy_overrides, train_patched
 from training_cases import (
@@ -40,7 +40,7 @@ MUON = [
 def train(pair):
     """A function that trains in this process for the strategy `auto`, and else on two ranks."""
 
-    def run(folder, strategy, *extra, patches=(iterate_in_fp32,)):
+    def run(folder, strategy, *extra, patches=()):
         if strategy == "auto":
             return train_patched(folder, *MUON, *extra, patches=patches)[0]
         overrides = [*MUON, *strategy_overrides(strategy, folder.parent), *extra]
@@ -87,9 +87,9 @@ def test_normuon_matches_one_process_after_a_change_of_strategy(tmp_path, train,
 @pytest.mark.parametrize("case", ["ddp", "zero3 train.precision=bf16"])
 def test_a_run_resumes_exactly(tmp_path, train, case):
     uninterrupted = tmp_path / "uninterrupted"
-    train(uninterrupted, *case.split(), patches=())
+    train(uninterrupted, *case.split(), patches=[iterate_in_bf16])
     resumed = without_last_checkpoint(uninterrupted, tmp_path / "resumed")
-    train(resumed, *case.split(), patches=())
+    train(resumed, *case.split(), patches=[iterate_in_bf16])
     for read in (saved_weights, saved_optimizer_state):
         torch.testing.assert_close(read(resumed), read(uninterrupted), rtol=0, atol=0)
 
