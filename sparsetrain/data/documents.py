@@ -1,8 +1,8 @@
 """Read the documents in one file.
 
 Each file type has a reader function and a line in `FILE_TYPES`, at the end of this module. A reader
-takes a path and the name of the text field, and yields pieces. It can pass each of its records to
-`record_pieces`, or the chunks of one document to `split_document`.
+takes a path and the name of the text field, and yields pieces. It can pass the chunks of one
+document to `split_document`. A reader of records yields those, and goes through `_record_type`.
 """
 
 import codecs
@@ -44,6 +44,9 @@ _LINE_END_SEARCH_BYTES = 2**22
 _SHARED_BYTES = 2**12  # Two shards of one plain text overlap by about this much.
 # A span may start after a space or a line, but not at what would be dropped as a byte order mark.
 _GAP = re.compile(rb"[ \n](?=[^\xef])")
+
+Records = Iterator[tuple[Any, object]]
+"""Each JSON value or table row of a file, with what prints as its place."""
 
 
 # Plain text and JSON
@@ -155,12 +158,12 @@ def _checked_lines(path: Path, span: range | None = None) -> Iterator[tuple[str,
             yield line, location
 
 
-def _read_jsonl(path: Path, field: str, span: range | None = None) -> Iterator[Piece]:
-    """Read one document from each line, of the whole file or of a span of its bytes."""
+def _read_jsonl(path: Path, field: str, span: range | None = None) -> Records:
+    """Read one record from each line, of the whole file or of a span of its bytes."""
     for line, location in _checked_lines(path, span):
         line = line.lstrip("\ufeff")  # files joined with cat keep their byte order marks
         if line.strip():
-            yield from record_pieces(_parse_json_line(line, location), field, location)
+            yield _parse_json_line(line, location), location
 
 
 def _parse_json_line(line: str, location: object) -> Any:
@@ -198,7 +201,7 @@ def _split_json(path: Path, count: int) -> list[range]:
     return _split_lines(path, count) if _can_seek(path) and _has_json_lines(path) else []
 
 
-def _read_json(path: Path, field: str, span: range | None = None) -> Iterator[Piece]:
+def _read_json(path: Path, field: str, span: range | None = None) -> Records:
     """Read an array of records, one indented record, or lines, which C4 names `.json.gz`."""
     if _has_json_lines(path):
         yield from _read_jsonl(path, field, span)
@@ -209,14 +212,14 @@ def _read_json(path: Path, field: str, span: range | None = None) -> Iterator[Pi
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: broken JSON: {error}.") from error
     for number, record in enumerate(content if isinstance(content, list) else [content], 1):
-        yield from record_pieces(record, field, f"{path}, item {number}")
+        yield record, f"{path}, item {number}"
 
 
 # Tables
 
 
-def _read_csv(path: Path, field: str, delimiter: str) -> Iterator[Piece]:
-    """Read one document from each row below the header."""
+def _read_csv(path: Path, field: str, delimiter: str) -> Records:
+    """Read one record from each row below the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = (line for line, _ in _checked_lines(path))
     reader = csv.reader(lines, delimiter=delimiter, strict=True)
@@ -229,7 +232,7 @@ def _read_csv(path: Path, field: str, delimiter: str) -> Iterator[Piece]:
             if len(row) != len(header):
                 needed_columns(field, header, location)  # Another delimiter is the likelier cause.
                 raise UserError(f"{location}: {len(row)} values under {len(header)} headings.")
-            yield from record_pieces(record, field, location)
+            yield record, location
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: broken CSV: {error}.") from error
 
@@ -248,8 +251,8 @@ def _open_table(path: Path, kind: str) -> Iterator[Any]:
         raise UserError(f"Cannot read {path} as {kind}: {error}") from error
 
 
-def _row_pieces(batches: Iterable[Any], field: str, path: Path, first: int = 1) -> Iterator[Piece]:
-    """Read one document from each row of Arrow's record batches. The first has number `first`."""
+def _batch_rows(batches: Iterable[Any], path: Path, first: int = 1) -> Records:
+    """Read one record from each row of Arrow's record batches. The first has number `first`."""
     rows = (
         row
         for batch in batches
@@ -257,11 +260,11 @@ def _row_pieces(batches: Iterable[Any], field: str, path: Path, first: int = 1) 
         for row in batch.slice(start, _TABLE_BATCH_ROWS).to_pylist()
     )
     for number, row in enumerate(rows, first):
-        yield from record_pieces(row, field, f"{path}, row {number}")
+        yield row, f"{path}, row {number}"
 
 
-def _read_parquet(path: Path, field: str, span: range | None = None) -> Iterator[Piece]:
-    """Read one document from each row, of the whole file or of a span of its row groups."""
+def _read_parquet(path: Path, field: str, span: range | None = None) -> Records:
+    """Read one record from each row, of the whole file or of a span of its row groups."""
     import pyarrow.parquet
 
     with _open_table(path, "Parquet") as stream:
@@ -271,7 +274,7 @@ def _read_parquet(path: Path, field: str, span: range | None = None) -> Iterator
         earlier_groups = range(span.start if span else 0)
         earlier_rows = sum(table.metadata.row_group(group).num_rows for group in earlier_groups)
         batches = table.iter_batches(_TABLE_BATCH_ROWS, span, columns, use_threads=False)
-        yield from _row_pieces(batches, field, path, earlier_rows + 1)
+        yield from _batch_rows(batches, path, earlier_rows + 1)
 
 
 def _split_row_groups(path: Path, count: int) -> list[range]:
@@ -284,8 +287,8 @@ def _split_row_groups(path: Path, count: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
-def _read_arrow(path: Path, field: str) -> Iterator[Piece]:
-    """Read one document from each row of an Arrow stream, as `save_to_disk` writes, or file."""
+def _read_arrow(path: Path, field: str) -> Records:
+    """Read one record from each row of an Arrow stream, as `save_to_disk` writes, or file."""
     import pyarrow.ipc
 
     with _open_table(path, "Arrow") as stream:
@@ -295,7 +298,7 @@ def _read_arrow(path: Path, field: str) -> Iterator[Piece]:
         else:
             batches = table = pyarrow.ipc.open_stream(stream)
         columns = needed_columns(field, table.schema.names, path)
-        yield from _row_pieces((batch.select(columns) for batch in batches), field, path)
+        yield from _batch_rows((batch.select(columns) for batch in batches), path)
 
 
 # The table of file types
@@ -314,6 +317,7 @@ class FileType:
         split: A function that divides a file into up to so many spans, or into none if it cannot.
             The reader must then take such a span as its third argument.
         since: The first version of the reading rules that takes such files.
+        read_records: The reader of the records behind `read`, if the file consists of records.
     """
 
     name: str
@@ -322,6 +326,20 @@ class FileType:
     compressible: bool = True
     split: Callable[[Path, int], list[Any]] | None = None
     since: int = 2
+    read_records: Callable[..., Records] | None = None
+
+
+def _record_type(name: str, read_records: Callable[..., Records], **options: Any) -> FileType:
+    """Return a type of file in which each record holds one document."""
+    read = partial(_read_record_pieces, read_records)
+    return FileType(name, read, read_records=read_records, **options)
+
+
+def _read_record_pieces(
+    read_records: Callable[..., Records], path: Path, field: str, *span: Any
+) -> Iterator[Piece]:
+    for record, location in read_records(path, field, *span):
+        yield from record_pieces(record, field, location)
 
 
 PLAIN_TEXT = FileType("text", _read_plain_text, has_fields=False, split=_split_plain_text, since=1)
@@ -329,14 +347,14 @@ PLAIN_TEXT = FileType("text", _read_plain_text, has_fields=False, split=_split_p
 FILE_TYPES = {
     ".txt": PLAIN_TEXT,
     ".md": PLAIN_TEXT,
-    ".jsonl": FileType("jsonl", _read_jsonl, split=_split_lines, since=1),
-    ".json": FileType("json", _read_json, split=_split_json),
-    ".csv": FileType("csv", partial(_read_csv, delimiter=",")),
-    ".tsv": FileType("tsv", partial(_read_csv, delimiter="\t")),
-    ".parquet": FileType(
+    ".jsonl": _record_type("jsonl", _read_jsonl, split=_split_lines, since=1),
+    ".json": _record_type("json", _read_json, split=_split_json),
+    ".csv": _record_type("csv", partial(_read_csv, delimiter=",")),
+    ".tsv": _record_type("tsv", partial(_read_csv, delimiter="\t")),
+    ".parquet": _record_type(
         "parquet", _read_parquet, compressible=False, split=_split_row_groups, since=1
     ),
-    ".arrow": FileType("arrow", _read_arrow, compressible=False),
+    ".arrow": _record_type("arrow", _read_arrow, compressible=False),
 }
 
 

@@ -102,12 +102,7 @@ def record_pieces(record: Any, field: str, location: object) -> Iterable[Piece]:
             there counts as an empty document.
         location: What prints as the record's place, such as "a.jsonl, line 3".
     """
-    if not isinstance(record, dict):
-        raise NoSuchFieldError(
-            f'{location}: expected an object such as {{"{field}": "..."}}, '
-            f"not a {type(record).__name__}."
-        )
-    value = record[field] if field in record else _nested_value(record, field, location)
+    value = field_value(record, field, location)
     if isinstance(value, str):
         return split_document([replace_surrogates(value)])
     if value is None or value == []:
@@ -120,6 +115,16 @@ def record_pieces(record: Any, field: str, location: object) -> Iterable[Piece]:
         f"{location}: the field {field!r} is of type {type(value).__name__}, and not text, "
         "a list of messages or a list of token ids."
     )
+
+
+def field_value(record: Any, field: str, location: object) -> Any:
+    """Return what a record holds in `field`. The arguments are those of `record_pieces`."""
+    if not isinstance(record, dict):
+        raise NoSuchFieldError(
+            f'{location}: expected an object such as {{"{field}": "..."}}, '
+            f"not a {type(record).__name__}."
+        )
+    return record[field] if field in record else _nested_value(record, field, location)
 
 
 def _find_keys(field: str, names: Iterable[str], location: object) -> list[str]:

@@ -2,11 +2,13 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 from sparsetrain.common.errors import UserError, first_line
-from sparsetrain.common.text import open_text, text_chunks
+from sparsetrain.common.text import text_chunks
 from sparsetrain.data.documents import PLAIN_TEXT, find_file_type
 from sparsetrain.data.hub import HubDataset
+from sparsetrain.data.records import field_value, replace_surrogates
 from sparsetrain.data.sources import LocalFiles, find_source
 
 
@@ -30,7 +32,7 @@ def read_rows(name: str, field: str) -> list[str]:
                 revision=source.revision,
                 streaming=True,
             )
-            rows = [row[field] for row in dataset]
+            rows = [field_value(row, field, name) for row in dataset]
         else:
             raise UserError(f"{name} has no rows of text.")
     except UserError:
@@ -39,25 +41,15 @@ def read_rows(name: str, field: str) -> list[str]:
         raise UserError(f"Cannot read the rows of {name}: {first_line(error)}") from error
     if not all(isinstance(row, str | None) for row in rows):
         raise UserError(f"The field {field!r} of {name} holds something other than text.")
-    return [row or "" for row in rows]
+    return [replace_surrogates(row or "") for row in rows]
 
 
-def _read_file(path: Path, field: str) -> list[str | None]:
-    import pyarrow.ipc
-    import pyarrow.json
-    import pyarrow.parquet
-
+def _read_file(path: Path, field: str) -> list[Any]:
     file_type = find_file_type(path) or PLAIN_TEXT
     if not file_type.has_fields:
         lines = io.StringIO("".join(text_chunks(path)))
         return [line if line.strip() else "" for line in lines]
-    if file_type.name == "parquet":
-        table = pyarrow.parquet.read_table(path, columns=[field])
-    elif file_type.name == "arrow":
-        table = pyarrow.ipc.open_stream(path).read_all()
-    elif file_type.name not in ("json", "jsonl"):
+    if file_type.read_records is None or file_type.name in ("csv", "tsv"):
         raise UserError(f"{path} cannot keep empty rows apart. Use text, JSONL, Parquet or Arrow.")
-    else:
-        with open_text(path) as stream:
-            table = pyarrow.json.read_json(io.BytesIO(stream.read().encode()))
-    return table[field].to_pylist()
+    records = file_type.read_records(path, field)
+    return [field_value(record, field, location) for record, location in records]
