@@ -6,7 +6,7 @@ ADAPTERS := .venv/adapters
 .PHONY: run test test-adapters lint
 
 run: $(READY)
-	$(BIN)/sparsetrain train quickstart $(ARGS)
+	$(BIN)/sparsetrain train quickstart-normuon $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m compileall -q sparsetrain

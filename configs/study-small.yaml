@@ -28,7 +28,7 @@ optim:
   decay_fraction: 0.4
   final_lr_fraction: 0
 sparsity:
-  target: 11
+  target: 7
   per_layer: true
   revive: true
 wandb:

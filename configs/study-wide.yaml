@@ -18,4 +18,4 @@ train:
 optim:
   lr: 2e-3
 sparsity:
-  target: 44
+  target: 28

@@ -21,7 +21,7 @@ ConfigName = Annotated[
     typer.Argument(
         metavar="CONFIG",
         help="A YAML file, or a preset: smoke, quickstart, 0.5b, 1b, 1.5b, 2b, 8b, study-small "
-        "or study-wide.",
+        "or study-wide. For the recommended recipe, add -normuon to quickstart, 0.5b, 1.5b or 8b.",
     ),
 ]
 Overrides = Annotated[

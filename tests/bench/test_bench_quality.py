@@ -13,6 +13,7 @@ from sparsetrain.bench.quality import study
 from sparsetrain.bench.quality.comparison import ArmComparison
 from sparsetrain.bench.quality.results import RunResult, elapsed_seconds, read_results
 from sparsetrain.cli.main import app
+from sparsetrain.config.load import load_config
 from sparsetrain.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored" / "quality-run-1"
@@ -199,3 +200,12 @@ def test_stored_results_open_and_a_damaged_one_is_named(tmp_path, no_training):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"seconds": "long"}))
     with pytest.raises(UserError, match=r"dense-5k.*seconds"):
         read_results(out)
+
+
+def test_the_published_dense_runs_are_those_of_the_preset():
+    published = read_results(Path(__file__).parents[2] / "docs/studies/small")
+    arms = study._built_in_arms(load_config("study-small", []), narrow_share=0.45)
+    dense = [result for result in published if result.arm in arms]
+    assert dense
+    for result in dense:
+        assert result.settings == study._settings(load_config("study-small", arms[result.arm]))

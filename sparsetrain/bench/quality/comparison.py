@@ -177,6 +177,12 @@ class ArmComparison:
             by_time.sharey(by_tokens)
             by_tokens.grid(alpha=0.25)
             by_time.grid(alpha=0.25)
+        if not any(len(line.get_xydata()) for line in axes[0, 1].lines):
+            for by_time in axes[:, 1]:
+                by_time.set_axis_off()
+                by_time.text(
+                    0.5, 0.5, "No run was timed.", ha="center", transform=by_time.transAxes
+                )
         if axes[0, 0].lines:
             axes[0, 0].legend(frameon=False)
         write_plot(figure, path)
