@@ -15,7 +15,8 @@ test: $(READY)
 # These releases also pin the lowest compressed-tensors that we allow, which is vLLM's too.
 test-adapters: $(ADAPTERS)/.installed
 	OMP_NUM_THREADS=1 $(ADAPTERS)/bin/python -m pytest $(ARGS) \
-		$(addprefix tests/compress/test_,adapters.py gptq.py whole_model.py) tests/bench/test_bench_gptq_tools.py
+		$(addprefix tests/compress/test_,adapters.py gptq.py whole_model.py) \
+		$(addprefix tests/bench/test_bench_,gptq_tools.py torchao.py)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,5 +33,5 @@ $(ADAPTERS)/.installed: $(READY)
 	$(BIN)/python -m venv --clear --without-pip $(ADAPTERS)
 	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo $(ADAPTERS)/lib/python*/site-packages)/base.pth"
 	$(ADAPTERS)/bin/python -m pip install --constraint constraints.txt \
-		llmcompressor==0.15.0 gptqmodel==7.6.0 compressed-tensors==0.20.1
+		llmcompressor==0.15.0 gptqmodel==7.6.0 compressed-tensors==0.20.1 torchao
 	touch $@

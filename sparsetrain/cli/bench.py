@@ -107,6 +107,10 @@ def train(
     source: RunOrConfig,
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="The timed steps in each of two rounds.")] = 15,
+    torchao: Annotated[
+        bool,
+        typer.Option("--torchao", help="Set train.fp8=true, and time stock torchao FP8 as well."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time whole training steps, sparse beside dense.
@@ -117,7 +121,7 @@ def train(
     """
     from sparsetrain.bench.models.train import bench_train
 
-    bench_train(source, overrides or [], steps).show(as_json)
+    bench_train(source, overrides or [], steps, torchao).show(as_json)
 
 
 @app.command()

@@ -89,10 +89,8 @@ class LanguageModel(LightningModule):
         if config.train.recompute_dense_path:
             for ffn in find_sparse_ffns(layers):
                 ffn._recomputes = True
-        fuse_attention(self.model)
-        self._cached_weights = enable_cast_cache(layers) if self._should_cache_casts() else []
-        if config.train.fp8:
-            enable_fp8(self.model)
+        self._cached_weights: list[Tensor] = []
+        self._speed_up_layers(layers)
 
         # Layers are compiled one by one. They share one graph for each FFN path, so depth costs no
         # compile time. ZeRO-3's hooks run around `forward`, and so stay outside the graphs.
@@ -104,6 +102,14 @@ class LanguageModel(LightningModule):
         if config.train.activation_checkpointing:
             for layer in layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def _speed_up_layers(self, layers: nn.Module) -> None:
+        """Fuse attention, cache casts and turn on FP8. A benchmark's baseline overrides this."""
+        fuse_attention(self.model)
+        if self._should_cache_casts():
+            self._cached_weights = enable_cast_cache(layers)
+        if self._config.train.fp8:
+            enable_fp8(self.model)
 
     def load_weights(self, state: Mapping[str, Tensor]) -> None:
         """Replace the initial weights with a state dict of the `transformers` model."""

@@ -59,18 +59,21 @@ class BenchmarkModel:
     architecture: PreTrainedConfig
     weights: dict[str, Any] | None
 
-    def build_module(self, ffn: str, compile: bool | None) -> LanguageModel:
+    def build_module(
+        self, ffn: str, compile: bool | None, module_class: type[LanguageModel] = LanguageModel
+    ) -> LanguageModel:
         """Build a new module, whose weights are the same in every call.
 
         Args:
             ffn: The value for `model.ffn`, which is `sparse` or `relu`.
             compile: The value for `train.compile`.
+            module_class: The class to build.
         """
         config = copy.deepcopy(self.config)
         config.model.ffn = ffn
         config.train.compile = compile
         hardware = choose_hardware(config.train)
-        module = LanguageModel(config, self.architecture, self.corpus.train, hardware)
+        module = module_class(config, self.architecture, self.corpus.train, hardware)
         if self.weights is not None:
             try:
                 module.load_state_dict(self.weights)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import importlib.util
 import math
 import sys
 from collections import defaultdict
@@ -23,8 +24,10 @@ from sparsetrain.bench.models.common import (
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.callbacks.loss import deepspeed_engine
+from sparsetrain.common.errors import UserError
 from sparsetrain.compat import deepspeed_internals, torch_internals
 from sparsetrain.training.hardware import choose_hardware
+from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.run import fit
 from sparsetrain.training.zero.setup import check_deepspeed_config
 
@@ -35,6 +38,7 @@ _GRADIENT_TOLERANCE = 0.05  # relative to the norm of the same gradient in the d
 _NEGLIGIBLE_GRADIENT = 1e-3
 # The FP8 rows are compared with the dense model without FP8.
 _FP8_ROWS = ("relu_fp8", "sparse_fp8")
+_TORCHAO_ROW = "relu_torchao"
 _FP8_LOSS_TOLERANCE = 0.01
 _FP8_GRADIENT_TOLERANCE = 0.15
 # All rows compile the same layer, and past Dynamo's default of 8 graphs it would run uncompiled.
@@ -42,6 +46,16 @@ _MAX_GRAPHS = 32
 
 GradientNorms = dict[str, float]
 """The norm of each parameter's gradient, by the parameter's name."""
+
+
+class _TorchaoModel(LanguageModel):
+    """The stock layers of `transformers`, with torchao's FP8 Linear at its default settings."""
+
+    def _speed_up_layers(self, layers: torch.nn.Module) -> None:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        settings = Float8LinearConfig(emulate=self._hardware.device.type == "cpu")
+        convert_to_float8_training(layers, config=settings)
 
 
 class _StepWindowCallback(Callback):
@@ -130,20 +144,22 @@ def _check_gradients(
 
 def _compare_fp8(report: BenchmarkReport, norms: dict[str, list[GradientNorms]]) -> BenchmarkReport:
     """Add the speed-ups of the FP8 rows to `report`, and check their losses and gradients."""
-    dense, _, dense_fp8, sparse_fp8 = report.rows
+    dense, _, dense_fp8, sparse_fp8, *peers = report.rows
     # If FP8 slows the dense model down, its user would leave it off.
-    fastest_dense_ms = min(dense["ms_per_step"], dense_fp8["ms_per_step"])
+    fastest_dense_ms = min(row["ms_per_step"] for row in (dense, dense_fp8, *peers))
     summary = report.summary | {
         "fp8_speedup": fastest_dense_ms / sparse_fp8["ms_per_step"],
         "fp8_speedup_over_relu": dense["ms_per_step"] / sparse_fp8["ms_per_step"],
     }
     failure = report.failure
-    for row in (dense_fp8, sparse_fp8):
+    fp8_rows = report.rows[2:]
+    for row in fp8_rows:
         if not math.isclose(row["loss"], dense["loss"], rel_tol=_FP8_LOSS_TOLERANCE):
             failure = failure or f"the losses of {row['ffn']} and relu differ"
     report = dataclasses.replace(report, summary=summary, failure=failure)
     key = "fp8_gradient_norm_error"
-    return _check_gradients(report, norms, _FP8_ROWS, key, _FP8_GRADIENT_TOLERANCE)
+    names = [row["ffn"] for row in fp8_rows]
+    return _check_gradients(report, norms, names, key, _FP8_GRADIENT_TOLERANCE)
 
 
 def _measure_training(
@@ -156,19 +172,22 @@ def _measure_training(
     gc.collect()  # The previous model must not count in this one's memory.
     config = model.config
     config.train.fp8 = row in _FP8_ROWS
-    ffn = row.removesuffix("_fp8")
+    ffn = row.partition("_")[0]
     window = _StepWindowCallback(tokens_per_step)
     gradients = _GradientNorms()
     callbacks: list[Callback] = [window, gradients]
     if ffn == "sparse":
         callbacks.insert(0, SparsityControl(config.sparsity))
-    module = model.build_module(ffn, config.train.compile)
+    module_class = _TorchaoModel if row == _TORCHAO_ROW else LanguageModel
+    module = model.build_module(ffn, config.train.compile, module_class)
     fit(module, config, choose_hardware(config.train), callbacks)
     norms[row].append(gradients.norms)
     return window.metrics
 
 
-def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkReport:
+def bench_train(
+    source: str, overrides: list[str], steps: int, torchao: bool = False
+) -> BenchmarkReport:
     """Time training steps of the sparse and the dense model, on the same weights and batches.
 
     With `train.fp8`, each of them is timed both without FP8 and with it.
@@ -177,7 +196,12 @@ def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkRepor
         source: A run or a config.
         overrides: Config settings, each written `key=value`.
         steps: The timed steps in each round.
+        torchao: Whether to time the dense model with torchao's FP8 too. It implies `train.fp8`.
     """
+    if torchao:
+        if importlib.util.find_spec("torchao") is None:
+            raise UserError("--torchao needs that package: pip install torchao.")
+        overrides = [*overrides, "train.fp8=true"]
     model = load_bench_model(source, overrides)
     config = model.config
     hardware = choose_hardware(config.train)
@@ -197,7 +221,9 @@ def bench_train(source: str, overrides: list[str], steps: int) -> BenchmarkRepor
         "tokens_per_step": tokens_per_step,
         "strategy": hardware.strategy,
     }
-    fp8_rows = _FP8_ROWS if config.train.fp8 else ()
+    fp8_rows = list(_FP8_ROWS) if config.train.fp8 else []
+    if torchao:
+        fp8_rows.append(_TORCHAO_ROW)
     norms: dict[str, list[GradientNorms]] = defaultdict(list)
     measure = partial(_measure_training, model, tokens_per_step, norms)
     with hardware.process_group(), torch_internals.dynamo_options(recompile_limit=_MAX_GRAPHS):
