@@ -52,27 +52,37 @@ def drop_quantization(config: PreTrainedConfig) -> None:
         vars(part).pop(QUANTIZED_KEY, None)
 
 
-def packed_scheme(config: PreTrainedConfig) -> dict[str, Any] | None:
-    """Return the `weights` entry of a `quantization_config`, if `UnpackedTensors` reads the model.
+def packed_schemes(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """Return the `weights` entry of each group in a `quantization_config`, if all are plain.
 
-    That takes one integer scheme for the weights alone, with groups of neighbouring inputs.
+    A plain group packs integers for the weights alone, in groups of neighbouring inputs.
     """
-    quantization = getattr(config, "quantization_config", None)
-    if not isinstance(quantization, dict) or quantization.get("format") != "pack-quantized":
-        return None
+    quantization = config.to_dict().get("quantization_config") or {}
     groups = list((quantization.get("config_groups") or {}).values())
-    if len(groups) != 1 or not isinstance(groups[0], dict):
-        return None
-    weights = groups[0].get("weights") or {}
-    does_more = (
-        quantization.get("kv_cache_scheme")
-        or quantization.get("transform_config")
-        or groups[0].get("input_activations")
-        or groups[0].get("output_activations")
-        or weights.get("actorder") in (True, "group", "dynamic")
+    if any(quantization.get(key) for key in ("kv_cache_scheme", "transform_config")):
+        return []
+    is_plain = all(_is_plain_group(group, quantization.get("format")) for group in groups)
+    return [group["weights"] for group in groups] if is_plain else []
+
+
+def _is_plain_group(group: Any, default_format: str | None) -> bool:
+    weights = group.get("weights") if isinstance(group, dict) else None
+    return (
+        isinstance(weights, dict)
+        and (group.get("format") or default_format) == "pack-quantized"
+        and not (group.get("input_activations") or group.get("output_activations"))
+        and weights.get("type", "int") == "int"
+        and bool(weights.get("num_bits"))
+        and weights.get("strategy") in ("group", "channel")
+        # With these, each input may belong to any group.
+        and weights.get("actorder") not in ("group", "dynamic", True)
     )
-    is_plain = weights.get("type") == "int" and weights.get("strategy") in ("group", "channel")
-    return weights if is_plain and weights.get("num_bits") and not does_more else None
+
+
+def packed_scheme(config: PreTrainedConfig) -> dict[str, Any] | None:
+    """Return a model's scheme if it has only one, which `UnpackedTensors` then reads."""
+    schemes = packed_schemes(config)
+    return schemes[0] if len(schemes) == 1 else None
 
 
 def transformers_loads_zero_points() -> bool:

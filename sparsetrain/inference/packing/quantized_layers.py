@@ -18,34 +18,19 @@ from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearP
 from sparsetrain.inference.packing.plan import sibling_groups
 from sparsetrain.inference.packing.weight_reads import find_weight_reads
 from sparsetrain.models.load import shape_mismatch_error
+from sparsetrain.models.quantized import packed_schemes
 from sparsetrain.nn.packed_linear import PackedLinear
 
 
 def can_stay_packed(config: PreTrainedConfig) -> bool:
     """Return whether a model is quantized, and only in ways that `QuantizedMatrix` stores."""
     quantization = config.to_dict().get("quantization_config") or {}
-    groups = (quantization.get("config_groups") or {}).values()
-    if (
-        quantization.get("quant_method") != "compressed-tensors"
-        or quantization.get("quantization_status") != "compressed"
-        or any(quantization.get(key) for key in ("kv_cache_scheme", "transform_config"))
-        or not groups
-    ):
-        return False
-    return all(_is_plain_group(group, quantization.get("format")) for group in groups)
-
-
-def _is_plain_group(group: Any, default_format: str | None) -> bool:
-    weights = group.get("weights") if isinstance(group, dict) else None
+    bits = {scheme["num_bits"] for scheme in packed_schemes(config)}
     return (
-        isinstance(weights, dict)
-        and (group.get("format") or default_format) == "pack-quantized"
-        and not (group.get("input_activations") or group.get("output_activations"))
-        and weights.get("type", "int") == "int"
-        and weights.get("num_bits") in QUANTIZED_BITS
-        and weights.get("strategy") in ("group", "channel")
-        # With these, each input may belong to any group.
-        and weights.get("actorder") not in ("group", "dynamic", True)
+        quantization.get("quant_method") == "compressed-tensors"
+        and quantization.get("quantization_status") == "compressed"
+        and bool(bits)
+        and bits.issubset(QUANTIZED_BITS)
     )
 
 
