@@ -31,7 +31,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(choices)}."
+    return f"Choose from: {', '.join(choices)}." if choices else "There is none to choose from."
 
 
 def require(section: object, prefix: str, **rules: tuple[bool, str]) -> None:

@@ -70,6 +70,13 @@ def find_parent(config: Config) -> RunCheckpoint | None:
             f"{parent.folder.path / run_files.CONFIG}, or take only the weights with "
             "model.pretrained."
         )
+    if config.optim.schedule == "cooldown" and any(
+        row["step"] == parent.step and row.get("train/lr") == 0 for row in parent.folder.iter_rows()
+    ):
+        raise UserError(
+            f"{parent.path} was saved at a learning rate of zero, so a cooldown from it would "
+            "learn nothing. Name an earlier checkpoint, or take another optim.schedule."
+        )
     return parent
 
 

@@ -65,6 +65,11 @@ def test_a_cooldown_falls_from_the_parents_rate_and_resumes(parent, tmp_path, mo
     (tmp_path / "checkpoints/step-00000012.ckpt").unlink()
     assert column(smoke(tmp_path, *keys, "train.steps=12"), "train/lr") == rates
 
+    again = tmp_path / "again"
+    with pytest.raises(UserError, match=r"step-00000012.*rate of zero"):
+        smoke(again, *keys, f"run.branch_from={tmp_path}", "train.steps=16")
+    assert not again.exists()
+
 
 def test_a_longer_run_announces_its_jump_or_warms_up_again(tmp_path, caplog):
     smoke(tmp_path / "jump")
