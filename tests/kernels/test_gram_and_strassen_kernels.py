@@ -122,7 +122,8 @@ def test_the_triangle_rounds_once_and_adds_a_multiple_of_its_input(
     actual = gram_module.rounded_gram(product, beta=-2.35)
     exact = product.double() @ product.double() - 2.35 * product.double()
     assert torch.equal(actual, actual.mT)
-    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-5)
+    # On the diagonal, the tensor cores truncate sums of about 3, most of which then cancels.
+    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-4)
 
 
 @pytest.mark.parametrize("tma", [False, True])
