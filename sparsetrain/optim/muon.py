@@ -32,8 +32,7 @@ from sparsetrain.ops.gram import rounded_gram
 from sparsetrain.optim.matrix_optimizer import BlockBatch, MatrixOptimizer
 from sparsetrain.optim.settings import OptimSettings, check_muon_options
 
-_FORMAT = "muon"
-_VERSION = 1
+_VERSIONS = {"muon": 1, "normuon": 1}
 
 # These three are the defaults of `torch.optim.Muon`.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -65,8 +64,8 @@ class Muon(MatrixOptimizer):
         process_group: Under DDP, the ranks that divide the matrices' work and state.
     """
 
-    name = _FORMAT
-    state_header = format_header(_FORMAT, _VERSION)
+    name = "muon"
+    state_header = format_header(name, _VERSIONS[name])
     row_state = ("momentum_buffer",)
     # A square matrix needs the most: 3.64 fp32 tensors of its size were measured.
     scratch_tensors = 4
@@ -126,7 +125,7 @@ class NorMuon(Muon):
     """
 
     name = "normuon"
-    state_header = format_header(name, 1)
+    state_header = format_header(name, _VERSIONS[name])
 
     @classmethod
     def _title(cls) -> str:
