@@ -24,6 +24,7 @@
 //   TOKEN_OCTETS     The tokens of a pass / 8.
 //   PREFETCH_STEPS   The steps whose codes go to L2 while the previous kernel still runs.
 #include "int4.cuh"
+#include "slot_sums.cuh"
 
 constexpr int WARPS_M = CHUNKS / 2;
 constexpr int THREADS = 32 * WARPS_M * WARPS_K;
@@ -268,23 +269,9 @@ extern "C" __global__ void __launch_bounds__(ADD_THREADS) add_slots_hopper(
     pdl_wait();
     if (token >= tokens) return;
 
-    const auto bias_of = [&](int i) {
-        return bias && row + i < rows ? to_float(bias[row + i]) : 0.0f;
-    };
-    float4 sum = {bias_of(0), bias_of(1), bias_of(2), bias_of(3)};
-    constexpr int BATCH = 8;  // loads in flight together
-#pragma unroll 1
-    for (u32 block = first_block; block <= last_block; block += BATCH) {
-        float4 terms[BATCH] = {};
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            if (block + i <= last_block)
-                terms[i] = partial_sums[u64(block + i + job) * (PASS_TOKENS * STRIP / 4)];
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) add_to(sum, terms[i]);
-    }
-    y[index] = {pack_floats(sum.x, sum.y), pack_floats(sum.z, sum.w)};
+    y[index] = four_outputs<8>(bias, row, rows, first_block, last_block, [&](u32 block) {
+        return partial_sums[u64(block + job) * (PASS_TOKENS * STRIP / 4)];
+    });
 }
 
 constexpr int EXPAND_WARPS = 4;

@@ -25,6 +25,7 @@
 //   WARPS    Warps in a block.
 //   STAGES   The slices that a warp has in flight.
 #include "int4.cuh"
+#include "slot_sums.cuh"
 
 constexpr int MAX_RANGE = 1024;  // columns
 // A warp's shared memory holds its list, and then its stages. A stage holds a slice, and then the
@@ -239,16 +240,6 @@ extern "C" __global__ void __launch_bounds__(STRIP) add_slots_hopper(
     if (row >= rows) return;
 
     const u16 bias_bits = bias ? bias[row] : 0;
-    float sum = 0;
-    constexpr int BATCH = 16;  // loads in flight together
-#pragma unroll 1
-    for (u32 slot = 0; slot < slots; slot += BATCH) {
-        float terms[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            terms[i] = slot + i < slots ? partial_sums[(slot + i) * STRIP] : 0.0f;
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) sum += terms[i];
-    }
+    const float sum = add_slots<16, STRIP>(0.0f, partial_sums, slots);
     y[row] = pack_floats(sum + to_float(bias_bits), 0.0f);
 }

@@ -27,6 +27,7 @@
 //   WARPS_M, WARPS_K   The warps of a block along M and along K.
 //   STAGES             The steps that shared memory holds.
 //   TOKEN_OCTETS       The tokens / 8, rounded up to a power of two.
+#include "slot_sums.cuh"
 #include "three_layer.cuh"
 
 constexpr int PREFETCH_STEPS = 2;  // whose tiles go to L2 while the previous kernel still runs
@@ -293,23 +294,8 @@ extern "C" __global__ void __launch_bounds__(ADD_THREADS) add_slots_hopper(
     pdl_wait();
     if (token >= tokens) return;
 
-    const auto bias_of = [&](int i) {
-        return bias && row + i < rows ? to_float(bias[row + i]) : 0.0f;
-    };
-    float4 sum = {bias_of(0), bias_of(1), bias_of(2), bias_of(3)};
-    constexpr int BATCH = 4;  // loads in flight together
-#pragma unroll 1
-    for (int block = first_block; block <= last_block; block += BATCH) {
-        float4 terms[BATCH] = {};
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            if (block + i <= last_block) {
-                const i64 slot = block + i + strip;
-                terms[i] = partial_sums[(slot * tokens + token) * (STRIP / 4) + row % STRIP / 4];
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) add_to(sum, terms[i]);
-    }
-    y[index] = {pack_floats(sum.x, sum.y), pack_floats(sum.z, sum.w)};
+    y[index] = four_outputs<4>(bias, row, rows, first_block, last_block, [&](int block) {
+        const i64 slot = block + strip;
+        return partial_sums[(slot * tokens + token) * (STRIP / 4) + row % STRIP / 4];
+    });
 }

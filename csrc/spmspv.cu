@@ -22,6 +22,7 @@
 //   UNITS_PER_LANE   The units that a lane decodes of each chunk. It must be 4 for a dense weight.
 //   STAGES           The chunks that a warp has in flight.
 #include "column_sums.cuh"
+#include "slot_sums.cuh"
 
 // A warp tests this many columns in one round.
 constexpr int COLUMNS_PER_LANE = 4;
@@ -227,16 +228,6 @@ extern "C" __global__ void __launch_bounds__(ADD_THREADS) add_slots_hopper(
     pdl_wait();
     if (row >= rows) return;
 
-    float sum = bias ? to_float(bias[row]) : 0.0f;
-    constexpr int BATCH = 32;  // loads in flight together
-#pragma unroll 1
-    for (int slot = 0; slot < slots; slot += BATCH) {
-        float terms[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-            terms[i] = slot + i < slots ? partial_sums[(slot + i) * STRIP] : 0.0f;
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) sum += terms[i];
-    }
-    y[row] = pack_floats(sum, 0.0f);
+    const float bias_value = bias ? to_float(bias[row]) : 0.0f;
+    y[row] = pack_floats(add_slots<32, STRIP>(bias_value, partial_sums, slots), 0.0f);
 }
