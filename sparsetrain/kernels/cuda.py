@@ -52,6 +52,15 @@ def shared_limit(device: torch.device | int) -> int:
     return int(properties.shared_memory_per_block_optin)
 
 
+def exclusive_shared_bytes(needed: int, limit: int) -> int:
+    """Return the shared memory to ask for, so that a block has its SM to itself.
+
+    Taking over half of the `shared_limit` keeps two blocks that PDL starts early from landing on
+    the same SM.
+    """
+    return max(needed, limit // 2 + 1024)
+
+
 @functools.cache
 def _compile_target(device: int) -> str:
     major, minor = torch.cuda.get_device_capability(device)

@@ -22,13 +22,11 @@ from sparsetrain.formats import TwELL
 from sparsetrain.ops.dtypes import accumulator_dtype, dtype_name, is_plain_tensor
 from sparsetrain.ops.strassen.algorithm import GramBlock
 from sparsetrain.ops.strassen.function import strassen
-from sparsetrain.ops.symmetric_gemm import symmetric_gemm
+from sparsetrain.ops.symmetric_gemm import ELEMENTS_PER_COPY, split_tokens, symmetric_gemm
 
 PATHS = ("auto", "stock", "triangle", "strassen")
 
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
-# An input that has to be copied or unpacked is processed this many elements at a time.
-_ELEMENTS_PER_COPY = 2**28
 # Without a kernel, the triangle is cut into about this many panels of rows.
 _PANELS = 32
 _MIN_PANEL_ROWS = 256
@@ -50,12 +48,6 @@ def _has_kernels(x: Tensor) -> bool:
     return not reason
 
 
-def _split_tokens(x: Tensor) -> tuple[Tensor, ...]:
-    """Split x along its tokens into chunks that are small enough to copy."""
-    elements_per_token = x[:, 0].numel()
-    return x.split(max(_ELEMENTS_PER_COPY // elements_per_token, 1), dim=1)
-
-
 def _panel_gram(x: Tensor, out: Tensor, add: bool) -> None:
     """Compute xᵀx with PyTorch's GEMMs, each for one panel of rows as far as the diagonal."""
     features = x.shape[2]
@@ -65,7 +57,7 @@ def _panel_gram(x: Tensor, out: Tensor, add: bool) -> None:
     gemm_upcasts = x.dtype in _LOW_PRECISION and x.is_cuda
     chunks: Iterable[Tensor] = [x]
     if not gemm_upcasts and x.dtype != out.dtype:
-        chunks = (chunk.to(out.dtype) for chunk in _split_tokens(x))
+        chunks = (chunk.to(out.dtype) for chunk in split_tokens(x))
 
     if not add:
         out.zero_()
@@ -100,7 +92,7 @@ def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0) -> None:
         gram_triangle(x, out, add, split=split)
         return
     # TMA needs rows that start on 16 bytes, so copy x into such rows.
-    for index, chunk in enumerate(_split_tokens(x)):
+    for index, chunk in enumerate(split_tokens(x)):
         matrices, tokens, features = chunk.shape
         aligned = chunk.new_empty(matrices, tokens, round_up(features, 8))[:, :, :features]
         gram_triangle(aligned.copy_(chunk), out, add or index > 0, split=split)
@@ -188,7 +180,7 @@ def _twell_gram(h: TwELL, out: Tensor, add: bool, path: str) -> None:
         and not torch.are_deterministic_algorithms_enabled()
         and _has_kernels(h.values)
     )
-    chunk_tokens = max(_ELEMENTS_PER_COPY // h.width, 1)
+    chunk_tokens = max(ELEMENTS_PER_COPY // h.width, 1)
     for start in range(0, len(h.counts), chunk_tokens):
         rows = slice(start, start + chunk_tokens)
         chunk = TwELL(

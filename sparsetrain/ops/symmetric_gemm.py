@@ -23,8 +23,9 @@ _TRIAL_CALL = 3
 _MAX_TRIAL_INPUT = 2**26
 # cuBLAS chooses its kernel by the alignment of each address, up to so many bytes.
 _ALIGNMENT = 256
-# Without cuBLAS, a 16-bit input is upcast this many elements at a time.
-_ELEMENTS_PER_UPCAST = 2**28
+
+ELEMENTS_PER_COPY = 2**28
+"""An input that has to be copied, upcast or unpacked is processed this many elements at a time."""
 
 
 @dataclass
@@ -41,14 +42,19 @@ def _case(*key: object) -> _GemmCase:
     return _GemmCase()
 
 
+def split_tokens(x: Tensor) -> tuple[Tensor, ...]:
+    """Split x along its tokens into chunks that are small enough to copy."""
+    elements_per_token = x[:, 0].numel()
+    return x.split(max(ELEMENTS_PER_COPY // elements_per_token, 1), dim=1)
+
+
 def _gemm(x: Tensor, out: Tensor, add: bool) -> Tensor:
     """Write xᵀx to `out`, or add it, with no regard for symmetry."""
     if x.dtype == out.dtype:
         return out.baddbmm_(x.mT, x, beta=int(add))
     if x.is_cuda:
         return torch.baddbmm(out, x.mT, x, out_dtype=out.dtype, beta=int(add), out=out)
-    chunks = x.split(max(_ELEMENTS_PER_UPCAST // x[:, 0].numel(), 1), dim=1)
-    for index, chunk in enumerate(chunks):
+    for index, chunk in enumerate(split_tokens(x)):
         _gemm(chunk.to(out.dtype), out, add or index > 0)
     return out
 

@@ -82,9 +82,7 @@ def _fit_stages(
     """Return how many of the stages fit in a block's shared memory, and the bytes to ask for."""
     limit = cuda.shared_limit(device)
     stages = min(stages, (limit - other_bytes) // stage_bytes)
-    # Taking over half of an SM's shared memory keeps two blocks that PDL starts early from landing
-    # on the same SM.
-    return stages, max(other_bytes + stages * stage_bytes, limit // 2 + 1024)
+    return stages, cuda.exclusive_shared_bytes(other_bytes + stages * stage_bytes, limit)
 
 
 def gemv(

@@ -138,9 +138,7 @@ def spmspv(
         "spmspv",
         x,
         grid=blocks,
-        # Taking over half of an SM's shared memory keeps two blocks that PDL starts early from
-        # landing on the same SM.
-        shared_bytes=max(shape.shared_bytes, shared_limit // 2 + 1024),
+        shared_bytes=cuda.exclusive_shared_bytes(shape.shared_bytes, shared_limit),
         defines=defines,
         pdl=True,
         arguments={
