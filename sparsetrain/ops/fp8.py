@@ -1,9 +1,10 @@
 """A Linear layer's three GEMMs in FP8, for training.
 
 Inputs and weights are rounded to E4M3, and gradients to E5M2. Each tensor has one scale, which is
-found from its current values, so there is no state to save or to share between ranks. The scale is
-a power of two. So it changes only exponents, and how a value is rounded does not depend on the
-other tokens of its micro-batch, unless the value is too small to be a normal number.
+found from current values, so there is no state to save or to share between ranks. The scale is a
+power of two. So it changes only exponents, and how a value is rounded does not depend on the scale,
+unless the value is too small to be a normal number. A loose bound on an input's magnitudes
+therefore serves as well as their maximum, and saves the pass that would find it.
 
 The scales and casts are plain PyTorch, which `torch.compile` can fuse with the neighbouring ops.
 Hopper's FP8 GEMM needs both operands contiguous along the axis that is summed, so backward casts
@@ -31,12 +32,17 @@ _GRADIENTS = torch.float8_e5m2
 _MIN_SCALE = 2.0**-100  # A tensor of zeros gets this one.
 
 
-def _scale(matrices: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """Return the least scale that fits `matrices` in `dtype`. It is finite only if they are."""
+def largest_magnitude(*matrices: Tensor) -> Tensor:
+    """Return the largest magnitude in `matrices`. It is finite only if they are."""
     # The maximum of each row fits in the kernel that computes the row, such as a norm's. The
     # result is in fp32, because kernels that each derive the scale must read it unrounded.
-    maxima = [matrix.abs().amax(1).float().amax() for matrix in matrices]
-    ratio = functools.reduce(torch.maximum, maxima) / torch.finfo(dtype).max
+    maxima = [matrix.detach().abs().amax(-1).float().amax() for matrix in matrices]
+    return functools.reduce(torch.maximum, maxima)
+
+
+def _scale(bound: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the least scale that fits magnitudes of up to `bound` in `dtype`."""
+    ratio = bound / torch.finfo(dtype).max
     return ratio.clamp(min=_MIN_SCALE).log2().ceil().exp2()
 
 
@@ -45,15 +51,15 @@ def _cast(matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (matrix.float() * scale.reciprocal()).clamp(-limit, limit).to(dtype)
 
 
-def _quantize(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return `matrix / scale` in `dtype`, and the scale."""
-    scale = _scale([matrix], dtype)
+def _quantize(matrix: Tensor, dtype: torch.dtype, bound: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return `matrix / scale` in `dtype`, and the scale. `bound` is that of `fp8_linear`."""
+    scale = _scale(largest_magnitude(matrix) if bound is None else bound, dtype)
     return _cast(matrix, scale, dtype), scale
 
 
 def _quantize_weights(weights: list[Tensor], transposed: bool = False) -> tuple[Tensor, Tensor]:
     """Quantize `torch.cat(weights)`, or its transpose."""
-    scale = _scale(weights, _VALUES)
+    scale = _scale(largest_magnitude(*weights), _VALUES)
     # If backward transposed forward's stack, the compiler would save that, unsharded under ZeRO-3.
     parts = [weight.T for weight in weights] if transposed else weights
     stack = torch.cat(parts, int(transposed)) if len(parts) > 1 else parts[0]
@@ -102,31 +108,34 @@ class _Fp8LinearFunction(torch.autograd.Function):
     """y = x cat(weights)ᵀ. It saves x in FP8, and the weights themselves, which ZeRO-3 can free."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        x_cast, x_scale = _quantize(x, _VALUES)
+    def forward(ctx: Any, x: Tensor, bound: Tensor | None, *weights: Tensor) -> Tensor:
+        x_cast, x_scale = _quantize(x, _VALUES, bound)
         ctx.save_for_backward(x_cast, x_scale, *weights)
         return _weight_gemm(x_cast, x_scale, list(weights), x.dtype, is_forward=True)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("An FP8 Linear layer")
         x_cast, x_scale, *weights = ctx.saved_tensors
-        dy_cast, dy_scale = _quantize(dy, _GRADIENTS)
+        dy_cast, dy_scale = _quantize(dy, _GRADIENTS, bound=None)
         dx = _weight_gemm(dy_cast, dy_scale, weights, dy.dtype, is_forward=False)
         d_stack = _gemm(dy_cast.T, dy_scale, x_cast.T, x_scale, weights[0].dtype, is_forward=False)
-        return dx, *d_stack.split([len(weight) for weight in weights])
+        return dx, None, *d_stack.split([len(weight) for weight in weights])
 
 
-def fp8_linear(x: Tensor, weights: list[Tensor], bias: Tensor | None = None) -> Tensor:
+def fp8_linear(
+    x: Tensor, weights: list[Tensor], bias: Tensor | None = None, bound: Tensor | None = None
+) -> Tensor:
     """Compute `F.linear(x, torch.cat(weights), bias)` and its gradients with FP8 GEMMs.
 
     The result has the dtype that `F.linear` would give it, and each gradient that of its tensor.
+    `bound` is an fp32 scalar that no magnitude in x exceeds. Without it, a pass over x finds one.
     """
     rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
     tokens = len(rows)
     if padding := -tokens % FP8_MULTIPLE:  # The weights' gradient is a sum over the tokens.
-        y = _Fp8LinearFunction.apply(F.pad(rows, (0, 0, 0, padding)), *weights)[:tokens]
+        y = _Fp8LinearFunction.apply(F.pad(rows, (0, 0, 0, padding)), bound, *weights)[:tokens]
     else:
-        y = _Fp8LinearFunction.apply(rows, *weights)
+        y = _Fp8LinearFunction.apply(rows, bound, *weights)
     output: Tensor = y.view(*x.shape[:-1], -1)
     return output if bias is None else output + bias.to(y.dtype)

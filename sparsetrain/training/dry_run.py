@@ -18,6 +18,7 @@ from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
 from sparsetrain.models.build import build_model, count_parameters, ffn_shape
+from sparsetrain.models.families import LLAMA_LIKE_FAMILIES
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.groups import model_param_groups
 from sparsetrain.optim.matrix_optimizer import MatrixMemory
@@ -25,7 +26,6 @@ from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.display import describe_model
 from sparsetrain.training.distributed.cluster import planned_world_size
-from sparsetrain.training.fused_attention import FUSED_FAMILIES
 from sparsetrain.training.hardware import choose_hardware, choose_strategy
 from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.zero.setup import check_deepspeed_config
@@ -270,7 +270,8 @@ def _recast_weight_count(config: Config, architecture: PreTrainedConfig) -> int:
     if config.train.fp8:
         ffn_count = 0 if config.model.ffn == "sparse" else _ffn_weight_count(architecture)
         return 2 * (queries + keys) * per_feature + ffn_count
-    return (queries + 2 * keys) * per_feature if architecture.model_type in FUSED_FAMILIES else 0
+    is_stacked = architecture.model_type in LLAMA_LIKE_FAMILIES
+    return (queries + 2 * keys) * per_feature if is_stacked else 0
 
 
 def _bytes_per_element(precision: str) -> int:

@@ -4,24 +4,39 @@ These are the Linear layers of its transformer blocks, except those of a `Sparse
 take 16 bits and whose two paths must compute the same function. The parameters do not change.
 """
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.models.build import build_model
-from sparsetrain.models.families import decoder_layers
+from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
 from sparsetrain.nn.sparse_ffn import sparse_ffn_projections
-from sparsetrain.ops.fp8 import FP8_MULTIPLE, fp8_linear
+from sparsetrain.ops.fp8 import FP8_MULTIPLE, fp8_linear, largest_magnitude
 
 
 class Fp8Linear(nn.Linear):
     """An `nn.Linear` that trains in FP8. It evaluates as the exported model does, without FP8."""
 
+    norm: nn.Module | None = None
+    """The RMSNorm whose output is this layer's input, if that is known."""
+
+    def input_bound(self) -> Tensor | None:
+        """Return a bound on the input's magnitudes that needs no pass over it, if there is one."""
+        if self.norm is None:
+            return None
+        # Before its gain is applied, a token has a length of at most √width. A token of ones
+        # gives the gain, which is not the weight itself in every family.
+        gain = self.norm.forward(self.weight.new_ones(self.in_features, dtype=torch.float32))
+        return largest_magnitude(gain) * math.sqrt(self.in_features)
+
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        return fp8_linear(input, [self.weight], self.bias)
+        return fp8_linear(input, [self.weight], self.bias, self.input_bound())
 
 
 def _fp8_layers(model: nn.Module) -> dict[str, nn.Linear]:
@@ -34,10 +49,25 @@ def _fp8_layers(model: nn.Module) -> dict[str, nn.Linear]:
     }
 
 
-def enable_fp8(model: nn.Module) -> None:
+def enable_fp8(model: Any) -> None:
     """Switch the layers of a model from `build_model` to FP8."""
     for layer in _fp8_layers(model).values():
         layer.__class__ = Fp8Linear
+    if model.config.model_type in LLAMA_LIKE_FAMILIES:
+        for block in decoder_layers(model):
+            _link_norms(block)
+
+
+def _link_norms(block: Any) -> None:
+    """Tell the FP8 layers of a Llama-like block which norm they follow."""
+    readers = {
+        block.input_layernorm: [block.self_attn.q_proj],  # Its GEMM computes k and v too.
+        block.post_attention_layernorm: [getattr(block.mlp, "gate_proj", None), block.mlp.up_proj],
+    }
+    for norm, layers in readers.items():
+        for layer in layers:
+            if isinstance(layer, Fp8Linear):
+                vars(layer)["norm"] = norm  # An assignment would register it as a submodule.
 
 
 def check_fp8_model(architecture: PreTrainedConfig, sparse: bool) -> None:

@@ -12,13 +12,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from sparsetrain.compat import transformers_internals
-from sparsetrain.models.families import decoder_layers
+from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
 from sparsetrain.ops import cast_cache
-from sparsetrain.ops.fp8 import fp8_linear
+from sparsetrain.ops.fp8 import fp8_linear, largest_magnitude
 from sparsetrain.training.fp8 import Fp8Linear
-
-FUSED_FAMILIES = ("arcee", "gemma", "granite", "llama", "ministral", "mistral", "qwen2")
-"""The families whose attention is Llama's, with or without biases."""
 
 _BACKENDS = AttentionInterface()
 
@@ -52,10 +49,13 @@ class _FusedAttention(nn.Module):
         **_: Any,
     ) -> tuple[Tensor, None]:
         layers = [self.q_proj, self.k_proj, self.v_proj]
+        weights = [layer.weight for layer in layers]
         bias = None if self.q_proj.bias is None else torch.cat([layer.bias for layer in layers])
         in_fp8 = self.training and isinstance(self.q_proj, Fp8Linear)
-        linear = fp8_linear if in_fp8 else cast_cache.stacked_linear
-        qkv = linear(hidden_states, [layer.weight for layer in layers], bias)
+        if in_fp8:
+            qkv = fp8_linear(hidden_states, weights, bias, self.q_proj.input_bound())
+        else:
+            qkv = cast_cache.stacked_linear(hidden_states, weights, bias)
         heads = [layer.out_features // self.head_dim for layer in layers]
         q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(heads, 2)
         q, k = apply_rope(q, k, *position_embeddings)
@@ -71,7 +71,12 @@ class _FusedAttention(nn.Module):
             dropout=self.attention_dropout if self.training else 0.0,
             scaling=self.scaling,
         )
-        return self.o_proj(output.flatten(2)), None
+        output = output.flatten(2)
+        if in_fp8 and not self.attention_dropout:
+            # The output is a weighted mean of v, whose maximum is found while v is copied.
+            bound = largest_magnitude(v.flatten(2))
+            return fp8_linear(output, [self.o_proj.weight], self.o_proj.bias, bound), None
+        return self.o_proj(output), None
 
 
 @functools.cache  # Layers of one class share one compiled graph.
@@ -81,7 +86,7 @@ def _fused_class(stock: type) -> type:
 
 def fuse_attention(model: Any) -> None:
     """Switch a model from `build_model` to the fused attention layer, if its family has one."""
-    if model.config.model_type in FUSED_FAMILIES:
+    if model.config.model_type in LLAMA_LIKE_FAMILIES:
         for layer in decoder_layers(model):
             attention: Any = layer.self_attn
             attention.__class__ = _fused_class(attention.__class__)

@@ -1,5 +1,7 @@
 """The FP8 Linear op: exact on numbers that FP8 holds, and within FP8's rounding on others."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,6 +64,19 @@ def test_a_larger_token_does_not_change_how_the_others_are_rounded(where):
     with_outlier = x.detach().clone()
     with_outlier[0, 0] *= 100
     assert_close(fp8_linear(with_outlier, weights)[1], fp8_linear(x, weights)[1], rtol=0, atol=0)
+
+
+def test_a_loose_bound_rounds_as_the_maximum_does(where):
+    case = operands(lambda shape: 1 + torch.rand(shape), 32, [16, 16], where)
+    bounded = functools.partial(fp8_linear, bound=torch.tensor(1000.0, device=where))
+    assert_close(results(bounded, *case), results(fp8_linear, *case), rtol=0, atol=0)
+
+
+def test_a_nan_in_a_bounded_input_reaches_its_token(where):
+    x, weights, _, _ = operands(torch.rand, 32, [16], where)
+    x.data[0, 3, 5] = torch.nan
+    y = fp8_linear(x, weights, bound=torch.ones((), device=where))
+    assert y.isnan().any(2).nonzero().tolist() == [[0, 3]]
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])

@@ -11,7 +11,8 @@ from training_cases import assert_same_weights, column, saved_weights, smoke
 from sparsetrain import UserError
 from sparsetrain.compat import torch_internals
 from sparsetrain.config.load import load_config
-from sparsetrain.models.families import TRAINABLE_FAMILIES
+from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, TRAINABLE_FAMILIES, decoder_layers
+from sparsetrain.ops import fp8
 from sparsetrain.training.dry_run import describe_run
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
@@ -64,6 +65,29 @@ def test_every_matrix_of_a_dense_block_is_multiplied_in_fp8(family, tmp_path, ge
     assert 0 < (actual - expected).norm() < 0.15 * expected.norm()
 
 
+@pytest.mark.parametrize("family", LLAMA_LIKE_FAMILIES)
+def test_the_bounds_of_inputs_hold_and_are_reached(family, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 32, "head_dim": 16, "intermediate_size": 48}
+    tiny_config(family, num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+    module = build(f"model.config={tmp_path}", "model.ffn=silu", FP8)
+    (block,) = decoder_layers(module.model)
+    # The worst case of a norm is a token that is zero except where the gain is largest.
+    module.model.get_input_embeddings().weight.data[:] = 1000 * torch.eye(32)[3]
+    block.input_layernorm.weight.data[3] = -7
+    block.post_attention_layernorm.weight.data[3] = 20
+    shares = []
+    apply = fp8._Fp8LinearFunction.apply
+
+    def record(x, bound, *weights):
+        shares.append(None if bound is None else (x.abs().max() / bound).item())
+        return apply(x, bound, *weights)
+
+    monkeypatch.setattr(fp8._Fp8LinearFunction, "apply", record)
+    module(batch_of_16_tokens())
+    # Only the last layer, the down projection, has no bound.
+    assert shares[:-1] == pytest.approx([1] * (3 if family == "arcee" else 4), abs=1e-3)
+
+
 def test_a_sparse_ffn_and_validation_do_without_fp8(gemms):
     module = build(FP8)
     gradient(module)
@@ -78,7 +102,7 @@ def test_a_compiled_layer_is_one_graph_that_saves_no_cast_of_a_weight(monkeypatc
     monkeypatch.setattr(
         torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True)
     )
-    overrides = [FP8, "model.ffn=silu", "model.layers=1"]
+    overrides = [FP8, "model.ffn=silu", "model.layers=2"]
     module = build(*overrides, "train.compile=true")
     shapes = []
 
@@ -88,7 +112,10 @@ def test_a_compiled_layer_is_one_graph_that_saves_no_cast_of_a_weight(monkeypatc
         return tensor.detach()
 
     torch._dynamo.reset()
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+    with (
+        torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor),
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
         actual = gradient(module)
     torch._dynamo.reset()
     assert all(16 in shape for shape in shapes)

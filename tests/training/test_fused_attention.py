@@ -13,10 +13,10 @@ from training_cases import saved_storages
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from sparsetrain.models.build import build_model
-from sparsetrain.models.families import decoder_layers
+from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
 from sparsetrain.nn.cast_cache import enable_cast_cache
 from sparsetrain.ops import cast_cache
-from sparsetrain.training.fused_attention import FUSED_FAMILIES, apply_rope, fuse_attention
+from sparsetrain.training.fused_attention import apply_rope, fuse_attention
 
 CASES = ["autocast", "cached bias", "bf16_weights bias", "compiled"]
 GPU_CASES = ["compiled cached bias", "compiled bf16_weights"]
@@ -55,7 +55,7 @@ def test_rope_rounds_as_the_stock_one_does_under_autocast(dtype):
     assert_close(apply_rope(q, k, cos, sin), [x.to(dtype) for x in expected], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", FUSED_FAMILIES)
+@pytest.mark.parametrize("family", LLAMA_LIKE_FAMILIES)
 def test_the_parameters_stay_and_the_projections_become_one_gemm(family):
     stock, fused = stock_and_fused(family, attention_dropout=0.2)
     assert list(fused.state_dict()) == list(stock.state_dict())
