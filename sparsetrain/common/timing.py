@@ -1,7 +1,8 @@
 """Measure time, peak memory and energy, on a GPU or a CPU.
 
 `now` is a clock for long stretches of work. `median_ms` compares calls one run at a time, and
-`sustained_ms` compares them under a load that lasts long enough for a GPU to throttle.
+`sustained_ms` compares them under a load that lasts long enough for a GPU to throttle. `SpanTimer`
+times parts of a loop without holding it up.
 """
 
 import resource
@@ -9,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -28,6 +30,36 @@ def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+class SpanTimer:
+    """Times the work that a device is given between each `start` and `stop`, without waiting."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._starts: list[Any] = []
+        self._stops: list[Any] = []
+
+    def start(self) -> None:
+        self._starts.append(self._mark())
+
+    def stop(self) -> None:
+        self._stops.append(self._mark())
+
+    def _mark(self) -> torch.cuda.Event | float:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def mean_ms(self) -> float:
+        """Wait for the device, and return the mean length of the spans."""
+        spans = zip(self._starts, self._stops, strict=True)
+        if self._device.type != "cuda":
+            return statistics.fmean((stop - start) * 1e3 for start, stop in spans)
+        torch.cuda.synchronize(self._device)
+        return statistics.fmean(start.elapsed_time(stop) for start, stop in spans)
 
 
 def median_ms(

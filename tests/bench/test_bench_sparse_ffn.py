@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sparsetrain.atlas.synthetic_ffn import synthetic_inputs
 from sparsetrain.bench.ops import ffn, ffn_inputs
 from sparsetrain.cli.main import app
 from sparsetrain.compat import torch_internals
+from sparsetrain.training.module import LanguageModel
 
 CPU = torch.device("cpu")
 SMALL = ["--tokens", "256", "--hidden", "64"]
@@ -143,6 +145,29 @@ def test_training_steps_use_the_checkpoint_and_leave_the_run_alone(run):
     assert untrained["sparse_layers"] == 0
     assert trained["rows"][1]["loss"] < untrained["rows"][1]["loss"] - 0.2
     assert modification_times() == before
+
+
+def test_a_micro_batch_is_timed_without_the_optimizer(run, monkeypatch):
+    clock = SimpleNamespace(seconds=0.0, perf_counter=lambda: clock.seconds)
+    monkeypatch.setattr("sparsetrain.common.timing.time", clock)
+    monkeypatch.setattr("sparsetrain.bench.models.train._WARMUP_STEPS", 1)
+
+    def charge(name, seconds):
+        method = getattr(LanguageModel, name)
+
+        def charged(*args, **kwargs):
+            clock.seconds += seconds
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(LanguageModel, name, charged)
+
+    charge("forward", 1)
+    charge("backward", 2)
+    charge("configure_gradient_clipping", 10)
+    sizes = ["data.seq_len=4", "train.batch_size=4", "train.micro_batch_size=2"]
+    report = bench("train", run, "train.accelerator=cpu", *sizes, "--steps", 2)
+    for row in report["rows"]:
+        assert (row["ms_per_micro_batch"], row["ms_per_step"]) == (3000, 16000)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ _LOSS_TOLERANCE = 2e-3  # relative to the dense model's loss
 _COLUMNS = {
     "ffn": ("FFN", "{}"),
     "ms_per_step": ("ms/step", "{:.1f}"),
+    "ms_per_micro_batch": ("ms/micro-batch", "{:.1f}"),
     "tokens_per_s": ("tokens/s", "{:,.0f}"),
     "peak_memory_gib": ("peak GiB", "{:.2f}"),
     "millijoules_per_token": ("mJ/token", "{:.2f}"),

@@ -25,6 +25,7 @@ from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
 from sparsetrain.callbacks.loss import deepspeed_engine
 from sparsetrain.common.errors import UserError
+from sparsetrain.common.timing import SpanTimer
 from sparsetrain.compat import deepspeed_internals, torch_internals
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.module import LanguageModel
@@ -61,8 +62,9 @@ class _TorchaoModel(LanguageModel):
 class _StepWindowCallback(Callback):
     """Measures all steps after the warm-up, and leaves the result in `metrics`."""
 
-    def __init__(self, tokens_per_step: int) -> None:
+    def __init__(self, tokens_per_step: int, device: torch.device) -> None:
         self.metrics: StepMetrics = {}
+        self._micro_batches = SpanTimer(device)  # forward and backward, without the optimizer
         self._tokens_per_step = tokens_per_step
         self._losses: list[torch.Tensor] = []
         self._window: StepWindow | None = None
@@ -74,6 +76,12 @@ class _StepWindowCallback(Callback):
     ) -> None:
         if self._window is None and trainer.global_step == _WARMUP_STEPS:
             self._window = StepWindow(pl_module.device, self._unrelated_bytes)
+        if self._window is not None:
+            self._micro_batches.start()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._window is not None:
+            self._micro_batches.stop()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
@@ -84,6 +92,7 @@ class _StepWindowCallback(Callback):
         if trainer.global_step == trainer.max_steps:
             steps = trainer.max_steps - _WARMUP_STEPS
             self.metrics = self._window.stop(steps, self._tokens_per_step)
+            self.metrics["ms_per_micro_batch"] = self._micro_batches.mean_ms()
             # Lightning has already divided each loss by the number of micro-batches in a step.
             self.metrics["loss"] = torch.stack(self._losses).sum().item() / steps
             if statistics := step_statistics(trainer):
@@ -173,14 +182,15 @@ def _measure_training(
     config = model.config
     config.train.fp8 = row in _FP8_ROWS
     ffn = row.partition("_")[0]
-    window = _StepWindowCallback(tokens_per_step)
+    hardware = choose_hardware(config.train)
+    window = _StepWindowCallback(tokens_per_step, hardware.device)
     gradients = _GradientNorms()
     callbacks: list[Callback] = [window, gradients]
     if ffn == "sparse":
         callbacks.insert(0, SparsityControl(config.sparsity))
     module_class = _TorchaoModel if row == _TORCHAO_ROW else LanguageModel
     module = model.build_module(ffn, config.train.compile, module_class)
-    fit(module, config, choose_hardware(config.train), callbacks)
+    fit(module, config, hardware, callbacks)
     norms[row].append(gradients.norms)
     return window.metrics
 
