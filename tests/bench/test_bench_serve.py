@@ -1,6 +1,7 @@
 """`sparsetrain bench serve`."""
 
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,22 @@ def check_report(result, client_counts):
 def test_both_sides_give_the_greedy_text(clients_in_threads):
     rows = check_report(bench("--clients 3 --clients 1 --device cpu"), [1, 3])
     assert all(row["logit_shortfall"] < 1e-4 for row in rows.values())
+
+
+def test_one_model_is_in_memory_at_a_time(clients_in_threads, monkeypatch):
+    build = serve.RandomModel.build
+    heads = []
+    kept = []
+
+    def build_and_watch(*arguments):
+        kept.append(sum(head() is not None for head in heads))
+        model = build(*arguments)
+        heads.append(weakref.ref(model.lm_head.weight))
+        return model
+
+    monkeypatch.setattr(serve.RandomModel, "build", build_and_watch)
+    check_report(bench("--clients 1 --device cpu"), [1])
+    assert kept == [0, 0, 0]
 
 
 @pytest.mark.gpu

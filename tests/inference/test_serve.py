@@ -170,6 +170,16 @@ def test_sampling_follows_each_request(server):
     assert text(top_p=1e-6) == text(top_p=0) == text(extra_body={"top_k": 1}) == greedy
 
 
+def test_greedy_text_repeats_when_the_best_logits_tie(server):
+    def tie_ten_tokens(head, inputs, logits):
+        logits[..., 70:80] = 100
+
+    with served_model(server).lm_head.register_forward_hook(tie_ten_tokens):
+        texts = {complete(server).choices[0].text for _ in range(2)}
+        assert len(texts) == 1
+        assert complete(server, temperature=1, seed=0).choices[0].text not in texts
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_place(tmp_path, stream):
     save(tmp_path)

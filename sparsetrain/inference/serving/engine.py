@@ -140,7 +140,7 @@ class BatchingEngine:
             kv_padding_interval_size=_GRAPH_LENGTH_MULTIPLE,
             auto_switch_to_flash=False,  # It would fetch a kernel from the Hub, and run it.
         )
-        self.manager = model.init_continuous_batching(sampling, batching)
+        self.manager: Any = model.init_continuous_batching(sampling, batching)
         self.manager.warmup()
         self.manager.start()
         self._reader = threading.Thread(target=self._read_outputs, daemon=True)
@@ -149,7 +149,8 @@ class BatchingEngine:
     @property
     def is_running(self) -> bool:
         """Whether the engine takes requests. An error in a step stops it for good."""
-        return bool(self.manager.is_running())
+        manager = self.manager
+        return manager is not None and bool(manager.is_running())
 
     def submit(
         self, request: GenerationRequest, sampling: Sampling, stop_strings: Sequence[str] = ()
@@ -158,21 +159,23 @@ class BatchingEngine:
         request_id = str(next(self._request_numbers))
 
         def release() -> None:
-            if self._replies.pop(request_id, None):
-                self.manager.cancel_request(request_id)
+            if self._replies.pop(request_id, None) and (manager := self.manager):
+                manager.cancel_request(request_id)
 
         reply = Reply(request, stop_strings, self._tokenizer, set(self._eos_ids), release)
         self._replies[request_id] = reply
         if sampling.seed is not None and not sampling.greedy:
             torch.manual_seed(sampling.seed)  # The whole batch draws from the global generator.
-        is_queued = self.is_running and self.manager.add_request(
+        manager = self.manager  # `close` may drop it from another thread.
+        is_queued = self.is_running and manager.add_request(
             reply.prompt,
             request_id=request_id,
             max_new_tokens=request.new_tokens,
             streaming=True,
             temperature=1.0 if sampling.greedy else float(sampling.temperature or 1),
             top_k=1 if sampling.greedy else min(sampling.top_k or 2**31, 2**31 - 1),
-            top_p=float(sampling.top_p or 1),
+            # Top-k keeps tokens that tie, as they often do in 16 bits. This top-p keeps just one.
+            top_p=0.0 if sampling.greedy else float(sampling.top_p or 1),
         )
         if not is_queued:
             release()
@@ -191,9 +194,10 @@ class BatchingEngine:
             reply.deliver(EngineError("The model no longer runs."))
 
     def close(self) -> None:
-        """Stop both threads. Requests that are still open fail."""
+        """Stop both threads, and let go of the model. Requests that are still open fail."""
         for reply in list(self._replies.values()):
             reply.deliver(EngineError("The server is stopping."))
         if self.is_running:
             self.manager.stop(block=True, hard_stop=True)
         self._reader.join()
+        self.manager = None  # FastAPI's caches keep the routes, and so this engine, for good.
