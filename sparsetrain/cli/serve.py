@@ -33,12 +33,15 @@ def serve(
         typer.Option(
             min=1,
             help="The size of the KV cache, which all requests share. "
-            "[default: most of a GPU's free memory, or 16384 on a CPU]",
+            "[default: twice --batch whole contexts, or what a GPU has room for; 16384 on a CPU]",
         ),
     ] = None,
     cuda_graphs: Annotated[
-        bool, typer.Option("--cuda-graphs", help="Replay decode steps from CUDA graphs.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Replay decode steps from CUDA graphs. [default: on a GPU, if the model allows it]"
+        ),
+    ] = None,
     pack: Pack = None,
     device: Device = "auto",
     dtype: Precision = "auto",

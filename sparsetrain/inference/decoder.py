@@ -69,6 +69,20 @@ def _warn_on_failure(consequence: str, own_packages: tuple[str, ...] = ()) -> It
         warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep SDPA from choosing cuDNN, as it does on Hopper, where the lengths change in every step.
+
+    cuDNN builds a plan for each new shape, which takes longer than a whole decode step.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def static_cache_unsupported_reason(model: Any) -> str | None:
     """Return why the model cannot use a `KVCache`, or None if nothing is known against it."""
     config = model.config.get_text_config()
@@ -297,13 +311,14 @@ class StockDecoder:
             stop = on_tokens(sequences[:, -1].tolist())
             return sequences.new_full((len(sequences),), stop, dtype=torch.bool)
 
-        model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=new_tokens,
-            logits_processor=LogitsProcessorList([force_sampled_tokens]),
-            stopping_criteria=StoppingCriteriaList([should_stop]),
-        )
+        with without_cudnn_attention():
+            model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=new_tokens,
+                logits_processor=LogitsProcessorList([force_sampled_tokens]),
+                stopping_criteria=StoppingCriteriaList([should_stop]),
+            )
 
     def activation_sparsity(self) -> float | None:
         """Return the sparsity that the thresholds reached in the last run."""

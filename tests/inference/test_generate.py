@@ -69,6 +69,10 @@ def test_a_model_without_a_static_kv_cache_falls_back_with_a_warning(family, tok
     expected = stock_tokens(model, tokenizer, PROMPTS[:1], 5)
     model.generation_config.num_beams = 2  # This must be ignored.
     pieces = []
+    may_use_cudnn = set()
+    model.lm_head.register_forward_hook(
+        lambda *_: may_use_cudnn.add(torch.backends.cuda.cudnn_sdp_enabled())
+    )
     with pytest.warns(FallbackWarning, match="static KV cache"):
         result = sparsetrain.generate(
             model,
@@ -79,6 +83,7 @@ def test_a_model_without_a_static_kv_cache_falls_back_with_a_warning(family, tok
         )
     assert result.tokens == expected
     assert result.loop == "transformers' own loop"
+    assert may_use_cudnn == {False}
     assert result.texts == ["".join(pieces)]
 
 

@@ -8,21 +8,25 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
 import torch
 from generation_cases import PROMPTS, chat_tokenizer, pruned_model, stock_answer, stock_tokens
 from models.tiny import TEXT, tiny_tokenizer
+from transformers import LlamaConfig
 from typer.testing import CliRunner
 
-from sparsetrain import UserError
+from sparsetrain import FallbackWarning, UserError
 from sparsetrain.cli.main import app
+from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
 
 openai = pytest.importorskip("openai")
 
+from sparsetrain.inference.serving import engine, gpu_settings  # noqa: E402
 from sparsetrain.inference.serving.server import ModelServer, ServerOptions, open_server  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # The client's.
@@ -358,18 +362,64 @@ def test_a_family_that_continuous_batching_lacks_is_named(tmp_path):
         pass
 
 
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_only_captured_steps_may_use_cudnns_attention(tmp_path, cuda_graphs, monkeypatch):
+    keep = engine._keep_cudnn_to_graphs
+    monkeypatch.setattr(engine, "_keep_cudnn_to_graphs", lambda model, _: keep(model, cuda_graphs))
+    save(tmp_path)
+    allowed = []
+    with running(tmp_path) as server:
+        served_model(server).lm_head.register_forward_hook(
+            lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        )
+        complete(server, max_tokens=3)
+    assert allowed == [False, cuda_graphs, cuda_graphs]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+def test_cuda_graphs_are_the_default_unless_the_model_synchronizes(family, monkeypatch):
+    model = pruned_model(family)
+    monkeypatch.setattr(gpu_settings, "forbid_host_sync", contextlib.nullcontext)
+    assert gpu_settings.choose_cuda_graphs(model, 4, None) is True
+    assert gpu_settings.choose_cuda_graphs(model, 4, False) is False
+
+    def synchronize(head, inputs):
+        if inputs[0].shape[1] == 4:
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+    watch = partial(model.lm_head.register_forward_pre_hook, synchronize)
+    monkeypatch.setattr(gpu_settings, "forbid_host_sync", watch)
+    with pytest.warns(FallbackWarning, match="synchronizing"):
+        assert gpu_settings.choose_cuda_graphs(model, 4, None) is False
+    with pytest.raises(UserError, match="--cuda-graphs"):
+        gpu_settings.choose_cuda_graphs(model, 4, True)
+
+
+@pytest.mark.parametrize(
+    ("width", "context", "expected"),
+    [(64, 100, 2 * 16 * 256), (64, 8192, 2 * 16 * 8192), (64, 2**17, 2**20), (4096, 4096, None)],
+)
+def test_the_default_cache_on_a_gpu_holds_what_a_batch_can_use(width, context, expected):
+    config = LlamaConfig(hidden_size=width, max_position_embeddings=context)
+    model = build_skeleton(config, torch.bfloat16)
+    assert gpu_settings.default_cache_tokens(model, 16, free_bytes=60 * 2**30) == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error::sparsetrain.FallbackWarning")
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("cuda_graphs", [False, None])
 def test_a_gpu_serves_on_the_kernels(tmp_path, cuda_graphs, caplog):
     model = save(tmp_path, activation="relu", hidden_size=64, head_dim=32, intermediate_size=128)
-    options = {"device": "cuda", "dtype": "fp16", "pack": "always", "cache_tokens": 4096}
+    options = {"device": "cuda", "dtype": "fp16", "pack": "always"}
     with (
         caplog.at_level("INFO", "sparsetrain"),
         running(tmp_path, cuda_graphs=cuda_graphs, **options) as server,
         ThreadPoolExecutor(3) as pool,
     ):
         results = list(pool.map(lambda prompt: complete(server, prompt, max_tokens=4), PROMPTS))
+        settings = server.served.engine.manager.continuous_batching_config
+    assert settings.use_cuda_graph == (False, cuda_graphs is None)
     assert "fired rows (Triton)" in caplog.text
     assert [each.choices[0].text for each in results] == [stock_text(model, p, 4) for p in PROMPTS]
 

@@ -6,6 +6,7 @@ they are, packed or not. A second thread hands each step's tokens to the event l
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -17,13 +18,16 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.data.special_tokens import stop_tokens
 from sparsetrain.inference.continuation import Continuation
+from sparsetrain.inference.decoder import without_cudnn_attention
 from sparsetrain.inference.request import GenerationRequest, Sampling
+from sparsetrain.inference.step_model import shallow_eval_copy
 
 PAGE_TOKENS = 256
 """The KV cache is given to requests in pages of this many tokens."""
 
-# A longer prompt is read over several steps, so that other requests keep getting tokens.
-_MAX_STEP_TOKENS = 1024
+MAX_STEP_TOKENS = 1024
+"""A longer prompt is read over several steps, so that other requests keep getting tokens."""
+
 # A CUDA graph is captured for each multiple of this in the batch's total length.
 _GRAPH_LENGTH_MULTIPLE = 1024
 _POLL_SECONDS = 0.1
@@ -106,6 +110,21 @@ class Reply:
         return len(text)
 
 
+def _keep_cudnn_to_graphs(model: Any, cuda_graphs: bool) -> Any:
+    """Return a shallow copy that leaves cuDNN's attention to captured steps, whose shapes recur."""
+    model = shallow_eval_copy(model)
+    stock_forward = model.forward
+
+    @functools.wraps(stock_forward)
+    def forward(**inputs: Any) -> Any:
+        is_captured = cuda_graphs and inputs.get("max_length_q") == 1
+        with contextlib.nullcontext() if is_captured else without_cudnn_attention():
+            return stock_forward(**inputs)
+
+    model.forward = forward
+    return model
+
+
 class BatchingEngine:
     """Decodes up to `batch` requests at once. Others wait, and join as places become free.
 
@@ -134,12 +153,13 @@ class BatchingEngine:
             page_size=PAGE_TOKENS,
             num_blocks=pages,
             max_requests_per_batch=batch,
-            max_batch_tokens=max(batch, _MAX_STEP_TOKENS),
+            max_batch_tokens=max(batch, MAX_STEP_TOKENS),
             per_request_processors=True,
             use_cuda_graph=(False, cuda_graphs),
             kv_padding_interval_size=_GRAPH_LENGTH_MULTIPLE,
             auto_switch_to_flash=False,  # It would fetch a kernel from the Hub, and run it.
         )
+        model = _keep_cudnn_to_graphs(model, cuda_graphs)
         self.manager: Any = model.init_continuous_batching(sampling, batching)
         self.manager.warmup()
         self.manager.start()

@@ -26,6 +26,7 @@ from sparsetrain.inference.packing.prepare import (
 )
 from sparsetrain.inference.request import GenerationRequest, Sampling
 from sparsetrain.inference.serving.engine import BatchingEngine, EngineError
+from sparsetrain.inference.serving.gpu_settings import choose_cuda_graphs, default_cache_tokens
 from sparsetrain.models.streamed import build_skeleton
 from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.runs.opening import open_architecture, open_tokenizer
@@ -59,7 +60,7 @@ class ServerOptions:
     name: str | None = None
     batch: int = 16
     cache_tokens: int | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None
     pack: PackMode = "if_faster"
     device: str = "auto"
     dtype: str = "auto"
@@ -169,14 +170,21 @@ def listen(options: ServerOptions) -> socket.socket:
 
 @explain_out_of_memory("Give a smaller --cache-tokens or --batch.")
 def _start_engine(model: Any, tokenizer: Any, options: ServerOptions) -> BatchingEngine:
-    default_cache_tokens = _CPU_CACHE_TOKENS if model.device.type == "cpu" else None
+    batch = options.batch
+    cuda_graphs = False
+    cache_tokens: int | None = _CPU_CACHE_TOKENS
     try:
+        if model.device.type == "cuda":
+            cuda_graphs = choose_cuda_graphs(model, batch, options.cuda_graphs)
+            torch.cuda.empty_cache()  # What packing left there would not count as free.
+            free_bytes, _ = torch.cuda.mem_get_info(model.device)
+            cache_tokens = default_cache_tokens(model, batch, free_bytes)
         return BatchingEngine(
             model,
             tokenizer,
-            batch=options.batch,
-            cache_tokens=options.cache_tokens or default_cache_tokens,
-            cuda_graphs=options.cuda_graphs,
+            batch=batch,
+            cache_tokens=options.cache_tokens or cache_tokens,
+            cuda_graphs=cuda_graphs,
         )
     except MemoryError as error:
         raise UserError(f"The KV cache does not fit. Try --cache-tokens. ({error})") from error
