@@ -31,6 +31,11 @@ def max_request_tokens(manager: Any) -> int:
     return int(manager.batch_processor.cache.max_single_request_tokens)
 
 
+def describe_model(name: str) -> dict[str, Any]:
+    """Return OpenAI's object for a model."""
+    return {"id": name, "object": "model", "created": 0, "owned_by": "local"}
+
+
 class _ReplyAsEngine:
     """One reply, behind the interface that the handlers expect of an engine and of its streamer."""
 
@@ -127,7 +132,7 @@ class _SingleModelManager:
         return not self._is_running()
 
     def list_models(self) -> list[dict[str, Any]]:
-        return [{"id": self._model_name, "object": "model", "created": 0, "owned_by": "local"}]
+        return [describe_model(self._model_name)]
 
     def shutdown(self) -> None:
         """Leave the engine running, since its owner closes it."""

@@ -122,6 +122,13 @@ def test_a_completion_runs_on_the_packed_layers(server, model):
     assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (prompt_tokens, 12)
 
 
+def test_a_client_retrieves_only_the_served_model(folder, model):
+    with running(folder, name="team/tiny") as server:
+        assert [server.client.models.retrieve("team/tiny")] == server.client.models.list().data
+        with pytest.raises(openai.NotFoundError, match="team/other"):
+            server.client.models.retrieve("team/other")
+
+
 def test_a_chat_streams_what_it_answers_whole(server, model):
     expected = stock_answer(model, chat_tokenizer(), CHAT, 9)
     options = {"model": "tiny", "temperature": 0, "max_completion_tokens": 9}

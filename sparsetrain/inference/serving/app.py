@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.errors import UserError
-from sparsetrain.compat.transformers_server import build_openai_app
+from sparsetrain.compat.transformers_server import build_openai_app, describe_model
 from sparsetrain.inference.request import (
     GenerationRequest,
     PromptTooLongError,
@@ -47,10 +47,14 @@ class ServedModel:
     config: PreTrainedConfig
     context: int
 
+    def check_name(self, name: str | None) -> None:
+        """Raise `UnknownModelError` if a request names another model."""
+        if name not in (None, self.name):
+            raise UnknownModelError(f"This server has only {self.name!r}, and not {name!r}.")
+
     def tokenize(self, body: ChatBody | CompletionBody) -> GenerationRequest:
         """Return the request's tokens, or raise `UserError` if this model cannot answer it."""
-        if body.model not in (None, self.name):
-            raise UnknownModelError(f"This server has only {self.name!r}, and not {body.model!r}.")
+        self.check_name(body.model)
         if isinstance(body, CompletionBody):
             return make_request(
                 body.prompt, body.max_tokens, self.tokenizer, self.config, context=self.context
@@ -74,7 +78,12 @@ def build_app(served: ServedModel, api_key: str | None) -> FastAPI:
             task.add_done_callback(lambda _: reply.release())
         return reply
 
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        served.check_name(name)
+        return describe_model(name)
+
     app = build_openai_app(served.name, start_reply, lambda: served.engine.is_running)
+    app.add_api_route("/v1/models/{name:path}", retrieve_model)  # A name may hold slashes.
     handled = (UserError, ValidationError, RequestValidationError, HTTPException, EngineError)
     app.exception_handlers = dict.fromkeys((*handled, Exception), _answer_with_error)
 
