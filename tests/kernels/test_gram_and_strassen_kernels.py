@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -265,8 +266,7 @@ def test_the_kernel_estimates_the_error_as_the_reference_does(device, monkeypatc
     b[:, :128] = -b[:, 128:]  # The terms of row 5 cancel.
     actual = ops.matmul(a, b.T, path="strassen")
     assert actual[5].abs().max() < 1e-3
-    scales = in_place.sampled_scales(a, b, 1, norms)
-    reference._multiply_in_place(a, b, torch.empty_like(actual), scales)
+    reference._multiply_in_place(a, b, torch.empty_like(actual))
     for by_kernel, by_reference in zip(*excesses, strict=True):
         tolerance = 0.02 * by_reference.abs().max().item()
         torch.testing.assert_close(by_kernel, by_reference, rtol=0, atol=tolerance)
@@ -286,15 +286,17 @@ def test_a_large_bf16_gemm_is_accurate_in_its_worst_row_and_column(
 
 
 @on_gpu
-def test_a_cuda_graph_takes_the_sums_that_need_no_host_sync(device, monkeypatch, excesses):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_cuda_graph_runs_no_variant_that_needs_a_host_sync(device, monkeypatch, is_large):
     x = torch.randn(1024, 1024, device=device).bfloat16()
-    expected = ops.matmul(x, x, path="strassen")
-    monkeypatch.setattr(in_place, "_MIN_SIZE", 0)
+    expected = ops.matmul(x, x, path="stock" if is_large else "strassen")
+    if is_large:
+        monkeypatch.setattr(in_place, "_MIN_SIZE", 0)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.graph(graph):
         replayed = ops.matmul(x, x, path="strassen")
     graph.replay()
-    assert not excesses
+    assert any(each.category is FallbackWarning for each in caught) == is_large
     assert torch.equal(replayed, expected)
 
 

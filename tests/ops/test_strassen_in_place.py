@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from sparsetrain import ops
+from sparsetrain import FallbackWarning, ops
 from sparsetrain.bench.ops.common import random_operand
 from sparsetrain.ops.strassen import in_place
+from sparsetrain.ops.strassen.backends import reference
 
 
 @pytest.fixture(autouse=True)
@@ -95,17 +96,45 @@ def test_rows_with_a_blank_sample_come_from_a_plain_gemm(unrepaired):
     torch.testing.assert_close(actual[[20, 171]].float(), expected, rtol=0.01, atol=1e-14)
 
 
-@pytest.mark.parametrize("kind", ["heavy tails", "sparse", "padding"])
-def test_operands_that_would_need_many_repairs_take_fp16_sums(unrepaired, kind):
+@pytest.mark.parametrize(
+    "kind", ["heavy tails", "sparse", "padding", "a mean", "low rank", "zeros"]
+)
+def test_operands_that_the_check_cannot_serve_take_a_plain_gemm(unrepaired, kind):
     a, b = gaussian_operands()
     if kind == "heavy tails":
         a = a**3
     elif kind == "sparse":
         a *= torch.rand(a.shape) < 0.1
+    elif kind == "a mean":
+        a += 3
+    elif kind == "low rank":
+        b = b[:, :4] @ b[:4]
     else:
-        a[-10:] = 0
-    assert worst_error_ratio(ops.matmul(a, b, path="strassen")[:-10], a[:-10], b) <= 2
+        a[-10 if kind == "padding" else 0 :] = 0
+    with pytest.warns(FallbackWarning, match="operand"):
+        assert torch.equal(ops.matmul(a, b, path="strassen"), a @ b)
     assert not unrepaired
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_terms_that_cancel_within_the_products_are_repaired(unrepaired, transposed):
+    """Pairs of tokens have nearly the same input and opposite gradients, so all seven are small."""
+    a, b = gaussian_operands()
+    a[:, 1::2] = a[:, ::2] + 0.1 * a[:, 1::2]
+    b[1::2] = -b[::2]
+    if transposed:
+        a, b = b.T, a.T
+    assert worst_error_ratio(ops.matmul(a, b, path="strassen"), a, b) <= 4
+    assert worst_error_ratio(unrepaired[0], a, b) > 4
+
+
+def test_the_floor_follows_the_size_of_uncorrelated_entries():
+    a, b = gaussian_operands()
+    a[:, ::7] *= 30
+    a *= 8 ** torch.rand(len(a), 1)
+    (a_scales, b_scales), floor = in_place.balance_by_samples(a, b.T, reference._TorchNorms())
+    scaled = a.float() @ b.float() * a_scales.row_scale[:, None] * b_scales.row_scale
+    assert floor.item() == pytest.approx(2 * scaled.square().mean().item(), rel=0.1)
 
 
 def test_infinity_is_where_a_plain_gemm_puts_it():

@@ -9,6 +9,7 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.strassen.algorithm import GramBlock
 from sparsetrain.ops.strassen.backends import reference
+from sparsetrain.ops.strassen.in_place import UnsuitedError
 
 _MAX_MEMORY_SHARE = 0.25
 
@@ -51,8 +52,8 @@ def strassen(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
         gram: Given if `out` is a block of a Gram matrix. A and B must then have 16 bits.
 
     Returns:
-        Whether it ran. If not, this warns and leaves `out` untouched, and the caller must run an
-        ordinary GEMM.
+        Whether it ran. If not, this warns, and the caller must run an ordinary GEMM. The blocks of
+        a Gram matrix are then untouched.
     """
     reason = _unsupported_reason(a, b, levels, gram is not None)
     if reason is None:
@@ -60,8 +61,10 @@ def strassen(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
             with devices.device_guard(a.device):
                 _run_backend(a, b, out, levels, gram)
             return True
+        except UnsuitedError as error:
+            reason = str(error)
         except torch.OutOfMemoryError:
-            # A backend allocates all that it needs before it writes, so `out` is untouched.
+            # For a Gram matrix, a backend allocates all that it needs before it writes.
             reason = "its scratch does not fit in the free memory"
     warnings.warn(
         f"An ordinary GEMM runs in place of Strassen's: {reason}.", FallbackWarning, stacklevel=2

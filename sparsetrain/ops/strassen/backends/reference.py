@@ -53,9 +53,10 @@ def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype) -> Te
     return total.to(sum_dtype).to(blocks.dtype)
 
 
-def _multiply_in_place(a: Tensor, b: Tensor, out: Tensor, scales: list[OperandScales]) -> None:
+def _multiply_in_place(a: Tensor, b: Tensor, out: Tensor) -> None:
     """Compute A Bᵀ with the roundings, the check and the repairs of in_place.py."""
-    a_scales, b_scales = scales
+    sampled = in_place.balance_by_samples(a, b, _TorchNorms())
+    a_scales, b_scales = sampled.scales
     a_blocks = _scaled_blocks(a, a_scales, 2, torch.float32)
     b_blocks = _scaled_blocks(b, b_scales, 2, torch.float32)
 
@@ -80,15 +81,15 @@ def _multiply_in_place(a: Tensor, b: Tensor, out: Tensor, scales: list[OperandSc
     assert a_scales.row_unscale is not None and b_scales.row_unscale is not None
     out.copy_(c * a_scales.row_unscale[:, None] * b_scales.row_unscale)
     excess = noise - in_place.MAX_NOISE * c.square()
-    row_weights, column_weights = map(in_place.excess_weights, scales)
-    in_place.repair(a, b, out, scales, [excess @ column_weights, row_weights @ excess])
+    row_weights, column_weights = map(in_place.excess_weights, sampled.scales)
+    in_place.repair(a, b, out, sampled, [excess @ column_weights, row_weights @ excess])
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
     """Compute A Bᵀ, as `strassen` describes."""
     is_gram = gram is not None
-    if not is_gram and (scales := in_place.sampled_scales(a, b, levels, _TorchNorms())):
-        _multiply_in_place(a, b, out, scales)
+    if not is_gram and in_place.applies_to(a, b, levels):
+        _multiply_in_place(a, b, out)
         return
     side = 2**levels
     # fp64 keeps int8's integer sums exact.

@@ -288,10 +288,11 @@ def scratch_bytes(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> int:
     if a.dtype.itemsize > 2:
         # These are the operands and the product of one sub-GEMM, and C's partial sums.
         return ((a.numel() + b.numel() + result_size) // 4**levels + result_size) * a.itemsize
-    a_plan, b_plan = _plans(levels, False)  # Raw blocks need fewer sums.
+    has_raw = not is_gram and in_place.applies_to(a, b, levels)
+    a_plan, b_plan = _plans(levels, has_raw)
     sum_dtype = operand_sum_dtype(a.dtype)
     sum_rows = a_plan.sum_rows(a, levels) + b_plan.sum_rows(b, levels)
-    sum_bytes = sum_rows * _part_block_k(a, b, levels, has_raw=False) * sum_dtype.itemsize
+    sum_bytes = sum_rows * _part_block_k(a, b, levels, has_raw) * sum_dtype.itemsize
     # A Gram matrix also has the product of its excluded tokens.
     product_size = result_size * 7**levels // 4**levels + (result_size if is_gram else 0)
     return sum_bytes + product_size * accumulator_dtype(sum_dtype).itemsize
@@ -301,9 +302,10 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
     """Compute A Bᵀ, as `strassen` describes."""
     if a.dtype.itemsize > 2:
         _multiply_one_at_a_time(a, b, out, levels)
-    elif gram is None and (scales := in_place.sampled_scales(a, b, levels, norms)):
-        excesses = _multiply_between_passes(a, b, out, levels, None, scales, has_raw=True)
-        in_place.repair(a, b, out, scales, excesses)
+    elif gram is None and in_place.applies_to(a, b, levels):
+        sampled = in_place.balance_by_samples(a, b, norms)
+        excesses = _multiply_between_passes(a, b, out, levels, None, sampled.scales, has_raw=True)
+        in_place.repair(a, b, out, sampled, excesses)
     else:
         scales = balance(a, b, norms, is_gram=gram is not None)
         _multiply_between_passes(a, b, out, levels, gram, scales, has_raw=False)
