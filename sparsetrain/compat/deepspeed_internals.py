@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sparsetrain.compat.deepspeed_gradients import summed_ranks
+
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -146,7 +148,8 @@ def unscaled_gradient(engine: Any, parameter: Tensor) -> Tensor | None:
     gradient = safe_get_full_grad(parameter)
     if gradient is None:
         return None
-    return gradient.float() / (engine.optimizer.loss_scale if engine.fp16_enabled() else 1)
+    loss_scale = engine.optimizer.loss_scale if engine.fp16_enabled() else 1
+    return gradient.float() / (loss_scale * summed_ranks(engine))
 
 
 def loss_scaler_state(engine: Any) -> dict[str, Any]:

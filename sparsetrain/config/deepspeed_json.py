@@ -95,7 +95,9 @@ def _default_config(settings: TrainSettings, precision: str, world_size: int) ->
         "train_micro_batch_size_per_gpu": micro_batches.size,
         "gradient_accumulation_steps": micro_batches.per_step,
         "gradient_clipping": settings.clip,
-        "bf16": {"enabled": precision == "bf16"},
+        # Where stage 1 accumulates in fp32, the second key frees each bf16 gradient once it has
+        # been added. Otherwise it is kept, zeroed and added to in every micro-batch.
+        "bf16": {"enabled": precision == "bf16", "immediate_grad_update": True},
         "fp16": {"enabled": precision == "fp16"},
         "zero_optimization": {
             "stage": stage,

@@ -224,8 +224,8 @@ def _estimate_with_zero(
         master_weights = _FP32_BYTES * shard_count
         moments = _ADAMW_BYTES * (parameter_count - matrix_count) / world_size
         optimizer = master_weights + moments + matrix_memory.state
-        # The step copies the shard's gradients into a flat buffer, and that buffer to fp32.
-        during_step += (compute_bytes + _FP32_BYTES) * shard_count
+        # The step copies the shard's gradients into a flat fp32 buffer.
+        during_step += _FP32_BYTES * shard_count
 
     activations = _activation_bytes(
         config, architecture, micro_batches.size, compute_bytes, residual_bytes=compute_bytes

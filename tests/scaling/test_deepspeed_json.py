@@ -50,7 +50,7 @@ def test_auto_values_keep_our_settings(tmp_path):
     assert merged["zero_optimization"]["overlap_comm"] is False
     assert merged["zero_optimization"]["reduce_bucket_size"] > 0
     assert merged["gradient_clipping"] == 0.5
-    assert merged["bf16"] == {"enabled": True}
+    assert merged["bf16"] == {"enabled": True, "immediate_grad_update": True}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparsetrain.common.devices import choose_dtype
 from sparsetrain.common.errors import UserError
-from sparsetrain.compat import deepspeed_internals, lightning_internals
+from sparsetrain.compat import deepspeed_gradients, deepspeed_internals, lightning_internals
 from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.models.families import decoder_layers
 from sparsetrain.nn.shards import full_shape, local_shard, save_weights_by_reference
@@ -99,6 +99,7 @@ class ZeroStrategy(lightning_internals.OptimizerCreationHook, DeepSpeedStrategy)
             raise UserError(
                 f"DeepSpeed refuses its settings; see train.deepspeed. {error}"
             ) from error
+        deepspeed_gradients.fuse_gradient_passes(self.deepspeed_engine)
 
         if self._matrix_optimizer is not None:
             engine = self.deepspeed_engine
