@@ -16,11 +16,17 @@ each 16-bit gradient, in DeepSpeed's code and in ours:
 The collectives, their streams and the decision to skip a step remain DeepSpeed's.
 """
 
+import inspect
+import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from sparsetrain.common.errors import FallbackWarning
+
+_HELPERS = {"_measure_gradients", "_flat_gradient"}  # the methods below that override nothing
 
 
 def fuse_gradient_passes(engine: Any) -> None:
@@ -39,13 +45,27 @@ def fuse_gradient_passes(engine: Any) -> None:
         mixins.append(_BucketReduction)
         if zero.compute_grad_norm and not zero.cpu_offload:
             mixins.append(_Stage1And2Step)
-            # In fp16, the sum over the ranks could overflow where the mean does not.
-            dtypes = (zero.dtype, zero.communication_data_type)
-            if zero.gradient_average and torch.float16 not in dtypes:
-                zero.gradient_average = False
-                zero.summed_ranks = dist.get_world_size(zero.dp_process_group)
-    if mixins:
-        zero.__class__ = type(f"Fused{name}", (*mixins, type(zero)), {})
+    if not mixins:
+        return
+    # If DeepSpeed called only some of the overrides, a step could go unclipped without a sign.
+    overrides = {
+        key for mixin in mixins for key, _ in inspect.getmembers(mixin, inspect.isfunction)
+    }
+    if missing := [key for key in sorted(overrides - _HELPERS) if not hasattr(zero, key)]:
+        warnings.warn(
+            f"ZeRO takes DeepSpeed's own, slower step, because its {name} has no {missing[0]}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        return
+    zero.__class__ = type(f"Fused{name}", (*mixins, type(zero)), {})
+
+    if _Stage1And2Step in mixins:
+        # In fp16, the sum over the ranks could overflow where the mean does not.
+        dtypes = (zero.dtype, zero.communication_data_type)
+        if zero.gradient_average and torch.float16 not in dtypes:
+            zero.gradient_average = False
+            zero.summed_ranks = dist.get_world_size(zero.dp_process_group)
 
 
 def summed_ranks(engine: Any) -> int:

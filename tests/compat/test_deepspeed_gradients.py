@@ -4,10 +4,14 @@ The checks need several ranks, so they are in deepspeed_gradient_cases.py.
 """
 
 import math
+from types import SimpleNamespace
 
 import pytest
 from compat import deepspeed_gradient_cases as cases
 from rank_group import RankGroup
+
+from sparsetrain.common.errors import FallbackWarning
+from sparsetrain.compat.deepspeed_gradients import fuse_gradient_passes
 
 each_stage = pytest.mark.parametrize("stage", [1, 2, 3])
 each_precision = pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -90,3 +94,13 @@ def test_the_passes_are_saved(pair, stage, micro_batches, saved_bytes):
 
 def test_stage_1_keeps_no_bf16_gradients_between_micro_batches(pair):
     pair.each(cases.check_bf16_gradients_are_freed)
+
+
+def test_a_deepspeed_that_lacks_an_overridden_method_keeps_its_own_step():
+    methods = ["has_overflow", "unscale_and_clip_grads", "_get_norm_groups"]
+    stock = type("DeepSpeedZeroOptimizer_Stage3", (), dict.fromkeys(methods, pytest.fail))
+    zero = stock()
+    zero.offload_optimizer = False
+    with pytest.warns(FallbackWarning, match="_prepare_fp32_grad_for_sub_group"):
+        fuse_gradient_passes(SimpleNamespace(optimizer=zero))
+    assert type(zero) is stock
