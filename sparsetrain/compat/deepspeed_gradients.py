@@ -17,22 +17,20 @@ The collectives, their streams and the decision to skip a step remain DeepSpeed'
 """
 
 import inspect
-import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparsetrain.common.errors import FallbackWarning
-
 _HELPERS = {"_measure_gradients", "_flat_gradient"}  # the methods below that override nothing
 
 
-def fuse_gradient_passes(engine: Any) -> None:
+def fuse_gradient_passes(engine: Any) -> str | None:
     """Give a `DeepSpeedEngine`'s optimizer the overrides that its settings allow.
 
-    DeepSpeed's other optimizers, such as ZenFlow's, are left as they are.
+    DeepSpeed's other optimizers, such as ZenFlow's, are left as they are. So is one that
+    lacks a method that we override, and then the reason is returned.
     """
     zero = engine.optimizer
     name = type(zero).__name__
@@ -46,18 +44,13 @@ def fuse_gradient_passes(engine: Any) -> None:
         if zero.compute_grad_norm and not zero.cpu_offload:
             mixins.append(_Stage1And2Step)
     if not mixins:
-        return
+        return None
     # If DeepSpeed called only some of the overrides, a step could go unclipped without a sign.
     overrides = {
         key for mixin in mixins for key, _ in inspect.getmembers(mixin, inspect.isfunction)
     }
     if missing := [key for key in sorted(overrides - _HELPERS) if not hasattr(zero, key)]:
-        warnings.warn(
-            f"ZeRO takes DeepSpeed's own, slower step, because its {name} has no {missing[0]}.",
-            FallbackWarning,
-            stacklevel=2,
-        )
-        return
+        return f"its {name} has no {missing[0]}"
     zero.__class__ = type(f"Fused{name}", (*mixins, type(zero)), {})
 
     if _Stage1And2Step in mixins:
@@ -66,6 +59,7 @@ def fuse_gradient_passes(engine: Any) -> None:
         if zero.gradient_average and torch.float16 not in dtypes:
             zero.gradient_average = False
             zero.summed_ranks = dist.get_world_size(zero.dp_process_group)
+    return None
 
 
 def summed_ranks(engine: Any) -> int:

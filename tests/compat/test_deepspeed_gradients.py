@@ -10,7 +10,6 @@ import pytest
 from compat import deepspeed_gradient_cases as cases
 from rank_group import RankGroup
 
-from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.compat.deepspeed_gradients import fuse_gradient_passes
 
 each_stage = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -101,6 +100,6 @@ def test_a_deepspeed_that_lacks_an_overridden_method_keeps_its_own_step():
     stock = type("DeepSpeedZeroOptimizer_Stage3", (), dict.fromkeys(methods, pytest.fail))
     zero = stock()
     zero.offload_optimizer = False
-    with pytest.warns(FallbackWarning, match="_prepare_fp32_grad_for_sub_group"):
-        fuse_gradient_passes(SimpleNamespace(optimizer=zero))
+    reason = fuse_gradient_passes(SimpleNamespace(optimizer=zero))
+    assert "_prepare_fp32_grad_for_sub_group" in reason
     assert type(zero) is stock

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 
 from sparsetrain.common.devices import choose_dtype
-from sparsetrain.common.errors import UserError
+from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.compat import deepspeed_gradients, deepspeed_internals, lightning_internals
 from sparsetrain.models.deferred_weights import DeferredWeights
 from sparsetrain.models.families import decoder_layers
@@ -99,7 +100,9 @@ class ZeroStrategy(lightning_internals.OptimizerCreationHook, DeepSpeedStrategy)
             raise UserError(
                 f"DeepSpeed refuses its settings; see train.deepspeed. {error}"
             ) from error
-        deepspeed_gradients.fuse_gradient_passes(self.deepspeed_engine)
+        if reason := deepspeed_gradients.fuse_gradient_passes(self.deepspeed_engine):
+            message = f"ZeRO takes DeepSpeed's own, slower step, because {reason}."
+            warnings.warn(message, FallbackWarning, stacklevel=1)
 
         if self._matrix_optimizer is not None:
             engine = self.deepspeed_engine
