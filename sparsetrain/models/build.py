@@ -251,6 +251,14 @@ class FfnShape(NamedTuple):
     gated: bool
 
 
+def attention_widths(config: PreTrainedConfig) -> tuple[int, int]:
+    """Return the features of a token's queries, and those of its keys or its values."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return head_dim * heads, head_dim * kv_heads
+
+
 def ffn_shape(config: PreTrainedConfig) -> FfnShape:
     """Return the shape of the FFNs of this config's model, which families name in several ways."""
     try:

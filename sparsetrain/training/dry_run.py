@@ -17,7 +17,7 @@ from sparsetrain.config.load import to_yaml
 from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.models.build import build_model, count_parameters, ffn_shape
+from sparsetrain.models.build import attention_widths, build_model, count_parameters, ffn_shape
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.groups import model_param_groups
@@ -252,20 +252,13 @@ def _ffn_weight_count(architecture: PreTrainedConfig) -> int:
     return int(per_layer * architecture.num_hidden_layers)
 
 
-def _attention_widths(architecture: PreTrainedConfig) -> tuple[int, int]:
-    """Return the features of a token's queries, and those of its keys or its values."""
-    heads = architecture.num_attention_heads
-    head_dim = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
-    return head_dim * heads, head_dim * getattr(architecture, "num_key_value_heads", heads)
-
-
 def _recast_weight_count(config: Config, architecture: PreTrainedConfig) -> int:
     """Return how many weights backward casts again, unless their casts are cached.
 
     These are q, k and v if they are stacked, and all FP8 weights. The cache holds an FP8 weight in
     two layouts, which take as much memory as one 16-bit cast.
     """
-    queries, keys = _attention_widths(architecture)
+    queries, keys = attention_widths(architecture)
     per_feature = int(architecture.hidden_size * architecture.num_hidden_layers)
     if config.train.fp8:
         ffn_count = 0 if config.model.ffn == "sparse" else _ffn_weight_count(architecture)
@@ -306,7 +299,7 @@ def _activation_bytes(
     tokens = micro_batch_size * config.data.seq_len
     hidden = architecture.hidden_size
     layers = architecture.num_hidden_layers
-    queries, keys = _attention_widths(architecture)
+    queries, keys = attention_widths(architecture)
 
     # For each token, a decoder layer saves the inputs and outputs of its two norms, attention's
     # queries, keys, values and output, and the FFN's hidden tensors.

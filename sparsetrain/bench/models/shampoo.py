@@ -15,7 +15,7 @@ from sparsetrain.bench.harness import BenchmarkReport
 from sparsetrain.bench.models.common import BenchmarkModel, load_bench_model
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.common.console import progress
-from sparsetrain.common.timing import now, peak_memory
+from sparsetrain.common.timing import SpanTimer, now, peak_memory
 from sparsetrain.nn.shards import full_shape, local_shard, unwrap_optimizer
 from sparsetrain.optim.blocks import MatrixBlock, split_matrix
 from sparsetrain.optim.groups import model_param_groups
@@ -164,7 +164,9 @@ class _OptimizerStepTimer(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any
     ) -> None:
-        self._update_start = _timestamp(pl_module.device)
+        # Under ZeRO, Lightning calls this after every micro-batch, and only the last call counts.
+        self._update = SpanTimer(pl_module.device)
+        self._update.start()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
@@ -173,22 +175,10 @@ class _OptimizerStepTimer(Callback):
         if not is_last_micro_batch or self._finished_steps < _WARMUP_STEPS:
             return
         device = pl_module.device
-        update_end = _timestamp(device)
-        # `now` waits for the GPU, so both events have been reached when they are read.
+        self._update.stop()
         total_ms = (now(device) - self._step_start) * 1e3
-        if device.type == "cuda":
-            optimizer_ms = self._update_start.elapsed_time(update_end)
-        else:
-            optimizer_ms = (update_end - self._update_start) * 1e3
-        self.times[trainer.global_step] = _StepTime(total_ms, optimizer_ms)
+        self.times[trainer.global_step] = _StepTime(total_ms, self._update.mean_ms())
         self.peak_gib = (peak_memory(device) - self._allocated_before) / 2**30
-
-
-def _timestamp(device: torch.device) -> Any:
-    """Mark a point in time without a host sync: a CUDA event on a GPU, or seconds on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-    return now(device)
 
 
 def _time_steps(

@@ -12,6 +12,7 @@ from sparsetrain.common.errors import FallbackWarning, UserError, first_line
 from sparsetrain.inference.decoder import without_cudnn_attention
 from sparsetrain.inference.evaluate import context_length
 from sparsetrain.inference.serving.engine import MAX_STEP_TOKENS, PAGE_TOKENS
+from sparsetrain.models.build import attention_widths
 
 # A step's attention mask has a column for each token of the cache. This keeps it under 2³¹ entries.
 _MAX_DEFAULT_CACHE_TOKENS = 2**30 // MAX_STEP_TOKENS
@@ -59,9 +60,7 @@ def default_cache_tokens(model: Any, batch: int, free_bytes: int) -> int | None:
     tokens = min(2 * batch * round_up(context, PAGE_TOKENS), _MAX_DEFAULT_CACHE_TOKENS)
     tokens = max(tokens, 2 * MAX_STEP_TOKENS)  # The warm-up runs a whole step.
 
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    queries, keys = attention_widths(config)
     # Besides the cache, a step holds the mask, and one layer's keys and values for every head.
-    values = 2 * head_dim * (config.num_hidden_layers * kv_heads + heads) + MAX_STEP_TOKENS
+    values = 2 * (config.num_hidden_layers * keys + queries) + MAX_STEP_TOKENS
     return tokens if tokens * values * model.dtype.itemsize <= free_bytes // 2 else None
