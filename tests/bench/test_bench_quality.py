@@ -202,10 +202,12 @@ def test_stored_results_open_and_a_damaged_one_is_named(tmp_path, no_training):
         read_results(out)
 
 
-def test_the_published_dense_runs_are_those_of_the_preset():
-    published = read_results(Path(__file__).parents[2] / "docs/studies/small")
-    arms = study._built_in_arms(load_config("study-small", []), narrow_share=0.45)
-    dense = [result for result in published if result.arm in arms]
-    assert dense
-    for result in dense:
-        assert result.settings == study._settings(load_config("study-small", arms[result.arm]))
+@pytest.mark.parametrize(("setting", "narrow_share"), [("small", 0.45), ("wide", 0.32)])
+def test_the_published_runs_of_the_built_in_arms_are_those_of_the_preset(setting, narrow_share):
+    preset = f"study-{setting}"
+    published = read_results(Path(__file__).parents[2] / "docs/studies" / setting)
+    arms = study._built_in_arms(load_config(preset, []), narrow_share)
+    built_in = [result for result in published if result.arm in arms]
+    assert built_in
+    for result in built_in:
+        assert result.settings == study._settings(load_config(preset, arms[result.arm]))
