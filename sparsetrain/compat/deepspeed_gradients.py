@@ -23,8 +23,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_HELPERS = {"_measure_gradients", "_flat_gradient"}  # the methods below that override nothing
-
 
 def fuse_gradient_passes(engine: Any) -> str | None:
     """Give a `DeepSpeedEngine`'s optimizer the overrides that its settings allow.
@@ -49,7 +47,7 @@ def fuse_gradient_passes(engine: Any) -> str | None:
     overrides = {
         key for mixin in mixins for key, _ in inspect.getmembers(mixin, inspect.isfunction)
     }
-    if missing := [key for key in sorted(overrides - _HELPERS) if not hasattr(zero, key)]:
+    if missing := [key for key in sorted(overrides) if not hasattr(zero, key)]:
         return f"its {name} has no {missing[0]}"
     zero.__class__ = type(f"Fused{name}", (*mixins, type(zero)), {})
 
@@ -79,53 +77,55 @@ class _FusedStep:
     def unscale_and_clip_grads(self, *_: Any) -> None:
         """Do nothing, because the gradients were multiplied by `_factor` as they were flattened."""
 
-    def _measure_gradients(self: Any) -> Tensor:
-        """Set `_factor`, and return the gradients' norm over all ranks, with the loss scale."""
-        # The dict is in the order of the first backward pass, which a resumed run may not repeat.
-        groups = [self.averaged_gradients[index] for index in sorted(self.averaged_gradients)]
-        gradients = [gradient for group in groups for gradient in group]
-        norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
-        squared_norm = torch.stack(norms).square().sum()
-        dist.all_reduce(squared_norm, group=self.dp_process_group)
-        norm: Tensor = squared_norm.sqrt() / self.summed_ranks
 
-        # The loss scale is read here, because `step` may raise it before it unscales.
-        clip = torch.ones_like(norm)
-        if self.clip_grad > 0:
-            clip = ((norm / self.loss_scale + 1e-6) / self.clip_grad).clamp(min=1)
-        # With a factor of no dimensions, a 16-bit gradient's product would be rounded to 16 bits.
-        self._factor = 1 / (clip * (self.loss_scale * self.summed_ranks)).reshape(1)
-        return norm
+def _measure_gradients(zero: Any) -> Tensor:
+    """Set `zero._factor`, and return the gradients' norm over all ranks, with the loss scale."""
+    # The dict is in the order of the first backward pass, which a resumed run may not repeat.
+    groups = [zero.averaged_gradients[index] for index in sorted(zero.averaged_gradients)]
+    gradients = [gradient for group in groups for gradient in group]
+    norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
+    squared_norm = torch.stack(norms).square().sum()
+    dist.all_reduce(squared_norm, group=zero.dp_process_group)
+    norm: Tensor = squared_norm.sqrt() / zero.summed_ranks
 
-    def _flat_gradient(self: Any, index: int, weights: Tensor) -> Tensor:
-        """Return the unscaled and clipped gradient of `weights`, the flat partition `index`."""
-        gradients = self.averaged_gradients[index]
-        flat = torch.empty_like(weights)
-        pieces = flat.split([gradient.numel() for gradient in gradients])
-        for gradient, piece in zip(gradients, pieces, strict=True):
-            torch.mul(gradient.flatten(), self._factor, out=piece)
-        return flat
+    # The loss scale is read here, because `step` may raise it before it unscales.
+    clip = torch.ones_like(norm)
+    if zero.clip_grad > 0:
+        clip = ((norm / zero.loss_scale + 1e-6) / zero.clip_grad).clamp(min=1)
+    # With a factor of no dimensions, a 16-bit gradient's product would be rounded to 16 bits.
+    zero._factor = 1 / (clip * (zero.loss_scale * zero.summed_ranks)).reshape(1)
+    return norm
+
+
+def _flat_gradient(zero: Any, index: int, weights: Tensor) -> Tensor:
+    """Return the unscaled and clipped gradient of `weights`, the flat partition `index`."""
+    gradients = zero.averaged_gradients[index]
+    flat = torch.empty_like(weights)
+    pieces = flat.split([gradient.numel() for gradient in gradients])
+    for gradient, piece in zip(gradients, pieces, strict=True):
+        torch.mul(gradient.flatten(), zero._factor, out=piece)
+    return flat
 
 
 class _Stage1And2Step(_FusedStep):
     def scaled_global_norm(self) -> Tensor:
-        return self._measure_gradients()
+        return _measure_gradients(self)
 
     def _get_preflattened_grad_partition(self: Any, group_idx: int) -> Tensor:
         # Accumulated gradients already lie in one flat fp32 buffer.
         flat = super()._get_preflattened_grad_partition(group_idx)  # type: ignore[misc]
         if flat is not None:
             return flat.mul_(self._factor)
-        return self._flat_gradient(group_idx, self.single_partition_of_fp32_groups[group_idx])
+        return _flat_gradient(self, group_idx, self.single_partition_of_fp32_groups[group_idx])
 
 
 class _Stage3Step(_FusedStep):
     def _get_norm_groups(self) -> list[Tensor]:
-        return [self._measure_gradients()]
+        return [_measure_gradients(self)]
 
     def _prepare_fp32_grad_for_sub_group(self: Any, sub_group_id: int) -> None:
         weights = self.fp32_partitioned_groups_flat[sub_group_id]
-        weights.grad = self._flat_gradient(sub_group_id, weights)
+        weights.grad = _flat_gradient(self, sub_group_id, weights)
         self.averaged_gradients[sub_group_id] = None
 
 
