@@ -251,12 +251,18 @@ class FfnShape(NamedTuple):
     gated: bool
 
 
+def head_size(config: PreTrainedConfig) -> int:
+    """Return the features of one attention head."""
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+
+
 def attention_widths(config: PreTrainedConfig) -> tuple[int, int]:
     """Return the features of a token's queries, and those of its keys or its values."""
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return head_dim * heads, head_dim * kv_heads
+    return head_size(config) * heads, head_size(config) * kv_heads
 
 
 def ffn_shape(config: PreTrainedConfig) -> FfnShape:

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sparsetrain.common.errors import FallbackWarning, UserError
+from sparsetrain.models.build import head_size
 
 _NAME = "sparsetrain_documents"
 _MIN_FLEX_HEAD_SIZE = 16
@@ -74,11 +75,9 @@ class DocumentMasks:
         self._uses_flex = device.type == "cuda"
         config = model.config
         has_dropout = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
-        head_size = (
-            getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads
-        )
+        has_small_heads = head_size(config) < _MIN_FLEX_HEAD_SIZE
         # GPT-2's forward takes a mask only as a tensor.
-        is_unfit = has_dropout or head_size < _MIN_FLEX_HEAD_SIZE or config.model_type == "gpt2"
+        is_unfit = has_dropout or has_small_heads or config.model_type == "gpt2"
         if self._uses_flex and is_unfit:
             self._uses_flex = False
             warnings.warn(
