@@ -33,6 +33,8 @@ from sparsetrain.ops.int4 import thresholded_int4_linear
 from sparsetrain.ops.quantized import quantized_linear
 from sparsetrain.ops.thresholds import host_threshold
 from sparsetrain.ops.weight_formats import expand_weight
+from sparsetrain.optim.matrix_optimizer import BlockBatch
+from sparsetrain.optim.muon import look_ahead
 
 # Accumulation in fp32 loses more than fp32's epsilon, so no epsilon is taken to be below this.
 _MIN_EPSILON = 1e-5
@@ -222,6 +224,19 @@ def gptq_columns(inputs: CaseInputs) -> Iterator[Comparison]:
     unrounded_codes = (targets / scales).clamp(*scheme.code_range)
     past_half_a_step = ((codes - unrounded_codes).abs().max() - 0.5).clamp(min=0)
     yield Comparison("the codes", float(past_half_a_step), 1e-3)
+
+
+def muon_momentum(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check Muon's momentum and its look-ahead, which a GPU rounds to bf16."""
+    gradient, start = inputs.normal(2, 1, 37, 61)
+    momentum = inputs.to_device(start).float()
+    mask = momentum.new_ones(1, 1, 1)
+    x = look_ahead(
+        BlockBatch({"momentum_buffer": momentum}, inputs.to_device(gradient), mask), 0.75
+    )
+    expected = 0.75 * start + 0.25 * gradient
+    yield compare("the momentum", momentum, expected, 1e-6)
+    yield compare("the look-ahead", x, 0.75 * expected + 0.25 * gradient, 2**-7)
 
 
 def spmm(inputs: CaseInputs) -> Iterator[Comparison]:

@@ -144,6 +144,7 @@ _GPU_CHECKS = (
         kernels=("gptq_columns_kernel",),
         dtype=torch.float32,
     ),
+    KernelCheck("Muon's momentum", TRITON, cases.muon_momentum, kernels=("nesterov_kernel",)),
     KernelCheck("spmm", CUDA, cases.spmm, kernels=("spmm", "spmm.add_slots")),
     KernelCheck(
         "expanding three layers",

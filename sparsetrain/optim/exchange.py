@@ -23,8 +23,12 @@ class BlockExchange(Protocol):
     def has_gradient(self, parameter: Tensor) -> bool:
         """Return whether `parameter` takes part in this step. All ranks give the same answer."""
 
-    def collect_gradients(self, round_: BlockRound) -> Tensor:
-        """Return the gradients of this rank's batch as a new tensor [blocks, rows, columns]."""
+    def collect_gradients(self, round_: BlockRound) -> Tensor | list[Tensor]:
+        """Return the gradients of this rank's batch.
+
+        They are a new tensor [blocks, rows, columns] in the state's dtype, or a list of views of
+        the parameters' own gradients.
+        """
 
     def apply_updates(self, round_: BlockRound, updates: Tensor, decay: Tensor) -> None:
         """Multiply the weights of all the round's blocks by `decay`, and add their updates.
@@ -43,14 +47,14 @@ class ReplicatedExchange(NamedTuple):
     def has_gradient(self, parameter: Tensor) -> bool:
         return parameter.grad is not None
 
-    def collect_gradients(self, round_: BlockRound) -> Tensor:
+    def collect_gradients(self, round_: BlockRound) -> list[Tensor]:
         gradients = []
         for block in round_.batches[self.rank]:
             if block.parameter.grad is None:
                 gradients.append(round_.new_empty().zero_())
             else:
                 gradients.append(block.select(block.parameter.grad))
-        return torch.stack(gradients).to(round_.dtype) if gradients else round_.new_empty(0)
+        return gradients
 
     def apply_updates(self, round_: BlockRound, updates: Tensor, decay: Tensor) -> None:
         updates_by_rank = [updates]

@@ -1,6 +1,7 @@
 """The base class of optimizers that update each weight matrix, or each block of one, as a whole."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -51,8 +52,11 @@ class BlockBatch:
 
     state: dict[str, Tensor]
     """Each tensor of `state_shapes`, stacked to [blocks, ...]. It is to be updated in place."""
-    gradients: Tensor
-    """[blocks, rows, columns], in the state's dtype. It may be overwritten, or freed with `del`."""
+    raw_gradients: Tensor | list[Tensor]
+    """Each block's gradient without a copy: read-only, in any dtype and layout, and not masked.
+
+    Use either these or `gradients`. Both can be freed with `del`.
+    """
     mask: Tensor
     """[blocks, 1, 1], in the state's dtype: 1 for a block that takes this step, and otherwise 0.
 
@@ -60,6 +64,14 @@ class BlockBatch:
     then zero. Multiply decay rates and the learning rate by the mask, so that such a block keeps
     its state and gets a zero update without a host sync.
     """
+
+    @functools.cached_property
+    def gradients(self) -> Tensor:
+        """[blocks, rows, columns], in the state's dtype. It may be overwritten."""
+        raw = self.raw_gradients
+        del self.raw_gradients
+        stack = raw if isinstance(raw, Tensor) else torch.stack(raw).to(self.mask.dtype)
+        return stack.masked_fill_(self.mask == 0, 0)
 
 
 class MatrixMemory(NamedTuple):
@@ -274,17 +286,17 @@ class MatrixOptimizer(Optimizer):
             active = is_valid.expand(len(owned_blocks))
             if not all(has_gradient):
                 active = active & torch.tensor(has_gradient).to(round_.device, non_blocking=True)
-            active = active[:, None, None]
             # The batch holds the only reference to the gradients, so a subclass can free them.
             batch = BlockBatch(
-                gradients=exchange.collect_gradients(round_).masked_fill_(~active, 0),
+                raw_gradients=exchange.collect_gradients(round_),
                 state=assignment.batch_state(round_index),
-                mask=active.to(round_.dtype),
+                mask=active[:, None, None].to(round_.dtype),
             )
             updates = self.compute_updates(batch, group)
         else:
-            # A rank that owns no block still joins the collective, and gets an empty stack.
-            updates = exchange.collect_gradients(round_)
+            # A rank that owns no block still joins the collective.
+            exchange.collect_gradients(round_)
+            updates = round_.new_empty(0)
         decay = 1 - is_valid.to(round_.dtype) * (group["lr"] * group["weight_decay"])
         # Without dimensions, the decay would be rounded to the dtype of 16-bit weights and updates.
         exchange.apply_updates(round_, updates, decay.view(1, 1))

@@ -27,6 +27,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from sparsetrain.common import devices
 from sparsetrain.common.versions import format_header
 from sparsetrain.ops.gram import rounded_gram
 from sparsetrain.optim.matrix_optimizer import BlockBatch, MatrixOptimizer
@@ -103,12 +104,7 @@ class Muon(MatrixOptimizer):
     @staticmethod
     def _orthogonal_momentum(batch: BlockBatch, group: Mapping[str, Any], lr: float) -> Tensor:
         """Advance the momentum, and return the update that the signed rate `lr` gives."""
-        decay = group["momentum"]
-        momentum = batch.state["momentum_buffer"].lerp_(batch.gradients, (1 - decay) * batch.mask)
-        x = torch.empty_like(momentum, dtype=_iteration_dtype(momentum))
-        torch.lerp(batch.gradients, momentum, decay, out=x)
-        del batch.gradients
-
+        x = look_ahead(batch, group["momentum"])
         # A masked matrix is divided by infinity. The iteration keeps its zeros.
         norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=_MIN_NORM)
         x /= norms.div_(batch.mask)
@@ -150,6 +146,26 @@ class NorMuon(Muon):
         gains = 1 / (shares * max(x.shape[1:]) + _MOMENT_DAMPING)
         gains *= total(squares) / total(squares * gains).clamp(min=tiny)
         return x.mul_(gains.sqrt_() * -group["lr"])
+
+
+def look_ahead(batch: BlockBatch, decay: float) -> Tensor:
+    """Advance a batch's momentum, free its gradients, and return Nesterov's look-ahead."""
+    momentum = batch.state["momentum_buffer"]
+    x = torch.empty_like(momentum, dtype=_iteration_dtype(momentum))
+    if momentum.dtype != torch.float32 or devices.triton_unsupported_reason(momentum.device):
+        momentum.lerp_(batch.gradients, (1 - decay) * batch.mask)
+        torch.lerp(batch.gradients, momentum, decay, out=x)
+        del batch.gradients
+        return x
+
+    from sparsetrain.kernels.nesterov import nesterov
+
+    for gradient, state, out, mask in zip(
+        batch.raw_gradients, momentum, x, batch.mask, strict=True
+    ):
+        nesterov(gradient, state, out, mask, decay)
+    del batch.raw_gradients
+    return x
 
 
 def _iteration_dtype(momentum: Tensor) -> torch.dtype:

@@ -1,6 +1,6 @@
 """Compile the Triton kernels for a GPU that need not be present, and describe them in JSON.
 
-    python compile_kernels.py CAPABILITY           the FFN's training step, gram, GPTQ and Strassen
+    python compile_kernels.py CAPABILITY           the FFN's training, gram, GPTQ, Strassen and Muon
     python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
     python compile_kernels.py CAPABILITY dense     the two GEMMs that load dense blocks
     python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
@@ -26,6 +26,7 @@ from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
+from sparsetrain.kernels.nesterov import nesterov
 from sparsetrain.ops.ffn import decoding
 from sparsetrain.ops.ffn.backends import triton as ffn_backend
 from sparsetrain.ops.ffn.interface import FfnWeights
@@ -194,6 +195,8 @@ def main():
         launch(empty_weights(100, 200, torch.float16, gated=False, bias=True), squared)
     if not is_decoding:
         launch_gram_gptq_and_strassen(torch.bfloat16)
+        square = torch.empty(512, 512)
+        nesterov(square, square, square.bfloat16(), square[0, 0], decay=0.95)
     print(json.dumps([describe(kernel) for kernel in kernels]))
 
 

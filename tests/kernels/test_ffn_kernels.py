@@ -209,3 +209,4 @@ def test_kernels_compile_for_tensor_cores(capability, shared_kib, instruction):
         "gram_triangle_kernel",
     }
     assert {kernel["name"] for kernel in kernels if kernel[instruction]} == gemm_kernels
+    assert "nesterov_kernel" in {kernel["name"] for kernel in kernels if kernel["vectorized_loads"]}

@@ -12,6 +12,7 @@ from sparsetrain.kernels import cuda
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.revival import revive
 from sparsetrain.optim import Muon, NorMuon, muon
+from sparsetrain.optim.matrix_optimizer import BlockBatch
 
 SETTINGS = {"lr": 0.01, "weight_decay": 0.1}
 # The first two matrices share a batch.
@@ -186,7 +187,7 @@ def test_normuon_moves_a_neuron_with_small_gradients_as_far_as_the_others():
     assert even.min() > 0.98 * even.max()
 
 
-# The kernel
+# The kernels
 
 
 def test_large_matrices_of_one_shape_share_each_call_of_the_kernel(kernel_device, monkeypatch):
@@ -210,6 +211,29 @@ def test_large_matrices_of_one_shape_share_each_call_of_the_kernel(kernel_device
     assert_updates_close(actual, take_steps(*make(start, torch_muon), history), start, ROUNDING)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("decay", [0, 0.95])
+def test_the_momentums_kernel_reads_any_gradient_in_place(kernel_device, monkeypatch, dtype, decay):
+    """The gradients are whole, transposed, cut from a wider matrix, and masked."""
+    monkeypatch.setattr(BlockBatch, "gradients", property(lambda _: pytest.fail("made a copy")))
+    monkeypatch.setattr(muon, "_iteration_dtype", lambda _: torch.float32)
+    shapes = [(37, 61), (61, 37), (37, 70), (37, 61)]
+    whole, tall, wide, masked = (torch.randn(shape).to(kernel_device, dtype) for shape in shapes)
+    gradients = [whole, tall.T, wide[:, 3:64], masked * torch.inf]
+    before = torch.stack(gradients).float()
+    start = torch.randn_like(before)
+    state = {"momentum_buffer": start.clone()}
+    mask = start.new_tensor([1, 1, 1, 0]).view(4, 1, 1)
+    x = muon.look_ahead(BlockBatch(state, gradients, mask), decay)
+
+    momentum = before[:3].lerp(start[:3], decay)
+    torch.testing.assert_close(state["momentum_buffer"][:3], momentum)
+    torch.testing.assert_close(x[:3], before[:3].lerp(momentum, decay))
+    assert torch.equal(state["momentum_buffer"][3], start[3])
+    assert not x[3].any()
+    assert torch.equal(torch.stack(gradients).float(), before)
+
+
 @pytest.mark.gpu
 def test_the_presets_matrices_take_the_kernel_without_a_host_sync(each_kernel_backend):
     shapes = [(5632, 2048), (5632, 2048), (2048, 5632), (2048, 2048), (512, 2048)]
@@ -231,6 +255,7 @@ def test_the_presets_matrices_take_the_kernel_without_a_host_sync(each_kernel_ba
     kernel = "gram_triangle_hopper" if is_hopper else "gram_triangle_kernel"
     # There are three batches of large matrices, and two products in each of five iterations.
     assert sum(event.name == kernel for event in profile.events()) >= 3 * 2 * 5
+    assert sum(event.name == "nesterov_kernel" for event in profile.events()) == len(shapes)
 
 
 @pytest.mark.gpu
