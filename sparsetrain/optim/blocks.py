@@ -21,8 +21,7 @@ from sparsetrain.ops.dtypes import accumulator_dtype
 # Blocks start at multiples of a GEMM kernel's tile where the block size allows it.
 _GEMM_TILE = 128
 
-# These limits bound a step's scratch memory: one rank's batch, and all ranks' batches together.
-MAX_BATCH_NUMEL = 2**25
+# This bounds all ranks' batches together, since under DDP every rank receives all their updates.
 _MAX_ROUND_NUMEL = 2**27
 
 BlockStates = dict[str, dict[str, Tensor]]
@@ -119,6 +118,7 @@ def schedule_rounds(
     block_size: int | None,
     world_size: int,
     scratch_numel: Callable[[int, int], int],
+    max_batch_numel: int,
 ) -> list[BlockRound]:
     """Cut matrices into blocks, and assign the blocks to ranks and rounds.
 
@@ -129,7 +129,8 @@ def schedule_rounds(
         block_size: The shortest side that a cut may leave, or None to keep the matrices whole.
         world_size: The number of ranks.
         scratch_numel: Returns the elements in the largest temporary tensor that a block of (rows,
-            columns) needs. It limits how many blocks a batch holds.
+            columns) needs.
+        max_batch_numel: The most that `scratch_numel` may add up to in a batch of several blocks.
     """
     batchable = defaultdict(list)
     for parameter in matrices:
@@ -137,7 +138,7 @@ def schedule_rounds(
             key = block.shape, accumulator_dtype(parameter.dtype), parameter.device
             batchable[key].append(block)
 
-    batch_numel = min(MAX_BATCH_NUMEL, _MAX_ROUND_NUMEL // world_size)
+    batch_numel = min(max_batch_numel, _MAX_ROUND_NUMEL // world_size)
     rounds = []
     # Each shape starts on the rank after the one where the last shape ended.
     first_rank = 0

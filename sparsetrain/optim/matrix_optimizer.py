@@ -113,6 +113,8 @@ class MatrixOptimizer(Optimizer):
     """The keys that `counts` returns after `steps` and `skipped_steps`."""
     scratch_tensors: ClassVar[int] = 5
     """How many tensors of `scratch_numel` elements a block needs at once, for `estimate_memory`."""
+    max_batch_numel: ClassVar[int] = 2**25
+    """The limit on the sum of a batch's `scratch_numel`, which bounds a step's scratch memory."""
 
     def __init__(
         self,
@@ -392,7 +394,9 @@ class MatrixOptimizer(Optimizer):
         cls, matrices: list[Tensor], block_size: int | None, world_size: int
     ) -> list[BlockRound]:
         check_block_count(matrices, block_size, cls._title())
-        return schedule_rounds(matrices, block_size, world_size, cls.scratch_numel)
+        return schedule_rounds(
+            matrices, block_size, world_size, cls.scratch_numel, cls.max_batch_numel
+        )
 
     def _assign_blocks(self, matrices: list[Tensor], group: Mapping[str, Any]) -> BlockAssignment:
         block_size = group.get("block_size")

@@ -68,8 +68,10 @@ class Muon(MatrixOptimizer):
     name = "muon"
     state_header = format_header(name, _VERSIONS[name])
     row_state = ("momentum_buffer",)
-    # A square matrix needs the most: 3.64 fp32 tensors of its size were measured.
+    # A square matrix whose gradient is copied needs the most: 3.64 fp32 tensors were measured.
     scratch_tensors = 4
+    # On an H100, half of this makes an update 11% slower, and twice this only 1% faster.
+    max_batch_numel = 2**26
 
     def __init__(
         self,

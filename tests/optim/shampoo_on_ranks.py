@@ -6,13 +6,13 @@ import torch.distributed as dist
 from optim.shampoo_cases import make_shampoo, take_steps, tensors_in
 from rank_cases import before_each_batch
 
-from sparsetrain.optim import Shampoo, blocks
+from sparsetrain.optim import Shampoo
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.zero.setup import import_deepspeed
 
 
 def use_small_rounds(monkeypatch, ranks, records):
-    monkeypatch.setattr(blocks, "MAX_BATCH_NUMEL", 2048)
+    monkeypatch.setattr(Shampoo, "max_batch_numel", 2048)
 
 
 def record_sizes(monkeypatch, ranks, records):
@@ -47,7 +47,7 @@ def nan_gradient_in_step_3(monkeypatch, ranks, records):
 def step_with_process_group(start, history, state_dict, ranks):
     """Return the final weights, this rank's state dict, and the consolidated state dict."""
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(blocks, "MAX_BATCH_NUMEL", 128)
+        monkeypatch.setattr(Shampoo, "max_batch_numel", 128)
         parameters, optimizer = make_shampoo(start, process_group=dist.group.WORLD)
         if state_dict:
             optimizer.load_state_dict(state_dict)

@@ -31,7 +31,9 @@ def test_a_span_overlaps_a_block_in_consecutive_elements(rows, columns, block_si
 def test_every_block_has_one_owner_and_batches_are_bounded(world_size):
     layer_shapes = [(2048, 2048)] * 4 + [(5632, 2048)] * 2 + [(2048, 5632)]
     matrices = [torch.empty(shape, device="meta") for shape in layer_shapes * 8]
-    rounds = blocks.schedule_rounds(matrices, 1024, world_size, Shampoo.scratch_numel)
+    rounds = blocks.schedule_rounds(
+        matrices, 1024, world_size, Shampoo.scratch_numel, Shampoo.max_batch_numel
+    )
     owned = [
         [(id(block.parameter), block.name) for round_ in rounds for block in round_.batches[rank]]
         for rank in range(world_size)

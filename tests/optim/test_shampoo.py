@@ -52,7 +52,7 @@ def test_blocks_of_the_default_size_match_the_reference(low_precision, rtol):
 
 
 def test_other_settings_and_small_batches_match_the_reference(monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_BATCH_NUMEL", 128)
+    monkeypatch.setattr(Shampoo, "max_batch_numel", 128)
     settings = {"betas": (0.0, 0.999), "eps": 1e-2, "damping": 1e-3, "weight_decay": 2.0}
     start, history = random_problem()
     actual = shampoo_weights(start, history, "cpu", torch.float64, root_every=1, **settings)

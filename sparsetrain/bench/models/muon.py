@@ -14,8 +14,7 @@ from sparsetrain.common.console import progress
 from sparsetrain.common.devices import choose_dtype
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import median_ms
-from sparsetrain.optim.blocks import MAX_BATCH_NUMEL
-from sparsetrain.optim.muon import orthogonalize
+from sparsetrain.optim.muon import Muon, orthogonalize
 from sparsetrain.training.hardware import (
     Hardware,
     choose_hardware,
@@ -174,7 +173,9 @@ def _first_update(optimizer: torch.optim.Optimizer, matrices: list[Tensor]) -> l
 
 def _iteration_row(size: tuple[int, ...], device: torch.device) -> TableRow:
     """Time Newton–Schulz with the triangle and without, on a batch as large as Muon makes it."""
-    count = max(MAX_BATCH_NUMEL // math.prod(size), 1) if device.type == "cuda" else _CPU_BATCH
+    count = _CPU_BATCH
+    if device.type == "cuda":
+        count = max(Muon.max_batch_numel // math.prod(size), 1)
     x = torch.empty(count, *size, dtype=torch.bfloat16, device=device)
     x.normal_(std=math.prod(size) ** -0.5)
     stock = partial(orthogonalize, x, scale=1.0, use_triangle=False)
