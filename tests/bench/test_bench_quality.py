@@ -152,19 +152,20 @@ def test_mistakes_are_refused_before_any_run(tmp_path, no_training, argument, fa
         run_study(tmp_path, argument)
 
 
-def test_time_to_a_loss_is_interpolated_between_whole_runs_at_their_best_rate():
+@pytest.mark.parametrize("rival", ["dense", "narrow", "adamw"])
+def test_time_to_a_loss_is_interpolated_between_whole_runs_at_their_best_rate(rival):
     comparison = ArmComparison(
         [
-            result("dense", 100, 3.1, 90.0, seed=0),
-            result("dense", 100, 2.9, 110.0, seed=1),
-            result("dense", 100, 3.5, 100.0, lr=1e-2),
+            result(rival, 100, 3.1, 90.0, seed=0),
+            result(rival, 100, 2.9, 110.0, seed=1),
+            result(rival, 100, 3.5, 100.0, lr=1e-2),
             result("sparse", 100, 3.1, 40.0),
             result("sparse", 400, 2.9, 160.0),
             result("sparse", 400, None, None, lr=1e-2),
         ]
     )
     # A loss of 3.0 lies halfway, which in log tokens is 200 tokens and 80 seconds.
-    assert comparison.speedups() == {"sparse_speedup_to_dense_at_100": pytest.approx(100 / 80)}
+    assert comparison.speedups() == {f"sparse_speedup_to_{rival}_at_100": pytest.approx(100 / 80)}
 
 
 @pytest.mark.parametrize(

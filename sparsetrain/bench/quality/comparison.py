@@ -16,7 +16,7 @@ from sparsetrain.bench.quality.results import RunResult, format_tokens
 from sparsetrain.common.files import write_plot
 
 # The arms whose last losses the other arms race to. The first is also the baseline of the losses.
-_REFERENCES = ("dense", "adamw")
+_REFERENCES = ("dense", "narrow", "adamw")
 
 _Key = TypeVar("_Key", bound=Hashable)
 
