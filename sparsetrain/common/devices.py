@@ -86,13 +86,18 @@ def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str |
     return None
 
 
-@contextlib.contextmanager
-def device_guard(device: torch.device) -> Iterator[None]:
+def device_guard(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make `device` the current one and turn autocast off, so that tensors keep their dtypes."""
-    with (
-        torch.cuda.device(device if device.type == "cuda" else -1),  # -1 changes nothing
-        torch.autocast(device.type, enabled=False),
-    ):
+    on_device = torch.cuda.device(device if device.type == "cuda" else -1)  # -1 changes nothing
+    # `torch.autocast` takes the host longer than a kernel launch, even where it changes nothing.
+    if not torch.is_autocast_enabled(device.type):
+        return on_device
+    return _without_autocast(device.type, on_device)
+
+
+@contextlib.contextmanager
+def _without_autocast(device_type: str, on_device: torch.cuda.device) -> Iterator[None]:
+    with on_device, torch.autocast(device_type, enabled=False):
         yield
 
 
