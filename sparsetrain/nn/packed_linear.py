@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsetrain.compat import torch_internals
@@ -20,6 +21,16 @@ from sparsetrain.ops.weight_formats import choose_path, expand_weight, format_of
 
 _FALLBACK_DESCRIPTIONS = {"expand": "expanded for cuBLAS", "torch": "unpacked in plain torch"}
 _ZERO_THRESHOLD = host_threshold(0.0)
+
+
+def _is_plain_inference() -> bool:
+    """Return whether no tracing, autograd, transform or autocast needs a format's own op."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch_internals.in_functorch_transform()
+        or torch_internals.is_any_autocast_enabled()
+    )
 
 
 class PackedLinear(nn.Module):
@@ -55,10 +66,16 @@ class PackedLinear(nn.Module):
         return format_of(self.packed)
 
     def forward(self, input: Tensor) -> Tensor:
-        skipping_linear = self.weight_format.thresholded_linear
+        weight_format = self.weight_format
+        if _is_plain_inference():
+            # The host bounds a short prefill, and the op would take it longer than the expansion.
+            tokens = input.shape[:-1].numel()
+            if weight_format.choose_path(self.packed, tokens) == "expand":
+                return F.linear(input, weight_format.expand(self.packed), self.bias)
+        skipping_linear = weight_format.thresholded_linear
         if self.has_sparse_inputs and skipping_linear is not None:
             return skipping_linear(input, self.packed, _ZERO_THRESHOLD, self.bias, None)
-        return self.weight_format.linear(input, self.packed, self.bias)
+        return weight_format.linear(input, self.packed, self.bias)
 
     def describe(self, tokens: int) -> str:
         """Return the name of what computes the layer for this many tokens."""

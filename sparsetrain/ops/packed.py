@@ -135,4 +135,4 @@ def prepare_operands(
                 f"The weight is {weight.dtype} on {weight.device}, "
                 f"but {name} is {tensor.dtype} on {tensor.device}."
             )
-    return x.unsqueeze(0).flatten(0, -2), bias
+    return x.flatten(0, -2) if x.dim() > 1 else x[None], bias

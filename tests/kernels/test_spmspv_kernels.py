@@ -6,6 +6,7 @@ from pruned_cases import PATTERNS, assert_matches_linear, pruned_matrix
 
 from sparsetrain import FallbackWarning
 from sparsetrain.formats import RlcCsc
+from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops import spmspv
 from sparsetrain.ops.spmspv import host_threshold, spmspv_with_counts
 
@@ -65,6 +66,20 @@ def test_any_shape(device, rows, columns):
 @pytest.mark.parametrize(("rows", "columns"), [(8, 1), (1032, 70), (3072, 33)])
 def test_dense_columns(device, rows, columns):
     check_kernels(pruned_matrix(rows, columns, "full", device=device), column_major, tokens=2)
+
+
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_a_layers_prefill_needs_the_operator_only_under_autocast(device, under_autocast):
+    weight = pruned_matrix(70, 40, dtype=torch.bfloat16, device=device)
+    x, bias = torch.randn(2, 5, 40).to(weight), torch.randn(70).to(weight)
+    layer = PackedLinear(RlcCsc.from_dense(weight), bias)
+    autocast = torch.autocast(device, torch.float16, enabled=under_autocast)
+    with torch.no_grad(), autocast, torch.profiler.profile() as profile:
+        y = layer(x)
+    assert y.dtype == weight.dtype
+    assert_matches_linear(y, x, weight, bias)
+    used_operator = any(event.name.startswith("sparsetrain::") for event in profile.events())
+    assert used_operator == under_autocast
 
 
 def test_a_row_major_dense_weight_is_copied_with_a_warning(device):
