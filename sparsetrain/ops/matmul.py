@@ -195,7 +195,7 @@ def _auto_levels(a: Tensor, b: Tensor) -> _Levels | None:
 
     precision = dtype_name(a, _gemm_dtype(a))
     levels = _levels_from_atlas(a.device, precision, _layout(a, b), m, n, k, _needs_grad(a, b))
-    if levels != (0, 0, 0):
+    if any(levels):
         return levels
     if key is not None and len(stock_matmul_cases) < _MAX_CACHED_DECISIONS:
         stock_matmul_cases.add(key)
