@@ -22,7 +22,8 @@ class BenchmarkReport:
     """The result of a benchmark. The keys of `setup`, `rows` and `summary` are those of `--json`.
 
     Attributes:
-        device: The device that was measured.
+        device: The device that was measured, or None for a report of stored results. The report
+            then names neither this machine's device nor its version of torch.
         setup: The settings that the figures depend on, which are printed above the table.
         columns: The table's columns. The JSON also has the keys of a row that are not among them.
         rows: The measurements.
@@ -30,7 +31,7 @@ class BenchmarkReport:
         failure: A description of what failed its accuracy check, or None if everything passed.
     """
 
-    device: torch.device
+    device: torch.device | None
     setup: dict[str, Any]
     columns: TableColumns
     rows: list[TableRow]
@@ -39,7 +40,9 @@ class BenchmarkReport:
 
     def show(self, as_json: bool) -> None:
         """Print the whole report, and then raise a `UserError` if a result was wrong."""
-        setup = {"device": device_name(self.device), "torch": str(torch.__version__)} | self.setup
+        setup = self.setup
+        if self.device is not None:
+            setup = {"device": device_name(self.device), "torch": str(torch.__version__)} | setup
         if as_json:
             content = setup | {"rows": self.rows} | self.summary | {"correct": not self.failure}
             print(json.dumps(content, indent=2))

@@ -17,6 +17,7 @@ from sparsetrain.config.load import load_config
 from sparsetrain.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored" / "quality-run-1"
+STUDIES = Path(__file__).parents[2] / "docs" / "studies"
 TINY = ["smoke", "wandb.mode=disabled", "optim.name=muon", "model.layers=1", "data.seq_len=16"]
 BUDGET = "--tokens=512"
 
@@ -92,6 +93,24 @@ def test_a_rate_that_diverges_is_recorded_and_the_study_goes_on(tmp_path):
     assert good["loss"] == last_row["val/loss"]
 
 
+@pytest.mark.parametrize("lr", [1e4, 1e12])
+def test_finite_weights_whose_loss_is_huge_or_nan_have_diverged(tmp_path, lr):
+    arguments = ["--tokens=128", "--arm=dense", f"--lr={lr}", "optim.weight_decay=0"]
+    (row,) = run_study(tmp_path, *arguments, "--eval-data", STORED.parent / "squares.txt")["rows"]
+    assert row["diverged"] == 1
+
+
+def test_a_started_run_is_continued_only_as_it_began(tmp_path):
+    arguments = ["--tokens=128", "sparsity.revive=null", "--arm=sparse"]
+    report = run_study(tmp_path, *arguments)
+    (tmp_path / "sparse-128-lr0.003-seed0.json").unlink()
+    for change, fact in [("train.precision=bf16", "precision"), ("data.max_tokens=90000", "text")]:
+        with pytest.raises(UserError, match=rf"sparse-128.*{fact}"):
+            run_study(tmp_path, "--arm=dense", *arguments, change)
+    assert read_results(tmp_path) == []
+    assert run_study(tmp_path, *arguments, "run.save_every=7") == report
+
+
 def test_runs_that_share_a_device_are_not_timed(tmp_path):
     (row,) = run_study(tmp_path, BUDGET, "--arm=mine model.ffn=relu", "--jobs=2")["rows"]
     assert row["arm"] == "mine"
@@ -144,12 +163,15 @@ def test_no_further_run_starts_once_one_is_stopped(tmp_path, monkeypatch, failur
         ("--eval-data=missing.txt", r"missing\.txt"),
         ("model.ffn=silu", r"model\.ffn"),
         ("train.devices=2", r"train\.devices"),
+        ("run.branch_from=parent", r"run\.branch_from must be null"),
+        ("--arm=mine model.config=missing.json", r"missing\.json"),
+        ("--arm=mine train.validation_sequences=2", r"validation_sequences.*--eval-data"),
         ("--report-only", "no result"),
     ],
 )
 def test_mistakes_are_refused_before_any_run(tmp_path, no_training, argument, fact):
     with pytest.raises(UserError, match=fact):
-        run_study(tmp_path, argument)
+        run_study(tmp_path, "--arm=narrow", argument)
 
 
 @pytest.mark.parametrize("rival", ["dense", "narrow", "adamw"])
@@ -181,6 +203,27 @@ def test_no_speed_is_extrapolated_or_taken_from_another_device(longer):
     assert ArmComparison(runs).speedups() == {}
 
 
+@pytest.mark.parametrize("device", ["H100", "H200"])
+def test_the_table_says_where_each_row_was_timed_if_that_differs(device):
+    runs = [result("dense", 100, 3.0, 100.0), result("sparse", 100, 3.1, 40.0, device=device)]
+    columns, _ = ArmComparison(runs).table()
+    assert ("device" in columns) == (device == "H200")
+
+
+def test_a_report_neither_needs_nor_names_the_machine_that_prints_it(tmp_path):
+    out = shutil.copytree(STUDIES / "wide", tmp_path / "study")
+    report = run_study(out, "--report-only", "train.accelerator=gpu")
+    assert "H100" in report["device"]
+    assert "torch" not in report
+
+
+def test_a_second_copy_of_a_result_is_no_second_seed(tmp_path):
+    for name in ("dense-5k-lr0.003-seed0.json", "dense-5k-lr0.003-seed0 (1).json"):
+        shutil.copy(STORED / "dense-5k-lr0.003-seed0.json", tmp_path / name)
+    with pytest.raises(UserError, match=r"seed0 \(1\)\.json"):
+        read_results(tmp_path)
+
+
 def test_compiling_is_left_out_of_the_time_but_the_dense_start_is_not():
     speeds = [1, 100, 100, 100, 100, 100, 100, 200, 200, 200, 2, 200, 200, 200]
     rows = [
@@ -206,7 +249,7 @@ def test_stored_results_open_and_a_damaged_one_is_named(tmp_path, no_training):
 @pytest.mark.parametrize(("setting", "narrow_share"), [("small", 0.45), ("wide", 0.32)])
 def test_the_published_runs_of_the_built_in_arms_are_those_of_the_preset(setting, narrow_share):
     preset = f"study-{setting}"
-    published = read_results(Path(__file__).parents[2] / "docs/studies" / setting)
+    published = read_results(STUDIES / setting)
     arms = study._built_in_arms(load_config(preset, []), narrow_share)
     built_in = [result for result in published if result.arm in arms]
     assert built_in

@@ -84,10 +84,13 @@ class ArmComparison:
             columns[f"against_dense_on_{name}"] = (f"On {name}", "{:+.2%}")
         columns |= {
             "seconds": ("Seconds", "{:.1f}"),
+            "device": ("Timed on", "{}"),
             "fewest_nonzeros": ("Fewest non-zeros", "{:.1f}"),
             "most_nonzeros": ("Most non-zeros", "{:.1f}"),
             "dead": ("Dead", "{:.2%}"),
         }
+        if len({row["device"] for row in rows if "device" in row}) < 2:
+            del columns["device"]
         return used_columns(columns, rows), rows
 
     def _row(self, point: ArmAtBudget) -> TableRow:

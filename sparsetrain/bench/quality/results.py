@@ -19,6 +19,8 @@ _VERSION = 1
 
 # A row's speed is the median of this many rows around it.
 _MEDIAN_ROWS = 5
+# These keys choose the tokens of the validation split that a run is scored on.
+_VALIDATION_KEYS = ("data.seq_len", "train.validation_sequences")
 
 
 @dataclass(kw_only=True)
@@ -120,13 +122,18 @@ def elapsed_seconds(rows: list[dict[str, Any]]) -> list[float]:
 def read_results(folder: Path) -> list[RunResult]:
     """Return the results in a study's folder. JSON files with other names are not read."""
     results = []
+    paths_by_run: dict[str, Path] = {}
     for path in sorted(folder.glob("*-lr*-seed*.json")):
         stored = read_versioned_json(path, _FORMAT, _VERSION)
         try:
-            results.append(pydantic.TypeAdapter(RunResult).validate_python(stored))
+            result = pydantic.TypeAdapter(RunResult).validate_python(stored)
         except pydantic.ValidationError as error:
             field = error.errors()[0]["loc"][0]
             raise UserError(f"{path} is damaged: it has no proper {field}.") from error
+        # A second copy would count as one more seed.
+        if (first := paths_by_run.setdefault(result.name, path)) != path:
+            raise UserError(f"{first} and {path} hold the same run. Remove one of them.")
+        results.append(result)
     return results
 
 
@@ -145,6 +152,12 @@ def check_comparable(runs: list[RunIdentity]) -> None:
             raise UserError(
                 f"The arm {run.arm} has other values of {', '.join(keys)} than in {first.name}. "
                 "Give it another name, or choose another --out."
+            )
+        keys = [k for k in _differing_keys(runs[0].settings, run.settings) if k in _VALIDATION_KEYS]
+        if keys and list(run.texts) == ["training"]:
+            raise UserError(
+                f"{run.name} and {runs[0].name} differ in {', '.join(keys)}, so they would be "
+                "validated on other tokens. Judge the study on --eval-data."
             )
 
 

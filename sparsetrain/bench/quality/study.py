@@ -33,14 +33,15 @@ from sparsetrain.common.files import require_writable, user_path
 from sparsetrain.config.load import flatten, load_config
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import TextStream
-from sparsetrain.inference.evaluate import evaluate
+from sparsetrain.inference.evaluate import evaluate, loss_to_perplexity
 from sparsetrain.nn.settings import SparsitySettings
-from sparsetrain.runs.folder import RunFolder
+from sparsetrain.runs.folder import RunFolder, describe_changes
 from sparsetrain.runs.opening import open_model, open_tokenizer
 from sparsetrain.training.divergence import DivergenceError
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.run import train
+from sparsetrain.training.zero.setup import check_deepspeed_config
 
 _PLOT = "quality.png"
 _ARM_NAME = re.compile(r"[a-z0-9][a-z0-9_.]{0,39}")
@@ -88,13 +89,15 @@ def bench_quality(source: str, overrides: Sequence[str], options: StudyOptions) 
     """Train each arm at each budget, rate and seed, and compare all results in `options.out`."""
     options = dataclasses.replace(options, out=user_path(options.out))
     require_writable(options.out, options.out)
-    device = choose_hardware(load_config(source, overrides).train).device
     if not options.report_only:
         finished = read_results(options.out)
         planned = _plan(source, overrides, options)
         check_comparable([*finished, *(run.identity for run in planned)])
         names = {result.name for result in finished}
-        _train_all([run for run in planned if run.identity.name not in names], options)
+        unfinished = [run for run in planned if run.identity.name not in names]
+        for run in unfinished:
+            _check_started_run(run)
+        _train_all(unfinished, options)
 
     results = read_results(options.out)
     if not results:
@@ -108,7 +111,7 @@ def bench_quality(source: str, overrides: Sequence[str], options: StudyOptions) 
         "loss_on": [*results[0].texts, "validation"][1],
         "plot": str(options.out / _PLOT),
     }
-    return BenchmarkReport(device, setup, columns, rows, comparison.speedups(), failure=None)
+    return BenchmarkReport(None, setup, columns, rows, comparison.speedups(), failure=None)
 
 
 # Planning
@@ -127,14 +130,8 @@ def _plan(source: str, overrides: Sequence[str], options: StudyOptions) -> list[
     runs = {}
     for name, arm_overrides in arms:
         arm = load_config(source, [*overrides, *arm_overrides])
+        _check_arm(arm)
         step_tokens = arm.train.batch_size * arm.data.seq_len
-        one_device = "1 in a study, which times each run on one device"
-        require(
-            arm.train,
-            "train",
-            devices=(arm.train.devices in (None, 1), one_device),
-            nodes=(arm.train.nodes in (None, 1), one_device),
-        )
         for tokens, lr, seed in itertools.product(
             budgets or [arm.train.steps * step_tokens],
             options.rates or [arm.optim.lr],
@@ -161,6 +158,46 @@ def _plan(source: str, overrides: Sequence[str], options: StudyOptions) -> list[
         for name, stream in streams.items():
             run.identity.texts[name] = _digest(stream, corpus.tokenizer)
     return list(runs.values())
+
+
+def _check_arm(config: Config) -> None:
+    """Raise now what the trainer would raise only after the earlier arms had been trained."""
+    settings = config.train
+    one_device = "1 in a study, which times each run on one device"
+    require(
+        settings,
+        "train",
+        devices=(settings.devices in (None, 1), one_device),
+        nodes=(settings.nodes in (None, 1), one_device),
+    )
+    whole_runs = "null in a study, which compares whole runs"
+    require(config.run, "run", branch_from=(config.run.branch_from is None, whole_runs))
+    check_deepspeed_config(config, choose_hardware(settings), world_size=1)
+    RunInputs(config).architecture()
+
+
+def _check_started_run(run: _PlannedRun) -> None:
+    """Refuse to continue a run that began with other settings or on other text.
+
+    The trainer lets keys such as `train.precision` change, but the result would then name settings
+    that the run did not have.
+    """
+    folder = RunFolder(run.config.run.dir)
+    if not folder.has_started():
+        return
+    folder.resolve_revival(run.config)
+    changes = [
+        change
+        for key, change in describe_changes(folder.config(), run.config).items()
+        if not key.startswith(_NOT_SETTINGS)
+    ]
+    if (folder.metadata() or {})["tokens"] != run.identity.texts["training"]:
+        changes.append("it read other text")
+    if changes:
+        raise UserError(
+            f"{folder.path} holds another run: {'; '.join(changes)}. Delete that folder, or choose "
+            "another --out."
+        )
 
 
 def _built_in_arms(config: Config, narrow_share: float) -> dict[str, list[str]]:
@@ -304,10 +341,11 @@ def _train_one(run: _PlannedRun, options: StudyOptions) -> str:
     torch.compiler.reset()
     try:
         train(config)
+        rows = RunFolder(config.run.dir).rows()
+        _check_last_loss(rows[-1]["val/loss"])
     except DivergenceError as error:
         log.warning("%s: %s", result.name, error)
     else:
-        rows = RunFolder(config.run.dir).rows()
         result.record_metrics(rows, timed=options.jobs == 1)
         result.losses = _last_losses(config, device, options) or {
             "validation": rows[-1]["val/loss"]
@@ -315,6 +353,18 @@ def _train_one(run: _PlannedRun, options: StudyOptions) -> str:
     result.write(options.out)
     gc.collect()  # A Trainer has reference cycles, which hold the model's memory on the device.
     return result.name
+
+
+def _check_last_loss(loss: float | None) -> None:
+    """Raise `DivergenceError` if the last validation loss is too large for scoring the model.
+
+    The metrics hold None for a loss that is not finite.
+    """
+    loss = math.nan if loss is None else loss
+    try:
+        loss_to_perplexity(loss)
+    except UserError as error:
+        raise DivergenceError(f"The run has diverged: its validation loss is {loss:g}.") from error
 
 
 def _last_losses(config: Config, device: torch.device, options: StudyOptions) -> dict[str, float]:
