@@ -1,7 +1,11 @@
 """`bench quality` trains its arms in parts, and finds the time to a loss from whole runs only."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +24,15 @@ STORED = Path(__file__).parents[1] / "stored" / "quality-run-1"
 STUDIES = Path(__file__).parents[2] / "docs" / "studies"
 TINY = ["smoke", "wandb.mode=disabled", "optim.name=muon", "model.layers=1", "data.seq_len=16"]
 BUDGET = "--tokens=512"
+
+# A worker that is set up as a study's are, prints its process id, and then waits for work.
+IDLE_WORKER = """
+import os, time
+from sparsetrain.bench.quality.study import _start_worker
+_start_worker()
+print(os.getpid(), flush=True)
+time.sleep(600)
+"""
 
 
 def invoke(*arguments):
@@ -111,11 +124,28 @@ def test_a_started_run_is_continued_only_as_it_began(tmp_path):
     assert run_study(tmp_path, *arguments, "run.save_every=7") == report
 
 
-def test_runs_that_share_a_device_are_not_timed(tmp_path):
+def test_runs_that_share_a_device_are_not_timed(tmp_path, capfd):
     (row,) = run_study(tmp_path, BUDGET, "--arm=mine model.ffn=relu", "--jobs=2")["rows"]
     assert row["arm"] == "mine"
     assert row["loss"] > 0
     assert "seconds" not in row
+    assert "GPU available" not in capfd.readouterr().err
+
+
+def test_a_worker_ends_when_its_study_is_killed():
+    program = (
+        "import multiprocessing, sys\n"
+        "multiprocessing.get_context('spawn').Process(target=exec, args=[sys.argv[1]]).start()"
+    )
+    command = [sys.executable, "-c", program, IDLE_WORKER]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=STUDIES.parents[1]) as parent:
+        worker_id = int(parent.stdout.readline())
+        parent.kill()
+        try:
+            parent.communicate(timeout=30)  # The pipe closes only when the worker has ended.
+        except subprocess.TimeoutExpired:
+            os.kill(worker_id, signal.SIGKILL)
+            pytest.fail("The worker outlived its parent.")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from sparsetrain.bench.quality.results import (
     check_comparable,
     read_results,
 )
-from sparsetrain.common.console import silence_console
+from sparsetrain.common.console import configure_logging, silence_console
 from sparsetrain.common.devices import device_name
 from sparsetrain.common.errors import UserError, require, suggest
 from sparsetrain.common.files import require_writable, user_path
@@ -37,6 +37,7 @@ from sparsetrain.inference.evaluate import evaluate, loss_to_perplexity
 from sparsetrain.nn.settings import SparsitySettings
 from sparsetrain.runs.folder import RunFolder, describe_changes
 from sparsetrain.runs.opening import open_model, open_tokenizer
+from sparsetrain.training.distributed.launch import exit_with_parent
 from sparsetrain.training.divergence import DivergenceError
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
@@ -322,7 +323,7 @@ def _train_at_once(runs: list[_PlannedRun], options: StudyOptions) -> Iterator[s
     waiting = iter(runs)
     running: set[Future[str]] = set()
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, context, silence_console) as pool:
+    with ProcessPoolExecutor(options.jobs, context, _start_worker) as pool:
         while True:
             for run in itertools.islice(waiting, options.jobs - len(running)):
                 running.add(pool.submit(_train_one, run, options))
@@ -330,6 +331,16 @@ def _train_at_once(runs: list[_PlannedRun], options: StudyOptions) -> Iterator[s
                 return
             ended, running = wait(running, return_when=FIRST_COMPLETED)
             yield from (future.result() for future in ended)
+
+
+def _start_worker() -> None:
+    """Set up a process of the pool. It shows warnings, but no progress bar or routine message."""
+    exit_with_parent()
+    configure_logging()
+    silence_console()
+    logger = logging.getLogger("sparsetrain")
+    logger.setLevel(logging.WARNING)
+    logger.handlers = [logging.StreamHandler()]
 
 
 def _train_one(run: _PlannedRun, options: StudyOptions) -> str:

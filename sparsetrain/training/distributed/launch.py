@@ -199,7 +199,7 @@ def _rank_main(config: Config, ranks: Ranks, queue: Any) -> None:
     # A terminal sends Ctrl-C to every process, but only the launcher may act on it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     defer_requeue_signal()
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    exit_with_parent()
     # Lightning reads this variable when it is imported.
     os.environ["RANK"] = str(ranks.rank)
     configure_logging()
@@ -216,9 +216,13 @@ def _rank_main(config: Config, ranks: Ranks, queue: Any) -> None:
         raise SystemExit(1) from None
 
 
-def _exit_with_launcher() -> None:
-    """End this process when the launcher is gone, so that `kill -9` leaves no orphans."""
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
-    os._exit(1)
+def exit_with_parent() -> None:
+    """Make this worker process end once its parent is gone, so that `kill -9` leaves no orphans."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def wait_and_exit() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait_and_exit, daemon=True).start()
