@@ -77,7 +77,9 @@ def test_the_four_arms_are_trained_once_and_scored_as_eval_scores_them(tmp_path,
     assert {config.train.steps for config in configs.values()} == {4}
 
     rows = {row["arm"]: row for row in report["rows"]}
-    scored = invoke("eval", configs["sparse"].run.dir, "--data", text, "--seq-len=16")
+    # A study scores in fp32, whereas `eval` defaults to bf16 on a GPU.
+    scoring = ["--data", text, "--seq-len=16", "--dtype=fp32"]
+    scored = invoke("eval", configs["sparse"].run.dir, *scoring)
     assert rows["sparse"]["loss"] == pytest.approx(scored["loss"])
     assert rows["sparse"]["against_dense"] == rows["sparse"]["loss"] / rows["dense"]["loss"] - 1
     last_row = RunFolder(configs["sparse"].run.dir).rows()[-1]
