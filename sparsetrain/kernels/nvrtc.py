@@ -16,6 +16,8 @@ Defines = tuple[tuple[str, int], ...]
 
 HOPPER_TARGET = "sm_90a"
 _OPTIONS = ("--std=c++17", "--generate-line-info")
+# From this version on, NVRTC has a cache of its own wherever there is a GPU. A hit gives no log.
+_FIRST_CACHING_VERSION = (12, 9)
 
 
 @functools.cache
@@ -63,7 +65,7 @@ def _header_names() -> list[str]:
 
 
 def compile_source(source: str, defines: Defines, target: str = HOPPER_TARGET) -> tuple[bytes, str]:
-    """Compile one source, without using the cache.
+    """Compile one source, without using our cache or NVRTC's.
 
     Args:
         source: The name of a file in csrc/, without its ".cu".
@@ -81,6 +83,8 @@ def compile_source(source: str, defines: Defines, target: str = HOPPER_TARGET) -
         "--ptxas-options=-v",
         *(f"-D{name}={value}" for name, value in defines),
     ]
+    if compiler_version() >= _FIRST_CACHING_VERSION:
+        options.append("--no-cache")
     # The sources may include any header of csrc/, and nothing else.
     headers = _header_names()
     program = check_status(

@@ -41,6 +41,7 @@ pytest.importorskip("cuda.bindings")
 def test_hopper_sources_compile_without_serialized_wgmmas_or_large_spills(source, defines):
     cubin, log = nvrtc.compile_source(source, tuple(defines.items()))
     assert b"_hopper" in cubin
+    assert "for 'sm_90a'" in log
     # ptxas reports a "Performance Loss" where it cannot keep wgmmas in flight.
     assert not re.search(r"warning|Performance Loss|\d{3} bytes spill", log), log
 
