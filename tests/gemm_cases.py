@@ -4,6 +4,8 @@ import torch
 
 from sparsetrain.atlas.records import AtlasRecord, library_versions
 
+_OUTLIER_COLUMNS = slice(3, None, 97)
+
 
 def gram_error(actual, x):
     """Return the largest error in H = xᵀx, relative to √(HᵢᵢHⱼⱼ).
@@ -26,7 +28,7 @@ def assert_is_gram(actual, x, tolerance):
 def randn_with_outliers(rows, columns, dtype, device="cpu"):
     """Return a random matrix in which a few columns are 256 times the rest, and one is zero."""
     x = torch.randn(rows, columns, device=device) / 16
-    x[:, 3::97] *= 256
+    x[:, _OUTLIER_COLUMNS] *= 256
     x[:, columns // 3] = 0
     return x.to(dtype)
 
@@ -39,6 +41,18 @@ def error_ratio(actual, stock, a, b, dim):
     exact = a.double() @ b.double()
     scale = exact.norm(dim=dim, keepdim=True).clamp(min=1e-300)
     return (((actual - exact) / scale).norm() / ((stock - exact) / scale).norm()).item()
+
+
+def error_ratio_with_outliers(actual, stock, a, b):
+    """Return the larger `error_ratio` of columns and of rows, for a b from `randn_with_outliers`.
+
+    The rows are measured without b's outlier columns. Those few entries would be all of a row's
+    norm, and they nearly cancel in some rows, which says nothing about the GEMM's accuracy.
+    """
+    is_ordinary = torch.ones(b.shape[1], dtype=torch.bool, device=b.device)
+    is_ordinary[_OUTLIER_COLUMNS] = False
+    of_rows = error_ratio(actual[:, is_ordinary], stock[:, is_ordinary], a, b[:, is_ordinary], 1)
+    return max(error_ratio(actual, stock, a, b, 0), of_rows)
 
 
 def make_atlas_record(shape, speedup, path="strassen", **overrides):

@@ -7,7 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from gemm_cases import assert_is_gram, error_ratio, gram_error, randn_with_outliers
+from gemm_cases import (
+    assert_is_gram,
+    error_ratio,
+    error_ratio_with_outliers,
+    gram_error,
+    randn_with_outliers,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -355,7 +361,7 @@ def test_an_operand_is_read_again_only_if_its_sample_misled(device, monkeypatch,
     monkeypatch.setattr(norms, "row_norms", record_second_read)
     actual = ops.matmul(a, b, path="strassen")
     assert second_reads == [sample_misleads] * 2
-    assert max(error_ratio(actual, a @ b, a, b, dim) for dim in (0, 1)) <= 4
+    assert error_ratio_with_outliers(actual, a @ b, a, b) <= 4
 
 
 @on_gpu
@@ -393,7 +399,7 @@ def test_matmul_with_outliers(device, dtype, path):
     a = randn_with_outliers(size, size + 1, dtype, device)
     b = randn_with_outliers(size + 1, size - 3, dtype, device) / 16
     actual = ops.matmul(a, b, path=path)
-    assert max(error_ratio(actual, a @ b, a, b, dim) for dim in (0, 1)) <= max_error_ratio
+    assert error_ratio_with_outliers(actual, a @ b, a, b) <= max_error_ratio
     assert not actual[:, (size - 3) // 3].any()  # this column of b is zero
 
 
