@@ -13,6 +13,8 @@ from sparsetrain.atlas import records, zones
 from sparsetrain.atlas.records import OpProblem
 from sparsetrain.bench.ops.model_problems import count_model_problems
 from sparsetrain.cli.main import app
+from sparsetrain.common.devices import choose_device
+from sparsetrain.ops.ffn.function import uses_hopper_backend
 
 pytestmark = pytest.mark.usefixtures("own_atlas")
 
@@ -39,7 +41,7 @@ def test_a_probe_is_stored_shown_and_filtered(own_atlas, tmp_path):
     rows = json.loads(run_command(f"probe {sizes} --dtype fp16 --seconds 0 --json"))["rows"]
     matmul_paths = ["strassen", "strassen2"] * 2
     gram_paths = ["stock", "triangle", "strassen"]
-    ffn_paths = ["sparse"] * 3
+    ffn_paths = ["hopper" if uses_hopper_backend(choose_device("auto"), 32, 512) else "sparse"] * 3
     assert [row["path"] for row in rows] == matmul_paths + gram_paths + ffn_paths
     assert all(row["stock_ms"] > 0 and row["error"] > 0 for row in rows)
     assert len(records.read_atlas(own_atlas)) == 10

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from gemm_cases import make_atlas_record
 from typer.testing import CliRunner
 
@@ -48,7 +49,7 @@ def test_gram_checks_the_last_matrix_of_a_batch(monkeypatch, layout):
     def spoil_last_matrix(x, path):
         assert x.shape == (3, 64, 40)
         assert x.is_contiguous() == (layout == "tn")
-        return gram(x, path=path).index_fill(0, torch.tensor(2), torch.nan)
+        return gram(x, path=path).index_fill(0, torch.tensor(2, device=x.device), torch.nan)
 
     monkeypatch.setattr(ops, "gram", spoil_last_matrix)
     with pytest.raises(UserError, match=r"Wrong result.*3 of 40 × 64"):
@@ -96,13 +97,20 @@ def test_spmm_checks_its_results(monkeypatch):
     cases = [(row["sparsity"], row["tokens"]) for row in rows]
     assert cases == [(0.5, 1), (0.5, 9), (0.7, 1), (0.7, 9)]
     assert report["sparse_at_0.7"] == pytest.approx((rows[2]["sparse"] * rows[3]["sparse"]) ** 0.5)
-    monkeypatch.setattr(ops, "spmm", lambda x, weight, path: x @ weight.to_dense().triu(-100).T)
+    spmm = ops.spmm
+
+    def drop_last_input(x, weight, path):
+        # A GPU captures this in a CUDA graph, where `to_dense` could not run.
+        return spmm(F.pad(x[:, :-1], (0, 1)), weight, path=path)
+
+    monkeypatch.setattr(ops, "spmm", drop_last_input)
     with pytest.raises(UserError, match=r"Wrong result.*128 × 256"):
         bench_table(command)
 
 
 def test_quantized_times_every_path_and_fails_on_a_wrong_result(monkeypatch):
-    report = bench_json("quantized --size 24x256 --tokens 1 --tokens 3 --dtype bf16")
+    # The outputs fill a strip, so that the layout by column has no padding.
+    report = bench_json("quantized --size 256x256 --tokens 1 --tokens 3 --dtype bf16")
     assert report["correct"]
     assert [row["bytes"] for row in report["rows"]] == [(4 + 16 / 128) / 16] * 2
     assert all(row[key] > 0 for row in report["rows"] for key in ("by_column", "by_row", "expand"))

@@ -123,8 +123,10 @@ def test_each_ffn_of_a_run_is_measured(run):
 
 def test_a_run_is_scaled_up_at_the_same_firing_rates(tmp_path):
     smoke(tmp_path, "train.steps=1", "model.layers=1")
-    plain = bench("ffn", tmp_path, "--tokens", 128)
-    scaled = bench("ffn", tmp_path, "--tokens", 128, "--scale", 2)
+    # A GPU would round to bf16, which changes the sign of some pre-activations near zero.
+    arguments = ["ffn", tmp_path, "--tokens", 128, "--device", "cpu"]
+    plain = bench(*arguments)
+    scaled = bench(*arguments, "--scale", 2)
     assert [scaled[key] for key in ("hidden", "neurons")] == [128, 512]
     # About half of the 256 neurons still fire.
     nonzeros = plain["rows"][0]["nonzeros"]
