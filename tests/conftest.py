@@ -15,6 +15,8 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any kernel is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
+# DeepSpeed keeps one device type for a whole process, so ZeRO on a GPU is tested in a `RankGroup`.
+os.environ["DS_ACCELERATOR"] = "cpu"
 
 # Importing the libraries creates a million objects, which the garbage collector would scan again
 # and again. On a GPU the default stays, since garbage may hold memory that the next test needs.

@@ -17,6 +17,7 @@ TIMEOUT_SECONDS = 240
 def _serve(ranks, device, pipe):
     """Run the functions that arrive on `pipe`, and answer each with (status, result)."""
     os.environ.update(RANK=str(ranks.rank), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ["DS_ACCELERATOR"] = torch.device(device).type
     torch.set_num_threads(1)
     with ranks.process_group(torch.device(device)):
         while True:

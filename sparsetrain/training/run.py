@@ -47,7 +47,11 @@ from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.validation import ValidationLogger
 from sparsetrain.training.wandb_reporter import WandbReporter
-from sparsetrain.training.zero.setup import check_deepspeed_config, preserve_local_rank
+from sparsetrain.training.zero.setup import (
+    check_deepspeed_config,
+    preserve_local_rank,
+    set_deepspeed_device_type,
+)
 
 # These warnings of Lightning and torch do not apply to our runs.
 _IGNORED_WARNINGS = (
@@ -80,6 +84,8 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
     hardware = choose_hardware(config.train, ranks)
     folder = RunFolder(config.run.dir)
     config.train.micro_batches(ranks.size)
+    if hardware.zero_stage:
+        set_deepspeed_device_type(hardware.device)
     check_deepspeed_config(config, hardware, ranks.size)
     folder.resolve_revival(config)
     folder.check(config)

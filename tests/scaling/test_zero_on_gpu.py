@@ -161,6 +161,13 @@ def test_revival_reaches_the_weights_on_the_gpu(tmp_path, gpu, case):
     assert min(column(metrics, "sparsity/dead")) > 0.05
 
 
+def test_a_compiled_sparse_run_writes_text_samples_under_zero3(tmp_path, gpu):
+    overrides = [*ON_GPU, "train.strategy=zero3", "train.compile=true", "sparsity.path=sparse"]
+    overrides += ["wandb.mode=offline", "wandb.samples=2"]
+    gpu(train_patched, tmp_path, *overrides, patches=[cases.require_kernels])
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/table/val/*"))) == 2
+
+
 def test_the_gloo_group_works_beside_nccl(gpu):
     assert gpu(cases.gather_over_cpu_group) == ["word"]
 

@@ -11,7 +11,7 @@ from sparsetrain import UserError
 from sparsetrain.bench.models.train import bench_train
 from sparsetrain.training import hardware
 from sparsetrain.training.module import LanguageModel
-from sparsetrain.training.zero.setup import import_deepspeed
+from sparsetrain.training.zero.setup import import_deepspeed, preserve_local_rank
 
 SHORT = "train.steps=3", "data.seq_len=16"
 
@@ -37,8 +37,18 @@ def test_one_process_can_train_two_runs(tmp_path, monkeypatch):
 
 def test_a_benchmark_leaves_no_local_rank_behind(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
-    assert bench_train("smoke", [*SHORT, "train.strategy=zero2"], steps=1).failure is None
+    overrides = [*SHORT, "train.strategy=zero2", "train.accelerator=cpu"]
+    assert bench_train("smoke", overrides, steps=1).failure is None
     assert "LOCAL_RANK" not in os.environ
+
+
+def test_deepspeed_that_has_chosen_another_device_is_refused_before_any_work(tmp_path, monkeypatch):
+    with preserve_local_rank():
+        accelerator = import_deepspeed(torch.device("cpu")).get_accelerator()
+    monkeypatch.setattr(accelerator, "device_name", lambda: "cuda")
+    with pytest.raises(UserError, match=r"cuda.*DS_ACCELERATOR=cpu"):
+        smoke(tmp_path / "run", *SHORT, "train.strategy=zero2")
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "shampoo"])

@@ -79,7 +79,7 @@ def test_a_pipe_is_read_once_and_local_rank_stays_unset(monkeypatch):
     with os.fdopen(read_end):
         overrides = [
             f"train.deepspeed=/dev/fd/{read_end}",
-            "train.accelerator=gpu",
+            "train.accelerator=cpu",
             "train.devices=2",
         ]
         assert "zero3 on 2 rank(s)" in describe_run(load_config("smoke", overrides))

@@ -76,8 +76,6 @@ def test_a_run_resumes_on_the_gpu(tmp_path, kernel_device):
     )
 
 
-@pytest.mark.parametrize("strategy", ["auto", "zero3"])
-def test_a_compiled_sparse_run_writes_text_samples(tmp_path, kernel_device, strategy):
-    keys = ("sparsity.path=sparse", f"train.strategy={strategy}", "wandb.mode=offline")
-    smoke(tmp_path, *ON_GPU, *keys, "wandb.samples=2")
+def test_a_compiled_sparse_run_writes_text_samples(tmp_path, kernel_device):
+    smoke(tmp_path, *ON_GPU, "sparsity.path=sparse", "wandb.mode=offline", "wandb.samples=2")
     assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/table/val/*"))) == 2

@@ -23,14 +23,30 @@ from sparsetrain.training.hardware import Hardware
 log = logging.getLogger(__name__)
 
 
+def set_deepspeed_device_type(device: torch.device) -> None:
+    """Make DeepSpeed choose this type of device, or refuse if it has already chosen another.
+
+    It chooses once in a process, when it is imported. Other libraries import it too: accelerate
+    does in every `save_pretrained`.
+    """
+    deepspeed = sys.modules.get("deepspeed")
+    if deepspeed is None:
+        os.environ["DS_ACCELERATOR"] = device.type
+    elif (chosen := deepspeed.get_accelerator().device_name()) != device.type:
+        raise UserError(
+            f"ZeRO cannot run on {device.type}, because this process has already imported "
+            f"DeepSpeed for {chosen}. Train in a new process, or start this one with "
+            f"DS_ACCELERATOR={device.type}."
+        )
+
+
 def import_deepspeed(device: torch.device) -> Any:
     """Import DeepSpeed so that it runs on `device`, and return the module.
 
-    DeepSpeed chooses its device type when it is imported, and reads the device's index from
-    LOCAL_RANK. This function sets that variable, so call it inside `preserve_local_rank`.
+    DeepSpeed reads the device's index from LOCAL_RANK. This function sets that variable, so call it
+    inside `preserve_local_rank`.
     """
-    if "deepspeed" not in sys.modules:
-        os.environ["DS_ACCELERATOR"] = device.type
+    set_deepspeed_device_type(device)
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     try:
         import deepspeed
