@@ -2,6 +2,8 @@
 extends: 0.5b
 run:
   dir: runs/0.5b-normuon
+model:
+  qk_norm: true
 optim:
   name: normuon
   schedule: wsd

@@ -2,6 +2,8 @@
 extends: 1.5b
 run:
   dir: runs/1.5b-normuon
+model:
+  qk_norm: true
 optim:
   name: normuon
   schedule: wsd

@@ -2,6 +2,8 @@
 extends: 8b
 run:
   dir: runs/8b-normuon
+model:
+  qk_norm: true
 optim:
   name: normuon
   schedule: wsd

@@ -2,6 +2,8 @@
 extends: quickstart
 run:
   dir: runs/quickstart-normuon
+model:
+  qk_norm: true
 optim:
   name: normuon
   schedule: wsd

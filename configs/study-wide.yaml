@@ -9,13 +9,12 @@ model:
   intermediate_size: 5632
   layers: 4
   heads: 32
+  qk_norm: true
 data:
   seq_len: 2048
 train:
   steps: 2441
   batch_size: 20
   validation_sequences: 80
-optim:
-  lr: 2e-3
 sparsity:
   target: 28

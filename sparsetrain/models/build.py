@@ -43,6 +43,8 @@ from sparsetrain.ops.ffn.dense import SMOOTH_ACTIVATIONS
 
 # Arcee is the stock model that equals a Llama without a gate projection.
 _NON_GATED_FAMILY = "arcee"
+# Qwen3 is the stock model that equals a Llama with QK-norm.
+_QK_NORM_FAMILY = "qwen3"
 # The vocabulary is padded to a multiple of this, so that the LM head's GEMM has aligned tiles.
 _VOCABULARY_MULTIPLE = 64
 _MAX_CONFIG_CHARACTERS = 2**20
@@ -89,6 +91,9 @@ def config_from_settings(
             "rope_theta": settings.rope_theta,
             "rms_norm_eps": 1e-5,
         }
+        if settings.qk_norm:
+            config_dict["model_type"] = _QK_NORM_FAMILY
+            config_dict["head_dim"] = settings.hidden_size // settings.heads
     else:
         config_dict = _read_config_file(settings.config)
     config_dict |= {
@@ -263,6 +268,12 @@ def attention_widths(config: PreTrainedConfig) -> tuple[int, int]:
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     return head_size(config) * heads, head_size(config) * kv_heads
+
+
+def has_qk_norm(config: PreTrainedConfig) -> bool:
+    """Return whether this config's model normalizes its queries and keys."""
+    model = build_model(config, sparse=False, device=torch.device("meta"))
+    return any(name.endswith((".q_norm", ".q_layernorm")) for name, _ in model.named_modules())
 
 
 def ffn_shape(config: PreTrainedConfig) -> FfnShape:

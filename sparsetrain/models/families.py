@@ -46,8 +46,17 @@ TRAINABLE_FAMILIES = (
 )
 """The values of `model_type` that `model.config` and `model.pretrained` take."""
 
-LLAMA_LIKE_FAMILIES = ("arcee", "gemma", "granite", "llama", "ministral", "mistral", "qwen2")
-"""The families with Llama's attention, biases aside, and an RMSNorm before it and the FFN."""
+LLAMA_LIKE_FAMILIES = (
+    "arcee",
+    "gemma",
+    "granite",
+    "llama",
+    "ministral",
+    "mistral",
+    "qwen2",
+    "qwen3",
+)
+"""The families with Llama's attention, biases and QK-norm aside, and its two RMSNorms."""
 
 LEARNED_POSITION_FAMILIES = ("gpt2", "gpt_bigcode", "opt")
 """The families with an embedding for each position, whose context is fixed by their weights."""

@@ -5,7 +5,7 @@ Reading a config imports this module, so it must not import torch or `transforme
 
 from dataclasses import dataclass
 
-from sparsetrain.common.errors import one_of, require
+from sparsetrain.common.errors import UserError, one_of, require
 
 
 @dataclass(kw_only=True)
@@ -28,6 +28,8 @@ class ModelSettings:
         kv_heads: The number of key and value heads. None means as many as `heads`.
         tie_embeddings: Whether the LM head shares its weight with the token embeddings.
         rope_theta: The base of the rotary position embeddings.
+        qk_norm: Whether each head's queries and keys pass through an RMSNorm, which makes the
+            model a Qwen3.
     """
 
     ffn: str = "sparse"
@@ -42,6 +44,7 @@ class ModelSettings:
     kv_heads: int | None = None
     tie_embeddings: bool = True
     rope_theta: float = 100_000.0
+    qk_norm: bool = False
 
     def check(self) -> None:
         """Raise `UserError` if a value is out of range or contradicts another."""
@@ -67,6 +70,10 @@ class ModelSettings:
             kv_heads=(valid_kv_heads, f"a divisor of model.heads={self.heads}"),
             rope_theta=(self.rope_theta > 0, "positive"),
         )
+        if self.qk_norm and not self.gated and self.config is None and self.pretrained is None:
+            raise UserError(
+                "model.gated=false builds an Arcee, which has no QK-norm. Set model.qk_norm=false."
+            )
         if self.activation == "relu2":
             rule = "sparse or relu under model.activation=relu2"
             require(self, "model", ffn=(self.ffn != "silu", rule))

@@ -17,7 +17,13 @@ from sparsetrain.config.load import to_yaml
 from sparsetrain.config.schema import Config, TrainSettings
 from sparsetrain.data.corpus import find_sources
 from sparsetrain.data.tokenizer import load_tokenizer
-from sparsetrain.models.build import attention_widths, build_model, count_parameters, ffn_shape
+from sparsetrain.models.build import (
+    attention_widths,
+    build_model,
+    count_parameters,
+    ffn_shape,
+    has_qk_norm,
+)
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES
 from sparsetrain.ops.linear_cross_entropy import LOGITS_PER_CHUNK
 from sparsetrain.optim.groups import model_param_groups
@@ -302,8 +308,8 @@ def _activation_bytes(
     queries, keys = attention_widths(architecture)
 
     # For each token, a decoder layer saves the inputs and outputs of its two norms, attention's
-    # queries, keys, values and output, and the FFN's hidden tensors.
-    attention_numel = 2 * (queries + keys)
+    # queries, keys, values and output, and the FFN's hidden tensors. QK-norm saves its inputs too.
+    attention_numel = (3 if has_qk_norm(architecture) else 2) * (queries + keys)
     neurons, gated = ffn_shape(architecture)
     hidden_tensors = 3 if gated else 1
     ffn_numel = hidden_tensors * neurons

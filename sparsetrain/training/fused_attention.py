@@ -58,6 +58,12 @@ class _FusedAttention(nn.Module):
             qkv = cast_cache.stacked_linear(hidden_states, weights, bias)
         heads = [layer.out_features // self.head_dim for layer in layers]
         q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(heads, 2)
+        if hasattr(self, "q_norm"):
+            q, k = self.q_norm(q), self.k_norm(k)
+        else:
+            # Attention saves v for backward, and a view would keep q and k from before RoPE too.
+            # QK-norm saves them in any case.
+            v = v.contiguous()
         q, k = apply_rope(q, k, *position_embeddings)
 
         attend = _BACKENDS[str(transformers_internals.attention_implementation(self.config))]
@@ -65,15 +71,14 @@ class _FusedAttention(nn.Module):
             self,
             q.transpose(1, 2),
             k.transpose(1, 2),
-            # Attention saves v for backward, and a view would keep q and k from before RoPE too.
-            v.contiguous().transpose(1, 2),
+            v.transpose(1, 2),
             attention_mask,
             dropout=self.attention_dropout if self.training else 0.0,
             scaling=self.scaling,
         )
         output = output.flatten(2)
         if in_fp8 and not self.attention_dropout:
-            # The output is a weighted mean of v, whose maximum is found while v is copied.
+            # The output is a weighted mean of v, and so is no larger than v's maximum.
             bound = largest_magnitude(v.flatten(2))
             return fp8_linear(output, [self.o_proj.weight], self.o_proj.bias, bound), None
         return self.o_proj(output), None

@@ -22,7 +22,7 @@ from sparsetrain.common.ranks import Ranks
 from sparsetrain.config.schema import Config
 from sparsetrain.data.corpus import Corpus
 from sparsetrain.models.activation import config_activation
-from sparsetrain.models.build import count_parameters, ffn_shape
+from sparsetrain.models.build import count_parameters, ffn_shape, has_qk_norm
 from sparsetrain.runs.export import export_model
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.validation import continue_greedily
@@ -53,6 +53,7 @@ def built_config(config: Config, architecture: PreTrainedConfig) -> dict[str, An
         "kv_heads": getattr(architecture, "num_key_value_heads", None),
         "tie_embeddings": architecture.tie_word_embeddings,
         "rope_theta": getattr(architecture, "rope_parameters", {}).get("rope_theta"),
+        "qk_norm": has_qk_norm(architecture),
     }
     sections["data"]["vocab_size"] = architecture.vocab_size
     return sections | {"architecture": architecture.to_diff_dict()}

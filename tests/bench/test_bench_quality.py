@@ -286,4 +286,11 @@ def test_the_published_runs_of_the_built_in_arms_are_those_of_the_preset(setting
     built_in = [result for result in published if result.arm in arms]
     assert built_in
     for result in built_in:
-        assert result.settings == study._settings(load_config(preset, arms[result.arm]))
+        config = load_config(preset, [*arms[result.arm], "model.qk_norm=false"])
+        assert result.settings == study._settings(config)
+
+
+def test_the_dense_arms_get_the_qk_norm_of_the_sparse_one():
+    arms = study._built_in_arms(load_config("study-wide", []), 0.32)
+    with_it = [arm for arm, keys in arms.items() if load_config("study-wide", keys).model.qk_norm]
+    assert with_it == ["dense", "narrow", "sparse"]

@@ -160,6 +160,7 @@ def test_the_config_the_samples_and_the_artifact_are_of_the_model_that_was_built
     built = config["model"]["value"] | config["data"]["value"]
     expected = {"hidden_size": 32, "layers": 1, "heads": 4, "kv_heads": 2, "vocab_size": 512}
     assert expected.items() <= built.items()
+    assert built["qk_norm"]
     model = open_model(run / "wandb/export-step-4")
     assert server.summaries[folder.id]["parameters"] == model.num_parameters()
     assert f"model-{folder.id}" in column(server.artifacts, "artifactCollectionName")

@@ -109,6 +109,12 @@ def test_bad_overrides(override, pattern):
         load_config("smoke", [override])
 
 
+def test_qk_norm_needs_a_gate_only_where_the_keys_build_the_model():
+    with pytest.raises(UserError, match=r"gated=false.*qk_norm=false"):
+        load_config("0.5b-normuon", ["model.gated=false"])
+    assert not load_config("0.5b-normuon", ["model.gated=false", "model.config=a"]).model.gated
+
+
 # Ten short lines whose aliases expand to 9^9 values.
 NESTED_ALIASES = "k0: &k0 x\n" + "".join(
     f"k{level + 1}: &k{level + 1} [{f'*k{level},' * 9}]\n" for level in range(9)

@@ -71,6 +71,18 @@ def test_recomputing_the_dense_path_saves_what_a_sparse_step_does(override, save
     assert difference == pytest.approx(saved_gib, abs=1)
 
 
+def test_qk_norm_saves_the_queries_and_keys_once_more():
+    def activations_gib(*overrides):
+        config = load_config("1.5b", ["data.tokenizer=null", *overrides])
+        return float(re.search(r"activations ([\d.]+)", describe_run(config))[1])
+
+    # Backward holds one more layer's worth, of 8 × 2048 tokens with 2048 bf16 features each.
+    expected = (28 + 1) * 2 * 8 * 2048 * 2048 * 2 / 2**30
+    assert activations_gib("model.qk_norm=true") - activations_gib() == pytest.approx(
+        expected, abs=0.1
+    )
+
+
 def test_a_pipe_is_read_once_and_local_rank_stays_unset(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     read_end, write_end = os.pipe()

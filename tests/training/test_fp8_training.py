@@ -192,6 +192,7 @@ def test_a_dry_run_counts_what_fp8_no_longer_saves():
         "model.ffn=relu train.compile=false train.precision=fp16",
         "sparsity.path=sparse train.micro_batch_size=4 data.mask_documents=true",
         "sparsity.path=sparse train.activation_checkpointing=true",
+        "sparsity.path=sparse model.qk_norm=true",
     ],
 )
 def test_a_run_on_the_gpu_follows_the_16_bit_one(tmp_path, kernel_device, case):

@@ -18,8 +18,8 @@ from sparsetrain.nn.cast_cache import enable_cast_cache
 from sparsetrain.ops import cast_cache
 from sparsetrain.training.fused_attention import apply_rope, fuse_attention
 
-CASES = ["autocast", "cached bias", "bf16_weights bias", "compiled"]
-GPU_CASES = ["compiled cached bias", "compiled bf16_weights"]
+CASES = ["autocast", "cached bias", "bf16_weights bias", "compiled", "qwen3", "compiled qwen3"]
+GPU_CASES = ["compiled cached bias", "compiled bf16_weights", "compiled bf16_weights qwen3"]
 
 
 def stock_and_fused(family="llama", device="cpu", **changes):
@@ -27,8 +27,7 @@ def stock_and_fused(family="llama", device="cpu", **changes):
     config = tiny_config(family, "silu", hidden_size=64, head_dim=32, **changes)
     stock = build_model(config, False, torch.device(device))
     for name, parameter in stock.named_parameters():
-        if "norm" not in name:
-            torch.nn.init.normal_(parameter, std=0.1)
+        torch.nn.init.normal_(parameter, mean=1 if "norm" in name else 0, std=0.1)
     fused = copy.deepcopy(stock)
     fuse_attention(fused)
     return stock, fused
@@ -76,7 +75,8 @@ def test_the_parameters_stay_and_the_projections_become_one_gemm(family):
     + [pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in CASES + GPU_CASES],
 )
 def test_16_bit_gradients_are_as_accurate_as_the_stock_ones(case, device):
-    stock, fused = stock_and_fused(device=device, attention_bias="bias" in case)
+    family = "qwen3" if "qwen3" in case else "llama"
+    stock, fused = stock_and_fused(family, device, attention_bias="bias" in case)
     exact, _ = run(copy.deepcopy(stock), autocast=False)
     torch._dynamo.reset()
     for model in (stock, fused):

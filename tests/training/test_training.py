@@ -76,16 +76,25 @@ def test_clipping_bounds_the_update_and_the_logged_norm_is_before_it(tmp_path):
     assert metrics[0]["train/grad_norm"] > 0.1
 
 
-@pytest.mark.parametrize("gated", ["true", "false"])
-def test_stock_transformers_computes_the_logged_loss(tmp_path, gated):
+@pytest.mark.parametrize(
+    ("override", "family"),
+    [
+        ("model.gated=true", "llama"),
+        ("model.gated=false", "arcee"),
+        ("model.qk_norm=true", "qwen3"),
+    ],
+)
+def test_stock_transformers_computes_the_logged_loss(tmp_path, override, family):
     metrics = smoke(
         tmp_path,
-        f"model.gated={gated}",
+        override,
         "sparsity.path=sparse",
         "train.micro_batch_size=4",
         "train.validation_sequences=7",
     )
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "model"))
+    assert model.config.model_type == family
+    assert model.model.layers[0].self_attn.q_proj.weight.shape == (64, 64)
     weights = saved_weights(tmp_path)
     model.load_state_dict({name.removeprefix("model."): tensor for name, tensor in weights.items()})
     batch = RunInputs(RunFolder(tmp_path).config()).corpus().validation.batch(range(7))

@@ -230,7 +230,7 @@ def _built_in_arms(config: Config, narrow_share: float) -> dict[str, list[str]]:
     return {
         "dense": dense,
         "narrow": [*dense, f"model.intermediate_size={_round_width(width * narrow_share)}"],
-        "adamw": [*gated, *plain_keys, "optim.name=adamw"],
+        "adamw": [*gated, *plain_keys, "model.qk_norm=false", "optim.name=adamw"],
         "sparse": [],
     }
 
