@@ -191,7 +191,9 @@ def test_zero_points_load_where_transformers_cannot_load_them(tmp_path, llama, m
 
 @pytest.mark.filterwarnings("ignore::sparsetrain.FallbackWarning")
 @pytest.mark.parametrize("bits", [3, 4])
-def test_a_quantized_model_decodes_with_its_thresholds(tmp_path, bits):
+def test_a_quantized_model_decodes_with_its_thresholds(tmp_path, bits, monkeypatch):
+    # On a GPU, `generate` would take bf16, whose rounding can change a random model's tokens.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     save_tiny_model(tmp_path / "model", hidden_size=32, intermediate_size=64, head_dim=16)
     quantize(tmp_path / "model", tmp_path / "quantized", bits=bits)
     thresholds(tmp_path / "quantized", tmp_path / "both")

@@ -123,10 +123,9 @@ def test_a_model_that_silu_cannot_follow_is_refused(tmp_path):
 def test_the_mark_survives_quantize(tmp_path, family):
     save_tiny_model(tmp_path / "model", family, "relu")
     export(tmp_path)
+    options = {"samples": 8, "seq_len": 32, "group_size": 8, "device": "cpu"}
     for name in ("model", "silu"):
-        compress.quantize(
-            tmp_path / name, TEXT, tmp_path / f"{name}-int4", samples=8, seq_len=32, group_size=8
-        )
+        compress.quantize(tmp_path / name, TEXT, tmp_path / f"{name}-int4", **options)
     expected = logits(load_model(tmp_path / "model-int4"))
     assert stored_config(tmp_path / "silu-int4")["hidden_act"] == "silu"
     assert (
