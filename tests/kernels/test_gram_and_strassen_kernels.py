@@ -400,6 +400,7 @@ def test_matmul_with_outliers(device, dtype, path):
     b = randn_with_outliers(size + 1, size - 3, dtype, device) / 16
     actual = ops.matmul(a, b, path=path)
     assert error_ratio_with_outliers(actual, a @ b, a, b) <= max_error_ratio
+    assert error_ratio(actual, a @ b, a, b, dim=1) <= max_error_ratio
     assert not actual[:, (size - 3) // 3].any()  # this column of b is zero
 
 
