@@ -97,6 +97,14 @@ def packed_keys(key: str, stored: Container[str]) -> list[str]:
     return [key + part for part in _PARTS if key + part in stored]
 
 
+def unpack_rows(words: Tensor, bits: int, shape: torch.Size) -> Tensor:
+    """Return the signed codes that each row of `words` packs, as an int8 matrix of `shape`."""
+    from compressed_tensors.compressors import unpack_from_int32
+
+    # Release 0.20 needs the usual strides even in a dimension of size 1.
+    return unpack_from_int32(words.clone(memory_format=torch.contiguous_format), bits, shape)
+
+
 class UnpackedTensors(Mapping[str, Tensor]):
     """A view of a checkpoint in which each packed layer has an ordinary weight, in fp32."""
 
@@ -129,10 +137,6 @@ class UnpackedTensors(Mapping[str, Tensor]):
             raise UserError(f"The packed weight {key} is damaged: {error}.") from error
 
     def _unpack(self, words: Tensor, shape: torch.Size) -> Tensor:
-        from compressed_tensors.compressors import unpack_from_int32
-
         if words.shape != (shape[0], ceil_div(shape[1] * self._bits, 32)):
             raise ValueError(f"its shape does not fit {self._bits} bits")
-        # Release 0.20 needs the usual strides even in a dimension of size 1.
-        words = words.clone(memory_format=torch.contiguous_format)
-        return unpack_from_int32(words, self._bits, shape)
+        return unpack_rows(words, self._bits, shape)

@@ -24,6 +24,7 @@ from sparsetrain.inference.decoder import StaticDecoder
 from sparsetrain.inference.packing import quantized_layers
 from sparsetrain.inference.packing.prepare import describe_layers, load_for_generate
 from sparsetrain.models import load_model
+from sparsetrain.models.quantized import transformers_loads_zero_points
 from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops.thresholds import apply_threshold
@@ -35,6 +36,8 @@ SIZES = {"max_position_embeddings": 64}
 
 def quantize(folder, name="model", **options):
     options = {"samples": 4, "seq_len": 16, "group_size": 8, "allow_rounding": True} | options
+    if not options.get("symmetric", True) and not transformers_loads_zero_points():
+        pytest.skip("This release of compressed-tensors cannot keep zero points packed.")
     compress.quantize(folder / name, TEXT, folder / "packed", **options)
     return folder / "packed"
 
@@ -269,6 +272,14 @@ def test_other_schemes_run_expanded_and_say_so(tmp_path, weights, caplog):
     expected = stock_tokens(load_with_transformers(tmp_path), tiny_tokenizer(), PROMPTS[:1], 2)
     assert run_generate(tmp_path, 2)["tokens"] == expected
     assert "runs expanded" in caplog.text
+
+
+def test_zero_points_that_cannot_stay_packed_run_expanded_and_say_so(tmp_path, monkeypatch):
+    save_as_llm_compressor_does(tmp_path, {"all": group(["Linear"], num_bits=4, symmetric=False)})
+    monkeypatch.setattr("sparsetrain.models.load.transformers_loads_zero_points", lambda: False)
+    with pytest.warns(sparsetrain.FallbackWarning, match="compressed-tensors 0.21"):
+        kernels = run_generate(tmp_path, 2)["kernels"]
+    assert kernels["model.layers.0.self_attn.o_proj"].startswith("dense")
 
 
 def test_a_layer_whose_weight_is_read_is_expanded(int4, monkeypatch):

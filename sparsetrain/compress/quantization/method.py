@@ -294,7 +294,9 @@ class GptqMethod(CompressionMethod[QuantizationReport]):
         zero_points = model.to_checkpoint(zero_points)
         checkpoint = model.to_checkpoint(full_size)
         for key in codes:
-            grid = QuantizationGrid(scales[key], zero_points[key])
+            # When transformers 5.17 splits experts, it drops the dimension of a row's only group.
+            shape = (len(codes[key]), -1)
+            grid = QuantizationGrid(scales[key].reshape(shape), zero_points[key].reshape(shape))
             checkpoint |= packing.pack_layer(key, codes[key], grid, self._scheme)
         return checkpoint
 

@@ -197,7 +197,13 @@ def _load_on_cpu(
     """Load the model on the CPU, from where its layers move to the device one at a time."""
     if keep_packed and can_stay_packed(open_architecture(source)):
         model = load_as_stored(source, dtype)
-        if not has_compressed_layers(model):
+        if not getattr(model.config, "quantization_config", None):
+            message = (
+                f"{source} runs expanded: weights with zero points stay packed only with "
+                "compressed-tensors 0.21 or later."
+            )
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+        elif not has_compressed_layers(model):
             expand_compressed_layers(model)
     else:
         model = open_model(source, "cpu", dtype)

@@ -18,7 +18,7 @@ from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearP
 from sparsetrain.inference.packing.plan import sibling_groups
 from sparsetrain.inference.packing.weight_reads import find_weight_reads
 from sparsetrain.models.load import shape_mismatch_error
-from sparsetrain.models.quantized import packed_schemes
+from sparsetrain.models.quantized import packed_schemes, unpack_rows
 from sparsetrain.nn.packed_linear import PackedLinear
 
 
@@ -88,8 +88,6 @@ def fuse_quantized_siblings(model: nn.Module, names: list[str]) -> None:
 
 def _read_weight(model: Any, name: str, layer: Any) -> QuantizedMatrix:
     """Return a layer's weight, once its tensors are known to have the shapes that kernels index."""
-    from compressed_tensors.compressors import unpack_from_int32
-
     scheme = layer.quantization_scheme.weights
     bits = scheme.num_bits
     outputs = layer.out_features
@@ -111,7 +109,7 @@ def _read_weight(model: Any, name: str, layer: Any) -> QuantizedMatrix:
     zero_points = words.new_empty(outputs, 0, dtype=torch.uint8)
     if not scheme.symmetric:
         packed = stored("weight_zero_point", ceil_div(outputs * bits, 32), groups)
-        signed = unpack_from_int32(packed, bits, scales.shape, packed_dim=0)
+        signed = unpack_rows(packed.T, bits, scales.T.shape).T
         zero_points = (signed.int() + 2 ** (bits - 1)).to(torch.uint8).contiguous()
     return QuantizedMatrix(scales, words, zero_points, torch.Size((outputs, inputs)))
 
