@@ -46,7 +46,9 @@ from sparsetrain.models.files import (
 from sparsetrain.models.quantized import (
     UnpackedTensors,
     drop_quantization,
+    mismatched_packed_weights,
     packed_scheme,
+    packed_schemes,
     transformers_loads_zero_points,
 )
 from sparsetrain.models.twell_checkpoint import is_twell_config, to_stock_config, to_stock_tensors
@@ -107,6 +109,8 @@ def load_as_stored(source: str | Path, dtype: torch.dtype | None) -> Any:
         loading_info["unexpected_keys"] = [
             key for key in loading_info["unexpected_keys"] if key.endswith("weight_zero_point")
         ]
+    if packed_schemes(config) and not loading_info["mismatched_keys"]:
+        loading_info["mismatched_keys"] = mismatched_packed_weights(model)
     _check_loaded_tensors(name, loading_info)
     # `from_pretrained` keeps a copy made by `from_dict`, which `load_generation_config` avoids.
     model.generation_config = generation

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from packaging.version import Version
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.arithmetic import ceil_div
@@ -95,6 +95,23 @@ def packed_keys(key: str, stored: Container[str]) -> list[str]:
     if f"{key}_packed" not in stored:
         return [key]
     return [key + part for part in _PARTS if key + part in stored]
+
+
+def mismatched_packed_weights(model: nn.Module) -> set[tuple[str, torch.Size, torch.Size]]:
+    """Return the key, shape and expected shape of each packed weight that does not fit its layer.
+
+    `transformers` 5.17 checks no shape in a quantized model, and would unpack it all the same.
+    """
+    mismatched = set()
+    for name, module in model.named_modules():
+        layer: Any = module
+        words = getattr(layer, "weight_packed", None)
+        if isinstance(module, nn.Linear) and words is not None and words.dtype == torch.int32:
+            row_bits = layer.in_features * layer.quantization_scheme.weights.num_bits
+            expected = torch.Size((layer.out_features, ceil_div(row_bits, 32)))
+            if words.shape != expected:
+                mismatched.add((f"{name}.weight_packed", words.shape, expected))
+    return mismatched
 
 
 def unpack_rows(words: Tensor, bits: int, shape: torch.Size) -> Tensor:
