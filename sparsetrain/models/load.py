@@ -129,6 +129,12 @@ def expand_compressed_layers(model: Any) -> None:
             model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
 
 
+def must_expand_zero_points(config: PreTrainedConfig) -> bool:
+    """Return whether even `load_as_stored` expands the model, as `transformers` cannot load it."""
+    scheme = packed_scheme(config) or {}
+    return not (scheme.get("symmetric", True) or transformers_loads_zero_points())
+
+
 def _is_compressed(config_dict: dict[str, Any]) -> bool:
     quantization = config_dict.get("quantization_config") or {}
     return quantization.get("quant_method") == "compressed-tensors"
@@ -165,7 +171,7 @@ def _from_pretrained(
 
     auto_class = auto_class_for(config)
     scheme = packed_scheme(config)
-    if scheme and not scheme.get("symmetric", True) and not transformers_loads_zero_points():
+    if scheme and must_expand_zero_points(config):
         tensors = dict(UnpackedTensors(_read_all_tensors(name), scheme["num_bits"]))
         drop_quantization(config)
         with torch.device("meta"):

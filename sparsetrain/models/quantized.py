@@ -97,6 +97,11 @@ def packed_keys(key: str, stored: Container[str]) -> list[str]:
     return [key + part for part in _PARTS if key + part in stored]
 
 
+def packed_shape(rows: int, columns: int, bits: int) -> torch.Size:
+    """Return the shape of the int32 words that hold a matrix of codes, packed row by row."""
+    return torch.Size((rows, ceil_div(columns * bits, 32)))
+
+
 def mismatched_packed_weights(model: nn.Module) -> set[tuple[str, torch.Size, torch.Size]]:
     """Return the key, shape and expected shape of each packed weight that does not fit its layer.
 
@@ -107,8 +112,8 @@ def mismatched_packed_weights(model: nn.Module) -> set[tuple[str, torch.Size, to
         layer: Any = module
         words = getattr(layer, "weight_packed", None)
         if isinstance(module, nn.Linear) and words is not None and words.dtype == torch.int32:
-            row_bits = layer.in_features * layer.quantization_scheme.weights.num_bits
-            expected = torch.Size((layer.out_features, ceil_div(row_bits, 32)))
+            bits = layer.quantization_scheme.weights.num_bits
+            expected = packed_shape(layer.out_features, layer.in_features, bits)
             if words.shape != expected:
                 mismatched.add((f"{name}.weight_packed", words.shape, expected))
     return mismatched
@@ -154,6 +159,6 @@ class UnpackedTensors(Mapping[str, Tensor]):
             raise UserError(f"The packed weight {key} is damaged: {error}.") from error
 
     def _unpack(self, words: Tensor, shape: torch.Size) -> Tensor:
-        if words.shape != (shape[0], ceil_div(shape[1] * self._bits, 32)):
+        if words.shape != packed_shape(shape[0], shape[1], self._bits):
             raise ValueError(f"its shape does not fit {self._bits} bits")
         return unpack_rows(words, self._bits, shape)

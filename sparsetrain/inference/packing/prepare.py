@@ -42,7 +42,11 @@ from sparsetrain.inference.packing.quantized_layout import (
     lay_out_quantized_layers,
     thresholds_skip_nothing_reason,
 )
-from sparsetrain.models.load import expand_compressed_layers, load_as_stored
+from sparsetrain.models.load import (
+    expand_compressed_layers,
+    load_as_stored,
+    must_expand_zero_points,
+)
 from sparsetrain.models.padding import Padding
 from sparsetrain.models.patching import find_relu_ffns
 from sparsetrain.models.thresholds import applicable_thresholds, sparse_ffn_layers
@@ -195,9 +199,9 @@ def _load_on_cpu(
     source: str | Path, dtype: torch.dtype, keep_packed: bool = True
 ) -> PreTrainedModel:
     """Load the model on the CPU, from where its layers move to the device one at a time."""
-    if keep_packed and can_stay_packed(open_architecture(source)):
+    if keep_packed and can_stay_packed(config := open_architecture(source)):
         model = load_as_stored(source, dtype)
-        if not getattr(model.config, "quantization_config", None):
+        if must_expand_zero_points(config):
             message = (
                 f"{source} runs expanded: weights with zero points stay packed only with "
                 "compressed-tensors 0.21 or later."

@@ -18,7 +18,7 @@ from sparsetrain.inference.packing.fused_linear import FusedLinear, FusedLinearP
 from sparsetrain.inference.packing.plan import sibling_groups
 from sparsetrain.inference.packing.weight_reads import find_weight_reads
 from sparsetrain.models.load import shape_mismatch_error
-from sparsetrain.models.quantized import packed_schemes, unpack_rows
+from sparsetrain.models.quantized import packed_schemes, packed_shape, unpack_rows
 from sparsetrain.nn.packed_linear import PackedLinear
 
 
@@ -100,7 +100,7 @@ def _read_weight(model: Any, name: str, layer: Any) -> QuantizedMatrix:
             raise shape_mismatch_error(model.name_or_path, f"{name}.{key}", tensor.shape, shape)
         return tensor.contiguous()
 
-    words = stored("weight_packed", outputs, inputs * bits // 32)
+    words = stored("weight_packed", *packed_shape(outputs, inputs, bits))
     if words.dtype != torch.int32:
         raise UserError(
             f"{name}.weight_packed of {model.name_or_path} is {words.dtype}, not int32."
