@@ -68,6 +68,16 @@ _IGNORED_WARNINGS = (
 log = logging.getLogger(__name__)
 
 
+def choose_checked_hardware(config: Config, ranks: Ranks = SINGLE_PROCESS) -> Hardware:
+    """Return the run's hardware, and refuse a batch or ZeRO settings that cannot run on it."""
+    hardware = choose_hardware(config.train, ranks)
+    config.train.micro_batches(ranks.size)
+    if hardware.zero_stage:
+        set_deepspeed_device_type(hardware.device)
+    check_deepspeed_config(config, hardware, ranks.size)
+    return hardware
+
+
 def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
     """Train the run in `config.run.dir`, or continue it from its last checkpoint.
 
@@ -81,12 +91,8 @@ def train(config: Config, ranks: Ranks = SINGLE_PROCESS) -> str:
         silence_console()
 
     # Make every cheap check first, so that a mistake is refused before the text is tokenized.
-    hardware = choose_hardware(config.train, ranks)
+    hardware = choose_checked_hardware(config, ranks)
     folder = RunFolder(config.run.dir)
-    config.train.micro_batches(ranks.size)
-    if hardware.zero_stage:
-        set_deepspeed_device_type(hardware.device)
-    check_deepspeed_config(config, hardware, ranks.size)
     folder.resolve_revival(config)
     folder.check(config)
     inputs = RunInputs(config)

@@ -206,6 +206,13 @@ def test_mistakes_are_refused_before_any_run(tmp_path, no_training, argument, fa
         run_study(tmp_path, "--arm=narrow", argument)
 
 
+def test_zero_for_another_device_is_refused_before_any_run(tmp_path, no_training, monkeypatch):
+    deepspeed = pytest.importorskip("deepspeed")
+    monkeypatch.setattr(deepspeed.get_accelerator(), "device_name", lambda: "cuda")
+    with pytest.raises(UserError, match="DS_ACCELERATOR=cpu"):
+        run_study(tmp_path, "--arm=narrow", "--arm=mine train.strategy=zero2 train.accelerator=cpu")
+
+
 @pytest.mark.parametrize("rival", ["dense", "narrow", "adamw"])
 def test_time_to_a_loss_is_interpolated_between_whole_runs_at_their_best_rate(rival):
     comparison = ArmComparison(

@@ -41,8 +41,7 @@ from sparsetrain.training.distributed.launch import exit_with_parent
 from sparsetrain.training.divergence import DivergenceError
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
-from sparsetrain.training.run import train
-from sparsetrain.training.zero.setup import check_deepspeed_config
+from sparsetrain.training.run import choose_checked_hardware, train
 
 _PLOT = "quality.png"
 _ARM_NAME = re.compile(r"[a-z0-9][a-z0-9_.]{0,39}")
@@ -173,7 +172,7 @@ def _check_arm(config: Config) -> None:
     )
     whole_runs = "null in a study, which compares whole runs"
     require(config.run, "run", branch_from=(config.run.branch_from is None, whole_runs))
-    check_deepspeed_config(config, choose_hardware(settings), world_size=1)
+    choose_checked_hardware(config)
     RunInputs(config).architecture()
 
 
