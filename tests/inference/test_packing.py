@@ -167,7 +167,7 @@ def test_a_packed_model_can_be_copied_cast_moved_and_packed_again():
 def test_a_model_that_is_not_pruned_is_refused_unchanged(tmp_path):
     model = pruned_model(sparsity=0.25)
     modules_before = list(model.modules())
-    with pytest.raises(UserError, match=r"not pruned.*25%.*sparsetrain prune"):
+    with pytest.raises(UserError, match=r"8-bit.*not pruned.*25%.*sparsetrain prune"):
         sparsetrain.pack(model)
     assert list(model.modules()) == modules_before
     model.save_pretrained(tmp_path)

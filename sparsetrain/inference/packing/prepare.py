@@ -307,9 +307,10 @@ def require_something_to_skip(model: nn.Module, plan: PackingPlan | None = None)
         reasons = " ".join(describe_skipped(plan.unsupported))
         raise UserError(f"No layer of {model_name} can be packed. {reasons}")
     raise UserError(
-        f"{model_name} is not pruned: packing needs {MIN_PRUNED_ZEROS:.0%} zeros in a layer, and "
-        f"its sparsest has {max(plan.zeros.values()):.0%}. Prune it with `sparsetrain prune`, or "
-        "run it as it is."
+        f"{model_name} has no 4- or 8-bit layer that can stay packed, and is not pruned: packing "
+        f"needs {MIN_PRUNED_ZEROS:.0%} zeros in a layer, and its sparsest has "
+        f"{max(plan.zeros.values()):.0%}. Compress it with `sparsetrain prune` or `sparsetrain "
+        "quantize`, or run it as it is."
     )
 
 
