@@ -25,6 +25,8 @@ class StridedMatrices(NamedTuple):
     """The length of a row. This and the strides are in vectors of 16 bytes."""
     row_stride: int
     matrix_stride: int
+    is_ragged: tl.constexpr
+    """Whether a block can reach past an edge. Only then do the loads take a mask."""
 
 
 BlockSource: TypeAlias = TensorDescriptor | StridedMatrices
@@ -48,8 +50,9 @@ def block_source(x: Tensor, block_rows: int, block_columns: int, tma: bool) -> B
     # A lone matrix may have any stride in torch, but the loads need a multiple of 16 bytes.
     matrix_stride = x.stride(0) if x.dim() == 3 and len(x) > 1 else row_stride * rows
     if not tma:
+        is_ragged = tl.constexpr(bool(rows % block_rows or columns % block_columns))
         return StridedMatrices(
-            x, rows, columns // vector, row_stride // vector, matrix_stride // vector
+            x, rows, columns // vector, row_stride // vector, matrix_stride // vector, is_ragged
         )
     strides = [matrix_stride, row_stride, 1][-x.dim() :]
     return TensorDescriptor(x, list(x.shape), strides, [1, block_rows, block_columns][-x.dim() :])
@@ -81,11 +84,18 @@ def load_block(
     else:
         # The pointers are transposed, since transposing a GEMM's left operand after its load makes
         # that load synchronous.
-        row = first_row + tl.expand_dims(tl.arange(0, ROWS), 0 if TRANSPOSE else 1)
-        column = first_column + tl.expand_dims(tl.arange(0, COLUMNS), 1 if TRANSPOSE else 0)
-        row_start = row.to(tl.int64) * source.row_stride
+        row = tl.expand_dims(tl.arange(0, ROWS), 0 if TRANSPOSE else 1)
+        column = tl.expand_dims(tl.arange(0, COLUMNS), 1 if TRANSPOSE else 0)
+        # Only the block's corner moves from step to step, so the offsets are computed once.
+        first_vector = tl.cast(first_row, tl.int64) * source.row_stride
         if matrix is not None:
-            row_start += matrix.to(tl.int64) * source.matrix_stride
-        mask = (row < source.rows) & (column < source.column_vectors * _VECTOR)
-        block = tl.load(source.ptr + row_start * _VECTOR + column, mask, other=0.0)
+            first_vector += matrix.to(tl.int64) * source.matrix_stride
+        corner_ptr = source.ptr + (first_vector * _VECTOR + first_column)
+        ptrs = corner_ptr + (row.to(tl.int64) * source.row_stride * _VECTOR + column)
+        if source.is_ragged:
+            columns = source.column_vectors * _VECTOR
+            mask = (row < source.rows - first_row) & (column < columns - first_column)
+            block = tl.load(ptrs, mask, other=0.0)
+        else:
+            block = tl.load(ptrs)
     return block

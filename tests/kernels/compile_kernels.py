@@ -2,7 +2,7 @@
 
     python compile_kernels.py CAPABILITY           the FFN's training, gram, GPTQ, Strassen and Muon
     python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
-    python compile_kernels.py CAPABILITY dense     the two GEMMs that load dense blocks
+    python compile_kernels.py CAPABILITY gemms     the FFN's training and gram, at usual sizes
     python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
 
 The tests run this as a script, because their own process has Triton in interpreter mode.
@@ -22,7 +22,6 @@ from sparsetrain.formats import TwELL
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.decode import few_hidden, quantized, skip_columns
-from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
@@ -136,11 +135,9 @@ def launch_gram_gptq_and_strassen(dtype):
     )
 
 
-def launch_dense_gemms():
-    x = torch.ones(4096, 512, dtype=torch.bfloat16)
-    square = torch.empty(512, 512)
-    twell_gate(x, x, bias=None)
-    gram_triangle(x[None], square[None], add=True)
+def launch_gemms():
+    launch_training_step(empty_weights(2048, 5632, torch.bfloat16, gated=True, bias=False), False)
+    gram_triangle(torch.ones(1, 4096, 512, dtype=torch.bfloat16), torch.empty(1, 512, 512), True)
 
 
 def launch_quantized():
@@ -155,15 +152,31 @@ def launch_quantized():
         quantized.quantized_hidden(scales.new_empty(1, 1152), weight, scales[:, 0], bits == 8)
 
 
-def stack_bytes(kernel):
-    """Return the size of the kernel's stack frame, which is where spilled registers go."""
+def cuobjdump(kernel, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True
         )
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def stack_bytes(kernel):
+    """Return the size of the kernel's stack frame, which is where spilled registers go."""
+    return int(re.search(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage"))[1])
+
+
+def instructions_per_mma(kernel):
+    """Return how many instructions the GEMM's main loop has for each `mma.sync`, if it loops."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(kernel, "-sass"))
+    sass = {int(address, 16): instruction for address, instruction in lines}
+    loops = [
+        [sass[address] for address in sass if int(branch[1], 16) <= address <= end]
+        for end, instruction in sass.items()
+        if (branch := re.search(r"BRA.*0x([0-9a-f]+)", instruction))
+    ]
+    main_loop = min((loop for loop in loops if "HMMA" in "".join(loop)), key=len, default=None)
+    return main_loop and len(main_loop) / "".join(main_loop).count("HMMA")
 
 
 def describe(kernel):
@@ -176,6 +189,8 @@ def describe(kernel):
         "mma": "mma" in ptx,
         "pdl_wait": "griddepcontrol.wait" in ptx,
         "vectorized_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
+        "two_byte_accesses": len(re.findall(r"(ld|st)\.global\.b16", ptx)),
+        "instructions_per_mma": instructions_per_mma(kernel) if "mma.sync" in ptx else None,
         "vectorized_cp_async": "cp.async.cg" in ptx,
         # What a thread block copies with the 16-byte asynchronous loads in its code.
         "cp_async_bytes": ptx.count("cp.async.cg") * 16 * 32 * kernel.metadata.num_warps,
@@ -184,8 +199,8 @@ def describe(kernel):
 
 def main():
     kernels = compile_instead_of_launching(int(sys.argv[1]))
-    if sys.argv[2:] in (["quantized"], ["dense"]):
-        (launch_quantized if sys.argv[2] == "quantized" else launch_dense_gemms)()
+    if sys.argv[2:] in (["quantized"], ["gemms"]):
+        (launch_quantized if sys.argv[2] == "quantized" else launch_gemms)()
         print(json.dumps([describe(kernel) for kernel in kernels]))
         return
     is_decoding = sys.argv[2:] == ["decoding"]

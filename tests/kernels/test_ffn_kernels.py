@@ -85,7 +85,9 @@ def test_a_square_beyond_fp16_does_not_overflow_if_the_hidden_value_fits(each_ke
     assert_squares_without_overflow(sparse_ffn, each_kernel_backend)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 72, 200), (129, 37, 129), (128, 264, 64), (256, 64, 128)]
+)
 def test_any_shape(kernel_device, shape, monkeypatch):
     monkeypatch.setattr(cuda, "is_hopper", lambda device: False)
     pattern = "all" if shape[1] == 1 else "half"
@@ -189,8 +191,14 @@ def assert_dense_blocks_are_pipelined(kernels):
 
 
 @pytest.mark.parametrize("capability", [80, 89])  # The next test checks sm_86.
-def test_gpus_without_tma_load_asynchronously(capability):
-    assert_dense_blocks_are_pipelined(compile_kernels(capability, "dense"))
+def test_gpus_without_tma_get_asynchronous_loads_and_lean_main_loops(capability):
+    gemms = [kernel for kernel in compile_kernels(capability, "gemms") if kernel["mma"]]
+    assert_dense_blocks_are_pipelined(gemms)
+    for kernel in gemms:
+        # An A100 can issue 8 instructions in the time of one `mma.sync`.
+        assert kernel["instructions_per_mma"] < 6, kernel
+        # The gate's counts are the only 16-bit numbers that move one at a time.
+        assert kernel["two_byte_accesses"] <= (kernel["name"] == "twell_gate_kernel"), kernel
 
 
 @pytest.mark.parametrize(

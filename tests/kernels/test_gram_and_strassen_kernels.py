@@ -134,14 +134,15 @@ def test_the_triangle_rounds_once_and_adds_a_multiple_of_its_input(
 
 
 @pytest.mark.parametrize("tma", [False, True])
-def test_blocks_load_with_and_without_tma(device, monkeypatch, tma):
+@pytest.mark.parametrize(("rows", "columns"), [(131, 139), (128, 136), (256, 256)])
+def test_blocks_load_with_and_without_tma(device, monkeypatch, tma, rows, columns):
     if tma and device == "cuda" and torch.cuda.get_device_capability()[0] < 9:
         pytest.skip("needs TMA")
     monkeypatch.setattr(tiling, "tuning", lambda _: tiling.PORTABLE._replace(tma=tma))
     monkeypatch.setattr(gram_triangle.cuda, "is_hopper", lambda _: False)
-    # Each matrix is a window with ragged edges, and NaN lies all around it.
-    storage = torch.full((2, 144, 144), torch.nan, dtype=torch.float16, device=device)
-    x = storage[:, :131, :139].normal_()
+    # Each matrix is a window with two ragged edges, one or none, and NaN lies all around it.
+    storage = torch.full((2, 264, 264), torch.nan, dtype=torch.float16, device=device)
+    x = storage[:, :rows, :columns].normal_()
     for matrices in (x, x.mT):
         assert gram_triangle.is_tma_readable(matrices)
         assert_is_gram(ops.gram(matrices, path="triangle"), matrices, 2e-6)

@@ -288,7 +288,7 @@ def twell_gate(
     )
     tuning = tiling.tuning(x.device)
     config = tuning.gate
-    programs = token_tiles * neuron_tiles
+    programs = token_tiles * triton.cdiv(neurons, config.block_n)
     # There are seldom any last tiles, and a full grid would take a while to find that out.
     programs_per_sm = tuning.gate_programs_per_sm or (None if last_tiles is None else 2)
     if programs_per_sm is not None:

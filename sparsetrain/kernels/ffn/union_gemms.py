@@ -26,6 +26,21 @@ def _load_bounded(
     return tl.load(ptrs) if SIZE % BLOCK == 0 else tl.load(ptrs, index < SIZE, other=0)
 
 
+@triton.jit
+def _either_matrix(
+    is_first: tl.tensor, first_ptr: tl.tensor, second_ptr: tl.tensor, feature: tl.tensor
+) -> tl.tensor:
+    """Return pointers to these features in row 0 of the first matrix, or else of the second.
+
+    `second_ptr` may be None. The features are added before the choice, because Triton 3.9 forgets
+    the alignment of a choice between two plain pointers, and then moves 2 bytes at a time.
+    """
+    ptrs = first_ptr + feature[None, :]
+    if second_ptr is not None:
+        ptrs = tl.where(is_first, ptrs, second_ptr + feature[None, :])
+    return ptrs
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def union_sample_kernel(
     x_ptr: tl.tensor,  # [tokens, HIDDEN]
@@ -123,27 +138,32 @@ def _gathered_gemm(
     indices_ptr: tl.tensor,
     k_size: tl.tensor,
     b_ptr: tl.tensor,
+    second_b_ptr: tl.tensor,
     feature: tl.tensor,
     HIDDEN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     A_STRIDE: tl.constexpr,
-    K_PER_INDEX: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Return Σₖ a[k, :]ᵀ b[indices[k // K_PER_INDEX], feature], as [BLOCK_M, BLOCK_N].
+    """Return Σₖ a[k, :]ᵀ b[indices[k], feature], as [BLOCK_M, BLOCK_N].
 
     This is the main loop of both SpMMs. `a` is one tile's expanded buckets, [k_size, BLOCK_M] with
     rows A_STRIDE apart, and `b` is the dense [rows, HIDDEN] matrix whose rows are gathered. The
     last step may run past `k_size`, where `a` is zero and the indices are padded.
+
+    Unless `second_b_ptr` is None, each index serves two k: the even one gathers from `b`, and the
+    odd one from the second matrix.
     """
+    K_PER_INDEX: tl.constexpr = 1 if second_b_ptr is None else 2
     k = tl.arange(0, BLOCK_K)
+    first_row_ptrs = _either_matrix(k[:, None] % 2 == 0, b_ptr, second_b_ptr, feature)
     a_ptrs = a_ptr + (k[None, :] * A_STRIDE + tl.arange(0, BLOCK_M)[:, None])
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(tl.cdiv(k_size, BLOCK_K)):
         index_ptrs = indices_ptr + step * (BLOCK_K // K_PER_INDEX) + k // K_PER_INDEX
         b_row = tl.load(index_ptrs).to(tl.int64)
-        b_ptrs = b_ptr + b_row[:, None] * HIDDEN + feature[None, :]
+        b_ptrs = first_row_ptrs + b_row[:, None] * HIDDEN
         b = _load_bounded(b_ptrs, feature[None, :], HIDDEN, BLOCK_N)
         acc = tl.dot(tl.load(a_ptrs), b, acc)
         a_ptrs += BLOCK_K * A_STRIDE
@@ -180,20 +200,17 @@ def union_rows_kernel(
     VALUES: tl.constexpr = 1 if second_weight_ptr is None else 2
     tile = (tl.program_id(0) // TILES_N).to(tl.int64)
     feature = tl.program_id(0) % TILES_N * BLOCK_N + tl.arange(0, BLOCK_N)
-    if second_weight_ptr is not None:
-        is_even = tl.arange(0, BLOCK_K)[:, None] % 2 == 0
-        weight_ptr = tl.where(is_even, weight_ptr, second_weight_ptr)
 
     acc = _gathered_gemm(
         a_ptr=expanded_ptr + tile * CAPACITY * VALUES * TILE,
         k_size=tl.load(lengths_ptr + tile) * VALUES,
         indices_ptr=indices_ptr + tile * CAPACITY,
         b_ptr=weight_ptr,
+        second_b_ptr=second_weight_ptr,
         feature=feature,
         HIDDEN=HIDDEN,
         BLOCK_M=TILE,
         A_STRIDE=TILE,
-        K_PER_INDEX=VALUES,
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,
     )
@@ -280,11 +297,11 @@ def union_columns_kernel(
         k_size=length,
         indices_ptr=indices_ptr + group_start,
         b_ptr=x_ptr,
+        second_b_ptr=None,
         feature=feature,
         HIDDEN=HIDDEN,
         BLOCK_M=GROUP * VALUES,
         A_STRIDE=EXPANDED_STRIDE,
-        K_PER_INDEX=1,
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,
     )
@@ -294,9 +311,7 @@ def union_columns_kernel(
     sorted_index = group * GROUP + row % GROUP
     neuron = tl.load(neuron_order_ptr + sorted_index, sorted_index < NEURONS, other=0)
     neuron = neuron.to(tl.int64)
-    if second_out_ptr is not None:
-        out_ptr = tl.where(row < GROUP, out_ptr, second_out_ptr)
-    out_ptrs = out_ptr + neuron * HIDDEN + feature[None, :]
+    out_ptrs = _either_matrix(row < GROUP, out_ptr, second_out_ptr, feature) + neuron * HIDDEN
     mask = (sorted_index < NEURONS) & (feature[None, :] < HIDDEN)
     if ADD:
         acc += tl.load(out_ptrs, mask)

@@ -162,17 +162,18 @@ def gram_triangle_kernel(
         mask = (row < rows) & (column < features)
         acc = beta * tl.load(pointers, mask=mask, other=0).to(tl.float32)
     carried = tl.zeros((BLOCK_M, BLOCK_N // 2), tl.int32)
-    for step in range(first_step, end_step):
-        k = step * BLOCK_K
-        if ROW_MAJOR:
-            a = load_block(x_for_rows, matrix, k, first_row, BLOCK_K, BLOCK_M, True, TMA)
-            b = load_block(x_for_columns, matrix, k, first_column, BLOCK_K, BLOCK_N, False, TMA)
-        else:
-            a = load_block(x_for_rows, matrix, first_row, k, BLOCK_M, BLOCK_K, False, TMA)
-            b = load_block(x_for_columns, matrix, first_column, k, BLOCK_N, BLOCK_K, True, TMA)
-        acc = tl.dot(a, b, acc)
-        if (step - first_step) % CARRY_STEPS == CARRY_STEPS - 1:
-            acc, carried = _carry_high_bits(acc, carried)
+    # A branch inside one loop would not do: ptxas may predicate it, and issue it in every step.
+    for run_start in range(first_step, end_step, CARRY_STEPS):
+        for step in range(run_start, tl.minimum(run_start + CARRY_STEPS, end_step)):
+            k = step * BLOCK_K
+            if ROW_MAJOR:
+                a = load_block(x_for_rows, matrix, k, first_row, BLOCK_K, BLOCK_M, True, TMA)
+                b = load_block(x_for_columns, matrix, k, first_column, BLOCK_K, BLOCK_N, False, TMA)
+            else:
+                a = load_block(x_for_rows, matrix, first_row, k, BLOCK_M, BLOCK_K, False, TMA)
+                b = load_block(x_for_columns, matrix, first_column, k, BLOCK_N, BLOCK_K, True, TMA)
+            acc = tl.dot(a, b, acc)
+        acc, carried = _carry_high_bits(acc, carried)
     carried_left, carried_right = _unpack_carried(carried)
     acc += _join_halves(carried_left, carried_right)
 
@@ -332,9 +333,9 @@ def _launch_triton(
             return block_source(x, block_k, block_features, tuning.tma)
         return block_source(x.mT, block_features, block_k, tuning.tma)
 
-    x_for_rows = source(block_m)
-    # Only a descriptor depends on the blocks' shape. The other kind may hold a padded copy of x.
-    x_for_columns = source(block_n) if tuning.tma else x_for_rows
+    x_for_columns = source(block_n)
+    # The kind that is no descriptor may hold a padded copy of x, and serves narrower blocks too.
+    x_for_rows = source(block_m) if tuning.tma else x_for_columns
 
     # If only the device knows the length of K, then K is not split, and is taken to be short.
     workers = tiling.sm_count(x.device)
