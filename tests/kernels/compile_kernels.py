@@ -167,7 +167,7 @@ def stack_bytes(kernel):
 
 
 def instructions_per_mma(kernel):
-    """Return how many instructions the GEMM's main loop has for each `mma.sync`, if it loops."""
+    """Return how many instructions the GEMM's main loop has for each `mma.sync`."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(kernel, "-sass"))
     sass = {int(address, 16): instruction for address, instruction in lines}
     loops = [
@@ -175,8 +175,8 @@ def instructions_per_mma(kernel):
         for end, instruction in sass.items()
         if (branch := re.search(r"BRA.*0x([0-9a-f]+)", instruction))
     ]
-    main_loop = min((loop for loop in loops if "HMMA" in "".join(loop)), key=len, default=None)
-    return main_loop and len(main_loop) / "".join(main_loop).count("HMMA")
+    main_loop = min((loop for loop in loops if "HMMA" in "".join(loop)), key=len)
+    return len(main_loop) / "".join(main_loop).count("HMMA")
 
 
 def describe(kernel):
@@ -190,7 +190,6 @@ def describe(kernel):
         "pdl_wait": "griddepcontrol.wait" in ptx,
         "vectorized_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
         "two_byte_accesses": len(re.findall(r"(ld|st)\.global\.b16", ptx)),
-        "instructions_per_mma": instructions_per_mma(kernel) if "mma.sync" in ptx else None,
         "vectorized_cp_async": "cp.async.cg" in ptx,
         # What a thread block copies with the 16-byte asynchronous loads in its code.
         "cp_async_bytes": ptx.count("cp.async.cg") * 16 * 32 * kernel.metadata.num_warps,
@@ -199,8 +198,17 @@ def describe(kernel):
 
 def main():
     kernels = compile_instead_of_launching(int(sys.argv[1]))
-    if sys.argv[2:] in (["quantized"], ["gemms"]):
-        (launch_quantized if sys.argv[2] == "quantized" else launch_gemms)()
+    if sys.argv[2:] == ["gemms"]:
+        launch_gemms()
+        gemms = [
+            describe(kernel) | {"instructions_per_mma": instructions_per_mma(kernel)}
+            for kernel in kernels
+            if "mma" in kernel.asm["ptx"]
+        ]
+        print(json.dumps(gemms))
+        return
+    if sys.argv[2:] == ["quantized"]:
+        launch_quantized()
         print(json.dumps([describe(kernel) for kernel in kernels]))
         return
     is_decoding = sys.argv[2:] == ["decoding"]

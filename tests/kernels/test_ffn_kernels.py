@@ -192,7 +192,7 @@ def assert_dense_blocks_are_pipelined(kernels):
 
 @pytest.mark.parametrize("capability", [80, 89])  # The next test checks sm_86.
 def test_gpus_without_tma_get_asynchronous_loads_and_lean_main_loops(capability):
-    gemms = [kernel for kernel in compile_kernels(capability, "gemms") if kernel["mma"]]
+    gemms = compile_kernels(capability, "gemms")
     assert_dense_blocks_are_pipelined(gemms)
     for kernel in gemms:
         # An A100 can issue 8 instructions in the time of one `mma.sync`.

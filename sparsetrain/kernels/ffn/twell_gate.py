@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.block_loads import block_source, load_block
 from sparsetrain.kernels.primitives import EVERY_BYTE, INTERPRETED, popcount
@@ -288,7 +289,7 @@ def twell_gate(
     )
     tuning = tiling.tuning(x.device)
     config = tuning.gate
-    programs = token_tiles * triton.cdiv(neurons, config.block_n)
+    programs = token_tiles * ceil_div(neurons, config.block_n)
     # There are seldom any last tiles, and a full grid would take a while to find that out.
     programs_per_sm = tuning.gate_programs_per_sm or (None if last_tiles is None else 2)
     if programs_per_sm is not None:
