@@ -4,7 +4,6 @@ A flag takes its name from the command's parameter: `seq_len: SeqLen` becomes `-
 """
 
 import logging
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -29,8 +28,10 @@ def not_empty(name: str | None) -> str | None:
     return name
 
 
-def warn_of_repeated_data_flags(arguments: Sequence[str]) -> None:
+def warn_of_repeated_data_flags(arguments: list[str]) -> None:
     """Warn if --data or --eval-data is given twice, since Typer silently keeps the last value."""
+    if arguments[:2] == ["bench", "quality"]:  # Its --eval-data is repeatable.
+        return
     flags = [argument.partition("=")[0] for argument in arguments]
     for flag in ("--data", "--eval-data"):
         if flags.count(flag) > 1:
