@@ -75,15 +75,15 @@ HOPPER = GpuTuning(
 # These fit in the 99 KiB of shared memory that every GPU from Ampere on gives a thread block.
 PORTABLE = GpuTuning(
     tma=False,
-    gate=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=4),
+    gate=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=3),
     # The GPU then hands each tile to a free SM, so SMs that NCCL holds delay no tile.
     gate_programs_per_sm=None,
-    sample=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=4),
+    sample=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=3),
     sample_programs_per_tile=16,
-    rows=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
+    rows=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=7),
     paired_columns=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
-    columns=GemmConfig(block_n=128, block_k=32, num_warps=4, num_stages=5),
-    gram=GemmConfig(block_n=128, block_k=32, num_warps=8, num_stages=4),
+    columns=GemmConfig(block_n=128, block_k=64, num_warps=4, num_stages=5),
+    gram=GemmConfig(block_n=256, block_k=64, num_warps=8, num_stages=3),
 )
 
 

@@ -201,6 +201,10 @@ def test_gpus_without_tma_get_asynchronous_loads_and_lean_main_loops(capability)
         assert kernel["two_byte_accesses"] <= (kernel["name"] == "twell_gate_kernel"), kernel
 
 
+def test_the_gemms_fit_a_consumer_gpu_that_has_tma():
+    assert max(kernel["shared_bytes"] for kernel in compile_kernels(120, "gemms")) <= 99 * 1024
+
+
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "instruction"), [(90, 227, "wgmma"), (86, 99, "mma")]
 )
