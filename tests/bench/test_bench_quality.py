@@ -293,7 +293,7 @@ def test_the_published_runs_of_the_built_in_arms_are_those_of_the_preset(setting
     built_in = [result for result in published if result.arm in arms]
     assert built_in
     for result in built_in:
-        config = load_config(preset, [*arms[result.arm], "model.qk_norm=false"])
+        config = load_config(preset, arms[result.arm])
         assert result.settings == study._settings(config)
 
 
