@@ -1,7 +1,9 @@
-"""Pruned matrices that strain the packed formats, and a tight check of a matmul with one."""
+"""Pruned matrices that strain the packed formats, and tight checks of a matmul with one."""
 
 import torch
 import torch.nn.functional as F
+
+from sparsetrain.nn.packed_linear import PackedLinear
 
 
 def _random_mask(density, rows, columns):
@@ -55,3 +57,11 @@ def assert_matches_linear(y, x, weight, bias=None):
     rounding_error = exact.abs() * torch.finfo(x.dtype).eps / 2
     accumulation_error = F.linear(*(tensor.abs() for tensor in operands)) * 2e-6
     assert ((y - exact).abs() <= rounding_error + accumulation_error + 1e-7).all()
+
+
+def eager_prefill(packed, x, bias):
+    """Return a `PackedLinear`'s output, which it must compute without a custom operator."""
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        y = PackedLinear(packed, bias)(x)
+    assert not any(event.name.startswith("sparsetrain::") for event in profile.events())
+    return y

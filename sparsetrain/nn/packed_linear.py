@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsetrain.compat import torch_internals
@@ -67,11 +66,8 @@ class PackedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         weight_format = self.weight_format
-        if _is_plain_inference():
-            # The host bounds a short prefill, and the op would take it longer than the expansion.
-            tokens = input.shape[:-1].numel()
-            if weight_format.choose_path(self.packed, tokens) == "expand":
-                return F.linear(input, weight_format.expand(self.packed), self.bias)
+        if _is_plain_inference() and input.shape[:-1].numel() > 1:
+            return weight_format.eager_linear(input, self.packed, self.bias)
         skipping_linear = weight_format.thresholded_linear
         if self.has_sparse_inputs and skipping_linear is not None:
             return skipping_linear(input, self.packed, _ZERO_THRESHOLD, self.bias, None)

@@ -88,13 +88,19 @@ def _int4_op(
     with devices.device_guard(x.device):
         if path != "sparse" or not len(x):
             return F.linear(_mask(x, threshold, counts), INT4_COLUMNS.expand(weight), bias)
+        if len(x) > 1:
+            return _gemm_kernel(_mask(x, threshold, counts), weight, bias)
         from sparsetrain.kernels.decode import int4 as kernels
 
         bias = None if bias is None else bias.contiguous()
-        if len(x) > 1:
-            return kernels.gemm(_mask(x, threshold, counts).contiguous(), weight, bias)
         bits = None if threshold is None else threshold_bits(threshold.item(), x.dtype)
         return kernels.gemv(x.contiguous(), weight, bias, bits, counts)
+
+
+def _gemm_kernel(x: Tensor, weight: Int4Columns, bias: Tensor | None) -> Tensor:
+    from sparsetrain.kernels.decode import int4 as kernels
+
+    return kernels.gemm(x.contiguous(), weight, None if bias is None else bias.contiguous())
 
 
 def _expand_kernel(weight: Int4Columns) -> Tensor:
@@ -111,6 +117,7 @@ INT4_COLUMNS = packed.WeightFormat(
     thresholded_linear=thresholded_int4_linear,
     thresholds_one_token_only=True,
     max_sparse_tokens=lambda weight: MAX_INT4_TOKENS,
+    gemm_kernel=_gemm_kernel,
     expand_kernel=_expand_kernel,
     estimate_us=lambda workload: math.inf,  # It never competes with another format.
     chosen_for=None,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain.atlas.formats import PACKED_PATHS, LayerWorkload
@@ -63,6 +64,9 @@ class WeightFormat:
     max_sparse_tokens: Callable[[Any], int]
     """The most tokens for which the kernel on `weight` beats expanding it for cuBLAS."""
 
+    gemm_kernel: Callable[[Tensor, Any, Tensor | None], Tensor] | None = None
+    """The bare launch of `linear`'s sparse path, for an x [tokens, inputs] of several tokens."""
+
     expand_kernel: Callable[[Any], Tensor] | None = None
     """A GPU kernel for `weight.to_dense()`, if there is one."""
 
@@ -101,6 +105,21 @@ class WeightFormat:
         if path != "auto":
             return path
         return "sparse" if tokens <= self.max_sparse_tokens(weight) else "expand"
+
+    def eager_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """Compute `linear` for several tokens, without its custom operator where that is possible.
+
+        The host bounds a short prefill, and the operator would take it longer than the launches.
+        No tracing, autograd, transform or autocast may be active.
+        """
+        path = self.choose_path(weight, x.shape[:-1].numel())
+        if path == "expand":
+            return F.linear(x, self.expand(weight), bias)
+        if path != "sparse" or self.gemm_kernel is None or 0 in weight.shape:
+            return self.linear(x, weight, bias)
+        rows, bias = prepare_operands(self.name, x, weight, bias, path)
+        with devices.device_guard(x.device):
+            return self.gemm_kernel(rows, weight, bias).view(*x.shape[:-1], -1)
 
     def expand(self, weight: PackedWeight) -> Tensor:
         """Return `weight.to_dense()`, by a kernel if one can run. It may not be contiguous."""

@@ -48,10 +48,7 @@ def _quantized_op(x: Tensor, tensors: list[Tensor], bias: Tensor | None, path: s
     with devices.device_guard(x.device):
         if path != "sparse" or not len(x):
             return F.linear(x, QUANTIZED.expand(weight), bias)
-        from sparsetrain.kernels.decode import quantized as kernels
-
-        contiguous_bias = None if bias is None else bias.contiguous()
-        return kernels.quantized_linear(x.contiguous(), weight, contiguous_bias)
+        return _gemm_kernel(x, weight, bias)
 
 
 def linear_in_chunks(x: Tensor, weight: CodedWeight, bias: Tensor | None) -> Tensor:
@@ -61,6 +58,13 @@ def linear_in_chunks(x: Tensor, weight: CodedWeight, bias: Tensor | None) -> Ten
         for rows in weight.row_chunks(_CPU_CHUNK_WEIGHTS)
     ]
     return torch.cat(parts, 1)
+
+
+def _gemm_kernel(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
+    from sparsetrain.kernels.decode import quantized as kernels
+
+    contiguous_bias = None if bias is None else bias.contiguous()
+    return kernels.quantized_linear(x.contiguous(), weight, contiguous_bias)
 
 
 def _expand_kernel(weight: QuantizedMatrix) -> Tensor:
@@ -75,6 +79,7 @@ QUANTIZED = packed.WeightFormat(
     pack=QuantizedMatrix.from_dense,
     linear=quantized_linear,
     max_sparse_tokens=lambda weight: MAX_QUANTIZED_TOKENS,
+    gemm_kernel=_gemm_kernel,
     expand_kernel=_expand_kernel,
     estimate_us=lambda workload: math.inf,  # It never competes with another format.
     chosen_for=None,

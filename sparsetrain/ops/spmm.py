@@ -73,9 +73,7 @@ def _spmm_op(
         # The kernel takes no empty operand.
         if path != "sparse" or not x.numel() or not outputs:
             return F.linear(x, THREE_LAYER.expand(weight), bias)
-        from sparsetrain.kernels.decode import spmm as kernels
-
-        return kernels.spmm(x, weight, bias)
+        return _gemm_kernel(x, weight, bias)
 
 
 def _fake_spmm_backward(dy: Tensor, tensors: list[Tensor], inputs: int) -> Tensor:
@@ -116,6 +114,12 @@ def _max_sparse_tokens(weight: ThreeLayer) -> int:
     return max_spmm_tokens(weight.device, *weight.shape)
 
 
+def _gemm_kernel(x: Tensor, weight: ThreeLayer, bias: Tensor | None) -> Tensor:
+    from sparsetrain.kernels.decode import spmm as kernels
+
+    return kernels.spmm(x, weight, bias)
+
+
 def _expand_kernel(weight: ThreeLayer) -> Tensor:
     from sparsetrain.kernels.decode import spmm as kernels
 
@@ -128,6 +132,7 @@ THREE_LAYER = packed.WeightFormat(
     pack=ThreeLayer.from_dense,
     linear=spmm,
     max_sparse_tokens=_max_sparse_tokens,
+    gemm_kernel=_gemm_kernel,
     expand_kernel=_expand_kernel,
     estimate_us=estimate_three_layer_us,
     chosen_for="pruned",

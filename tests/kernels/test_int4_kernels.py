@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pruned_cases import eager_prefill
 
 from sparsetrain import FallbackWarning
 from sparsetrain.formats import int4_columns
@@ -74,6 +75,12 @@ def device(csrc_device, launched, monkeypatch):
         monkeypatch.setattr(kernels, "sm_count", lambda _: 3)
     yield csrc_device
     assert launched
+
+
+def test_a_layers_prefill_needs_no_operator(device):
+    weight, dense = make_weight(70, 2, SYMMETRIC, device)
+    x, bias = torch.randn(5, 2, 256).to(dense).transpose(0, 1), torch.randn(70).to(dense)
+    assert_matches(eager_prefill(weight, x, bias), x, dense, bias)
 
 
 @pytest.mark.parametrize("threshold", [0, 0.5, 2.5])

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compressed_tensors.compressors import pack_to_int32
+from pruned_cases import eager_prefill
 
 from sparsetrain import FallbackWarning
 from sparsetrain.doctor import cases
@@ -55,6 +56,12 @@ def device(kernel_device, monkeypatch):
 def test_the_kernels_match_the_expanded_weight(device, scheme, tokens):
     weight, exact = make_weight(*scheme, torch.float16, device)
     assert_as_accurate_as_dense(weight, exact, torch.randn(tokens, scheme[2]).to(device).half())
+
+
+def test_a_layers_prefill_needs_no_operator(device):
+    weight, _ = make_weight(8, 24, 24, False, torch.float16, device)
+    x = torch.randn(2, 5, 24).to(device).half()
+    assert torch.equal(eager_prefill(weight, x, None), quantized_linear(x, weight))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from pruned_cases import PATTERNS, assert_matches_linear, pruned_matrix
+from pruned_cases import PATTERNS, assert_matches_linear, eager_prefill, pruned_matrix
 
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.ops import spmm
@@ -37,6 +37,12 @@ def check_kernels(weight, tokens, with_bias=False):
     assert_matches_linear(y, x, weight, bias)
     assert y.is_contiguous()
     assert torch.equal(kernels.expand(packed), weight)
+
+
+def test_a_layers_prefill_needs_no_operator(device):
+    weight = pruned_matrix(70, 40, device=device)
+    x, bias = torch.randn(2, 5, 40).to(weight), torch.randn(70).to(weight)
+    assert_matches_linear(eager_prefill(ThreeLayer.from_dense(weight), x, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
