@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 FSDP_MARKS = ("_is_flat_param", "_fsdp_flattened")
 """The attributes that FSDP sets on its flat parameters, and on those that it has flattened."""
@@ -34,6 +34,11 @@ def is_any_autocast_enabled() -> bool:
 def in_functorch_transform() -> bool:
     """Return whether the caller runs under `vmap`, `grad` or another `torch.func` transform."""
     return torch._C._are_functorch_transforms_active()
+
+
+def in_dispatch_mode() -> bool:
+    """Return whether a mode watches the operators, as under `make_fx` or `FakeTensorMode`."""
+    return _python_dispatch.is_in_torch_dispatch_mode()
 
 
 def in_forward_ad() -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparsetrain.compat import torch_internals
 from sparsetrain.formats.packed import PackedWeight
-from sparsetrain.ops.dtypes import accumulator_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype, is_plain_tensor
 from sparsetrain.ops.packed import WeightFormat
 from sparsetrain.ops.spmspv import COLUMN_MAJOR
 from sparsetrain.ops.thresholds import add_input_counts, host_threshold, round_threshold_down
@@ -27,6 +27,8 @@ def _is_plain_inference() -> bool:
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
+        or torch.jit.is_tracing()
+        or torch_internals.in_dispatch_mode()
         or torch_internals.in_functorch_transform()
         or torch_internals.is_any_autocast_enabled()
     )
@@ -66,7 +68,7 @@ class PackedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         weight_format = self.weight_format
-        if _is_plain_inference() and input.shape[:-1].numel() > 1:
+        if _is_plain_inference() and is_plain_tensor(input) and input.shape[:-1].numel() > 1:
             return weight_format.eager_linear(input, self.packed, self.bias)
         skipping_linear = weight_format.thresholded_linear
         if self.has_sparse_inputs and skipping_linear is not None:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from pruned_cases import PATTERNS, assert_matches_linear, eager_prefill, pruned_matrix
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from sparsetrain.formats import ThreeLayer
+from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops import spmm
 
 pytest.importorskip("triton")
@@ -43,6 +45,24 @@ def test_a_layers_prefill_needs_no_operator(device):
     weight = pruned_matrix(70, 40, device=device)
     x, bias = torch.randn(2, 5, 40).to(weight), torch.randn(70).to(weight)
     assert_matches_linear(eager_prefill(ThreeLayer.from_dense(weight), x, bias), x, weight, bias)
+
+
+@pytest.mark.parametrize("tokens", [4, 300], ids=["sparse", "expanded"])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda layer, x: make_fx(layer)(x),
+        lambda layer, x: make_fx(layer, pre_dispatch=True)(x),
+        lambda layer, x: torch.jit.trace(layer, x, check_trace=False),
+    ],
+    ids=["make_fx", "pre_dispatch", "jit"],
+)
+@torch.no_grad()
+def test_a_trace_of_a_layer_records_its_kernel(device, trace, tokens):
+    weight = pruned_matrix(70, 40, device=device)
+    example, x = torch.randn(2, tokens, 40).to(weight)
+    traced = trace(PackedLinear(ThreeLayer.from_dense(weight), None), example)
+    assert_matches_linear(traced(x), x, weight)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
