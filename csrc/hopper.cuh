@@ -5,7 +5,12 @@
 //
 // Defines:
 //   BF16   1 if 16-bit floats are bf16, and 0 if they are fp16. Either is held in a u16.
+//   FP8    1 if `wgmma` multiplies K-major operands in E4M3. It is optional.
 #pragma once
+
+#ifndef FP8
+#define FP8 0
+#endif
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -230,12 +235,24 @@ template <int COUNT> INLINE void fence_accumulators(float (&acc)[COUNT]) {
     "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, " \
     "%125, %126, %127"
 // A, B, ADD and TRANSPOSE are the numbers of the four asm operands that follow the accumulators.
+#if FP8
+// An instruction takes the same 32 bytes of each line, which now hold 32 values of k. So a kernel
+// loads and addresses an E4M3 matrix as if it were a 16-bit one of half the width.
+#define WGMMA(N, REGS, A, B, ADD, TRANSPOSE, ...) \
+    static_assert(!MN_MAJOR, "wgmma cannot transpose 8-bit operands"); \
+    asm volatile( \
+        "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
+        "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" REGS "}, " \
+        "%" #A ", %" #B ", add, 1, 1; }" \
+        : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)))
+#else
 #define WGMMA(N, REGS, A, B, ADD, TRANSPOSE, ...) \
     asm volatile( \
         "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0;\n" \
         "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." PTX_DTYPE "." PTX_DTYPE " {" REGS "}, " \
         "%" #A ", %" #B ", add, 1, 1, %" #TRANSPOSE ", %" #TRANSPOSE "; }" \
         : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(MN_MAJOR)))
+#endif
 
 // Starts acc [64, N] = A [64, 16] B [16, N] in a warpgroup, where N = 2 COUNT. With `accumulate`,
 // the result is added to acc. `a` and `b` are descriptors of operands with the same layout.

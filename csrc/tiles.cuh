@@ -118,6 +118,12 @@ INLINE void gemm_mainloop(
 
 // ---- Epilogues. ROW is 0 or 1, for the first or the second of a thread's two rows. ----
 
+// Multiplies both of a thread's rows by `scale`.
+template <int COUNT> INLINE void apply_scale(float (&acc)[COUNT], float scale) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) acc[i] *= scale;
+}
+
 // Adds `bias(column)` to both of a thread's rows.
 template <int COUNT, class Bias> INLINE void add_bias(float (&acc)[COUNT], Bias bias) {
 #pragma unroll

@@ -16,6 +16,9 @@
 //                     other packs its result.
 //   warpgroup 2       The producer, of which one thread works. It runs several steps into the next
 //                     job while the consumers pack.
+//
+// With FP8, x and the weight are E4M3, and `hidden` counts pairs of their values. The epilogue
+// multiplies by both scales before it adds the bias. The result is in 16 bits either way.
 #include "tiles.cuh"
 
 // The jobs are ordered in bands of this many rows of jobs. A band walks through the weight
@@ -133,7 +136,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) t
     const bool* token_mask,                    // [tokens]: which count in `firing`; null for all
     int tokens,
     int hidden,
-    int neurons) {
+    int neurons,
+    const float* x_scale,                      // this and the next are scalars, or null without FP8
+    const float* weight_scale) {
     const GateOutput out{{words, counts, neurons}, firing, token_mask, tokens, neurons};
     const GateScheduler scheduler{ceil_div(tokens, 2 * TILE), ceil_div(neurons, TILE_N)};
     const int first_job = blockIdx.x / 2;
@@ -167,10 +172,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) t
     } else {
         // The consumers.
         setmaxnreg_inc<232>();
+        const float scale = FP8 ? *x_scale * *weight_scale : 1;
         float acc[128];
         for (int job = first_job; job < scheduler.job_count(); job += clusters) {
             scheduler.locate(job, token_tile, first_neuron);
             gemm_mainloop<BOTH_K_MAJOR, 2>(acc, pipe, steps, warpgroup);
+            if constexpr (FP8) apply_scale(acc, scale);
             if (bias) {
                 add_bias(acc, [&](int column) {
                     return bias[min(first_neuron + column, neurons - 1)];

@@ -12,6 +12,9 @@
 //   warpgroups 0, 1   Consumers. They choose a wgmma of 64, 128, 192 or 256 columns for each job.
 //   warpgroup 2       The producer. It gathers the rows of x and of the weight with cp.async, and
 //                     labels each stage with its job, from which the consumers learn what to do.
+//
+// With FP8, x and the weight are E4M3, and `hidden` counts pairs of their values. The epilogue
+// multiplies by both scales before it adds the bias. That recomputes what twell_gate.cu gave.
 #include "tiles.cuh"
 
 struct SddmmParams {
@@ -25,6 +28,7 @@ struct SddmmParams {
     int tokens;
     int hidden;
     int capacity;
+    float scale;
 };
 
 // The part of the result that a span covers.
@@ -104,6 +108,7 @@ INLINE void consume(const SddmmParams& p, BucketSpan span, GemmPipeline& pipe, i
     // If they were left uninitialized, the accumulators of all four widths would be live at once.
     float acc[BUCKETS * BUCKET_WIDTH / 2] = {};
     gemm_mainloop<BOTH_K_MAJOR, 1>(acc, pipe, ceil_div(p.hidden, TILE_K), warpgroup);
+    if constexpr (FP8) apply_scale(acc, p.scale);
     if (p.bias) {
         add_bias(acc, [&](int column) {
             return p.bias[p.union_indices[i64(span.first()) * BUCKET_WIDTH + column]];
@@ -127,9 +132,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) union_sample_hopper(
     int span_list,             // the `SpanList` whose jobs to run
     int tokens,
     int hidden,
-    int capacity) {
+    int capacity,
+    const float* x_scale,      // this and the next are scalars, or null without FP8
+    const float* weight_scale) {
     const SddmmParams p{
-        x, weight, bias, token_order, union_indices, union_lengths, out, tokens, hidden, capacity};
+        x, weight, bias, token_order, union_indices, union_lengths, out, tokens, hidden, capacity,
+        FP8 ? *x_scale * *weight_scale : 1};
     const int jobs = counters->span_counts[span_list];
     const int warpgroup = uniform_warpgroup_id();
     if (blockIdx.x >= jobs) return;

@@ -75,6 +75,25 @@ def make_case(
     return case
 
 
+def round_to_e4m3(tensor):
+    """Round to E4M3's four significant bits. Its range does not matter, given a scale."""
+    mantissa, exponent = torch.frexp(tensor.detach().double())
+    return ((16 * mantissa).round() / 16 * 2.0 ** exponent.double()).to(tensor.dtype)
+
+
+def make_fp8_case(*arguments, **options):
+    """Return a case of `make_case` for an FFN with an FP8 gate.
+
+    x and the gate's weight are up to 2% off numbers that E4M3 holds. So the gate GEMM is exact in
+    FP8, and one in 16 bits would fire differently.
+    """
+    case = make_case(*arguments, **options)
+    for name in ("x", "up" if case["gate"] is None else "gate"):
+        noise = 0.98 + 0.04 * torch.rand_like(case[name], dtype=torch.float32)
+        case[name].data.copy_(round_to_e4m3(case[name]) * noise)
+    return case | {"fp8": True}
+
+
 def make_case_beyond_fp16(tokens, device="cpu"):
     """Return an fp16 case of squared ReLU whose h is 64, though g² is 2¹⁸ and so would overflow."""
     case = {
@@ -100,10 +119,23 @@ def assert_squares_without_overflow(ffn, device="cpu"):
 
 
 def reference_ffn(
-    x, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, mask=None, activation="relu"
+    x,
+    gate,
+    up,
+    down,
+    gate_bias=None,
+    up_bias=None,
+    down_bias=None,
+    mask=None,
+    activation="relu",
+    fp8=False,
 ):
     """Return the y, l1 and firing of `sparse_ffn`, without using any code of the package."""
-    g = F.relu(F.linear(x, up, up_bias) if gate is None else F.linear(x, gate, gate_bias))
+    weight, bias = (up, up_bias) if gate is None else (gate, gate_bias)
+    g = F.linear(x, weight, bias)
+    if fp8:  # The gradients pass straight through the rounding.
+        g = F.linear(round_to_e4m3(x), round_to_e4m3(weight), bias).detach() + (g - g.detach())
+    g = F.relu(g)
     h = {"relu": g, "relu2": g.square()}[activation]
     if gate is not None:
         h = h * F.linear(x, up, up_bias)

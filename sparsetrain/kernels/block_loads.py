@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-_VECTOR = tl.constexpr(8)  # The 16-bit elements in 16 bytes.
+_VECTOR_BITS = tl.constexpr(128)
 
 
 class StridedMatrices(NamedTuple):
@@ -36,13 +36,13 @@ def block_source(x: Tensor, block_rows: int, block_columns: int, tma: bool) -> B
     """Return the kernel argument through which `load_block` reads `x`.
 
     Args:
-        x: [rows, columns] or [matrices, rows, columns], of 16-bit elements. Its rows must be
-            contiguous, and start at multiples of 16 bytes.
+        x: [rows, columns] or [matrices, rows, columns], of 8-bit or 16-bit elements. Its rows
+            must be contiguous, and start at multiples of 16 bytes.
         block_rows: The height of the blocks that are loaded.
         block_columns: Their width.
         tma: Whether the GPU has TMA.
     """
-    vector = _VECTOR.value
+    vector = _VECTOR_BITS.value // (8 * x.element_size())
     if not tma and x.shape[-1] % vector:
         x = F.pad(x, (0, -x.shape[-1] % vector)).contiguous()  # A load takes whole vectors.
     rows, columns = x.shape[-2:]
@@ -72,7 +72,7 @@ def load_block(
     """Return a block [ROWS, COLUMNS] of a `block_source`, with zeros past the matrix's edges.
 
     `matrix` is None for a source of two dimensions. Triton must be able to tell that `first_column`
-    is a multiple of 8. With TRANSPOSE, the block is returned as [COLUMNS, ROWS].
+    starts a vector. With TRANSPOSE, the block is returned as [COLUMNS, ROWS].
     """
     if TMA:
         if matrix is None:
@@ -84,16 +84,17 @@ def load_block(
     else:
         # The pointers are transposed, since transposing a GEMM's left operand after its load makes
         # that load synchronous.
+        VECTOR: tl.constexpr = _VECTOR_BITS // source.ptr.dtype.element_ty.primitive_bitwidth
         row = tl.expand_dims(tl.arange(0, ROWS), 0 if TRANSPOSE else 1)
         column = tl.expand_dims(tl.arange(0, COLUMNS), 1 if TRANSPOSE else 0)
         # Only the block's corner moves from step to step, so the offsets are computed once.
         first_vector = tl.cast(first_row, tl.int64) * source.row_stride
         if matrix is not None:
             first_vector += matrix.to(tl.int64) * source.matrix_stride
-        corner_ptr = source.ptr + (first_vector * _VECTOR + first_column)
-        ptrs = corner_ptr + (row.to(tl.int64) * source.row_stride * _VECTOR + column)
+        corner_ptr = source.ptr + (first_vector * VECTOR + first_column)
+        ptrs = corner_ptr + (row.to(tl.int64) * source.row_stride * VECTOR + column)
         if source.is_ragged:
-            columns = source.column_vectors * _VECTOR
+            columns = source.column_vectors * VECTOR
             mask = (row < source.rows - first_row) & (column < columns - first_column)
             block = tl.load(ptrs, mask, other=0.0)
         else:

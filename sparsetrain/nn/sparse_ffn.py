@@ -18,6 +18,7 @@ from sparsetrain.nn import adapters
 from sparsetrain.nn.penalty import AddPenaltyGradient
 from sparsetrain.nn.shards import save_weights_by_reference
 from sparsetrain.nn.weight_layout import WeightLayout
+from sparsetrain.ops.ffn import fp8_gate
 from sparsetrain.ops.ffn.decoding import (
     DENSE,
     UNIONS,
@@ -28,6 +29,7 @@ from sparsetrain.ops.ffn.decoding import (
 from sparsetrain.ops.ffn.dense import dense_ffn, hidden_values
 from sparsetrain.ops.ffn.function import sparse_ffn
 from sparsetrain.ops.ffn.interface import FfnOutput, is_squared
+from sparsetrain.ops.fp8 import norm_output_bound
 
 Projections = tuple[nn.Linear | None, nn.Linear, nn.Linear]
 """An FFN's gate, up and down projections. The gate is None if the FFN is not gated."""
@@ -79,6 +81,9 @@ class SparseFFN(nn.Module):
     _decoding = False
     # Whether the dense path saves only its input, and recomputes the rest in backward.
     _recomputes = False
+    # Whether the gate multiplies in FP8 during training, and the RMSNorm before it, if known.
+    _fp8_gate = False
+    _norm: nn.Module | None = None
 
     def __init__(
         self,
@@ -220,9 +225,15 @@ class SparseFFN(nn.Module):
         return run(x, mask, *parameters)
 
     def _call_op(self, path: str, x: Tensor, mask: Tensor | None, *parameters: Any) -> FfnOutput:
+        share = self._silu_weight if self._blended else None
+        if self._fp8_gate and self.training:
+            bound = norm_output_bound(self._norm, x)
+            arguments = (x, list(parameters), mask, self.activation, bound)
+            if path == "dense":
+                return fp8_gate.dense_path(*arguments, self._smooth, share)
+            return fp8_gate.sparse_path(*arguments)
         op: Callable[..., FfnOutput] = sparse_ffn
         if path == "dense":
-            share = self._silu_weight if self._blended else None
             op = partial(dense_ffn, smooth=self._smooth, smooth_share=share)
         gate, up, down, gate_bias, up_bias, down_bias = parameters
         return op(

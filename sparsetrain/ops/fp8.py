@@ -12,11 +12,12 @@ transposes.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsetrain.compat import torch_internals
 from sparsetrain.ops import cast_cache
@@ -38,6 +39,20 @@ def largest_magnitude(*matrices: Tensor) -> Tensor:
     # result is in fp32, because kernels that each derive the scale must read it unrounded.
     maxima = [matrix.detach().abs().amax(-1).float().amax() for matrix in matrices]
     return functools.reduce(torch.maximum, maxima)
+
+
+def norm_output_bound(norm: nn.Module | None, x: Tensor) -> Tensor | None:
+    """Return a bound on the magnitudes of x, the output of the RMSNorm `norm`, without reading x.
+
+    Without a norm, the result is None.
+    """
+    if norm is None:
+        return None
+    # Before its gain is applied, a token has a length of at most √width. A token of ones gives the
+    # gain, which is not the weight itself in every family.
+    width = x.shape[-1]
+    gain = norm.forward(x.new_ones(width, dtype=torch.float32))
+    return largest_magnitude(gain) * math.sqrt(width)
 
 
 def _scale(bound: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,6 +79,16 @@ def _quantize_weights(weights: list[Tensor], transposed: bool = False) -> tuple[
     parts = [weight.T for weight in weights] if transposed else weights
     stack = torch.cat(parts, int(transposed)) if len(parts) > 1 else parts[0]
     return _cast(stack, scale, _VALUES), scale
+
+
+def quantize_input(x: Tensor, bound: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the matrix x in E4M3, and its scale. `bound` is that of `fp8_linear`."""
+    return _quantize(x, _VALUES, bound)
+
+
+def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a weight in E4M3, and its scale. They are computed only once while it is cached."""
+    return cast_cache.cached(weight, "fp8", lambda: _quantize_weights([weight]))
 
 
 def _gemm(

@@ -335,6 +335,8 @@ def _activation_bytes(
             saved_layers = 1
             per_token -= (layers - 1) * ffn_numel * compute_bytes
             per_token += layers * int(_SPARSE_SAVED_BYTES * neurons)
+            if config.train.fp8:
+                per_token += layers * hidden  # It also saves the gate's input in FP8.
     # Backward also holds the gradients of one layer's activations.
     per_token += layer_bytes
     if config.model.ffn == "sparse":

@@ -1,10 +1,9 @@
 """`train.fp8`: which of a model's layers multiply in FP8.
 
-These are the Linear layers of its transformer blocks, except those of a `SparseFFN`, whose kernels
-take 16 bits and whose two paths must compute the same function. The parameters do not change.
+These are the Linear layers of its transformer blocks, except that a `SparseFFN` has only its gate
+in FP8, on both of its paths. The parameters do not change.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from transformers import PreTrainedConfig
 from sparsetrain.common.errors import UserError
 from sparsetrain.models.build import build_model
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
-from sparsetrain.nn.sparse_ffn import sparse_ffn_projections
-from sparsetrain.ops.fp8 import FP8_MULTIPLE, fp8_linear, largest_magnitude
+from sparsetrain.nn.sparse_ffn import SparseFFN, find_sparse_ffns, sparse_ffn_projections
+from sparsetrain.ops.fp8 import FP8_MULTIPLE, fp8_linear, norm_output_bound
 
 
 class Fp8Linear(nn.Linear):
@@ -24,19 +23,10 @@ class Fp8Linear(nn.Linear):
     norm: nn.Module | None = None
     """The RMSNorm whose output is this layer's input, if that is known."""
 
-    def input_bound(self) -> Tensor | None:
-        """Return a bound on the input's magnitudes that needs no pass over it, if there is one."""
-        if self.norm is None:
-            return None
-        # Before its gain is applied, a token has a length of at most √width. A token of ones
-        # gives the gain, which is not the weight itself in every family.
-        gain = self.norm.forward(self.weight.new_ones(self.in_features, dtype=torch.float32))
-        return largest_magnitude(gain) * math.sqrt(self.in_features)
-
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        return fp8_linear(input, [self.weight], self.bias, self.input_bound())
+        return fp8_linear(input, [self.weight], self.bias, norm_output_bound(self.norm, input))
 
 
 def _fp8_layers(model: nn.Module) -> dict[str, nn.Linear]:
@@ -53,6 +43,8 @@ def enable_fp8(model: Any) -> None:
     """Switch the layers of a model from `build_model` to FP8."""
     for layer in _fp8_layers(model).values():
         layer.__class__ = Fp8Linear
+    for ffn in find_sparse_ffns(model):
+        ffn._fp8_gate = True
     if model.config.model_type in LLAMA_LIKE_FAMILIES:
         for block in decoder_layers(model):
             _link_norms(block)
@@ -68,6 +60,8 @@ def _link_norms(block: Any) -> None:
         for layer in layers:
             if isinstance(layer, Fp8Linear):
                 vars(layer)["norm"] = norm  # An assignment would register it as a submodule.
+    if isinstance(block.mlp, SparseFFN):
+        vars(block.mlp)["_norm"] = block.post_attention_layernorm
 
 
 def check_fp8_model(architecture: PreTrainedConfig, sparse: bool) -> None:

@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from sparsetrain.compat import transformers_internals
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
 from sparsetrain.ops import cast_cache
-from sparsetrain.ops.fp8 import fp8_linear, largest_magnitude
+from sparsetrain.ops.fp8 import fp8_linear, largest_magnitude, norm_output_bound
 from sparsetrain.training.fp8 import Fp8Linear
 
 _BACKENDS = AttentionInterface()
@@ -53,7 +53,8 @@ class _FusedAttention(nn.Module):
         bias = None if self.q_proj.bias is None else torch.cat([layer.bias for layer in layers])
         in_fp8 = self.training and isinstance(self.q_proj, Fp8Linear)
         if in_fp8:
-            qkv = fp8_linear(hidden_states, weights, bias, self.q_proj.input_bound())
+            bound = norm_output_bound(self.q_proj.norm, hidden_states)
+            qkv = fp8_linear(hidden_states, weights, bias, bound)
         else:
             qkv = cast_cache.stacked_linear(hidden_states, weights, bias)
         heads = [layer.out_features // self.head_dim for layer in layers]

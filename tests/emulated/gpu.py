@@ -38,9 +38,29 @@ class TensorMap:
         return self.tensor.data_ptr()
 
 
-def twell_gate(x, weight, bias, words, counts, firing, token_mask, tokens, hidden, neurons):
+def operand(matrix, scale, is_fp8):
+    """Return a GEMM's operand in fp32. In FP8, each 16-bit element holds two values."""
+    return matrix.view(torch.float8_e4m3fn).float() * scale if is_fp8 else matrix.float()
+
+
+def twell_gate(
+    x,
+    weight,
+    bias,
+    words,
+    counts,
+    firing,
+    token_mask,
+    tokens,
+    hidden,
+    neurons,
+    x_scale,
+    weight_scale,
+    FP8=0,
+):
     """Stand in for twell_gate.cu."""
-    gate = F.linear(x.float(), weight.float(), bias).to(x.dtype)
+    assert hidden == x.shape[1]
+    gate = F.linear(operand(x, x_scale, FP8), operand(weight, weight_scale, FP8), bias).to(x.dtype)
     twell_tiles = counts.shape[1]
     fired = ~(gate <= 0)  # A NaN fires too.
     fired = F.pad(fired, (0, twell_tiles * TILE - neurons)).view(tokens, twell_tiles, TILE)
@@ -71,8 +91,14 @@ def union_sample(
     tokens,
     hidden,
     capacity,
+    x_scale,
+    weight_scale,
+    FP8=0,
 ):
     """Stand in for union_sample.cu."""
+    assert hidden == x.shape[1]
+    x = operand(x, x_scale, FP8)
+    weight = operand(weight, weight_scale, FP8)
     span_count = counters.view(torch.int32)[4 + span_list]  # `FfnCounters::span_counts`
     for code in spans[span_list, :span_count].tolist():
         first_bucket, further_buckets = divmod(code, 4)
@@ -81,7 +107,7 @@ def union_sample(
         rows = x[token_order[tile * TILE :][:TILE]]
         neurons = union_indices[tile, start:end]
         span_bias = None if bias is None else bias[neurons]
-        result = F.linear(rows.float(), weight[neurons].float(), span_bias)
+        result = F.linear(rows, weight[neurons], span_bias)
         out[tile * TILE :][: len(rows), start:end] = result
 
 

@@ -3,6 +3,7 @@
     python compile_kernels.py CAPABILITY           the FFN's training, gram, GPTQ, Strassen and Muon
     python compile_kernels.py CAPABILITY decoding  the FFN's kernels for a few tokens
     python compile_kernels.py CAPABILITY gemms     the FFN's training and gram, at usual sizes
+    python compile_kernels.py CAPABILITY fp8       the gate GEMM in FP8
     python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
 
 The tests run this as a script, because their own process has Triton in interpreter mode.
@@ -22,6 +23,8 @@ from sparsetrain.formats import TwELL
 from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.decode import few_hidden, quantized, skip_columns
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
+from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
@@ -140,6 +143,13 @@ def launch_gemms():
     gram_triangle(torch.ones(1, 4096, 512, dtype=torch.bfloat16), torch.empty(1, 512, 512), True)
 
 
+def launch_fp8_gate():
+    x = torch.ones(4096, 512, dtype=torch.bfloat16)
+    cast = x.to(torch.float8_e4m3fn)
+    scale = torch.ones(())
+    twell_gate(x, x, bias=None, fp8=Fp8Operands(cast, scale, cast, scale))
+
+
 def launch_quantized():
     for bits, group_size, dtype in ((4, 128, torch.bfloat16), (8, 24, torch.float16)):
         codes = torch.empty(100, 1152, dtype=torch.uint8)
@@ -187,6 +197,7 @@ def describe(kernel):
         "stack_bytes": stack_bytes(kernel),
         "wgmma": "wgmma" in ptx,
         "mma": "mma" in ptx,
+        "fp8_mma": bool(re.search(r"mma\S*\.e4m3\.e4m3", ptx)),
         "pdl_wait": "griddepcontrol.wait" in ptx,
         "vectorized_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
         "two_byte_accesses": len(re.findall(r"(ld|st)\.global\.b16", ptx)),
@@ -207,8 +218,9 @@ def main():
         ]
         print(json.dumps(gemms))
         return
-    if sys.argv[2:] == ["quantized"]:
-        launch_quantized()
+    modes = {"quantized": launch_quantized, "fp8": launch_fp8_gate}
+    if sys.argv[2:] and sys.argv[2] in modes:
+        modes[sys.argv[2]]()
         print(json.dumps([describe(kernel) for kernel in kernels]))
         return
     is_decoding = sys.argv[2:] == ["decoding"]

@@ -15,7 +15,9 @@ pytest.importorskip("cuda.bindings")
     ("source", "defines"),
     [
         ("twell_gate", {"BF16": 1}),
+        ("twell_gate", {"BF16": 1, "FP8": 1}),
         ("union_sample", {"BF16": 0}),
+        ("union_sample", {"BF16": 1, "FP8": 1}),
         (
             "union_products",
             {"BF16": 0, "BY_COLUMNS": 0, "MATRICES": 1, "FP32_OUT": 0, "ACCUMULATE": 0},

@@ -205,6 +205,13 @@ def test_the_gemms_fit_a_consumer_gpu_that_has_tma():
     assert max(kernel["shared_bytes"] for kernel in compile_kernels(120, "gemms")) <= 99 * 1024
 
 
+def test_the_fp8_gate_compiles_for_the_first_gpus_with_fp8():
+    (kernel,) = compile_kernels(89, "fp8")
+    assert kernel["fp8_mma"]
+    assert kernel["vectorized_cp_async"]
+    assert kernel["shared_bytes"] <= 99 * 1024
+
+
 @pytest.mark.parametrize(
     ("capability", "shared_kib", "instruction"), [(90, 227, "wgmma"), (86, 99, "mma")]
 )

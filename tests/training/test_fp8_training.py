@@ -5,13 +5,17 @@ import re
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from models.tiny import VOCAB_SIZE, tiny_config
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
 from training_cases import assert_same_weights, column, saved_weights, smoke
 
 from sparsetrain import UserError
 from sparsetrain.compat import torch_internals
 from sparsetrain.config.load import load_config
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, TRAINABLE_FAMILIES, decoder_layers
+from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 from sparsetrain.ops import fp8
 from sparsetrain.training.dry_run import describe_run
 from sparsetrain.training.hardware import choose_hardware
@@ -88,12 +92,72 @@ def test_the_bounds_of_inputs_hold_and_are_reached(family, tmp_path, monkeypatch
     assert shares[:-1] == pytest.approx([1] * (3 if family == "arcee" else 4), abs=1e-3)
 
 
-def test_a_sparse_ffn_and_validation_do_without_fp8(gemms):
-    module = build(FP8)
+def on_path(module, path):
+    for ffn in find_sparse_ffns(module):
+        ffn.path = path
+    return module
+
+
+def test_only_the_gate_of_a_sparse_ffn_is_in_fp8_and_both_paths_fire_alike(gemms):
+    overrides = [FP8, "model.layers=1", "model.intermediate_size=128"]
+    # Three GEMMs each for the output, the dense path's gate, and the stack of q, k and v.
+    expected_widths = {"dense": [64, 128, 192], "sparse": [64, 192]}
+    firing = {}
+    for path, widths in expected_widths.items():
+        gemms.clear()
+        module = on_path(build(*overrides), path)
+        gradient(module)
+        assert sorted(gemms) == sorted(16 * 64 * width for width in widths * 3)
+        (ffn,) = find_sparse_ffns(module)
+        firing[path] = ffn.firing.clone()
+    assert torch.equal(firing["sparse"], firing["dense"])
+    ffn._fp8_gate = False
     gradient(module)
-    # In each of two layers, three GEMMs for the stack of q, k and v, and three for the output.
-    assert sorted(gemms) == [16 * 64 * 64] * 6 + [16 * 64 * 192] * 6
-    assert module.eval()(batch_of_16_tokens()) == build().eval()(batch_of_16_tokens())
+    assert not torch.equal(ffn.firing, firing["sparse"])
+
+
+@pytest.mark.parametrize("path", ["dense", "sparse"])
+def test_validation_does_without_fp8(path):
+    with_fp8, without = (on_path(build(*key), path).eval() for key in ([FP8], []))
+    assert with_fp8(batch_of_16_tokens()) == without(batch_of_16_tokens())
+
+
+def test_a_compiled_sparse_layer_saves_the_input_of_its_gate(monkeypatch):
+    """If backward cast it again, the tiles that it recomputes could fire differently."""
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph.graph)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(
+        fw_compiler=keep,
+        bw_compiler=keep,
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=select_decomp_table(),
+    )
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True)
+    )
+    torch._dynamo.reset()
+    with torch.autocast("cpu", torch.bfloat16):
+        gradient(on_path(build(FP8, "model.layers=1", "train.compile=true"), "sparse"))
+    torch._dynamo.reset()
+    nodes = [node for graph in graphs for node in graph.nodes]
+    (call,) = (node for node in nodes if "sparse_ffn_backward" in str(node.target))
+    source, _ = call.args[4]  # `fp8_x`
+    while source.target is torch.ops.aten.view.dtype:
+        source = source.args[0]
+    assert source.op == "placeholder"
+
+
+def test_a_sparse_run_resumes_exactly(tmp_path):
+    common = [FP8, "sparsity.path=sparse", "train.precision=bf16", "train.micro_batch_size=4"]
+    common += ["data.seq_len=7", "optim.final_lr_fraction=1", "train.steps=3"]
+    smoke(tmp_path / "whole", *common)
+    smoke(tmp_path / "run", *common, "train.steps=2")
+    smoke(tmp_path / "run", *common)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
 
 def test_a_compiled_layer_is_one_graph_that_saves_no_cast_of_a_weight(monkeypatch):

@@ -15,6 +15,7 @@ from torch import Tensor
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.formats.twell import TILE
 from sparsetrain.kernels import cuda
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
 from sparsetrain.kernels.ffn.hopper_indices import (
     HopperTwell,
     HopperUnions,
@@ -40,8 +41,24 @@ def _has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def _as_pairs(fp8: Fp8Operands, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """View x and the weight as 16-bit matrices of half the width, as the kernels load them."""
+    return fp8.x.view(dtype), fp8.weight.view(dtype)
+
+
+def _scale_arguments(fp8: Fp8Operands | None) -> dict[str, Tensor | None]:
+    if fp8 is None:
+        return {"x_scale": None, "weight_scale": None}
+    return {"x_scale": fp8.x_scale, "weight_scale": fp8.weight_scale}
+
+
 def twell_gate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, firing: Tensor, token_mask: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    firing: Tensor,
+    token_mask: Tensor | None,
+    fp8: Fp8Operands | None = None,
 ) -> HopperTwell:
     """Return relu(x weightᵀ + bias), packed as TwELL, and count how often each neuron fired.
 
@@ -51,7 +68,10 @@ def twell_gate(
         bias: [neurons], or None.
         firing: [neurons], int32, to which the counts are added.
         token_mask: [tokens], bool: the tokens that count in `firing`, or None for all.
+        fp8: What to multiply in place of x and `weight`, or None.
     """
+    if fp8 is not None:
+        x, weight = _as_pairs(fp8, x.dtype)
     tokens, hidden = x.shape
     neurons = len(weight)
     twell = empty_twell(x, neurons)
@@ -74,7 +94,9 @@ def twell_gate(
             "tokens": tokens,
             "hidden": hidden,
             "neurons": neurons,
+            **_scale_arguments(fp8),
         },
+        defines=None if fp8 is None else {"FP8": 1},
     )
     return twell
 
@@ -86,6 +108,7 @@ def union_sample(
     unions: HopperUnions,
     workspace: HopperWorkspace,
     only_recomputed: bool = False,
+    fp8: Fp8Operands | None = None,
 ) -> Tensor:
     """Return x weightᵀ + bias at the neurons of each token tile's union (an SDDMM).
 
@@ -96,11 +119,14 @@ def union_sample(
         unions: The token tiles' unions.
         workspace: The job lists and counters of this call.
         only_recomputed: Whether to compute only the tiles that forward had no room to save.
+        fp8: What to multiply in place of x and `weight`, or None.
 
     Returns:
         [sorted rows, capacity], where a column is a position in the union of the row's tile. What
         lies past the end of a union, or in a skipped tile, is undefined.
     """
+    if fp8 is not None:
+        x, weight = _as_pairs(fp8, x.dtype)
     tokens, hidden = x.shape
     tiles, capacity = unions.indices.shape
     out = x.new_empty(tiles * TILE, capacity)
@@ -123,7 +149,9 @@ def union_sample(
             "tokens": tokens,
             "hidden": hidden,
             "capacity": capacity,
+            **_scale_arguments(fp8),
         },
+        defines=None if fp8 is None else {"FP8": 1},
     )
     return out
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.block_loads import block_source, load_block
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
 from sparsetrain.kernels.primitives import EVERY_BYTE, INTERPRETED, popcount
 from sparsetrain.kernels.tiling import TILE
 
@@ -187,6 +188,8 @@ def _pack_epilogue(
 def twell_gate_kernel(
     x_source: tl.tensor_descriptor,  # [tokens, HIDDEN], a `block_source` like the next
     weight_source: tl.tensor_descriptor,  # [NEURONS, HIDDEN]
+    x_scale_ptr: tl.tensor,  # this and the next are the scales of FP8 operands, or None
+    weight_scale_ptr: tl.tensor,
     bias_ptr: tl.tensor,  # [NEURONS], or None
     words_ptr: tl.tensor,  # this and the next two are the fields of a `PackedGate`
     counts_ptr: tl.tensor,
@@ -200,13 +203,14 @@ def twell_gate_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
+    BF16: tl.constexpr,  # whether the result is in bf16, and not in fp16
 ) -> None:
     """Compute relu(x weightᵀ + bias), and store it as TwELL.
 
     The programs take the [TILE tokens, BLOCK_N neurons] output tiles in turn, so the grid may have
     any size.
     """
-    dtype: tl.constexpr = x_source.dtype if TMA else x_source.ptr.dtype.element_ty
+    dtype: tl.constexpr = tl.bfloat16 if BF16 else tl.float16
     tiles_n: tl.constexpr = (NEURONS + BLOCK_N - 1) // BLOCK_N
     all_tiles_m = tl.cdiv(tokens, TILE)
     tiles_m = all_tiles_m
@@ -225,6 +229,8 @@ def twell_gate_kernel(
                 weight_source, None, tile_n * BLOCK_N, k, BLOCK_N, BLOCK_K, True, TMA
             )
             acc = tl.dot(x, weight, acc)
+        if x_scale_ptr is not None:
+            acc *= tl.load(x_scale_ptr) * tl.load(weight_scale_ptr)
         if bias_ptr is not None:
             neuron = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
             bias = tl.load(bias_ptr + neuron, neuron < NEURONS, other=0)
@@ -263,6 +269,7 @@ def twell_gate(
     firing: Tensor | None = None,
     token_mask: Tensor | None = None,
     last_tiles: Tensor | None = None,
+    fp8: Fp8Operands | None = None,
 ) -> PackedGate:
     """Return relu(x weightᵀ + bias) in TwELL.
 
@@ -274,14 +281,15 @@ def twell_gate(
         token_mask: [tokens], bool: the tokens that count in `firing`. By default all do.
         last_tiles: [1], on the device. If given, only that many token tiles at the end are
             computed, and the result's `fired` is not valid.
+        fp8: What to multiply in place of x and `weight`, or None.
     """
     tokens, hidden = x.shape
     neurons = len(weight)
     token_tiles = tiling.tile_count(tokens)
     neuron_tiles = tiling.tile_count(neurons)
     padded_tokens = token_tiles * TILE.value
-    x = _align_rows(x)
-    weight = _align_rows(weight)
+    left = _align_rows(x) if fp8 is None else fp8.x
+    right = _align_rows(weight) if fp8 is None else fp8.weight
     packed = PackedGate(
         words=x.new_empty(neuron_tiles, TILE.value, padded_tokens, dtype=torch.int32),
         counts=x.new_empty(neuron_tiles, padded_tokens, dtype=torch.int16),
@@ -289,14 +297,17 @@ def twell_gate(
     )
     tuning = tiling.tuning(x.device)
     config = tuning.gate
+    block_k = config.block_k * (1 if fp8 is None else 2)  # A stage has the same bytes.
     programs = token_tiles * ceil_div(neurons, config.block_n)
     # There are seldom any last tiles, and a full grid would take a while to find that out.
     programs_per_sm = tuning.gate_programs_per_sm or (None if last_tiles is None else 2)
     if programs_per_sm is not None:
         programs = min(programs, programs_per_sm * tiling.sm_count(x.device))
     twell_gate_kernel[(programs,)](
-        x_source=block_source(x, TILE.value, config.block_k, tuning.tma),
-        weight_source=block_source(weight, config.block_n, config.block_k, tuning.tma),
+        x_source=block_source(left, TILE.value, block_k, tuning.tma),
+        weight_source=block_source(right, config.block_n, block_k, tuning.tma),
+        x_scale_ptr=None if fp8 is None else fp8.x_scale,
+        weight_scale_ptr=None if fp8 is None else fp8.weight_scale,
         bias_ptr=bias,
         words_ptr=packed.words,
         counts_ptr=packed.counts,
@@ -308,8 +319,9 @@ def twell_gate(
         HIDDEN=hidden,
         NEURONS=neurons,
         BLOCK_N=config.block_n,
-        BLOCK_K=config.block_k,
+        BLOCK_K=block_k,
         TMA=tuning.tma,
+        BF16=x.dtype == torch.bfloat16,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )

@@ -14,7 +14,12 @@ from torch import Tensor
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.kernels import cuda
-from sparsetrain.ops.derivatives import backward_needs_plain_ops, transform_needs_plain_ops
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
+from sparsetrain.ops.derivatives import (
+    backward_needs_plain_ops,
+    refuse_second_derivative,
+    transform_needs_plain_ops,
+)
 from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype
 from sparsetrain.ops.ffn.backends import reference
 from sparsetrain.ops.ffn.dense import dense_ffn
@@ -29,6 +34,7 @@ from sparsetrain.ops.ffn.interface import (
     mean_over_tokens,
     weights_from_arguments,
 )
+from sparsetrain.ops.fp8 import quantize_weight
 from sparsetrain.ops.operators import custom_operator
 
 
@@ -67,8 +73,21 @@ def _choose_backend(x: Tensor, weights: FfnWeights) -> Backend:
     return cast(Backend, hopper if uses_hopper_backend(x.device, hidden, neurons) else triton)
 
 
+def _fp8_operands(fp8_x: list[Tensor], weights: FfnWeights) -> Fp8Operands | None:
+    """Complete the `fp8_x` of `run_sparse_path` with the gate's weight in FP8."""
+    if not fp8_x:
+        return None
+    x_cast, x_scale = fp8_x
+    return Fp8Operands(x_cast.contiguous(), x_scale, *quantize_weight(weights.gate))
+
+
 def _fake_forward(
-    x: Tensor, parameters: list[Tensor | None], squared: bool, token_mask: Tensor | None, save: bool
+    x: Tensor,
+    parameters: list[Tensor | None],
+    squared: bool,
+    token_mask: Tensor | None,
+    fp8_x: list[Tensor],
+    save: bool,
 ) -> list[Tensor]:
     weights = contiguous_weights(parameters)
     y = x.new_empty(x.shape)
@@ -80,9 +99,14 @@ def _fake_forward(
 
 # Inductor's cache on disk knows an operator only by its name. So raise the number in the names of
 # both operators whenever the saved tensors change.
-@custom_operator("sparse_ffn_forward_2", _fake_forward)
+@custom_operator("sparse_ffn_forward_3", _fake_forward)
 def _forward(
-    x: Tensor, parameters: list[Tensor | None], squared: bool, token_mask: Tensor | None, save: bool
+    x: Tensor,
+    parameters: list[Tensor | None],
+    squared: bool,
+    token_mask: Tensor | None,
+    fp8_x: list[Tensor],
+    save: bool,
 ) -> list[Tensor]:
     """Return y, Σ|h| and the firing counts, followed by the saved tensors if `save` is set."""
     weights = contiguous_weights(parameters)
@@ -90,7 +114,12 @@ def _forward(
     with devices.device_guard(x.device):
         saved = backend.empty_saved(x, weights) if save else []
         outputs = backend.forward(
-            x.contiguous(), weights, squared, contiguous_or_none(token_mask), saved
+            x.contiguous(),
+            weights,
+            squared,
+            contiguous_or_none(token_mask),
+            saved,
+            _fp8_operands(fp8_x, weights),
         )
     return [*outputs, *saved]
 
@@ -103,12 +132,13 @@ def _fake_backward(x: Tensor, parameters: list[Tensor | None], *rest: Any) -> li
     return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
 
 
-@custom_operator("sparse_ffn_backward_2", _fake_backward)
+@custom_operator("sparse_ffn_backward_3", _fake_backward)
 def _backward(
     x: Tensor,
     parameters: list[Tensor | None],
     squared: bool,
     token_mask: Tensor | None,
+    fp8_x: list[Tensor],
     saved: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
@@ -128,6 +158,7 @@ def _backward(
             d_l1,
             needs_input_grad,
             needs_weight_grads,
+            _fp8_operands(fp8_x, weights),
         )
     return [gradient for gradient in (dx, *(d_weights or ())) if gradient is not None]
 
@@ -187,30 +218,41 @@ class _SparseFfnFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, squared: bool, token_mask: Tensor | None, *parameters: Tensor | None
+        ctx: Any,
+        x: Tensor,
+        squared: bool,
+        token_mask: Tensor | None,
+        x_cast: Tensor | None,
+        x_scale: Tensor | None,
+        *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        y, l1, firing, *saved = _forward(x, list(parameters), squared, token_mask, True)
+        fp8_x = [] if x_cast is None or x_scale is None else [x_cast, x_scale]
+        y, l1, firing, *saved = _forward(x, list(parameters), squared, token_mask, fp8_x, True)
         ctx.squared = squared
-        ctx.save_for_backward(x, token_mask, *parameters, *saved)
+        ctx.save_for_backward(x, token_mask, x_cast, x_scale, *parameters, *saved)
         ctx.mark_non_differentiable(firing)
         return y, l1, firing
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, d_l1: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, token_mask, *rest = ctx.saved_tensors
+        x, token_mask, x_cast, x_scale, *rest = ctx.saved_tensors
+        fp8_x = [] if x_cast is None else [x_cast, x_scale]
         parameters = rest[: len(FfnWeights._fields)]
         saved = rest[len(FfnWeights._fields) :]
+        if fp8_x:
+            refuse_second_derivative("An FP8 gate")
         if backward_needs_plain_ops("sparse_ffn"):
             dx, *d_parameters = _plain_backward([x, *parameters], ctx.squared, token_mask, dy, d_l1)
-            return dx, None, None, *d_parameters
+            return dx, None, None, None, None, *d_parameters
 
         needs_input_grad = ctx.needs_input_grad[0]
-        needs_weight_grads = any(ctx.needs_input_grad[3:])
+        needs_weight_grads = any(ctx.needs_input_grad[5:])
         gradients = _backward(
             x,
             parameters,
             ctx.squared,
             token_mask,
+            fp8_x,
             saved,
             dy,
             d_l1,
@@ -225,7 +267,7 @@ class _SparseFfnFunction(torch.autograd.Function):
             next(remaining) if needs_weight_grads and parameter is not None else None
             for parameter in parameters
         ]
-        return dx, None, None, *d_parameters
+        return dx, None, None, None, None, *d_parameters
 
 
 def sparse_ffn(
@@ -258,9 +300,19 @@ def sparse_ffn(
             `firing`.
         activation: `"relu"`, or `"relu2"` for the square of the ReLU.
     """
-    squared = is_squared(activation)
     arguments = [gate, up, down, gate_bias, up_bias, down_bias]
     check_arguments(x, arguments, mask)
+    return run_sparse_path(x, arguments, mask, activation, fp8_x=[])
+
+
+def run_sparse_path(
+    x: Tensor, arguments: list[Any], mask: Tensor | None, activation: str, fp8_x: list[Tensor]
+) -> FfnOutput:
+    """Compute `sparse_ffn` from its gate, up, down and three biases, which have been checked.
+
+    For an FP8 gate, `fp8_x` holds the rows of x in E4M3, and their scale. Otherwise it is empty.
+    """
+    squared = is_squared(activation)
     parameters = list(weights_from_arguments(arguments))
     tokens = math.prod(x.shape[:-1])
     rows = x.reshape(tokens, x.shape[-1]).to(compute_dtype(x))
@@ -273,7 +325,10 @@ def sparse_ffn(
         tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
     )
     if needs_grad:
-        y, l1_sum, firing = _SparseFfnFunction.apply(rows, squared, token_mask, *parameters)
+        x_cast, x_scale = fp8_x or (None, None)
+        y, l1_sum, firing = _SparseFfnFunction.apply(
+            rows, squared, token_mask, x_cast, x_scale, *parameters
+        )
     else:
-        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, False)
+        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, fp8_x, False)
     return FfnOutput(y.view(x.shape), mean_over_tokens(l1_sum, tokens, token_mask), firing)

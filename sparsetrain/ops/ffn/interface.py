@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.common.errors import UserError
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
 from sparsetrain.ops.dtypes import compute_dtype
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -50,7 +51,8 @@ class Backend(Protocol):
 
     x and dy are contiguous [tokens, hidden], and the GEMMs run in x's dtype. `token_mask` is a bool
     tensor [tokens] of the tokens that count in Σ|h| and in the firing counts, or None for all.
-    `squared` selects squared ReLU.
+    `squared` selects squared ReLU. `fp8`, unless it is None, holds the operands from which forward
+    computes the gate, and from which backward recomputes it. They take no part in the gradients.
     """
 
     def empty_saved(self, x: Tensor, weights: FfnWeights, /) -> list[Tensor]:
@@ -63,6 +65,7 @@ class Backend(Protocol):
         squared: bool,
         token_mask: Tensor | None,
         saved: list[Tensor],
+        fp8: Fp8Operands | None,
         /,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return y, Σ|h| and the firing counts, and fill `saved` unless it is an empty list."""
@@ -78,6 +81,7 @@ class Backend(Protocol):
         d_l1: Tensor,
         needs_input_grad: bool,
         needs_weight_grads: bool,
+        fp8: Fp8Operands | None,
         /,
     ) -> tuple[Tensor | None, FfnWeights | None]:
         """Return the gradients of x and of the weights, given those of y and of Σ|h|.

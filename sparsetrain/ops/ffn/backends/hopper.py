@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.kernels.ffn import hopper_indices as indices
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
 from sparsetrain.kernels.ffn.hopper_gemms import twell_gate, union_columns, union_rows, union_sample
 from sparsetrain.kernels.ffn.hopper_indices import HopperSaved, HopperUnions, HopperWorkspace
 from sparsetrain.ops.ffn.backends.gpu_weights import (
@@ -57,6 +58,7 @@ def forward(
     squared: bool,
     token_mask: Tensor | None,
     saved_tensors: list[Tensor],
+    fp8: Fp8Operands | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, and fill `saved_tensors` unless the list is empty."""
     neurons = len(params.gate)
@@ -65,7 +67,7 @@ def forward(
 
     # 1. Compute g = relu(x gateᵀ) as TwELL. One launch zeroes `firing` and the sort's scratch.
     firing, peaks = x.new_zeros(2, neurons, dtype=torch.int32)
-    twell = twell_gate(x, gate_and_up[0], params.gate_bias, firing, token_mask)
+    twell = twell_gate(x, gate_and_up[0], params.gate_bias, firing, token_mask, fp8)
 
     # 2. Sort the tokens into tiles, and move g into the buckets of their unions.
     if saved_tensors:
@@ -104,6 +106,7 @@ def backward(
     d_l1: Tensor,
     for_input: bool,
     for_params: bool,
+    fp8: Fp8Operands | None = None,
 ) -> tuple[Tensor | None, FfnWeights | None]:
     """Return dx if `for_input`, and the parameters' gradients if `for_params`."""
     x = _align(x)
@@ -114,7 +117,7 @@ def backward(
     # 1. Recompute g and u for the tiles that forward had no room to save. The host cannot know
     #    whether there are any, and if there are none these launches do nothing.
     recompute = partial(union_sample, x, unions=unions, workspace=workspace, only_recomputed=True)
-    gate = recompute(gate_and_up[0], params.gate_bias)
+    gate = recompute(gate_and_up[0], params.gate_bias, fp8=fp8)
     up = None if params.up is None else recompute(gate_and_up[1], params.up_bias)
 
     # 2. Compute dh = dy down over the unions.

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain.formats import TwELL
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
 from sparsetrain.ops.dtypes import accumulator_dtype
 from sparsetrain.ops.ffn.interface import FfnWeights, saved_capacity
 
@@ -56,11 +57,18 @@ def _upcast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype).to(accumulator_dtype(dtype)).contiguous()
 
 
-def _compute_nonzeros(x: Tensor, weights: FfnWeights) -> tuple[_CsrPattern, Tensor]:
+def _compute_nonzeros(
+    x: Tensor, weights: FfnWeights, fp8: Fp8Operands | None
+) -> tuple[_CsrPattern, Tensor]:
     """Return where the gate fires, and the values there as [entries, 1 or 2]: g, and u if gated."""
     dtype = x.dtype
     bias = None if weights.gate_bias is None else _upcast(weights.gate_bias, dtype)
-    dense_g = F.linear(_upcast(x, dtype), _upcast(weights.gate, dtype), bias).to(dtype)
+    if fp8 is None:
+        dense_g = F.linear(_upcast(x, dtype), _upcast(weights.gate, dtype), bias).to(dtype)
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            scaled = F.linear(fp8.x.float(), fp8.weight.float()) * (fp8.x_scale * fp8.weight_scale)
+        dense_g = (scaled if bias is None else scaled + bias).to(dtype)
     dense_g.relu_()  # Activation: ReLU.
     token, neuron, g = TwELL.from_dense(dense_g).entries()
     pattern = _CsrPattern(token, neuron, (len(x), len(weights.gate)))
@@ -88,10 +96,15 @@ def empty_saved(x: Tensor, weights: FfnWeights) -> list[Tensor]:
 
 
 def forward(
-    x: Tensor, weights: FfnWeights, squared: bool, token_mask: Tensor | None, saved: list[Tensor]
+    x: Tensor,
+    weights: FfnWeights,
+    squared: bool,
+    token_mask: Tensor | None,
+    saved: list[Tensor],
+    fp8: Fp8Operands | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, as `Backend.forward` describes."""
-    pattern, values = _compute_nonzeros(x, weights)
+    pattern, values = _compute_nonzeros(x, weights, fp8)
     if saved:
         saved_count, saved_coordinates, saved_values = saved
         count = len(values)
@@ -120,6 +133,7 @@ def backward(
     d_l1: Tensor,
     needs_input_grad: bool,
     needs_weight_grads: bool,
+    fp8: Fp8Operands | None = None,
 ) -> tuple[Tensor | None, FfnWeights | None]:
     """Return the gradients of x and of the weights, as `Backend.backward` describes."""
     saved_count, saved_coordinates, saved_values = saved
@@ -129,7 +143,7 @@ def backward(
         pattern = _CsrPattern(token, neuron, (len(x), len(weights.gate)))
         values = saved_values[:count]
     else:
-        pattern, values = _compute_nonzeros(x, weights)
+        pattern, values = _compute_nonzeros(x, weights, fp8)
     values = _upcast(values, x.dtype)
     dy = _upcast(dy, x.dtype)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.kernels.ffn.ffn_entries import SavedNonzeros, entries_backward, entries_forward
+from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
 from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.kernels.ffn.union_gemms import union_columns, union_rows, union_sample
 from sparsetrain.kernels.ffn.unions import (
@@ -58,12 +59,19 @@ def _unpack_saved(saved: list[Tensor]) -> tuple[Tensor, UnionIndex, SavedNonzero
 
 
 def forward(
-    x: Tensor, weights: FfnWeights, squared: bool, token_mask: Tensor | None, saved: list[Tensor]
+    x: Tensor,
+    weights: FfnWeights,
+    squared: bool,
+    token_mask: Tensor | None,
+    saved: list[Tensor],
+    fp8: Fp8Operands | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, Σ|h| and the firing counts, as `Backend.forward` describes."""
     gate_and_up = cast_gate_and_up(weights, x.dtype)
     firing = x.new_zeros(len(weights.gate), dtype=torch.int32)
-    g = twell_gate(x, gate_and_up[0], weights.gate_bias, firing=firing, token_mask=token_mask)
+    g = twell_gate(
+        x, gate_and_up[0], weights.gate_bias, firing=firing, token_mask=token_mask, fp8=fp8
+    )
 
     # List the neurons that each token tile fired, and sort them into groups for backward.
     token_unions = nonzeros = None
@@ -93,6 +101,7 @@ def backward(
     d_l1: Tensor,
     needs_input_grad: bool,
     needs_weight_grads: bool,
+    fp8: Fp8Operands | None = None,
 ) -> tuple[Tensor | None, FfnWeights | None]:
     """Return the gradients of x and of the weights, as `Backend.backward` describes."""
     neuron_order, token_unions, nonzeros = _unpack_saved(saved)
@@ -100,7 +109,7 @@ def backward(
 
     # Recompute g and u where forward had no room to save them. Otherwise these launches do nothing.
     last_tiles = nonzeros.recomputed_tiles
-    g = twell_gate(x, gate_and_up[0], weights.gate_bias, last_tiles=last_tiles)
+    g = twell_gate(x, gate_and_up[0], weights.gate_bias, last_tiles=last_tiles, fp8=fp8)
     u = None
     if weights.up is not None:
         u = union_sample(x, gate_and_up[1], weights.up_bias, token_unions, last_tiles=last_tiles)
