@@ -77,8 +77,10 @@ def make_case(
 
 def round_to_e4m3(tensor):
     """Round to E4M3's four significant bits. Its range does not matter, given a scale."""
-    mantissa, exponent = torch.frexp(tensor.detach().double())
-    return ((16 * mantissa).round() / 16 * 2.0 ** exponent.double()).to(tensor.dtype)
+    values = tensor.detach().double()
+    mantissa, _ = torch.frexp(values)
+    power_of_two = (values / mantissa).nan_to_num(0.0)  # A GPU's `pow` need not be exact.
+    return ((16 * mantissa).round() / 16 * power_of_two).to(tensor.dtype)
 
 
 def make_fp8_case(*arguments, **options):

@@ -86,8 +86,16 @@ def quantize_input(x: Tensor, bound: Tensor | None) -> tuple[Tensor, Tensor]:
     return _quantize(x, _VALUES, bound)
 
 
-def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a weight in E4M3, and its scale. They are computed only once while it is cached."""
+def quantize_weight(weight: Tensor, is_forward: bool) -> tuple[Tensor, Tensor]:
+    """Return a weight in E4M3, and its scale, by ops that `torch.compile` can fuse."""
+    scale = _scale(largest_magnitude(weight), _VALUES)
+    # If both passes cast it alike, the compiler would save forward's cast, unsharded under ZeRO-3.
+    source = weight if is_forward else weight.flatten()
+    return _cast(source, scale, _VALUES).view(weight.shape), scale
+
+
+def cached_fp8_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `quantize_weight`'s results from the cache, which `torch.compile` must not see."""
     return cast_cache.cached(weight, "fp8", lambda: _quantize_weights([weight]))
 
 

@@ -205,11 +205,14 @@ def test_the_gemms_fit_a_consumer_gpu_that_has_tma():
     assert max(kernel["shared_bytes"] for kernel in compile_kernels(120, "gemms")) <= 99 * 1024
 
 
-def test_the_fp8_gate_compiles_for_the_first_gpus_with_fp8():
-    (kernel,) = compile_kernels(89, "fp8")
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "feature"), [(89, 99, "vectorized_cp_async"), (90, 113, "wgmma")]
+)
+def test_the_fp8_gate_compiles_for_the_gpus_with_fp8(capability, shared_kib, feature):
+    (kernel,) = compile_kernels(capability, "fp8")
     assert kernel["fp8_mma"]
-    assert kernel["vectorized_cp_async"]
-    assert kernel["shared_bytes"] <= 99 * 1024
+    assert kernel[feature]
+    assert kernel["shared_bytes"] <= shared_kib * 1024  # Two programs share one of Hopper's SMs.
 
 
 @pytest.mark.parametrize(

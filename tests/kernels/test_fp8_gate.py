@@ -103,6 +103,8 @@ def test_the_kernel_multiplies_and_a_graph_can_capture_it(backend, where):
     assert ("twell_gate_hopper" if backend == "hopper" else "twell_gate_kernel") in names
     assert not names & {"aten::mm", "aten::addmm", "aten::_scaled_mm"}
 
+    # A live autograd graph ties its leaves to the default stream, which a capture may not touch.
+    expected = {name: value.detach() for name, value in expected.items()}
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         actual = outputs_and_gradients(sparse_path, case, dy)

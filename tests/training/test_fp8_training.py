@@ -16,7 +16,7 @@ from sparsetrain.compat import torch_internals
 from sparsetrain.config.load import load_config
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, TRAINABLE_FAMILIES, decoder_layers
 from sparsetrain.nn.sparse_ffn import find_sparse_ffns
-from sparsetrain.ops import fp8
+from sparsetrain.ops import cast_cache, fp8
 from sparsetrain.training.dry_run import describe_run
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
@@ -122,8 +122,10 @@ def test_validation_does_without_fp8(path):
     assert with_fp8(batch_of_16_tokens()) == without(batch_of_16_tokens())
 
 
-def test_a_compiled_sparse_layer_saves_the_input_of_its_gate(monkeypatch):
-    """If backward cast it again, the tiles that it recomputes could fire differently."""
+def test_a_compiled_sparse_layer_saves_the_input_of_its_gate_and_casts_the_weight_again(
+    monkeypatch,
+):
+    """If backward cast the input again, the tiles that it recomputes could fire differently."""
     graphs = []
 
     def keep(graph, _):
@@ -145,10 +147,37 @@ def test_a_compiled_sparse_layer_saves_the_input_of_its_gate(monkeypatch):
     torch._dynamo.reset()
     nodes = [node for graph in graphs for node in graph.nodes]
     (call,) = (node for node in nodes if "sparse_ffn_backward" in str(node.target))
-    source, _ = call.args[4]  # `fp8_x`
-    while source.target is torch.ops.aten.view.dtype:
-        source = source.args[0]
-    assert source.op == "placeholder"
+
+    def is_saved(node):
+        while node.target in (torch.ops.aten.view.dtype, torch.ops.aten.view.default):
+            node = node.args[0]
+        return node.op == "placeholder"
+
+    x_cast, _, weight_cast, _ = call.args[4]  # `fp8`
+    assert is_saved(x_cast)
+    assert not is_saved(weight_cast)
+
+
+@pytest.mark.parametrize(
+    ("path", "is_cached"), [("sparse", False), ("sparse", True), ("dense", True)]
+)
+def test_a_compiled_fp8_gate_gives_the_eager_gradient(monkeypatch, path, is_cached):
+    backend = "aot_eager_decomp_partition"
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True)
+    )
+    overrides = [FP8, "model.layers=1", "train.recompute_dense_path=true"]
+    module = on_path(build(*overrides, "train.compile=true"), path)
+    torch._dynamo.reset()
+    if is_cached:
+        cast_cache.start_caching(p for p in module.parameters() if p.dim() == 2)
+    try:
+        actual = gradient(module)
+    finally:
+        cast_cache.stop_caching()
+        torch._dynamo.reset()
+    expected = gradient(on_path(build(*overrides), path))
+    assert (actual - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_sparse_run_resumes_exactly(tmp_path):

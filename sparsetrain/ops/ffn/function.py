@@ -15,6 +15,7 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.kernels import cuda
 from sparsetrain.kernels.ffn.fp8_operands import Fp8Operands
+from sparsetrain.ops import cast_cache
 from sparsetrain.ops.derivatives import (
     backward_needs_plain_ops,
     refuse_second_derivative,
@@ -34,7 +35,7 @@ from sparsetrain.ops.ffn.interface import (
     mean_over_tokens,
     weights_from_arguments,
 )
-from sparsetrain.ops.fp8 import quantize_weight
+from sparsetrain.ops.fp8 import cached_fp8_weight, quantize_weight
 from sparsetrain.ops.operators import custom_operator
 
 
@@ -73,12 +74,24 @@ def _choose_backend(x: Tensor, weights: FfnWeights) -> Backend:
     return cast(Backend, hopper if uses_hopper_backend(x.device, hidden, neurons) else triton)
 
 
-def _fp8_operands(fp8_x: list[Tensor], weights: FfnWeights) -> Fp8Operands | None:
-    """Complete the `fp8_x` of `run_sparse_path` with the gate's weight in FP8."""
-    if not fp8_x:
+def _fp8_arguments(fp8_x: list[Tensor], gate: Tensor | None, is_forward: bool) -> list[Tensor]:
+    """Return the operators' `fp8`: the fields of `Fp8Operands`, less those that are cached.
+
+    A weight that is not cached is cast here, where `torch.compile` can fuse the ops.
+    """
+    if not fp8_x or cast_cache.is_caching():
+        return fp8_x
+    assert gate is not None
+    return [*fp8_x, *quantize_weight(gate, is_forward)]
+
+
+def _fp8_operands(fp8: list[Tensor], weights: FfnWeights) -> Fp8Operands | None:
+    """Complete the result of `_fp8_arguments` from the cache."""
+    if not fp8:
         return None
-    x_cast, x_scale = fp8_x
-    return Fp8Operands(x_cast.contiguous(), x_scale, *quantize_weight(weights.gate))
+    x, x_scale, *uncached = fp8
+    weight, weight_scale = uncached or cached_fp8_weight(weights.gate)
+    return Fp8Operands(x.contiguous(), x_scale, weight.contiguous(), weight_scale)
 
 
 def _fake_forward(
@@ -86,7 +99,7 @@ def _fake_forward(
     parameters: list[Tensor | None],
     squared: bool,
     token_mask: Tensor | None,
-    fp8_x: list[Tensor],
+    fp8: list[Tensor],
     save: bool,
 ) -> list[Tensor]:
     weights = contiguous_weights(parameters)
@@ -105,7 +118,7 @@ def _forward(
     parameters: list[Tensor | None],
     squared: bool,
     token_mask: Tensor | None,
-    fp8_x: list[Tensor],
+    fp8: list[Tensor],
     save: bool,
 ) -> list[Tensor]:
     """Return y, Σ|h| and the firing counts, followed by the saved tensors if `save` is set."""
@@ -119,7 +132,7 @@ def _forward(
             squared,
             contiguous_or_none(token_mask),
             saved,
-            _fp8_operands(fp8_x, weights),
+            _fp8_operands(fp8, weights),
         )
     return [*outputs, *saved]
 
@@ -138,7 +151,7 @@ def _backward(
     parameters: list[Tensor | None],
     squared: bool,
     token_mask: Tensor | None,
-    fp8_x: list[Tensor],
+    fp8: list[Tensor],
     saved: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
@@ -158,7 +171,7 @@ def _backward(
             d_l1,
             needs_input_grad,
             needs_weight_grads,
-            _fp8_operands(fp8_x, weights),
+            _fp8_operands(fp8, weights),
         )
     return [gradient for gradient in (dx, *(d_weights or ())) if gradient is not None]
 
@@ -227,7 +240,8 @@ class _SparseFfnFunction(torch.autograd.Function):
         *parameters: Tensor | None,
     ) -> tuple[Tensor, ...]:
         fp8_x = [] if x_cast is None or x_scale is None else [x_cast, x_scale]
-        y, l1, firing, *saved = _forward(x, list(parameters), squared, token_mask, fp8_x, True)
+        fp8 = _fp8_arguments(fp8_x, parameters[0], is_forward=True)
+        y, l1, firing, *saved = _forward(x, list(parameters), squared, token_mask, fp8, True)
         ctx.squared = squared
         ctx.save_for_backward(x, token_mask, x_cast, x_scale, *parameters, *saved)
         ctx.mark_non_differentiable(firing)
@@ -252,7 +266,7 @@ class _SparseFfnFunction(torch.autograd.Function):
             parameters,
             ctx.squared,
             token_mask,
-            fp8_x,
+            _fp8_arguments(fp8_x, parameters[0], is_forward=False),
             saved,
             dy,
             d_l1,
@@ -330,5 +344,6 @@ def run_sparse_path(
             rows, squared, token_mask, x_cast, x_scale, *parameters
         )
     else:
-        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, fp8_x, False)
+        fp8 = _fp8_arguments(fp8_x, parameters[0], is_forward=True)
+        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, fp8, False)
     return FfnOutput(y.view(x.shape), mean_over_tokens(l1_sum, tokens, token_mask), firing)
