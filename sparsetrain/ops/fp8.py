@@ -6,9 +6,9 @@ power of two. So it changes only exponents, and how a value is rounded does not 
 unless the value is too small to be a normal number. A loose bound on an input's magnitudes
 therefore serves as well as their maximum, and saves the pass that would find it.
 
-The scales and casts are plain PyTorch, which `torch.compile` can fuse with the neighbouring ops.
-Hopper's FP8 GEMM needs both operands contiguous along the axis that is summed, so backward casts
-transposes.
+The scales and forward's casts are plain PyTorch, which `torch.compile` can fuse with the
+neighbouring ops. Hopper's FP8 GEMM needs both operands contiguous along the axis that is summed, so
+backward needs transposes too. On a GPU, a kernel of ours writes those.
 """
 
 import functools
@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sparsetrain.common import devices
 from sparsetrain.compat import torch_internals
 from sparsetrain.ops import cast_cache
 from sparsetrain.ops.derivatives import refuse_second_derivative
@@ -72,6 +73,45 @@ def _quantize(matrix: Tensor, dtype: torch.dtype, bound: Tensor | None) -> tuple
     return _cast(matrix, scale, dtype), scale
 
 
+def _fake_casts(matrix: Tensor, scale: Tensor, dtype: torch.dtype, transpose: bool) -> list[Tensor]:
+    shapes = [matrix.shape, matrix.T.shape] if transpose else [matrix.shape]
+    return [matrix.new_empty(shape, dtype=dtype) for shape in shapes]
+
+
+@custom_operator("fp8_casts", _fake_casts)
+def _casts(matrix: Tensor, scale: Tensor, dtype: torch.dtype, transpose: bool) -> list[Tensor]:
+    """Return the result of `_cast`, followed by its transpose if that is wanted, in one pass."""
+    if devices.triton_unsupported_reason(matrix.device):
+        cast = _cast(matrix, scale, dtype).contiguous()
+        return [cast, cast.T.contiguous()] if transpose else [cast]
+    from sparsetrain.kernels.layer.fp8_cast import fp8_cast
+
+    with devices.device_guard(matrix.device):
+        return fp8_cast(matrix, scale, dtype, transpose)
+
+
+@custom_operator("fp8_transpose", lambda cast: cast.new_empty(cast.T.shape))
+def _transpose(cast: Tensor) -> Tensor:
+    if devices.triton_unsupported_reason(cast.device):
+        return cast.T.clone(memory_format=torch.contiguous_format)
+    from sparsetrain.kernels.layer.fp8_cast import fp8_transpose
+
+    with devices.device_guard(cast.device):
+        return fp8_transpose(cast)
+
+
+def _cached_weights(weights: list[Tensor], transpose: bool) -> list[Tensor]:
+    """Return the scale and `_casts` of `torch.cat(weights)`. `torch.compile` must not see this."""
+
+    def quantize() -> list[Tensor]:
+        stack = torch.cat(weights) if len(weights) > 1 else weights[0]
+        bound = torch.linalg.vector_norm(stack.detach(), torch.inf).float()
+        scale = _scale(bound, _VALUES)
+        return [scale, *_casts(stack.detach(), scale, _VALUES, transpose)]
+
+    return cast_cache.cached(weights[0], ("fp8", transpose), quantize)
+
+
 def _quantize_weights(weights: list[Tensor], transposed: bool = False) -> tuple[Tensor, Tensor]:
     """Quantize `torch.cat(weights)`, or its transpose."""
     scale = _scale(largest_magnitude(*weights), _VALUES)
@@ -96,7 +136,8 @@ def quantize_weight(weight: Tensor, is_forward: bool) -> tuple[Tensor, Tensor]:
 
 def cached_fp8_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return `quantize_weight`'s results from the cache, which `torch.compile` must not see."""
-    return cast_cache.cached(weight, "fp8", lambda: _quantize_weights([weight]))
+    scale, cast = _cached_weights([weight], transpose=False)
+    return cast, scale
 
 
 def _gemm(
@@ -120,11 +161,8 @@ def _cached_gemm(
     a: Tensor, a_scale: Tensor, weights: list[Tensor], dtype: torch.dtype, is_forward: bool
 ) -> Tensor:
     """Compute `_weight_gemm` from casts in the cache, which `torch.compile` must not see."""
-    first = weights[0]
-    cast, scale = cast_cache.cached(first, "fp8", lambda: _quantize_weights(weights))
-    if not is_forward:
-        cast = cast_cache.cached(first, "fp8 transposed", cast.T.contiguous)
-    return _gemm(a, a_scale, cast, scale, dtype, is_forward)
+    scale, cast, transposed = _cached_weights(weights, transpose=True)
+    return _gemm(a, a_scale, cast if is_forward else transposed, scale, dtype, is_forward)
 
 
 def _weight_gemm(
@@ -141,19 +179,38 @@ class _Fp8LinearFunction(torch.autograd.Function):
     """y = x cat(weights)ᵀ. It saves x in FP8, and the weights themselves, which ZeRO-3 can free."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bound: Tensor | None, *weights: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, bound: Tensor | None, is_probed: bool, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
         x_cast, x_scale = _quantize(x, _VALUES, bound)
+        ctx.is_probed = is_probed
         ctx.save_for_backward(x_cast, x_scale, *weights)
-        return _weight_gemm(x_cast, x_scale, list(weights), x.dtype, is_forward=True)
+        y = _weight_gemm(x_cast, x_scale, list(weights), x.dtype, is_forward=True)
+        return y, torch.empty_like(x_scale)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, d_probe: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("An FP8 Linear layer")
         x_cast, x_scale, *weights = ctx.saved_tensors
-        dy_cast, dy_scale = _quantize(dy, _GRADIENTS, bound=None)
+        dy_scale = _scale(d_probe if ctx.is_probed else largest_magnitude(dy), _GRADIENTS)
+        dy_cast, dy_transposed = _casts(dy, dy_scale, _GRADIENTS, True)
         dx = _weight_gemm(dy_cast, dy_scale, weights, dy.dtype, is_forward=False)
-        d_stack = _gemm(dy_cast.T, dy_scale, x_cast.T, x_scale, weights[0].dtype, is_forward=False)
-        return dx, None, *d_stack.split([len(weight) for weight in weights])
+        d_stack = _gemm(
+            dy_transposed, dy_scale, _transpose(x_cast), x_scale, weights[0].dtype, is_forward=False
+        )
+        return dx, None, None, *d_stack.split([len(weight) for weight in weights])
+
+
+def _linear(
+    x: Tensor, weights: list[Tensor], bias: Tensor | None, bound: Tensor | None, is_probed: bool
+) -> tuple[Tensor, Tensor]:
+    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
+    tokens = len(rows)
+    if padding := -tokens % FP8_MULTIPLE:  # The weights' gradient is a sum over the tokens.
+        rows = F.pad(rows, (0, 0, 0, padding))
+    y, probe = _Fp8LinearFunction.apply(rows, bound, is_probed, *weights)
+    y = (y[:tokens] if padding else y).view(*x.shape[:-1], -1)
+    return y if bias is None else y + bias.to(y.dtype), probe
 
 
 def fp8_linear(
@@ -164,11 +221,15 @@ def fp8_linear(
     The result has the dtype that `F.linear` would give it, and each gradient that of its tensor.
     `bound` is an fp32 scalar that no magnitude in x exceeds. Without it, a pass over x finds one.
     """
-    rows = x.reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    tokens = len(rows)
-    if padding := -tokens % FP8_MULTIPLE:  # The weights' gradient is a sum over the tokens.
-        y = _Fp8LinearFunction.apply(F.pad(rows, (0, 0, 0, padding)), bound, *weights)[:tokens]
-    else:
-        y = _Fp8LinearFunction.apply(rows, bound, *weights)
-    output: Tensor = y.view(*x.shape[:-1], -1)
-    return output if bias is None else output + bias.to(y.dtype)
+    return _linear(x, weights, bias, bound, is_probed=False)[0]
+
+
+def fp8_linear_with_probe(
+    x: Tensor, weights: list[Tensor], bias: Tensor | None, bound: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return `fp8_linear`'s result, and a probe, which saves backward a pass over its gradient.
+
+    The probe is a scalar whose value means nothing. The op that reads the result must take the
+    probe too, and return as the probe's gradient the largest magnitude in the result's gradient.
+    """
+    return _linear(x, weights, bias, bound, is_probed=True)

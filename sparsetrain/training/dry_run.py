@@ -32,6 +32,7 @@ from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.display import describe_model
 from sparsetrain.training.distributed.cluster import planned_world_size
+from sparsetrain.training.fused_layers import has_bf16_residual
 from sparsetrain.training.hardware import choose_hardware, choose_strategy
 from sparsetrain.training.inputs import RunInputs
 from sparsetrain.training.zero.setup import check_deepspeed_config
@@ -172,8 +173,9 @@ def _estimate_without_zero(
 
     weights = gradients = _FP32_BYTES * parameter_count
     optimizer = _ADAMW_BYTES * (parameter_count - matrix_count) + matrix_memory.state
+    residual_bytes = compute_bytes if has_bf16_residual(architecture, precision) else _FP32_BYTES
     activations = _activation_bytes(
-        config, architecture, micro_batches.size, compute_bytes, residual_bytes=_FP32_BYTES
+        config, architecture, micro_batches.size, compute_bytes, residual_bytes
     )
     if precision != "fp32" and not settings.activation_checkpointing:
         # Autocast's low-precision copies of the weights are saved for backward too.
@@ -316,11 +318,12 @@ def _activation_bytes(
     layer_bytes = 2 * hidden * residual_bytes
     layer_bytes += (2 * hidden + attention_numel + ffn_numel) * compute_bytes
     if config.train.fp8:
-        # An FP8 layer saves its input in one byte. The compiler recomputes that of a gated FFN's
-        # down projection from the other two hidden tensors.
-        layer_bytes -= hidden * (compute_bytes - 1)
+        # An FP8 layer saves its input in one byte. Attention needs its output in 16 bits as well.
+        layer_bytes += queries - hidden * (compute_bytes - 1)
         if config.model.ffn != "sparse":
-            layer_bytes -= hidden * (compute_bytes - 1) + (neurons * compute_bytes if gated else 0)
+            layer_bytes -= hidden * (compute_bytes - 1)
+            # Without a gate, the activation's backward needs its 16-bit input too.
+            layer_bytes += neurons * (1 - compute_bytes if gated else 1)
 
     if config.train.activation_checkpointing:
         # Every layer saves only its input, and one layer at a time is recomputed.

@@ -29,7 +29,7 @@ from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.optim.settings import OptimSettings
 from sparsetrain.training.fp8 import enable_fp8
-from sparsetrain.training.fused_attention import fuse_attention
+from sparsetrain.training.fused_layers import fuse_layers
 from sparsetrain.training.hardware import Hardware, out_of_memory_advice
 from sparsetrain.training.schedule import Schedule
 from sparsetrain.training.zero.optimizer import zero_optimizer_class
@@ -104,8 +104,8 @@ class LanguageModel(LightningModule):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
     def _speed_up_layers(self, layers: nn.Module) -> None:
-        """Fuse attention, cache casts and turn on FP8. A benchmark's baseline overrides this."""
-        fuse_attention(self.model)
+        """Fuse the layers, cache casts and turn on FP8. A benchmark's baseline overrides this."""
+        fuse_layers(self.model, self._hardware.device)
         if self._should_cache_casts():
             self._cached_weights = enable_cast_cache(layers)
         if self._config.train.fp8:

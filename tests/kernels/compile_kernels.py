@@ -5,6 +5,7 @@
     python compile_kernels.py CAPABILITY gemms     the FFN's training and gram, at usual sizes
     python compile_kernels.py CAPABILITY fp8       the gate GEMM in FP8
     python compile_kernels.py CAPABILITY quantized the kernels for 4-bit and 8-bit weights
+    python compile_kernels.py CAPABILITY layer     RoPE, RMSNorm's backward and the FP8 casts
 
 The tests run this as a script, because their own process has Triton in interpreter mode.
 """
@@ -28,6 +29,9 @@ from sparsetrain.kernels.ffn.twell_gate import twell_gate
 from sparsetrain.kernels.gptq_columns import gptq_columns
 from sparsetrain.kernels.gram.gram_triangle import gram_triangle
 from sparsetrain.kernels.gram.gram_twell import gram_twell, twell_pack
+from sparsetrain.kernels.layer.fp8_cast import fp8_cast, fp8_transpose
+from sparsetrain.kernels.layer.rms_norm import rms_norm_backward
+from sparsetrain.kernels.layer.rope import rope, rope_backward
 from sparsetrain.kernels.nesterov import nesterov
 from sparsetrain.ops.ffn import decoding
 from sparsetrain.ops.ffn.backends import triton as ffn_backend
@@ -150,6 +154,21 @@ def launch_fp8_gate():
     twell_gate(x, x, bias=None, fp8=Fp8Operands(cast, scale, cast, scale))
 
 
+def launch_layer():
+    for q_heads, kv_heads, head_size in ((32, 32, 64), (32, 8, 128)):
+        qkv = torch.empty(1, 16, q_heads + 2 * kv_heads, head_size, dtype=torch.bfloat16)
+        table = qkv[:, :, 0]
+        for gains in ([], [torch.ones(head_size)] * 2):
+            rope(qkv, qkv, table, table, gains, 1e-6, q_heads)
+            gradients = qkv.split([q_heads, kv_heads, kv_heads], 2)
+            rope_backward(gradients, qkv if gains else None, table, table, gains, 1e-6)
+        x = qkv.new_empty(16, q_heads * head_size)
+        rms_norm_backward(x, x[0].float(), x, x, 1e-6)
+    cast, _ = fp8_cast(x, torch.ones(()), torch.float8_e5m2, transpose=True)
+    fp8_cast(x.float(), torch.ones(()), torch.float8_e4m3fn, transpose=False)
+    fp8_transpose(cast)
+
+
 def launch_quantized():
     for bits, group_size, dtype in ((4, 128, torch.bfloat16), (8, 24, torch.float16)):
         codes = torch.empty(100, 1152, dtype=torch.uint8)
@@ -218,7 +237,7 @@ def main():
         ]
         print(json.dumps(gemms))
         return
-    modes = {"quantized": launch_quantized, "fp8": launch_fp8_gate}
+    modes = {"quantized": launch_quantized, "fp8": launch_fp8_gate, "layer": launch_layer}
     if sys.argv[2:] and sys.argv[2] in modes:
         modes[sys.argv[2]]()
         print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -201,6 +201,13 @@ def test_gpus_without_tma_get_asynchronous_loads_and_lean_main_loops(capability)
         assert kernel["two_byte_accesses"] <= (kernel["name"] == "twell_gate_kernel"), kernel
 
 
+def test_the_layer_kernels_move_whole_vectors_and_do_not_spill():
+    for kernel in compile_kernels(90, "layer"):
+        assert kernel["vectorized_loads"], kernel
+        assert not kernel["stack_bytes"], kernel
+        assert not kernel["two_byte_accesses"], kernel
+
+
 def test_the_gemms_fit_a_consumer_gpu_that_has_tma():
     assert max(kernel["shared_bytes"] for kernel in compile_kernels(120, "gemms")) <= 99 * 1024
 

@@ -17,6 +17,7 @@ from sparsetrain.config.load import load_config
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, TRAINABLE_FAMILIES, decoder_layers
 from sparsetrain.nn.sparse_ffn import find_sparse_ffns
 from sparsetrain.ops import cast_cache, fp8
+from sparsetrain.training import fused_layers
 from sparsetrain.training.dry_run import describe_run
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.inputs import RunInputs
@@ -82,14 +83,36 @@ def test_the_bounds_of_inputs_hold_and_are_reached(family, tmp_path, monkeypatch
     shares = []
     apply = fp8._Fp8LinearFunction.apply
 
-    def record(x, bound, *weights):
+    def record(x, bound, *rest):
         shares.append(None if bound is None else (x.abs().max() / bound).item())
-        return apply(x, bound, *weights)
+        return apply(x, bound, *rest)
 
     monkeypatch.setattr(fp8._Fp8LinearFunction, "apply", record)
     module(batch_of_16_tokens())
     # Only the last layer, the down projection, has no bound.
     assert shares[:-1] == pytest.approx([1] * (3 if family == "arcee" else 4), abs=1e-3)
+
+
+@pytest.mark.parametrize("qk_norm", ["false", "true"])
+def test_the_scale_from_ropes_kernel_is_the_one_that_a_pass_finds(
+    kernel_device, monkeypatch, qk_norm
+):
+    overrides = [FP8, "model.layers=1", "model.ffn=silu", f"model.qk_norm={qk_norm}"]
+    module = build(*overrides, f"train.accelerator={'gpu' if kernel_device == 'cuda' else 'cpu'}")
+    batch = {name: ids.to(kernel_device) for name, ids in batch_of_16_tokens().items()}
+    bounds = []
+    scale = fp8._scale
+    monkeypatch.setattr(
+        fp8, "_scale", lambda bound, dtype: bounds.append(bound.item()) or scale(bound, dtype)
+    )
+    module(batch).backward()
+    probed = bounds.copy()
+    bounds.clear()
+    monkeypatch.setattr(
+        fused_layers, "fp8_linear_with_probe", lambda *inputs: (fp8.fp8_linear(*inputs), None)
+    )
+    module(batch).backward()
+    assert probed == bounds
 
 
 def on_path(module, path):
@@ -270,10 +293,11 @@ def test_a_dry_run_counts_what_fp8_no_longer_saves():
         without, with_fp8 = (float(re.search(r"per GPU: ([\d.]+)", text)[1]) for text in texts)
         return without - with_fp8
 
-    # For 8 × 2048 tokens in 28 layers and in backward: a byte of each input, and the FFN's product.
+    # For 8 × 2048 tokens in 28 layers and in backward: a byte less for each input of a GEMM, but
+    # one more for attention's output, which attention keeps too.
     gib_per_byte = 8 * 2048 * 29 / 2**30
-    assert saved_gib() == pytest.approx(2048 * gib_per_byte, abs=0.1)
-    assert saved_gib("model.ffn=silu") == pytest.approx(2 * (2048 + 5632) * gib_per_byte, abs=0.1)
+    assert saved_gib() == pytest.approx(0, abs=0.1)
+    assert saved_gib("model.ffn=silu") == pytest.approx((2048 + 5632) * gib_per_byte, abs=0.1)
 
 
 @pytest.mark.gpu

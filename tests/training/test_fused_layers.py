@@ -1,13 +1,15 @@
-"""The fused attention layer computes what the stock one does, with less work and no more memory.
+"""The fused decoder layer computes what the stock one does, with less work and no more memory.
 
 test_families.py compares each family's loss and gradients with the stock model's in fp32.
 """
 
 import copy
+import re
 
 import pytest
 import torch
 from models.tiny import VOCAB_SIZE, tiny_config
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 from training_cases import saved_storages
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -16,7 +18,7 @@ from sparsetrain.models.build import build_model
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
 from sparsetrain.nn.cast_cache import enable_cast_cache
 from sparsetrain.ops import cast_cache
-from sparsetrain.training.fused_attention import apply_rope, fuse_attention
+from sparsetrain.training.fused_layers import apply_rope, fuse_layers
 
 CASES = ["autocast", "cached bias", "bf16_weights bias", "compiled", "qwen3", "compiled qwen3"]
 GPU_CASES = ["compiled cached bias", "compiled bf16_weights", "compiled bf16_weights qwen3"]
@@ -29,7 +31,7 @@ def stock_and_fused(family="llama", device="cpu", **changes):
     for name, parameter in stock.named_parameters():
         torch.nn.init.normal_(parameter, mean=1 if "norm" in name else 0, std=0.1)
     fused = copy.deepcopy(stock)
-    fuse_attention(fused)
+    fuse_layers(fused, torch.device(device))
     return stock, fused
 
 
@@ -67,6 +69,50 @@ def test_the_parameters_stay_and_the_projections_become_one_gemm(family):
         gemms.append(sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()))
     assert_close(*logits)
     assert gemms[0] - gemms[1] == 2 * len(decoder_layers(stock))
+
+
+@pytest.mark.parametrize("family", LLAMA_LIKE_FAMILIES)
+def test_the_kernels_give_the_stock_gradients(family, kernel_device):
+    changes = {"residual_multiplier": 0.3} if family == "granite" else {}
+    ids = torch.randint(VOCAB_SIZE, (2, 4), device=kernel_device)
+    gradients = []
+    for model in stock_and_fused(family, kernel_device, num_hidden_layers=1, **changes):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters()})
+    assert_close(*gradients)
+    calls = [event.name for event in profile.events()]
+    assert calls.count("sparsetrain::rms_norm_backward") == 2
+    assert calls.count("sparsetrain::rope_backward") == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_compiler_copies_neither_the_residual_nor_the_stacked_heads(family, kernel_device):
+    _, model = stock_and_fused(family, kernel_device, num_hidden_layers=1)
+    ids = torch.randint(VOCAB_SIZE, (2, 4), device=kernel_device)
+
+    def gradients():
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, [*model.parameters()])
+
+    expected = gradients()
+    torch._dynamo.reset()
+    decoder_layers(model)[0].compile(fullgraph=True)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        actual, (forward, _) = run_and_get_code(gradients)
+    torch._dynamo.reset()
+    assert_close(actual, expected)
+    assert not re.findall(r"_fused_\w*(?:clone|as_strided)", forward)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, None])
+def test_the_residual_stream_follows_autocast_to_bf16_only(dtype):
+    _, model = stock_and_fused()
+    seen = []
+    decoder_layers(model)[-1].register_forward_hook(lambda *call: seen.append(call[-1].dtype))
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        model(input_ids=torch.randint(VOCAB_SIZE, (1, 4)), use_cache=False)
+    assert seen == [torch.bfloat16 if dtype == torch.bfloat16 else torch.float32]
 
 
 @pytest.mark.parametrize(
