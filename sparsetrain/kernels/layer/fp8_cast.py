@@ -10,10 +10,48 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
+from sparsetrain.kernels.primitives import INTERPRETED
 
 _BLOCK_ROWS = 128
-_BLOCK_COLUMNS = 128
-_WARPS = 8
+_BLOCK_COLUMNS = 64
+_WARPS = 4
+_CAST_AND_PACK = """{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
+    cvt.rn.satfinite.FORMATx2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}"""
+_TO_E4M3 = tl.constexpr(_CAST_AND_PACK.replace("FORMAT", "e4m3"))
+_TO_E5M2 = tl.constexpr(_CAST_AND_PACK.replace("FORMAT", "e5m2"))
+
+
+@triton.jit
+def _widen(byte: tl.tensor) -> tl.tensor:
+    return byte.to(tl.uint8, bitcast=True).to(tl.uint32)
+
+
+@triton.jit
+def _pack(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return _widen(a) | _widen(b) << 8 | _widen(c) << 16 | _widen(d) << 24
+
+
+@triton.jit
+def _cast_and_pack(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, FP8: tl.constexpr
+) -> tl.tensor:
+    """Cast four fp32 values to FP8, as the bytes of a word.
+
+    This must not reuse the casts that are stored by row. If a cast's result is both stored and
+    split into bytes, the ptxas of Triton 3.6 reads those bytes from a wrong register.
+    """
+    if INTERPRETED:
+        words = _pack(a.to(FP8), b.to(FP8), c.to(FP8), d.to(FP8))
+    else:
+        ASM: tl.constexpr = _TO_E5M2 if FP8.is_fp8e5() else _TO_E4M3
+        words = tl.inline_asm_elementwise(
+            ASM, "=r,f,f,f,f", [a, b, c, d], dtype=tl.uint32, is_pure=True, pack=1
+        )
+    return words
 
 
 @triton.jit
@@ -31,16 +69,24 @@ def fp8_cast_kernel(
     QUADS: tl.constexpr = BLOCK_ROWS // 4
     quad = (tl.program_id(1).to(tl.int64) * QUADS + tl.arange(0, QUADS))[:, None]
     column = (tl.program_id(0).to(tl.int64) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
-    words = tl.zeros((QUADS, BLOCK_COLUMNS), tl.uint32)
-    for byte in tl.static_range(4):
-        offset = (4 * quad + byte) * columns + column
-        mask = (4 * quad + byte < rows) & (column < columns)
-        values = tl.load(source_ptr + offset, mask)
-        if scale_ptr is not None:
-            values = values.to(tl.float32) * (1 / tl.load(scale_ptr))
-            values = values.to(cast_ptr.dtype.element_ty)  # This saturates, and keeps a NaN.
-            tl.store(cast_ptr + offset, values, mask)
-        words |= values.to(tl.uint8, bitcast=True).to(tl.uint32) << (8 * byte)
+    offset = 4 * quad * columns + column
+    rows_left = tl.where(column < columns, rows - 4 * quad, 0)
+    a = tl.load(source_ptr + offset, rows_left > 0)
+    b = tl.load(source_ptr + offset + columns, rows_left > 1)
+    c = tl.load(source_ptr + offset + 2 * columns, rows_left > 2)
+    d = tl.load(source_ptr + offset + 3 * columns, rows_left > 3)
+    if scale_ptr is None:
+        words = _pack(a, b, c, d)
+    else:
+        factor = 1 / tl.load(scale_ptr)
+        a, b, c, d = a * factor, b * factor, c * factor, d * factor
+        # These casts saturate, and keep a NaN.
+        FP8: tl.constexpr = cast_ptr.dtype.element_ty
+        tl.store(cast_ptr + offset, a.to(FP8), rows_left > 0)
+        tl.store(cast_ptr + offset + columns, b.to(FP8), rows_left > 1)
+        tl.store(cast_ptr + offset + 2 * columns, c.to(FP8), rows_left > 2)
+        tl.store(cast_ptr + offset + 3 * columns, d.to(FP8), rows_left > 3)
+        words = _cast_and_pack(a, b, c, d, FP8)
     if transposed_ptr is not None:
         quads = tl.multiple_of(rows // 4, 4)
         tl.store(transposed_ptr + column * quads + quad, words, (quad < quads) & (column < columns))

@@ -8,7 +8,8 @@ from torch import Tensor
 from sparsetrain.common.arithmetic import ceil_div
 
 _TOKENS_PER_PROGRAM = 16
-_FEATURES_PER_WARP = 512
+_FEATURES_PER_WARP = 256
+_STAGES = 1
 
 
 @triton.jit
@@ -23,6 +24,7 @@ def rms_norm_backward_kernel(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Do `rms_norm_backward`'s work for every `programs`th token."""
     program = tl.program_id(0).to(tl.int64)
@@ -30,7 +32,7 @@ def rms_norm_backward_kernel(
     mask = feature < WIDTH
     gain = tl.load(gain_ptr + feature, mask, 0).to(tl.float32)
     d_gain = tl.zeros((BLOCK,), tl.float32)
-    for token in range(program, tokens, tl.num_programs(0)):
+    for token in tl.range(program, tokens, tl.num_programs(0), num_stages=STAGES):
         offset = token * WIDTH + feature
         x = tl.load(x_ptr + offset, mask, 0).to(tl.float32)
         dy = tl.load(dy_ptr + offset, mask, 0).to(tl.float32)
@@ -65,6 +67,7 @@ def rms_norm_backward(
         eps=eps,
         WIDTH=width,
         BLOCK=block,
+        STAGES=_STAGES,
         num_warps=min(ceil_div(block, _FEATURES_PER_WARP), 32),
     )
     return dx, d_gain.sum(0).to(gain.dtype)
