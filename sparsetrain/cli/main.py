@@ -107,7 +107,7 @@ def main() -> None:
     configure_logging()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be UTF-8.
-    warn_of_repeated_data_flags(sys.argv[1:])
+    warn_of_repeated_data_flags(app, sys.argv[1:])
     try:
         app(add_train_command(sys.argv[1:]))
     except (UserError, OSError) as error:

@@ -4,7 +4,7 @@ A flag takes its name from the command's parameter: `seq_len: SeqLen` becomes `-
 """
 
 import logging
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,13 +28,19 @@ def not_empty(name: str | None) -> str | None:
     return name
 
 
-def warn_of_repeated_data_flags(arguments: list[str]) -> None:
-    """Warn if --data or --eval-data is given twice, since Typer silently keeps the last value."""
-    if arguments[:2] == ["bench", "quality"]:  # Its --eval-data is repeatable.
-        return
+def _takes_one_value(app: typer.Typer, arguments: list[str], flag: str) -> bool:
+    """Return whether the command that `arguments` name has `flag`, and it is not repeatable."""
+    command: Any = typer.main.get_command(app)
+    for argument in arguments:
+        command = getattr(command, "commands", {}).get(argument, command)
+    return any(flag in option.opts and not option.multiple for option in command.params)
+
+
+def warn_of_repeated_data_flags(app: typer.Typer, arguments: list[str]) -> None:
+    """Warn if --data or --eval-data is given twice, and Typer would keep only the last value."""
     flags = [argument.partition("=")[0] for argument in arguments]
     for flag in ("--data", "--eval-data"):
-        if flags.count(flag) > 1:
+        if flags.count(flag) > 1 and _takes_one_value(app, arguments, flag):
             log.warning(
                 "Warning: only the last %s is read. "
                 "For several files, give a folder or a quoted glob.",

@@ -113,11 +113,11 @@ class WeightFormat:
         No tracing, autograd, transform or autocast may be active.
         """
         path = self.choose_path(weight, x.shape[:-1].numel())
+        rows, bias = prepare_operands(self.name, x, weight, bias, "auto")
         if path == "expand":
             return F.linear(x, self.expand(weight), bias)
         if path != "sparse" or self.gemm_kernel is None or 0 in weight.shape:
             return self.linear(x, weight, bias)
-        rows, bias = prepare_operands(self.name, x, weight, bias, path)
         with devices.device_guard(x.device):
             return self.gemm_kernel(rows, weight, bias).view(*x.shape[:-1], -1)
 

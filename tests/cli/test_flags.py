@@ -68,10 +68,10 @@ def test_an_empty_name_is_not_the_working_folder(arguments):
 
 
 def test_a_repeated_data_flag_warns(caplog):
-    warn_of_repeated_data_flags(["--data", "a", "--eval-data", "b"])
-    warn_of_repeated_data_flags(["bench", "quality", "--eval-data", "a", "--eval-data", "b"])
+    warn_of_repeated_data_flags(app, ["prune", "--data", "a", "--eval-data", "b"])
+    warn_of_repeated_data_flags(app, ["bench", "quality", "--eval-data", "a", "--eval-data", "b"])
     assert not caplog.text
-    warn_of_repeated_data_flags(["--data", "a", "--data=b"])
+    warn_of_repeated_data_flags(app, ["eval", "model", "--data", "a", "--data=b"])
     assert "last --data" in caplog.text
 
 

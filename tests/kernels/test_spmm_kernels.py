@@ -5,6 +5,7 @@ import torch
 from pruned_cases import PATTERNS, assert_matches_linear, eager_prefill, pruned_matrix
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from sparsetrain import UserError
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops import spmm
@@ -140,3 +141,10 @@ def test_a_large_layer_is_deterministic_in_a_cuda_graph(device, dtype, tokens):
         assert_matches_linear(sparse_y, x, weight)
         assert torch.equal(sparse_y, spmm(x, packed, path="sparse"))
         assert torch.equal(expanded_y, x @ weight.T)
+
+
+@pytest.mark.parametrize("tokens", [4, 300], ids=["sparse", "expanded"])
+def test_a_prefill_of_the_wrong_width_is_refused(device, tokens):
+    weight = pruned_matrix(70, 40, device=device)
+    with pytest.raises(UserError, match="takes 40 inputs"):
+        eager_prefill(ThreeLayer.from_dense(weight), weight.new_ones(tokens, 48), None)
