@@ -77,6 +77,12 @@ def triton_unsupported_reason(device: torch.device) -> str | None:
     return None
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Return whether a GPU multiplies in NVIDIA's FP8 formats."""
+    # AMD's FP8 has other formats, and its compute capabilities another meaning.
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def kernel_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Return why our bf16 and fp16 kernels cannot run on `device` in `dtype`, or None."""
     if reason := triton_unsupported_reason(device):

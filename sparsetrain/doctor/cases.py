@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,12 +25,15 @@ from sparsetrain.compress.reconstruction import factorize
 from sparsetrain.formats import RlcCsc, ThreeLayer
 from sparsetrain.formats.int4_columns import Int4Columns
 from sparsetrain.formats.quantized import QuantizedMatrix
+from sparsetrain.ops import fp8
 from sparsetrain.ops.ffn.decoding import decoding_ffn
 from sparsetrain.ops.ffn.dense import dense_ffn
 from sparsetrain.ops.ffn.quantized import quantized_hidden
 from sparsetrain.ops.gram import pack_twell, rounded_gram
 from sparsetrain.ops.int4 import thresholded_int4_linear
 from sparsetrain.ops.quantized import quantized_linear
+from sparsetrain.ops.rms_norm import residual_and_norm
+from sparsetrain.ops.rope import apply_rope, split_and_rotate
 from sparsetrain.ops.thresholds import host_threshold
 from sparsetrain.ops.weight_formats import expand_weight
 from sparsetrain.optim.matrix_optimizer import BlockBatch
@@ -237,6 +240,53 @@ def muon_momentum(inputs: CaseInputs) -> Iterator[Comparison]:
     expected = 0.75 * start + 0.25 * gradient
     yield compare("the momentum", momentum, expected, 1e-6)
     yield compare("the look-ahead", x, 0.75 * expected + 0.25 * gradient, 2**-7)
+
+
+def training_layer(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check RoPE, with QK-norm and without it, and RMSNorm, all forward and backward."""
+    qkv = inputs.normal(2, 9, 5, 24)
+    cos, sin = inputs.normal(2, 1, 9, 24)
+    gains = inputs.normal(2, 24)
+    eps = 1e-5
+
+    def results(function: Callable[..., Any], operands: list[Tensor]) -> list[Tensor]:
+        leaves = [operand.detach().requires_grad_() for operand in operands]
+        outputs = torch.cat(function(*leaves), 2)
+        d_outputs = qkv.flip(0).repeat(1, 1, outputs.shape[2] // qkv.shape[2], 1).to(outputs)
+        return [outputs, *torch.autograd.grad(outputs, leaves, d_outputs)]
+
+    def plain_rope(qkv: Tensor, *gains: Tensor) -> list[Tensor]:
+        q, k, v = qkv.split([3, 1, 1], 2)
+        if gains:
+            q, k = F.rms_norm(q, [24], gains[0], eps), F.rms_norm(k, [24], gains[1], eps)
+        return [*apply_rope(q, k, cos, sin), v]
+
+    def fused_rope(qkv: Tensor, *gains: Tensor) -> tuple[Tensor, ...]:
+        return split_and_rotate(qkv, 3, (cos.to(qkv), sin.to(qkv)), list(gains), eps)
+
+    for name, fused, plain, operands in (
+        ("RoPE", fused_rope, plain_rope, [qkv]),
+        ("QK-norm", fused_rope, plain_rope, [qkv, *gains]),
+        (
+            "RMSNorm",
+            lambda x, gain: residual_and_norm(x, gain, eps),
+            lambda x, gain: (x, F.rms_norm(x, [24], gain, eps)),
+            [qkv, gains[0]],
+        ),
+    ):
+        actual = results(fused, [inputs.to_device(operand) for operand in operands])
+        for result, reference in zip(actual, results(plain, operands), strict=True):
+            yield compare(name, result, reference, 2 * inputs.epsilon)
+
+
+def fp8_linear(inputs: CaseInputs) -> Iterator[Comparison]:
+    """Check an FP8 Linear layer's gradients, on numbers that FP8 holds exactly."""
+    x, weight, dy = inputs.ternary(144, 48), inputs.ternary(80, 48), inputs.ternary(144, 80)
+    leaves = [inputs.to_device(operand).requires_grad_() for operand in (x, weight)]
+    y = fp8.fp8_linear(leaves[0], leaves[1:])
+    dx, d_weight = torch.autograd.grad(y, leaves, inputs.to_device(dy))
+    yield compare("the gradient of x", dx, dy @ weight, 0)
+    yield compare("the weight's gradient", d_weight, dy.T @ x, 0)
 
 
 def spmm(inputs: CaseInputs) -> Iterator[Comparison]:

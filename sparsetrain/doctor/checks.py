@@ -28,6 +28,7 @@ class KernelCheck(NamedTuple):
         kernels: The kernels that the case must be seen to launch. A Triton kernel goes by the name
             of its function, and a CUDA kernel by the name that `cuda.launch` takes.
         dtype: The dtype to run in, or None for the bf16 or fp16 that the user asked for.
+        needs_fp8: Whether the GPU must have FP8.
     """
 
     name: str
@@ -35,6 +36,7 @@ class KernelCheck(NamedTuple):
     case: Callable[[cases.CaseInputs], Iterator[cases.Comparison]]
     kernels: tuple[str, ...] = ()
     dtype: torch.dtype | None = None
+    needs_fp8: bool = False
 
     def unsupported_reason(self, device: torch.device) -> str | None:
         """Return why this check cannot run on `device`, or None if it can."""
@@ -43,6 +45,8 @@ class KernelCheck(NamedTuple):
         # The CUDA backends need all that the Triton backend does.
         if reason := devices.triton_unsupported_reason(device):
             return reason
+        if self.needs_fp8 and not devices.has_fp8(device):
+            return "FP8 needs compute capability 8.9"
         if self.backend == TRITON:
             return None
         if reason := cuda.compiler_unsupported_reason():
@@ -145,6 +149,13 @@ _GPU_CHECKS = (
         dtype=torch.float32,
     ),
     KernelCheck("Muon's momentum", TRITON, cases.muon_momentum, kernels=("nesterov_kernel",)),
+    KernelCheck(
+        "RoPE and RMSNorm",
+        TRITON,
+        cases.training_layer,
+        kernels=("rope_kernel", "rope_backward_kernel", "rms_norm_backward_kernel"),
+    ),
+    KernelCheck("FP8 Linear", TRITON, cases.fp8_linear, ("fp8_cast_kernel",), needs_fp8=True),
     KernelCheck("spmm", CUDA, cases.spmm, kernels=("spmm", "spmm.add_slots")),
     KernelCheck(
         "expanding three layers",
@@ -198,7 +209,7 @@ _GPU_CHECKS = (
 )
 
 # Each name above is also checked once on the PyTorch reference backend, if it has one.
-_WITHOUT_REFERENCE_BACKEND = ("Strassen in 16 bits", "decoding attention")
+_WITHOUT_REFERENCE_BACKEND = ("Strassen in 16 bits", "RoPE and RMSNorm", "decoding attention")
 _REFERENCE_CHECKS = {
     check.name: KernelCheck(check.name, TORCH, check.case, dtype=torch.float32)
     for check in _GPU_CHECKS

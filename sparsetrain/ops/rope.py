@@ -1,7 +1,8 @@
-"""Split the output of the stacked GEMM for q, k and v, and apply QK-norm and RoPE, by our kernels.
+"""RoPE in training, by plain ops or by our kernels.
 
-Backward rotates the three gradients straight into the stacked layout. The compiler's own kernel for
-that concatenation takes over three times as long.
+The kernels take the output of the stacked GEMM for q, k and v, and apply QK-norm too. Their
+backward rotates the three gradients straight into the stacked layout, for which the compiler's own
+kernel takes over three times as long.
 """
 
 from typing import Any
@@ -12,6 +13,19 @@ from torch import Tensor
 from sparsetrain.common import devices
 from sparsetrain.ops.derivatives import refuse_second_derivative
 from sparsetrain.ops.operators import custom_operator
+
+
+def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate q and k [batch, length, heads, head size] with plain ops, keeping their dtype."""
+    cos, sin = (table[:, :, None].unflatten(-1, (2, -1)) for table in (cos, sin))
+    signed_sin = sin * torch.arange(-1, 2, 2, device=sin.device)[:, None]
+
+    def rotate(x: Tensor) -> Tensor:
+        halves = x.unflatten(-1, (2, -1))
+        rotated: Tensor = halves * cos + halves.flip(-2) * signed_sin
+        return rotated.flatten(-2).to(x.dtype)
+
+    return rotate(q), rotate(k)
 
 
 @custom_operator("rope_in_place", lambda *_: None, mutated="qkv")

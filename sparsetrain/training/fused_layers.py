@@ -24,25 +24,12 @@ from sparsetrain.ops.fp8 import (
     norm_output_bound,
 )
 from sparsetrain.ops.rms_norm import residual_and_norm
-from sparsetrain.ops.rope import split_and_rotate
+from sparsetrain.ops.rope import apply_rope, split_and_rotate
 from sparsetrain.training.fp8 import Fp8Linear
 
 _BACKENDS = AttentionInterface()
 _Tables = tuple[Tensor, Tensor]
 """RoPE's cosines and sines, each [batch, length, head size]."""
-
-
-def apply_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotate q and k [batch, length, heads, head size] with plain ops, keeping their dtype."""
-    cos, sin = (table[:, :, None].unflatten(-1, (2, -1)) for table in (cos, sin))
-    signed_sin = sin * torch.arange(-1, 2, 2, device=sin.device)[:, None]
-
-    def rotate(x: Tensor) -> Tensor:
-        halves = x.unflatten(-1, (2, -1))
-        rotated: Tensor = halves * cos + halves.flip(-2) * signed_sin
-        return rotated.flatten(-2).to(x.dtype)
-
-    return rotate(q), rotate(k)
 
 
 def _gain_and_eps(norm: Any) -> tuple[Tensor, float]:

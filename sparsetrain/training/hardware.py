@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sparsetrain.common.devices import device_name, explain_out_of_memory
+from sparsetrain.common.devices import device_name, explain_out_of_memory, has_fp8
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.ranks import SINGLE_PROCESS, Ranks
 from sparsetrain.config.deepspeed_json import zero_stage
@@ -113,8 +113,7 @@ def _choose_gpu(ranks: Ranks) -> torch.device:
 
 
 def _check_fp8_gpu(device: torch.device) -> None:
-    # AMD's FP8 has other formats, and its compute capabilities another meaning.
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+    if not has_fp8(device):
         raise UserError(
             "train.fp8 needs an NVIDIA GPU of compute capability 8.9 or more, such as an L40, an "
             f"H100 or a B200, and not the {device_name(device)}. Set train.fp8=false."

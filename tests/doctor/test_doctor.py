@@ -157,6 +157,8 @@ def test_each_gpu_runs_what_it_can(capability, compiler_error, reasons, monkeypa
         if check.backend in reasons:
             assert result.status == "cannot run"
             assert re.search(reasons[check.backend], result.reason)
+        elif check.needs_fp8 and capability < (8, 9):
+            assert "FP8 needs" in result.reason
         elif check.backend == TORCH:
             assert result == "in process on cpu"
         else:

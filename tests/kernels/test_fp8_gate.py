@@ -127,18 +127,19 @@ def test_the_dense_path_computes_the_same_function(neurons, gated):
         assert difference <= tolerance * expected[name].double().norm(), name
 
 
-def test_a_cached_weight_is_cast_once_for_both_paths(monkeypatch):
+@pytest.mark.parametrize("path", [sparse_path, dense_path])
+def test_a_cached_weight_is_cast_once(monkeypatch, path):
     case = make_fp8_case(32, 16, 16, "half", torch.float32)
-    casts = []
-    quantize = fp8_ops._quantize_weights
-    monkeypatch.setattr(fp8_ops, "_quantize_weights", lambda w: casts.append(w) or quantize(w))
+    dtypes = []
+    casts = fp8_ops._casts
+    monkeypatch.setattr(fp8_ops, "_casts", lambda *given: dtypes.append(given[2]) or casts(*given))
     cast_cache.start_caching([case["gate"]])
     try:
-        for path in (sparse_path, dense_path, sparse_path):
+        for _ in range(2):
             outputs_and_gradients(path, case, torch.ones(32, 16))
     finally:
         cast_cache.stop_caching()
-    assert len(casts) == 1
+    assert dtypes.count(torch.float8_e4m3fn) == 1  # Gradients are in E5M2.
 
 
 def test_an_odd_hidden_size_and_a_second_derivative_are_refused():

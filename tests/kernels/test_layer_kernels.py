@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from sparsetrain import UserError
 from sparsetrain.ops import fp8
 from sparsetrain.ops.rms_norm import residual_and_norm
-from sparsetrain.ops.rope import split_and_rotate
-from sparsetrain.training.fused_layers import apply_rope
+from sparsetrain.ops.rope import apply_rope, split_and_rotate
 
 EPS = 1e-2
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]

@@ -18,7 +18,8 @@ from sparsetrain.models.build import build_model
 from sparsetrain.models.families import LLAMA_LIKE_FAMILIES, decoder_layers
 from sparsetrain.nn.cast_cache import enable_cast_cache
 from sparsetrain.ops import cast_cache
-from sparsetrain.training.fused_layers import apply_rope, fuse_layers
+from sparsetrain.ops.rope import apply_rope
+from sparsetrain.training.fused_layers import fuse_layers
 
 CASES = ["autocast", "cached bias", "bf16_weights bias", "compiled", "qwen3", "compiled qwen3"]
 GPU_CASES = ["compiled cached bias", "compiled bf16_weights", "compiled bf16_weights qwen3"]
