@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div, round_up
+from sparsetrain.ops import cast_cache
 from sparsetrain.ops.derivatives import refuse_second_derivative
 from sparsetrain.ops.dtypes import accumulator_dtype, compute_dtype, mm_in_accumulator_dtype
 
@@ -47,30 +48,29 @@ def _chunked_loss(
     weight: Tensor,
     labels: Tensor,
     cross_entropy: _CrossEntropy,
-    gradients: tuple[Tensor, Tensor] | None,
-) -> Tensor:
-    """Return the mean loss, computed over equal chunks of tokens.
+    d_hidden: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the mean loss, computed over equal chunks of tokens, and the gradient of `weight`.
 
-    If `gradients` is given, the gradient of `hidden` is written to its first tensor, and that of
-    `weight` is added to its second. They are the gradients of the summed loss, which fp16 can hold
-    without loss scaling.
+    That is None unless `d_hidden` is given, to which the gradient of `hidden` is then written. They
+    are the gradients of the summed loss, which fp16 can hold without loss scaling.
     """
     tokens = len(hidden)
     chunks = ceil_div(tokens * len(weight), LOGITS_PER_CHUNK)
     chunk_tokens = round_up(ceil_div(tokens, chunks), 8)
-    weight = weight.to(hidden.dtype)
+    weight = cast_cache.cached_cast(weight, hidden.dtype)
     losses = []
+    d_weight = None
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, tokens, chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
             chunk_losses, d_logits = cross_entropy(hidden[chunk] @ weight.T, labels[chunk])
             losses.append(chunk_losses)
-            if gradients is not None:
-                d_hidden, d_weight = gradients
+            if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[chunk])
-                mm_in_accumulator_dtype(d_logits.T, hidden[chunk], add_to=d_weight)
+                d_weight = mm_in_accumulator_dtype(d_logits.T, hidden[chunk], add_to=d_weight)
             del d_logits  # before the next chunk's logits are allocated
-    return torch.cat(losses).mean()
+    return torch.cat(losses).mean(), d_weight
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -81,9 +81,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, cross_entropy: _CrossEntropy
     ) -> Tensor:
         d_hidden = hidden.new_empty(hidden.shape)
-        d_weight = weight.new_zeros(weight.shape, dtype=accumulator_dtype(hidden.dtype))
-        loss = _chunked_loss(
-            hidden.detach(), weight.detach(), labels, cross_entropy, gradients=(d_hidden, d_weight)
+        loss, d_weight = _chunked_loss(
+            hidden.detach(), weight.detach(), labels, cross_entropy, d_hidden
         )
         ctx.save_for_backward(d_hidden, d_weight)
         return loss
@@ -123,4 +122,4 @@ def linear_cross_entropy(
     cross_entropy = functools.partial(function, softcap=softcap)
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         return _LinearCrossEntropy.apply(hidden, weight, labels, cross_entropy)
-    return _chunked_loss(hidden, weight, labels, cross_entropy, gradients=None)
+    return _chunked_loss(hidden, weight, labels, cross_entropy, d_hidden=None)[0]

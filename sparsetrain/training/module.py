@@ -107,7 +107,8 @@ class LanguageModel(LightningModule):
         """Fuse the layers, cache casts and turn on FP8. A benchmark's baseline overrides this."""
         fuse_layers(self.model, self._hardware.device)
         if self._should_cache_casts():
-            self._cached_weights = enable_cast_cache(layers)
+            head = self.model.get_output_embeddings()
+            self._cached_weights = [*enable_cast_cache(layers), head.weight]
         if self._config.train.fp8:
             enable_fp8(self.model)
 
@@ -178,11 +179,20 @@ class LanguageModel(LightningModule):
         lr = self._schedule.rate(self.global_step + 1)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = lr
+        # Lightning would keep the last step's gradients until forward has made all activations.
+        if not self._hardware.zero_stage and batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.trainer.optimizers[0].zero_grad()
         if self._cached_weights:
             cast_cache.start_caching(self._cached_weights)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         cast_cache.stop_caching()
+
+    def on_train_end(self) -> None:
+        # Lightning is about to copy all that is left on the GPU to the host, on every rank.
+        if not self._hardware.zero_stage:
+            self.zero_grad()
+            self.trainer.optimizers[0].state.clear()
 
     def configure_gradient_clipping(
         self, optimizer: torch.optim.Optimizer, *_: Any, **__: Any

@@ -203,7 +203,7 @@ def test_gpus_without_tma_get_asynchronous_loads_and_lean_main_loops(capability)
 
 def test_the_layer_kernels_move_whole_vectors_and_do_not_spill():
     for kernel in compile_kernels(90, "layer"):
-        assert kernel["vectorized_loads"], kernel
+        assert kernel["vectorized_loads"] or kernel["vectorized_cp_async"], kernel
         assert not kernel["stack_bytes"], kernel
         assert not kernel["two_byte_accesses"], kernel
 

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from sparsetrain import UserError
 from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training.inputs import RunInputs
+from sparsetrain.training.module import LanguageModel
 
 STRONG_PENALTY = "sparsity.coefficient=0.01"
 COMPARED = ["train/loss", "train/l1", "train/grad_norm", "sparsity/nonzeros", "val/loss"]
@@ -150,3 +151,29 @@ def test_a_bad_config_file_is_refused(tmp_path, content, message):
 def test_running_out_of_memory_names_the_keys_to_change(tmp_path):
     with pytest.raises(UserError, match=r"memory.*train\.micro_batch_size"):
         smoke(tmp_path, "model.intermediate_size=1e14")
+
+
+def test_only_the_weights_are_left_for_lightning_to_copy_to_the_host(tmp_path, monkeypatch):
+    left = []
+
+    def count(strategy):
+        gradients = [p.grad for p in strategy.lightning_module.parameters() if p.grad is not None]
+        left.append(len(gradients) + len(strategy.optimizers[0].state))
+
+    monkeypatch.setattr("lightning.pytorch.strategies.Strategy.teardown", count)
+    smoke(tmp_path, "train.steps=2")
+    assert left == [0]
+    assert saved_optimizer_state(tmp_path)
+
+
+def test_the_last_steps_gradients_are_freed_before_forward(tmp_path, monkeypatch):
+    has_gradients = []
+    step = LanguageModel.training_step
+
+    def record(module, batch, batch_idx):
+        has_gradients.append(any(p.grad is not None for p in module.parameters()))
+        return step(module, batch, batch_idx)
+
+    monkeypatch.setattr(LanguageModel, "training_step", record)
+    smoke(tmp_path, "train.steps=2", "train.batch_size=4", "train.micro_batch_size=2")
+    assert has_gradients == [False, True, False, True]

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div
+from sparsetrain.kernels import tiling
 
-_TOKENS_PER_PROGRAM = 16
-_FEATURES_PER_WARP = 256
-_STAGES = 1
+_FEATURES_PER_WARP = 512
+_FEATURES_PER_SM = 4096  # An SM runs programs for at least this many, and at least two programs.
+_MAX_PIPELINED_BYTES = 8192  # Longer rows would not fit every GPU's shared memory.
 
 
 @triton.jit
@@ -52,8 +53,8 @@ def rms_norm_backward(
     """Return the gradient of x plus `d_residual`, and that of `gain`."""
     width = len(gain)
     tokens = x.numel() // width
-    programs = ceil_div(tokens, _TOKENS_PER_PROGRAM)
     block = triton.next_power_of_2(width)
+    programs = min(tokens, tiling.sm_count(x.device) * max(_FEATURES_PER_SM // block, 2))
     dx = x.new_empty(x.shape)
     d_gain = x.new_empty(programs, width, dtype=torch.float32)
     rms_norm_backward_kernel[(programs,)](
@@ -67,7 +68,7 @@ def rms_norm_backward(
         eps=eps,
         WIDTH=width,
         BLOCK=block,
-        STAGES=_STAGES,
+        STAGES=3 if block * x.element_size() <= _MAX_PIPELINED_BYTES else 1,
         num_warps=min(ceil_div(block, _FEATURES_PER_WARP), 32),
     )
     return dx, d_gain.sum(0).to(gain.dtype)

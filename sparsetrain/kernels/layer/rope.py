@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_MAX_BLOCK = 2048  # the most elements of one half that a program holds at a time
-_WARPS = 4
+# The most elements of one half that a program holds at a time, and its warps.
+_LAUNCH = (2048, 4)
+_QK_NORM_BACKWARD_LAUNCH = (512, 2)  # Heads of over 64 would not be read as whole vectors.
 
 
 @triton.jit
@@ -198,11 +199,18 @@ def rope_backward_kernel(
 
 
 def _shared_arguments(
-    cos: Tensor, sin: Tensor, gains: list[Tensor], eps: float, q_heads: int, kv_heads: int
+    cos: Tensor,
+    sin: Tensor,
+    gains: list[Tensor],
+    eps: float,
+    q_heads: int,
+    kv_heads: int,
+    launch: tuple[int, int],
 ) -> dict[str, Any]:
     half = cos.shape[-1] // 2
     block_half = triton.next_power_of_2(half)
-    max_heads = max(_MAX_BLOCK // block_half, 1)
+    max_block, warps = launch
+    max_heads = max(max_block // block_half, 1)
     q_gain, k_gain = gains or (None, None)
     return {
         "cos_ptr": cos.contiguous(),
@@ -217,7 +225,7 @@ def _shared_arguments(
         "BLOCK_Q": min(triton.next_power_of_2(q_heads), max_heads),
         "BLOCK_KV": min(triton.next_power_of_2(kv_heads), max_heads),
         "BLOCK_HALF": block_half,
-        "num_warps": _WARPS,
+        "num_warps": warps,
     }
 
 
@@ -246,7 +254,7 @@ def rope(
         qkv_ptr=qkv,
         out_ptr=out,
         OUT_HEADS=out.shape[2],
-        **_shared_arguments(cos, sin, gains, eps, q_heads, (heads - q_heads) // 2),
+        **_shared_arguments(cos, sin, gains, eps, q_heads, (heads - q_heads) // 2, _LAUNCH),
     )
 
 
@@ -270,6 +278,7 @@ def rope_backward(
     largest = dq.new_empty(batch * length, dtype=torch.float32)
     d_gains = [largest.new_empty(batch * length, head_size) for _ in gains]
     d_q_gain, d_k_gain = d_gains or (None, None)
+    launch = _QK_NORM_BACKWARD_LAUNCH if gains and head_size <= 64 else _LAUNCH
     rope_backward_kernel[(batch * length,)](
         dq_ptr=dq,
         dk_ptr=dk,
@@ -279,6 +288,6 @@ def rope_backward(
         d_q_gain_ptr=d_q_gain,
         d_k_gain_ptr=d_k_gain,
         largest_ptr=largest,
-        **_shared_arguments(cos, sin, gains, eps, q_heads, kv_heads),
+        **_shared_arguments(cos, sin, gains, eps, q_heads, kv_heads, launch),
     )
     return [out, largest, *d_gains]
