@@ -89,7 +89,8 @@ def test_the_kernels_give_the_stock_gradients(family, kernel_device):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_the_compiler_copies_neither_the_residual_nor_the_stacked_heads(family, kernel_device):
-    _, model = stock_and_fused(family, kernel_device, num_hidden_layers=1)
+    # A GPU has no fused attention for GQA in fp32, and the unfused one makes copies of its own.
+    _, model = stock_and_fused(family, kernel_device, num_hidden_layers=1, num_key_value_heads=2)
     ids = torch.randint(VOCAB_SIZE, (2, 4), device=kernel_device)
 
     def gradients():
