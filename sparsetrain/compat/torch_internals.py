@@ -113,6 +113,13 @@ def dynamo_options(**options: Any) -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(**options)
 
 
+def start_inductor_workers() -> None:
+    """Start the processes that compile Triton kernels, as the first compilation otherwise would."""
+    from torch._inductor.async_compile import maybe_warm_pool
+
+    maybe_warm_pool()
+
+
 def mark_length_unknown(tensor: Tensor) -> None:
     """Keep `torch.compile` from specializing on `len(tensor)`, even where that is 0 or 1."""
     torch._dynamo.decorators.mark_unbacked(tensor, 0)

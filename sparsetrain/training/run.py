@@ -35,7 +35,10 @@ from sparsetrain.training.display import (
     summarize_run,
 )
 from sparsetrain.training.distributed.cluster import requeue_slurm_job, slurm_job_id
-from sparsetrain.training.distributed.stopping import StopOnSignal
+from sparsetrain.training.distributed.stopping import (
+    StopOnSignal,
+    start_compiler_with_signals_blocked,
+)
 from sparsetrain.training.distributed.strategies import trainer_options
 from sparsetrain.training.hardware import (
     Hardware,
@@ -165,6 +168,8 @@ def _train_remaining_steps(
     if branch_point := folder.branch_point():
         corpus.train.shifts = branch_point.shifts
 
+    if hardware.compile:
+        start_compiler_with_signals_blocked()
     stop = StopOnSignal(ranks)
     callbacks = _build_callbacks(config, hardware, inputs, corpus, stop, wandb)
     with ranks.fail_together():

@@ -39,6 +39,23 @@ torch.save = save
 if __name__ == "__main__":
     main()
 """
+# This one signals its own process group while the first step waits for a compiler's worker.
+SIGNALLED_WHILE_COMPILING = """
+import os, signal, time
+from torch._inductor.async_compile import AsyncCompile
+from sparsetrain.cli.main import main
+from sparsetrain.training.module import LanguageModel
+
+def training_step(self, batch, batch_idx, step=LanguageModel.training_step):
+    if batch_idx == 0:
+        kernel = AsyncCompile.process_pool().submit(time.sleep, 0.5)
+        os.killpg(0, signal.SIGTERM)
+        kernel.result(timeout=120)
+    return step(self, batch, batch_idx)
+
+LanguageModel.training_step = training_step
+main()
+"""
 
 
 @pytest.fixture
@@ -180,6 +197,20 @@ def test_sigterm_to_every_process_of_the_job_saves(tmp_path, start):
         with contextlib.suppress(psutil.NoSuchProcess):
             member.terminate()
     assert "Traceback" not in wait_for_exit(process, 128 + signal.SIGTERM)[1]
+    assert last_checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
+
+
+def test_sigterm_to_the_job_spares_the_compiler_that_the_step_waits_for(tmp_path, start):
+    pytest.importorskip("triton")  # Without it, Inductor starts no workers.
+    process = start(
+        *ENDLESS,
+        "train.compile=true",
+        program=("-c", SIGNALLED_WHILE_COMPILING),
+        TORCHDYNAMO_DISABLE="1",
+        TORCHINDUCTOR_COMPILE_THREADS="2",
+    )
+    # The workers share the pipes, so this also shows that they exit.
+    wait_for_exit(process, 128 + signal.SIGTERM)
     assert last_checkpoint(tmp_path / "run")["global_step"] == rows(tmp_path / "run")[-1]["step"]
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from sparsetrain.callbacks.reporter import MetricsRow, Reporter
 from sparsetrain.common.ranks import Ranks
-from sparsetrain.compat import lightning_internals
+from sparsetrain.compat import lightning_internals, torch_internals
 from sparsetrain.training.distributed.cluster import signals_before_training, slurm_job_id
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,20 @@ class StopOnSignal(Reporter):
 
     def _after_row(self, trainer: Trainer, row: MetricsRow) -> None:
         trainer.should_stop = bool(self.signal)
+
+
+def start_compiler_with_signals_blocked() -> None:
+    """Start the compiler's workers so that they outlive a signal that stops the run.
+
+    SLURM, systemd and `timeout` signal every process of a job. The step that must end before the
+    run can save would wait forever for a kernel whose worker had died. The workers inherit the
+    signal mask, and still exit with this process.
+    """
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _stop_signals())
+    try:
+        torch_internals.start_inductor_workers()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _stop_signals() -> list[int]:
