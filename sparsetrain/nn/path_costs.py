@@ -34,6 +34,7 @@ class PathCosts:
         self._hidden, self._neurons = torch.tensor(shapes, device=device).unbind(1)
         gated = [ffn._projections()[0] is not None for ffn in ffns]
         self._gated = torch.tensor(gated, device=device)
+        self._slices = torch.tensor([ffn._slices for ffn in ffns], device=device)
         corrections = [ffn_correction(device, self._model.path, *shape) for shape in shapes]
         self._correction = torch.tensor(corrections, device=device)
 
@@ -56,15 +57,16 @@ class PathCosts:
         return costs
 
     def _predict_full_training(self, rates: Tensor, tokens_per_call: Tensor) -> Tensor:
+        tokens_per_slice = tokens_per_call / self._slices
         if self._needs_timing:
             self._needs_timing = False
-            self._timed = self._time_paths(tokens_per_call)
+            self._timed = self._time_paths(tokens_per_slice)
         if self._timed is not None:
             tokens, curves = self._timed
             problem = (self._neurons, self._hidden, tokens, self._gated)
             return _interpolate(sparse_cost(rates, *problem, self._model), curves)
 
-        problem = (self._neurons, self._hidden, tokens_per_call, self._gated)
+        problem = (self._neurons, self._hidden, tokens_per_slice, self._gated)
         device_cost = sparse_cost(rates, *problem, self._model) * self._correction
         # However fast its kernels are, the sparse path takes as long as their launches on the host.
         return device_cost.maximum(launch_cost(*problem, self._model))

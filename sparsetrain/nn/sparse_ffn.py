@@ -27,8 +27,8 @@ from sparsetrain.ops.ffn.decoding import (
     lay_out_by_neuron,
 )
 from sparsetrain.ops.ffn.dense import dense_ffn, hidden_values
-from sparsetrain.ops.ffn.function import sparse_ffn
-from sparsetrain.ops.ffn.interface import FfnOutput, is_squared
+from sparsetrain.ops.ffn.function import run_sparse_path
+from sparsetrain.ops.ffn.interface import FfnOutput, check_arguments, is_squared
 from sparsetrain.ops.fp8 import norm_output_bound
 
 Projections = tuple[nn.Linear | None, nn.Linear, nn.Linear]
@@ -81,6 +81,8 @@ class SparseFFN(nn.Module):
     _decoding = False
     # Whether the dense path saves only its input, and recomputes the rest in backward.
     _recomputes = False
+    # In how many slices the sparse path takes the tokens of a training call, to need less scratch.
+    _slices = 1
     # Whether the gate multiplies in FP8 during training, and the RMSNorm before it, if known.
     _fp8_gate = False
     _norm: nn.Module | None = None
@@ -231,12 +233,12 @@ class SparseFFN(nn.Module):
             arguments = (x, list(parameters), mask, self.activation, bound)
             if path == "dense":
                 return fp8_gate.dense_path(*arguments, self._smooth, share)
-            return fp8_gate.sparse_path(*arguments)
-        op: Callable[..., FfnOutput] = sparse_ffn
-        if path == "dense":
-            op = partial(dense_ffn, smooth=self._smooth, smooth_share=share)
+            return fp8_gate.sparse_path(*arguments, self._slices)
+        if path == "sparse":
+            check_arguments(x, list(parameters), mask)
+            return run_sparse_path(x, list(parameters), mask, self.activation, [], self._slices)
         gate, up, down, gate_bias, up_bias, down_bias = parameters
-        return op(
+        return dense_ffn(
             x,
             gate,
             up,
@@ -246,6 +248,8 @@ class SparseFFN(nn.Module):
             down_bias=down_bias,
             mask=mask,
             activation=self.activation,
+            smooth=self._smooth,
+            smooth_share=share,
         )
 
     @property

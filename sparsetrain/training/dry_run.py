@@ -342,8 +342,9 @@ def _activation_bytes(
                 per_token += layers * hidden  # It also saves the gate's input in FP8.
     # Backward also holds the gradients of one layer's activations.
     per_token += layer_bytes
-    if config.model.ffn == "sparse":
-        # A sparse FFN saves less than a dense one, but takes scratch memory in backward.
+    if config.model.ffn == "sparse" and not config.train.activation_checkpointing:
+        # A sparse FFN saves less than a dense one, but takes scratch memory in backward. Under
+        # checkpointing, it takes the tokens in slices whose scratch fits in the dense FFN's place.
         dense_ffn_bytes = (saved_layers + 1) * ffn_numel * compute_bytes
         sparse_ffn_bytes = _SPARSE_SCRATCH_BYTES * neurons
         per_token += max(sparse_ffn_bytes - dense_ffn_bytes, 0)

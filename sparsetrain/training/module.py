@@ -37,6 +37,9 @@ from sparsetrain.training.zero.optimizer import zero_optimizer_class
 TokenBatch = dict[str, Tensor]
 """`input_ids`, `labels`, and `position_ids` if documents are masked, each [sequences, seq_len]."""
 
+# In this many slices of the tokens, a sparse FFN needs no more memory than a dense one.
+_CHECKPOINTED_FFN_SLICES = 4
+
 
 class LanguageModel(LightningModule):
     """A `transformers` causal language model that trains on the next-token cross-entropy.
@@ -86,9 +89,11 @@ class LanguageModel(LightningModule):
         if is_sparse and config.sparsity.relu_steps is not None:
             for ffn in find_sparse_ffns(layers):
                 ffn._start_from(starting_activation(architecture))
-        if config.train.recompute_dense_path:
-            for ffn in find_sparse_ffns(layers):
-                ffn._recomputes = True
+        for ffn in find_sparse_ffns(layers):
+            ffn._recomputes = config.train.recompute_dense_path
+            # Checkpointing leaves no saved activations whose memory the scratch could take.
+            if config.train.activation_checkpointing:
+                ffn._slices = _CHECKPOINTED_FFN_SLICES
         self._cached_weights: list[Tensor] = []
         self._speed_up_layers(layers)
 

@@ -187,11 +187,12 @@ def test_a_wrong_gradient_fails_the_training_benchmark(run, monkeypatch, overrid
 
     ffn_module = importlib.import_module("sparsetrain.nn.sparse_ffn")
 
-    def wrong_ffn(x, gate, up, down, **options):
+    def wrong_ffn(x, parameters, *_):
+        gate, up, down = parameters[:3]
         same_gate = gate + 0.2 * (gate - gate.detach())  # Its gradient is a fifth too large.
-        return ffn_module.dense_ffn(x, same_gate, up, down, **options)
+        return ffn_module.dense_ffn(x, same_gate, up, down)
 
-    monkeypatch.setattr(ffn_module, "sparse_ffn", wrong_ffn)
+    monkeypatch.setattr(ffn_module, "run_sparse_path", wrong_ffn)
     with pytest.raises(UserError, match=r"Wrong result.*gradient.*gate_proj"):
         bench("train", run, *options)
 
@@ -232,10 +233,11 @@ def test_the_forward_pass_is_sparse_and_checked(run, monkeypatch, precision):
 
     ffn_module = importlib.import_module("sparsetrain.nn.sparse_ffn")
 
-    def wrong_ffn(x, gate, up, down, **options):
-        return ffn_module.dense_ffn(x, gate, up, -9 * down, **options)
+    def wrong_ffn(x, parameters, *_):
+        gate, up, down = parameters[:3]
+        return ffn_module.dense_ffn(x, gate, up, -9 * down)
 
-    monkeypatch.setattr(ffn_module, "sparse_ffn", wrong_ffn)
+    monkeypatch.setattr(ffn_module, "run_sparse_path", wrong_ffn)
     with pytest.raises(UserError, match=r"Wrong result.*losses"):
         bench("forward", run, *options)
 

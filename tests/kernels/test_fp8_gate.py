@@ -1,5 +1,7 @@
 """The FFN with an FP8 gate, on every backend of the sparse path, and on the dense path."""
 
+import functools
+
 import pytest
 import torch
 from ffn_cases import (
@@ -26,9 +28,9 @@ from sparsetrain.ops.ffn.backends import hopper, triton
 BACKENDS = {"reference": reference, "triton": triton, "hopper": hopper}
 
 
-def sparse_path(x, mask, fp8, activation="relu", **parameters):
+def sparse_path(x, mask, fp8, activation="relu", slices=1, **parameters):
     arguments = [parameters.get(name) for name in FfnWeights._fields]
-    return fp8_gate.sparse_path(x, arguments, mask, activation, bound=None)
+    return fp8_gate.sparse_path(x, arguments, mask, activation, bound=None, slices=slices)
 
 
 def dense_path(x, mask, fp8, activation="relu", **parameters):
@@ -60,6 +62,12 @@ def where(backend, request, monkeypatch):
 def test_exact_with_biases_and_a_mask(where, pattern, gated):
     options = {"gated": gated, "bias": True, "masked": True, "squared": not gated}
     assert_matches_reference(sparse_path, make_fp8_case(260, 80, 136, pattern, *where, **options))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_exact_in_slices_of_the_tokens(where):
+    case = make_fp8_case(260, 32, 40, "late burst", *where, masked=True)
+    assert_matches_reference(functools.partial(sparse_path, slices=2), case)
 
 
 @pytest.mark.gpu

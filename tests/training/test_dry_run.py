@@ -71,6 +71,17 @@ def test_recomputing_the_dense_path_saves_what_a_sparse_step_does(override, save
     assert difference == pytest.approx(saved_gib, abs=1)
 
 
+@pytest.mark.parametrize("case", ["1.5b", "1.5b model.gated=false", "8b"])
+def test_with_activation_checkpointing_a_sparse_run_needs_no_more_than_a_dense_one(case):
+    preset, *overrides = case.split()
+    overrides += ["data.tokenizer=null", "train.activation_checkpointing=true"]
+    sparse, dense = (
+        re.search(r"per GPU: ([\d.]+) GiB", describe_run(load_config(preset, [*overrides, ffn])))[1]
+        for ffn in ("model.ffn=sparse", "model.ffn=relu")
+    )
+    assert sparse == dense
+
+
 def test_qk_norm_saves_the_queries_and_keys_once_more():
     def activations_gib(*overrides):
         config = load_config("1.5b", ["data.tokenizer=null", *overrides])

@@ -1,5 +1,7 @@
 """Whole runs on a GPU, through the sparse kernels."""
 
+import gc
+
 import pytest
 import torch
 from training_cases import column, smoke
@@ -38,6 +40,24 @@ def test_both_paths_give_the_same_loss_curve(tmp_path, kernel_device, overrides)
     assert sparse[-1]["train/loss"] < sparse[0]["train/loss"] - 0.3
     assert sparse[-1]["sparsity/sparse_layers"] == 2
     assert not torch._dynamo.utils.counters["graph_break"]
+
+
+@pytest.mark.parametrize("gated", ["true", "false"])
+def test_with_activation_checkpointing_the_sparse_path_needs_no_more_memory(
+    tmp_path, kernel_device, gated
+):
+    def peak_gib(path):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        unrelated = torch.cuda.memory_allocated()
+        sizes = ["model.hidden_size=512", "model.intermediate_size=2048", "data.seq_len=1024"]
+        batches = ["train.batch_size=16", "train.micro_batch_size=16", "train.steps=3"]
+        keys = [f"model.gated={gated}", f"sparsity.path={path}", "train.precision=bf16"]
+        keys += ["train.activation_checkpointing=true", "train.validation_sequences=1"]
+        smoke(tmp_path / path, *ON_GPU, *sizes, *batches, *keys)
+        return (torch.cuda.max_memory_allocated() - unrelated) / 2**30
+
+    assert peak_gib("sparse") <= peak_gib("dense")
 
 
 @pytest.mark.parametrize("path", ["auto", "sparse"])

@@ -20,15 +20,22 @@ from sparsetrain.ops.fp8 import FP8_MULTIPLE, fp8_linear, quantize_input
 
 
 def sparse_path(
-    x: Tensor, parameters: list[Any], mask: Tensor | None, activation: str, bound: Tensor | None
+    x: Tensor,
+    parameters: list[Any],
+    mask: Tensor | None,
+    activation: str,
+    bound: Tensor | None,
+    slices: int = 1,
 ) -> FfnOutput:
     """Compute `sparse_ffn` with an FP8 gate.
 
-    `parameters` lists its gate, up, down and three biases. `bound` is that of `fp8_linear`.
+    `parameters` lists its gate, up, down and three biases. `bound` is that of `fp8_linear`, and
+    `slices` that of `run_sparse_path`.
     """
     _check(x, parameters, mask)
     rows = x.detach().reshape(-1, x.shape[-1]).to(compute_dtype(x))
-    return run_sparse_path(x, parameters, mask, activation, list(quantize_input(rows, bound)))
+    fp8_x = list(quantize_input(rows, bound))
+    return run_sparse_path(x, parameters, mask, activation, fp8_x, slices)
 
 
 def dense_path(

@@ -57,7 +57,7 @@ def uses_hopper_backend(device: torch.device, hidden: int, neurons: int) -> bool
     return not reason
 
 
-def _choose_backend(x: Tensor, weights: FfnWeights) -> Backend:
+def _choose_backend(x: Tensor, weights: FfnWeights, slices: int = 1) -> Backend:
     """Return the fastest backend that can run, and warn if a GPU is left with the reference."""
     reason = devices.kernel_unsupported_reason(x.device, x.dtype)
     if reason and x.device.type != "cpu":
@@ -68,10 +68,11 @@ def _choose_backend(x: Tensor, weights: FfnWeights) -> Backend:
         )
     if reason or x.shape[0] == 0:
         return cast(Backend, reference)
-    from sparsetrain.ops.ffn.backends import hopper, triton  # Triton is installed only on Linux
+    from sparsetrain.ops.ffn.backends import hopper, sliced, triton  # Only Linux has Triton.
 
     hidden, neurons = weights.down.shape
-    return cast(Backend, hopper if uses_hopper_backend(x.device, hidden, neurons) else triton)
+    backend = cast(Backend, hopper if uses_hopper_backend(x.device, hidden, neurons) else triton)
+    return backend if slices == 1 else sliced.SlicedBackend(backend, slices)
 
 
 def _fp8_arguments(fp8_x: list[Tensor], gate: Tensor | None, is_forward: bool) -> list[Tensor]:
@@ -100,30 +101,32 @@ def _fake_forward(
     squared: bool,
     token_mask: Tensor | None,
     fp8: list[Tensor],
+    slices: int,
     save: bool,
 ) -> list[Tensor]:
     weights = contiguous_weights(parameters)
     y = x.new_empty(x.shape)
     l1 = x.new_empty((), dtype=accumulator_dtype(x.dtype))
     firing = x.new_empty(weights.gate.shape[0], dtype=torch.int32)
-    saved = _choose_backend(x, weights).empty_saved(x, weights) if save else []
+    saved = _choose_backend(x, weights, slices).empty_saved(x, weights) if save else []
     return [y, l1, firing, *saved]
 
 
 # Inductor's cache on disk knows an operator only by its name. So raise the number in the names of
 # both operators whenever the saved tensors change.
-@custom_operator("sparse_ffn_forward_3", _fake_forward)
+@custom_operator("sparse_ffn_forward_4", _fake_forward)
 def _forward(
     x: Tensor,
     parameters: list[Tensor | None],
     squared: bool,
     token_mask: Tensor | None,
     fp8: list[Tensor],
+    slices: int,
     save: bool,
 ) -> list[Tensor]:
     """Return y, Σ|h| and the firing counts, followed by the saved tensors if `save` is set."""
     weights = contiguous_weights(parameters)
-    backend = _choose_backend(x, weights)
+    backend = _choose_backend(x, weights, slices)
     with devices.device_guard(x.device):
         saved = backend.empty_saved(x, weights) if save else []
         outputs = backend.forward(
@@ -145,13 +148,14 @@ def _fake_backward(x: Tensor, parameters: list[Tensor | None], *rest: Any) -> li
     return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
 
 
-@custom_operator("sparse_ffn_backward_3", _fake_backward)
+@custom_operator("sparse_ffn_backward_4", _fake_backward)
 def _backward(
     x: Tensor,
     parameters: list[Tensor | None],
     squared: bool,
     token_mask: Tensor | None,
     fp8: list[Tensor],
+    slices: int,
     saved: list[Tensor],
     dy: Tensor,
     d_l1: Tensor,
@@ -161,7 +165,7 @@ def _backward(
     """Return the gradients of x and of the parameters in order, leaving out those that are None."""
     weights = contiguous_weights(parameters)
     with devices.device_guard(x.device):
-        dx, d_weights = _choose_backend(x, weights).backward(
+        dx, d_weights = _choose_backend(x, weights, slices).backward(
             x.contiguous(),
             weights,
             squared,
@@ -234,6 +238,7 @@ class _SparseFfnFunction(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         squared: bool,
+        slices: int,
         token_mask: Tensor | None,
         x_cast: Tensor | None,
         x_scale: Tensor | None,
@@ -241,8 +246,11 @@ class _SparseFfnFunction(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         fp8_x = [] if x_cast is None or x_scale is None else [x_cast, x_scale]
         fp8 = _fp8_arguments(fp8_x, parameters[0], is_forward=True)
-        y, l1, firing, *saved = _forward(x, list(parameters), squared, token_mask, fp8, True)
+        y, l1, firing, *saved = _forward(
+            x, list(parameters), squared, token_mask, fp8, slices, True
+        )
         ctx.squared = squared
+        ctx.slices = slices
         ctx.save_for_backward(x, token_mask, x_cast, x_scale, *parameters, *saved)
         ctx.mark_non_differentiable(firing)
         return y, l1, firing
@@ -257,16 +265,17 @@ class _SparseFfnFunction(torch.autograd.Function):
             refuse_second_derivative("An FP8 gate")
         if backward_needs_plain_ops("sparse_ffn"):
             dx, *d_parameters = _plain_backward([x, *parameters], ctx.squared, token_mask, dy, d_l1)
-            return dx, None, None, None, None, *d_parameters
+            return dx, None, None, None, None, None, *d_parameters
 
         needs_input_grad = ctx.needs_input_grad[0]
-        needs_weight_grads = any(ctx.needs_input_grad[5:])
+        needs_weight_grads = any(ctx.needs_input_grad[6:])
         gradients = _backward(
             x,
             parameters,
             ctx.squared,
             token_mask,
             _fp8_arguments(fp8_x, parameters[0], is_forward=False),
+            ctx.slices,
             saved,
             dy,
             d_l1,
@@ -281,7 +290,7 @@ class _SparseFfnFunction(torch.autograd.Function):
             next(remaining) if needs_weight_grads and parameter is not None else None
             for parameter in parameters
         ]
-        return dx, None, None, None, None, *d_parameters
+        return dx, None, None, None, None, None, *d_parameters
 
 
 def sparse_ffn(
@@ -320,11 +329,17 @@ def sparse_ffn(
 
 
 def run_sparse_path(
-    x: Tensor, arguments: list[Any], mask: Tensor | None, activation: str, fp8_x: list[Tensor]
+    x: Tensor,
+    arguments: list[Any],
+    mask: Tensor | None,
+    activation: str,
+    fp8_x: list[Tensor],
+    slices: int = 1,
 ) -> FfnOutput:
     """Compute `sparse_ffn` from its gate, up, down and three biases, which have been checked.
 
     For an FP8 gate, `fp8_x` holds the rows of x in E4M3, and their scale. Otherwise it is empty.
+    Where a gradient is needed, the kernels take the tokens in that many `slices`.
     """
     squared = is_squared(activation)
     parameters = list(weights_from_arguments(arguments))
@@ -341,9 +356,9 @@ def run_sparse_path(
     if needs_grad:
         x_cast, x_scale = fp8_x or (None, None)
         y, l1_sum, firing = _SparseFfnFunction.apply(
-            rows, squared, token_mask, x_cast, x_scale, *parameters
+            rows, squared, slices, token_mask, x_cast, x_scale, *parameters
         )
     else:
         fp8 = _fp8_arguments(fp8_x, parameters[0], is_forward=True)
-        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, fp8, False)
+        y, l1_sum, firing = _forward(rows, parameters, squared, token_mask, fp8, 1, False)
     return FfnOutput(y.view(x.shape), mean_over_tokens(l1_sum, tokens, token_mask), firing)
