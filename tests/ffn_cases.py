@@ -172,6 +172,17 @@ def in_fp64(case):
     return copy
 
 
+def assert_close_under_autocast(ffn, case):
+    """Assert that an fp32 case is within 1% of the reference in fp16, and return its results."""
+    dy = torch.randn_like(case["x"])
+    with torch.autocast(dy.device.type, torch.float16):
+        actual = outputs_and_gradients(ffn, case, dy)
+    for name, expected in outputs_and_gradients(reference_ffn, case, dy).items():
+        error = (actual[name].double() - expected.double()).norm()
+        assert error <= 1e-2 * expected.double().norm(), name
+    return actual
+
+
 def assert_matches_reference(ffn, case):
     """Assert that every result's worst row is within twice PyTorch's error at that precision."""
     x = case["x"]

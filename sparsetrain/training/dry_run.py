@@ -327,7 +327,6 @@ def _activation_bytes(
 
     if config.train.activation_checkpointing:
         # Every layer saves only its input, and one layer at a time is recomputed.
-        saved_layers = 1
         per_token = layers * hidden * residual_bytes + layer_bytes
     else:
         saved_layers = layers

@@ -10,10 +10,10 @@ import pytest
 import torch
 from ffn_cases import (
     PATTERNS,
+    assert_close_under_autocast,
     assert_matches_reference,
     assert_squares_without_overflow,
     make_case,
-    outputs_and_gradients,
     reference_ffn,
 )
 
@@ -120,13 +120,8 @@ def test_strided_and_misaligned_tensors(kernel_device):
 
 def test_autocast_gives_fp32_weights_fp32_gradients(each_kernel_backend):
     case = make_case(130, 72, 200, "sparse", torch.float32, each_kernel_backend)
-    dy = torch.randn_like(case["x"])
-    with torch.autocast(each_kernel_backend, torch.float16):
-        actual = outputs_and_gradients(sparse_ffn, case, dy)
+    actual = assert_close_under_autocast(sparse_ffn, case)
     assert (actual["y"].dtype, actual["down"].dtype) == (torch.float16, torch.float32)
-    for name, expected in outputs_and_gradients(reference_ffn, case, dy).items():
-        error = (actual[name].double() - expected.double()).norm()
-        assert error <= 1e-2 * expected.double().norm(), name
 
 
 def test_inference_equals_training(kernel_device):

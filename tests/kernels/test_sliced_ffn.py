@@ -2,12 +2,7 @@
 
 import pytest
 import torch
-from ffn_cases import (
-    assert_matches_reference,
-    make_case,
-    outputs_and_gradients,
-    reference_ffn,
-)
+from ffn_cases import assert_close_under_autocast, assert_matches_reference, make_case
 
 from sparsetrain.config.load import load_config
 from sparsetrain.models.build import config_from_settings
@@ -54,12 +49,7 @@ def test_fp32_weights_and_frozen_tensors(kernel_device, frozen):
     case = make_case(200, 32, NEURONS, "sparse", torch.float32, kernel_device)
     for name in frozen:
         case[name].requires_grad_(False)
-    dy = torch.randn_like(case["x"])
-    with torch.autocast(kernel_device, torch.float16):
-        actual = outputs_and_gradients(sliced_ffn, case, dy)
-    for name, expected in outputs_and_gradients(reference_ffn, case, dy).items():
-        error = (actual[name].double() - expected.double()).norm()
-        assert error <= 1e-2 * expected.double().norm(), name
+    assert_close_under_autocast(sliced_ffn, case)
 
 
 @pytest.mark.parametrize(("checkpointing", "expected"), [("true", [128] * 4), ("false", [512])])

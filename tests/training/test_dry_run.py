@@ -60,7 +60,7 @@ def test_only_zero3_need_not_hold_the_model_in_fp32():
     ],
 )
 def test_recomputing_the_dense_path_saves_what_a_sparse_step_does(override, saved_gib):
-    """The figures are the peaks of dense and sparse steps on an H100, from the manual."""
+    """The figures are the peaks of dense and sparse steps that were measured on an H100."""
 
     def peak_gib(*overrides):
         sizes = ["data.tokenizer=null", "data.vocab_size=49152", "train.batch_size=8"]

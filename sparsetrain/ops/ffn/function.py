@@ -57,7 +57,7 @@ def uses_hopper_backend(device: torch.device, hidden: int, neurons: int) -> bool
     return not reason
 
 
-def _choose_backend(x: Tensor, weights: FfnWeights, slices: int = 1) -> Backend:
+def _choose_backend(x: Tensor, weights: FfnWeights, slices: int) -> Backend:
     """Return the fastest backend that can run, and warn if a GPU is left with the reference."""
     reason = devices.kernel_unsupported_reason(x.device, x.dtype)
     if reason and x.device.type != "cpu":
