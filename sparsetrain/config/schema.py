@@ -89,6 +89,7 @@ class TrainSettings:
     fp8: bool = False
     compile: bool | None = None
     activation_checkpointing: bool = False
+    slice_sparse_path: bool = True
     recompute_dense_path: bool = False
 
     validate_every: int = 500

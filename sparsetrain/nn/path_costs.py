@@ -17,6 +17,9 @@ _DTYPE_BY_ITEMSIZE = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}
 # With LoRA the dense path saves a third of its GEMMs, those of the frozen weights' gradients. The
 # sparse path still computes these, since LoRA's gradients come from them.
 _LORA_FACTOR = 1.5
+# Slices come with activation checkpointing, which launches the forward pass twice. This factor on
+# the launches' cost is fitted to a step of the 1.5B on an H100.
+_SLICED_LAUNCH_FACTOR = 1.6
 # The curve of an FFN that is to stay dense: a cost of 2, whatever fires.
 _NEVER_SPARSE = [(1.0 + index, 2.0) for index in range(len(DENSITIES))]
 
@@ -69,7 +72,8 @@ class PathCosts:
         problem = (self._neurons, self._hidden, tokens_per_slice, self._gated)
         device_cost = sparse_cost(rates, *problem, self._model) * self._correction
         # However fast its kernels are, the sparse path takes as long as their launches on the host.
-        return device_cost.maximum(launch_cost(*problem, self._model))
+        launch_factor = torch.where(self._slices > 1, _SLICED_LAUNCH_FACTOR, 1.0)
+        return device_cost.maximum(launch_cost(*problem, self._model) * launch_factor)
 
     def _time_paths(self, tokens_per_call: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return the value of `_timed`, which is None if the sparse path has no kernels to time."""

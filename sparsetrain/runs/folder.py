@@ -73,6 +73,7 @@ _MAY_CHANGE_ON_RESUME = (
     "train.fp8",
     "train.compile",
     "train.activation_checkpointing",
+    "train.slice_sparse_path",
     "train.recompute_dense_path",
     "train.validate_every",
     "train.validation_sequences",

@@ -327,6 +327,7 @@ def _activation_bytes(
 
     if config.train.activation_checkpointing:
         # Every layer saves only its input, and one layer at a time is recomputed.
+        saved_layers = 1
         per_token = layers * hidden * residual_bytes + layer_bytes
     else:
         saved_layers = layers
@@ -341,9 +342,10 @@ def _activation_bytes(
                 per_token += layers * hidden  # It also saves the gate's input in FP8.
     # Backward also holds the gradients of one layer's activations.
     per_token += layer_bytes
-    if config.model.ffn == "sparse" and not config.train.activation_checkpointing:
-        # A sparse FFN saves less than a dense one, but takes scratch memory in backward. Under
-        # checkpointing, it takes the tokens in slices whose scratch fits in the dense FFN's place.
+    is_sliced = config.train.activation_checkpointing and config.train.slice_sparse_path
+    if config.model.ffn == "sparse" and not is_sliced:
+        # A sparse FFN saves less than a dense one, but takes scratch memory in backward. The
+        # scratch of a slice of the tokens fits in the dense FFN's place.
         dense_ffn_bytes = (saved_layers + 1) * ffn_numel * compute_bytes
         sparse_ffn_bytes = _SPARSE_SCRATCH_BYTES * neurons
         per_token += max(sparse_ffn_bytes - dense_ffn_bytes, 0)

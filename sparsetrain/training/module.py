@@ -38,7 +38,8 @@ TokenBatch = dict[str, Tensor]
 """`input_ids`, `labels`, and `position_ids` if documents are masked, each [sequences, seq_len]."""
 
 # In this many slices of the tokens, a sparse FFN needs no more memory than a dense one.
-_CHECKPOINTED_FFN_SLICES = 4
+_GATED_FFN_SLICES = 4
+_UNGATED_FFN_SLICES = 6
 
 
 class LanguageModel(LightningModule):
@@ -92,8 +93,9 @@ class LanguageModel(LightningModule):
         for ffn in find_sparse_ffns(layers):
             ffn._recomputes = config.train.recompute_dense_path
             # Checkpointing leaves no saved activations whose memory the scratch could take.
-            if config.train.activation_checkpointing:
-                ffn._slices = _CHECKPOINTED_FFN_SLICES
+            if config.train.activation_checkpointing and config.train.slice_sparse_path:
+                gated = ffn._projections()[0] is not None
+                ffn._slices = _GATED_FFN_SLICES if gated else _UNGATED_FFN_SLICES
         self._cached_weights: list[Tensor] = []
         self._speed_up_layers(layers)
 

@@ -6,6 +6,7 @@ from ffn_cases import assert_close_under_autocast, assert_matches_reference, mak
 
 from sparsetrain.config.load import load_config
 from sparsetrain.models.build import config_from_settings
+from sparsetrain.nn import SparseFFN, path_costs
 from sparsetrain.nn.path_costs import PathCosts
 from sparsetrain.ops.ffn.function import run_sparse_path
 from sparsetrain.ops.ffn.interface import FfnWeights
@@ -18,6 +19,7 @@ from sparsetrain.kernels import cuda
 from sparsetrain.ops.ffn.backends import triton
 
 NEURONS = 200 if torch.cuda.is_available() else 40
+CHECKPOINTING = "train.activation_checkpointing=true"
 
 
 def sliced_ffn(x, mask, activation="relu", **parameters):
@@ -52,9 +54,17 @@ def test_fp32_weights_and_frozen_tensors(kernel_device, frozen):
     assert_close_under_autocast(sliced_ffn, case)
 
 
-@pytest.mark.parametrize(("checkpointing", "expected"), [("true", [128] * 4), ("false", [512])])
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([CHECKPOINTING], [128] * 4),
+        ([CHECKPOINTING, "model.gated=false"], [128] * 6),
+        ([CHECKPOINTING, "train.slice_sparse_path=false"], [512]),
+        ([], [512]),
+    ],
+)
 def test_a_run_takes_slices_only_with_activation_checkpointing(
-    kernel_device, monkeypatch, checkpointing, expected
+    kernel_device, monkeypatch, overrides, expected
 ):
     lengths = []
 
@@ -64,9 +74,9 @@ def test_a_run_takes_slices_only_with_activation_checkpointing(
 
     monkeypatch.setattr(cuda, "is_hopper", lambda _: False)
     monkeypatch.setattr(triton, "backward", recording)
-    ffn = first_ffn(f"train.activation_checkpointing={checkpointing}").to(kernel_device).half()
+    ffn = first_ffn(*overrides).to(kernel_device).half()
     ffn.path = "sparse"
-    x = torch.zeros(512, 32, dtype=torch.float16, device=kernel_device)
+    x = torch.zeros(sum(expected), 32, dtype=torch.float16, device=kernel_device)
     torch._dynamo.reset()
     torch.compile(ffn, backend="aot_eager", fullgraph=True)(x).sum().backward()
     assert lengths == expected
@@ -77,4 +87,25 @@ def test_the_choice_of_a_path_goes_by_the_length_of_a_slice():
         costs = PathCosts([first_ffn(*overrides)], torch.device("cpu"))
         return costs.predict(torch.full((1, NEURONS), 0.01), torch.tensor([tokens])).item()
 
-    assert cost(4096.0, "train.activation_checkpointing=true") == cost(1024.0) > cost(4096.0)
+    assert cost(4096.0, CHECKPOINTING) == cost(1024.0) > cost(4096.0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tokens", "slices", "gains"),
+    [
+        ((2048, 5632), 16384, 4, False),  # An H100 took 0.87 times as many such steps as dense.
+        ((2048, 5632), 16384, 1, True),
+        ((2048, 5632), 24576, 4, True),
+        ((4096, 14336), 8192, 4, True),
+    ],
+)
+def test_an_h100_stays_dense_where_the_launches_of_the_slices_take_too_long(
+    monkeypatch, sizes, tokens, slices, gains
+):
+    monkeypatch.setattr(path_costs, "uses_hopper_backend", lambda *_: True)
+    with torch.device("meta"):
+        ffn = SparseFFN(*sizes)
+    ffn._slices = slices
+    rates = torch.full((1, sizes[1]), 30 / sizes[1])
+    cost = PathCosts([ffn], torch.device("cpu")).predict(rates, torch.tensor([float(tokens)]))
+    assert (cost.item() < 0.96) == gains

@@ -82,6 +82,16 @@ def test_with_activation_checkpointing_a_sparse_run_needs_no_more_than_a_dense_o
     assert sparse == dense
 
 
+def test_without_slices_the_sparse_path_adds_its_scratch_to_a_checkpointed_run():
+    def activations_gib(*overrides):
+        keys = ["data.tokenizer=null", "train.activation_checkpointing=true", *overrides]
+        text = describe_run(load_config("1.5b", keys))
+        return float(re.search(r"activations ([\d.]+)", text)[1])
+
+    added = activations_gib("train.slice_sparse_path=false") - activations_gib()
+    assert added == pytest.approx(1.0, abs=0.2)
+
+
 def test_qk_norm_saves_the_queries_and_keys_once_more():
     def activations_gib(*overrides):
         config = load_config("1.5b", ["data.tokenizer=null", *overrides])
