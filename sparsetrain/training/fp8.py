@@ -39,6 +39,13 @@ def _fp8_layers(model: nn.Module) -> dict[str, nn.Linear]:
     }
 
 
+def fp8_weight_names(architecture: PreTrainedConfig, sparse: bool) -> list[str]:
+    """Return the names of the weights that `enable_fp8` makes a model read in FP8."""
+    model = build_model(architecture, sparse, torch.device("meta"))
+    layers = {*_fp8_layers(model).values(), *(ffn._relu_proj for ffn in find_sparse_ffns(model))}
+    return [f"{name}.weight" for name, module in model.named_modules() if module in layers]
+
+
 def enable_fp8(model: Any) -> None:
     """Switch the layers of a model from `build_model` to FP8."""
     for layer in _fp8_layers(model).values():

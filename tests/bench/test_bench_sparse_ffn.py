@@ -16,6 +16,7 @@ from sparsetrain.atlas.synthetic_ffn import synthetic_inputs
 from sparsetrain.bench.ops import ffn, ffn_inputs
 from sparsetrain.cli.main import app
 from sparsetrain.compat import torch_internals
+from sparsetrain.ops import fp8
 from sparsetrain.training.module import LanguageModel
 
 CPU = torch.device("cpu")
@@ -216,6 +217,26 @@ def test_fp8_adds_a_dense_and_a_sparse_row_which_are_checked_too(run, monkeypatc
     monkeypatch.setattr(torch_internals, "fp8_matmul", wrong_in_backward)
     with pytest.raises(UserError, match=r"Wrong result.*gradient.*_fp8"):
         bench("train", run, *options)
+
+
+@pytest.mark.parametrize("gated", ["true", "false"])
+def test_the_rounding_of_the_weights_is_no_error_of_an_fp8_row(monkeypatch, gated):
+    def round_only_the_weights(x, dtype, bound):
+        return x, torch.ones(())
+
+    def exact_gradients(matrix, scale, dtype, transpose):
+        return [matrix / scale, matrix.T / scale]
+
+    def exact_matmul(a, b, a_scale, b_scale, dtype, fast_accumulation):
+        return (a.float() @ b.float() * a_scale * b_scale).to(dtype)
+
+    monkeypatch.setattr(fp8, "_quantize", round_only_the_weights)
+    monkeypatch.setattr(fp8, "_casts", exact_gradients)
+    monkeypatch.setattr(torch_internals, "fp8_matmul", exact_matmul)
+    monkeypatch.setattr("sparsetrain.bench.models.train._WARMUP_STEPS", 1)
+    options = ["train.accelerator=cpu", "data.seq_len=4", "train.fp8=true", f"model.gated={gated}"]
+    report = bench("train", "smoke", *options, "--steps", 1)
+    assert report["fp8_gradient_norm_error"] < 2e-3
 
 
 def test_fp8_is_refused_at_once_if_the_dense_baseline_does_not_fit_it():

@@ -4,9 +4,7 @@ import dataclasses
 import gc
 import importlib.util
 import math
-import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,12 +19,18 @@ from sparsetrain.bench.models.common import (
     compare_sparse_with_dense,
     load_bench_model,
 )
+from sparsetrain.bench.models.gradient_check import (
+    GradientNorms,
+    GradientRecorder,
+    check_gradients,
+    round_to_fp8,
+)
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
-from sparsetrain.callbacks.loss import deepspeed_engine
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import SpanTimer
-from sparsetrain.compat import deepspeed_internals, torch_internals
+from sparsetrain.compat import torch_internals
+from sparsetrain.training.fp8 import fp8_weight_names
 from sparsetrain.training.hardware import choose_hardware
 from sparsetrain.training.module import LanguageModel
 from sparsetrain.training.run import fit
@@ -35,8 +39,6 @@ from sparsetrain.training.zero.setup import check_deepspeed_config
 # In these untimed steps, the FFNs settle on their paths and compile.
 _WARMUP_STEPS = 6
 _GRADIENT_TOLERANCE = 0.05  # relative to the norm of the same gradient in the dense model
-# A gradient below this share of the total norm may be all rounding, as that of a key's bias is.
-_NEGLIGIBLE_GRADIENT = 1e-3
 # The FP8 rows are compared with the dense model without FP8.
 _FP8_ROWS = ("relu_fp8", "sparse_fp8")
 _TORCHAO_ROW = "relu_torchao"
@@ -44,9 +46,6 @@ _FP8_LOSS_TOLERANCE = 0.01
 _FP8_GRADIENT_TOLERANCE = 0.15
 # All rows compile the same layer, and past Dynamo's default of 8 graphs it would run uncompiled.
 _MAX_GRAPHS = 32
-
-GradientNorms = dict[str, float]
-"""The norm of each parameter's gradient, by the parameter's name."""
 
 
 class _TorchaoModel(LanguageModel):
@@ -100,59 +99,8 @@ class _StepWindowCallback(Callback):
                 self.metrics["sparse_layers"] = statistics.paths.count("sparse")
 
 
-class _GradientNorms(Callback):
-    """Leaves the norm of each parameter's gradient in `norms`, from the last warm-up step."""
-
-    def __init__(self) -> None:
-        self.norms: GradientNorms = {}
-
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
-    ) -> None:
-        if trainer.global_step != _WARMUP_STEPS - 1:
-            return
-        engine = deepspeed_engine(trainer)
-        # Under ZeRO, Lightning calls this hook after every micro-batch.
-        if engine is not None and not engine.is_gradient_accumulation_boundary():
-            return
-        for name, parameter in pl_module.named_parameters():
-            if engine is None:
-                gradient = parameter.grad
-            else:
-                gradient = deepspeed_internals.unscaled_gradient(engine, parameter)
-            self.norms[name] = 0.0 if gradient is None else gradient.norm().item()
-
-
-def _gradient_errors(actual: GradientNorms, dense: GradientNorms) -> dict[str, float]:
-    """Return the relative difference of each parameter's two norms. NaN counts as infinite."""
-    floor = max(_NEGLIGIBLE_GRADIENT * math.hypot(*dense.values()), sys.float_info.min)
-    errors = {name: abs(actual[name] - norm) / max(norm, floor) for name, norm in dense.items()}
-    return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}
-
-
-def _check_gradients(
-    report: BenchmarkReport,
-    norms: dict[str, list[GradientNorms]],
-    rows: Sequence[str],
-    key: str,
-    tolerance: float,
-) -> BenchmarkReport:
-    """Add the largest difference of `rows` from the dense gradient norms to `report`, as `key`."""
-    error, name, row = max(
-        (error, name, row)
-        for row in rows
-        for actual, dense in zip(norms[row], norms["relu"], strict=True)
-        for name, error in _gradient_errors(actual, dense).items()
-    )
-    failure = report.failure
-    if failure is None and error > tolerance:
-        failure = f"the gradient norms of {row} and relu differ by {error:.1%} in {name}"
-    summary = report.summary | {key: min(error, sys.float_info.max)}
-    return dataclasses.replace(report, summary=summary, failure=failure)
-
-
-def _compare_fp8(report: BenchmarkReport, norms: dict[str, list[GradientNorms]]) -> BenchmarkReport:
-    """Add the speed-ups of the FP8 rows to `report`, and check their losses and gradients."""
+def _compare_fp8(report: BenchmarkReport) -> BenchmarkReport:
+    """Add the speed-ups of the FP8 rows to `report`, and check their losses."""
     dense, _, dense_fp8, sparse_fp8, *peers = report.rows
     # If FP8 slows the dense model down, its user would leave it off.
     fastest_dense_ms = min(row["ms_per_step"] for row in (dense, dense_fp8, *peers))
@@ -161,14 +109,24 @@ def _compare_fp8(report: BenchmarkReport, norms: dict[str, list[GradientNorms]])
         "fp8_speedup_over_relu": dense["ms_per_step"] / sparse_fp8["ms_per_step"],
     }
     failure = report.failure
-    fp8_rows = report.rows[2:]
-    for row in fp8_rows:
+    for row in report.rows[2:]:
         if not math.isclose(row["loss"], dense["loss"], rel_tol=_FP8_LOSS_TOLERANCE):
             failure = failure or f"the losses of {row['ffn']} and relu differ"
-    report = dataclasses.replace(report, summary=summary, failure=failure)
-    key = "fp8_gradient_norm_error"
-    names = [row["ffn"] for row in fp8_rows]
-    return _check_gradients(report, norms, names, key, _FP8_GRADIENT_TOLERANCE)
+    return dataclasses.replace(report, summary=summary, failure=failure)
+
+
+def _fp8_reference(model: BenchmarkModel, row: str) -> GradientNorms:
+    """Return the gradient norms of the dense model without FP8, on the weights that `row` reads."""
+    gc.collect()
+    config = model.config
+    config.train.fp8 = False
+    config.train.steps = _WARMUP_STEPS
+    module = model.build_module("relu", config.train.compile)
+    for name in fp8_weight_names(model.architecture, sparse=row.startswith("sparse")):
+        round_to_fp8(module.model.get_parameter(name), power_of_two_scale=row != _TORCHAO_ROW)
+    gradients = GradientRecorder(_WARMUP_STEPS)
+    fit(module, config, choose_hardware(config.train), [gradients])
+    return gradients.norms
 
 
 def _measure_training(
@@ -184,7 +142,7 @@ def _measure_training(
     ffn = row.partition("_")[0]
     hardware = choose_hardware(config.train)
     window = _StepWindowCallback(tokens_per_step, hardware.device)
-    gradients = _GradientNorms()
+    gradients = GradientRecorder(_WARMUP_STEPS)
     callbacks: list[Callback] = [window, gradients]
     if ffn == "sparse":
         callbacks.insert(0, SparsityControl(config.sparsity))
@@ -238,5 +196,12 @@ def bench_train(
     measure = partial(_measure_training, model, tokens_per_step, norms)
     with hardware.process_group(), torch_internals.dynamo_options(recompile_limit=_MAX_GRAPHS):
         report = compare_sparse_with_dense(measure, hardware.device, setup, fp8_rows)
-    report = _check_gradients(report, norms, ["sparse"], "gradient_norm_error", _GRADIENT_TOLERANCE)
-    return _compare_fp8(report, norms) if fp8_rows else report
+        fp8_references = {row: _fp8_reference(model, row) for row in fp8_rows}
+    references = {"sparse": norms["relu"][0]}
+    report = check_gradients(report, norms, references, "gradient_norm_error", _GRADIENT_TOLERANCE)
+    if not fp8_rows:
+        return report
+    key = "fp8_gradient_norm_error"
+    return check_gradients(
+        _compare_fp8(report), norms, fp8_references, key, _FP8_GRADIENT_TOLERANCE
+    )
