@@ -285,15 +285,23 @@ def test_stored_results_open_and_a_damaged_one_is_named(tmp_path, no_training):
         read_results(out)
 
 
-@pytest.mark.parametrize(("setting", "narrow_share"), [("small", 0.45), ("wide", 0.32)])
-def test_the_published_runs_of_the_built_in_arms_are_those_of_the_preset(setting, narrow_share):
-    preset = f"study-{setting}"
-    published = read_results(STUDIES / setting)
+@pytest.mark.parametrize(
+    ("folder", "preset", "narrow_share", "overrides"),
+    [
+        ("small", "study-small", 0.45, []),
+        ("wide", "study-wide", 0.32, []),
+        ("wide-fp8", "study-wide", 0.32, ["train.fp8=true"]),
+    ],
+)
+def test_the_published_runs_of_the_built_in_arms_are_those_of_the_preset(
+    folder, preset, narrow_share, overrides
+):
+    published = read_results(STUDIES / folder)
     arms = study._built_in_arms(load_config(preset, []), narrow_share)
     built_in = [result for result in published if result.arm in arms]
     assert built_in
     for result in built_in:
-        config = load_config(preset, arms[result.arm])
+        config = load_config(preset, [*overrides, *arms[result.arm]])
         assert result.settings == study._settings(config)
 
 
