@@ -5,6 +5,7 @@ Each saved model is then loaded, and its logits are compared with the original's
 """
 
 import gc
+import logging
 import os
 import shutil
 import subprocess
@@ -40,6 +41,8 @@ _COLUMNS = {
     "seconds": ("seconds", "{:.1f}"),
     "logit_error": ("logit error", "{:.3f}"),
 }
+
+log = logging.getLogger(__name__)
 
 
 def _find_tools(names: Sequence[str]) -> dict[str, tuple[str, str]]:
@@ -144,6 +147,8 @@ def bench_gptq_tools(
             bar.update(done, tool)
             timed = _time_tool(tool, python, Path(folder), device, original_logits)
             rows[tool] = {"tool": tool, "version": version} | timed
+            # A tool takes minutes, and the next one may fail.
+            log.info("%s took %.1f s, with a logit error of %.3f.", tool, *timed.values())
 
     fastest_other = min(rows[tool]["seconds"] for tool in others)
     summary = {
