@@ -31,13 +31,16 @@ class PathCosts:
         self._ffns = ffns
         self._device = device
         shapes = [(ffn.hidden_size, ffn.intermediate_size) for ffn in ffns]
-        self._model = cost_model(device, all(uses_hopper_backend(device, *s) for s in shapes))
+        is_hopper = all(uses_hopper_backend(device, *shape) for shape in shapes)
+        self._model = cost_model(device, is_hopper)
 
         # [ffns]: the shape of each FFN, and the factor that fits the model to the atlas's probes.
         self._hidden, self._neurons = torch.tensor(shapes, device=device).unbind(1)
         gated = [ffn._projections()[0] is not None for ffn in ffns]
         self._gated = torch.tensor(gated, device=device)
-        self._slices = torch.tensor([ffn._slices for ffn in ffns], device=device)
+        takes_slices = is_hopper or device.type == "cuda"  # The reference backend does not.
+        slices = [ffn._slices if takes_slices else 1 for ffn in ffns]
+        self._slices = torch.tensor(slices, device=device)
         corrections = [ffn_correction(device, self._model.path, *shape) for shape in shapes]
         self._correction = torch.tensor(corrections, device=device)
 

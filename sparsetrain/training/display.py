@@ -40,6 +40,19 @@ def describe_model(config: Config, architecture: PreTrainedConfig, world_size: i
     return text
 
 
+def slicing_notes(config: Config) -> list[str]:
+    """Return what a GPU's user should know if the sparse path will run in slices."""
+    if config.model.ffn != "sparse" or config.sparsity.path == "dense":
+        return []
+    if not (config.train.activation_checkpointing and config.train.slice_sparse_path):
+        return []
+    return [
+        "With activation checkpointing, the sparse path runs in slices to save memory, and beats "
+        "the dense path only on large micro-batches. If the layers stay dense or the steps are "
+        "slow, set train.slice_sparse_path=false."
+    ]
+
+
 def describe_hardware(hardware: Hardware) -> str:
     """Return the device, the precision and the strategy as one line."""
     text = f"Device: {device_name(hardware.device)}, {hardware.precision}"

@@ -30,7 +30,7 @@ from sparsetrain.optim.groups import model_param_groups
 from sparsetrain.optim.matrix_optimizer import MatrixMemory
 from sparsetrain.optim.registry import matrix_optimizer_class
 from sparsetrain.runs.folder import RunFolder
-from sparsetrain.training.display import describe_model
+from sparsetrain.training.display import describe_model, slicing_notes
 from sparsetrain.training.distributed.cluster import planned_world_size
 from sparsetrain.training.fused_layers import has_bf16_residual
 from sparsetrain.training.hardware import choose_hardware, choose_strategy
@@ -76,6 +76,8 @@ def describe_run(config: Config) -> str:
         caveats.append("Training needs data.path.")
     if may_use_gpus and (settings.devices or 1) > gpu_count:
         caveats.append(f"This machine has {gpu_count or 'no'} GPU(s).")
+    if may_use_gpus:
+        caveats += slicing_notes(config)
 
     architecture = inputs.architecture(vocab_size)
     comments = [

@@ -32,6 +32,7 @@ from sparsetrain.training.display import (
     TrainingProgressBar,
     describe_hardware,
     describe_model,
+    slicing_notes,
     summarize_run,
 )
 from sparsetrain.training.distributed.cluster import requeue_slurm_job, slurm_job_id
@@ -163,6 +164,9 @@ def _train_remaining_steps(
     model_line = f"Model: {describe_model(config, architecture, ranks.size)}."
     log.info("%s", " ".join([model_line, *inputs.model_notes(architecture)]))
     log.info(describe_hardware(hardware))
+    if hardware.device.type == "cuda":
+        for note in slicing_notes(config):
+            log.info(note)
     if checkpoint:
         log.info("Continuing from step %d.", saved_step)
     if branch_point := folder.branch_point():

@@ -219,8 +219,10 @@ def test_fp8_adds_a_dense_and_a_sparse_row_which_are_checked_too(run, monkeypatc
         bench("train", run, *options)
 
 
-@pytest.mark.parametrize("gated", ["true", "false"])
-def test_the_rounding_of_the_weights_is_no_error_of_an_fp8_row(monkeypatch, gated):
+@pytest.mark.parametrize(
+    "case", ["model.gated=true", "model.gated=false", "train.strategy=zero2 train.precision=bf16"]
+)
+def test_the_rounding_of_the_weights_is_no_error_of_an_fp8_row(monkeypatch, case):
     def round_only_the_weights(x, dtype, bound):
         return x, torch.ones(())
 
@@ -234,7 +236,7 @@ def test_the_rounding_of_the_weights_is_no_error_of_an_fp8_row(monkeypatch, gate
     monkeypatch.setattr(fp8, "_casts", exact_gradients)
     monkeypatch.setattr(torch_internals, "fp8_matmul", exact_matmul)
     monkeypatch.setattr("sparsetrain.bench.models.train._WARMUP_STEPS", 1)
-    options = ["train.accelerator=cpu", "data.seq_len=4", "train.fp8=true", f"model.gated={gated}"]
+    options = ["train.accelerator=cpu", "data.seq_len=4", "train.fp8=true", *case.split()]
     report = bench("train", "smoke", *options, "--steps", 1)
     assert report["fp8_gradient_norm_error"] < 2e-3
 

@@ -82,12 +82,12 @@ def test_a_run_takes_slices_only_with_activation_checkpointing(
     assert lengths == expected
 
 
-def test_the_choice_of_a_path_goes_by_the_length_of_a_slice():
+def test_a_cpu_takes_no_slices_and_so_counts_none_in_its_choice_of_a_path():
     def cost(tokens, *overrides):
         costs = PathCosts([first_ffn(*overrides)], torch.device("cpu"))
         return costs.predict(torch.full((1, NEURONS), 0.01), torch.tensor([tokens])).item()
 
-    assert cost(4096.0, CHECKPOINTING) == cost(1024.0) > cost(4096.0)
+    assert cost(4096.0, CHECKPOINTING) == cost(4096.0) < cost(1024.0)
 
 
 @pytest.mark.parametrize(

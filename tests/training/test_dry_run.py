@@ -92,6 +92,22 @@ def test_without_slices_the_sparse_path_adds_its_scratch_to_a_checkpointed_run()
     assert added == pytest.approx(1.0, abs=0.2)
 
 
+@pytest.mark.parametrize(
+    ("override", "is_sliced"),
+    [
+        ("model.ffn=sparse", True),
+        ("model.ffn=silu", False),
+        ("train.slice_sparse_path=false", False),
+        ("train.activation_checkpointing=false", False),
+    ],
+)
+def test_a_run_in_slices_is_told_how_to_turn_them_off(override, is_sliced):
+    keys = ["data.tokenizer=null", "train.activation_checkpointing=true", override]
+    assert (
+        "set train.slice_sparse_path=false" in describe_run(load_config("1.5b", keys))
+    ) == is_sliced
+
+
 def test_qk_norm_saves_the_queries_and_keys_once_more():
     def activations_gib(*overrides):
         config = load_config("1.5b", ["data.tokenizer=null", *overrides])

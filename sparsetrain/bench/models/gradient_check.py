@@ -43,7 +43,6 @@ class GradientRecorder(Callback):
             self.norms[name] = 0.0 if gradient is None else gradient.norm().item()
 
 
-@torch.no_grad()
 def round_to_fp8(weight: torch.Tensor, power_of_two_scale: bool) -> None:
     """Round a weight in place to the E4M3 values that an FP8 GEMM with one scale reads.
 

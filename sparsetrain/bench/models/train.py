@@ -27,6 +27,7 @@ from sparsetrain.bench.models.gradient_check import (
 )
 from sparsetrain.callbacks import SparsityControl
 from sparsetrain.callbacks.control import step_statistics
+from sparsetrain.common.devices import choose_dtype
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.timing import SpanTimer
 from sparsetrain.compat import torch_internals
@@ -122,10 +123,14 @@ def _fp8_reference(model: BenchmarkModel, row: str) -> GradientNorms:
     config.train.fp8 = False
     config.train.steps = _WARMUP_STEPS
     module = model.build_module("relu", config.train.compile)
+    hardware = choose_hardware(config.train)
     for name in fp8_weight_names(model.architecture, sparse=row.startswith("sparse")):
-        round_to_fp8(module.model.get_parameter(name), power_of_two_scale=row != _TORCHAO_ROW)
+        weight = module.model.get_parameter(name).detach()
+        if hardware.zero_stage:  # The row then rounds its 16-bit weights.
+            weight.copy_(weight.to(choose_dtype(hardware.precision, hardware.device)))
+        round_to_fp8(weight, power_of_two_scale=row != _TORCHAO_ROW)
     gradients = GradientRecorder(_WARMUP_STEPS)
-    fit(module, config, choose_hardware(config.train), [gradients])
+    fit(module, config, hardware, [gradients])
     return gradients.norms
 
 
