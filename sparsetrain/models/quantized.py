@@ -10,6 +10,7 @@ In place of a quantized layer's `weight`, such a checkpoint holds these tensors:
 A model whose quantized values are all written at full size has a mark in its config instead.
 """
 
+import copy
 import importlib.metadata
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
@@ -17,11 +18,12 @@ from typing import Any
 import torch
 from packaging.version import Version
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, format_header
+from sparsetrain.models.files import as_user_error
 
 QUANTIZED_KEY = "sparsetrain_quantized"
 """The key of the mark in config.json."""
@@ -50,6 +52,40 @@ def drop_quantization(config: PreTrainedConfig) -> None:
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
         vars(part).pop(QUANTIZED_KEY, None)
+
+
+def dequantize(model: PreTrainedModel, source: str) -> PreTrainedModel:
+    """Return a plain model with the weights that compressed-tensors unpacked into `model`.
+
+    `model` itself cannot be saved as a plain one, because it keeps its scales beside those weights.
+    """
+    config = copy.deepcopy(model.config)
+    if not _is_weight_only(config.to_dict()["quantization_config"]):
+        raise UserError(
+            f"{source} is quantized in a way that no plain model computes. Use its folder as it is."
+        )
+    del config.quantization_config
+    with torch.device("meta"):
+        names = type(model)(config).state_dict().keys()
+    stored = model.state_dict()
+    weights = {name: stored[name] for name in names}
+    with as_user_error(f"Cannot unpack {source}"):
+        plain = type(model).from_pretrained(
+            None, config=config, state_dict=weights, dtype=model.dtype
+        )
+    plain.generation_config = model.generation_config
+    return plain
+
+
+def _is_weight_only(quantization: dict[str, Any]) -> bool:
+    """Return whether a `quantization_config` is of compressed-tensors, and rounds only weights."""
+    groups = quantization.get("config_groups")
+    if not groups or quantization.get("kv_cache_scheme") or quantization.get("transform_config"):
+        return False
+    return not any(
+        group.get("input_activations") or group.get("output_activations")
+        for group in groups.values()
+    )
 
 
 def packed_schemes(config: PreTrainedConfig) -> list[dict[str, Any]]:

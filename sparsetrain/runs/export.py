@@ -21,11 +21,11 @@ from sparsetrain.models.activation import (
 )
 from sparsetrain.models.as_silu import GATED_FAMILIES, read_scales, restore_relu_weights, to_silu
 from sparsetrain.models.classes import saved_class
-from sparsetrain.models.files import as_user_error, find_weight_files
-from sparsetrain.models.quantized import drop_quantization, packed_scheme
+from sparsetrain.models.files import find_weight_files
+from sparsetrain.models.quantized import dequantize, drop_quantization, packed_scheme
 from sparsetrain.models.save import check_destination, save_model
 from sparsetrain.models.side_files import find_side_files
-from sparsetrain.models.streamed import StreamedModel, build_skeleton, find_aliases
+from sparsetrain.models.streamed import StreamedModel, find_aliases
 from sparsetrain.runs.opening import find_checkpoint, open_architecture, open_model, open_tokenizer
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def export_model(
     # Open the checkpoint by its own path, since a run that is still training may save a later one.
     model = open_model(checkpoint.path if checkpoint else source, dtype=dtype)
     if getattr(model.config, "quantization_config", None):
-        model = _dequantize(model, source)
+        model = dequantize(model, source)
         restore_relu_weights(model)
     drop_quantization(model.config)
     note: str | None
@@ -204,36 +204,4 @@ def llama_cpp_warning(config: PreTrainedConfig) -> str | None:
     return (
         f"Warning: llama.cpp ignores hidden_act and would silently run this {ours} model as "
         f"{theirs}, which ruins its output. {remedy}"
-    )
-
-
-def _dequantize(model: PreTrainedModel, source: str) -> PreTrainedModel:
-    """Return a plain model with the weights that compressed-tensors unpacked into `model`.
-
-    `model` itself cannot be saved as a plain one, because it keeps its scales beside those weights.
-    """
-    config = copy.deepcopy(model.config)
-    if not _is_weight_only(config.to_dict()["quantization_config"]):
-        raise UserError(
-            f"{source} is quantized in a way that no plain model computes. Use its folder as it is."
-        )
-    del config.quantization_config
-    stored = model.state_dict()
-    weights = {name: stored[name] for name in build_skeleton(config, model.dtype).state_dict()}
-    with as_user_error(f"Cannot unpack {source}"):
-        plain = type(model).from_pretrained(
-            None, config=config, state_dict=weights, dtype=model.dtype
-        )
-    plain.generation_config = model.generation_config
-    return plain
-
-
-def _is_weight_only(quantization: dict[str, Any]) -> bool:
-    """Return whether a `quantization_config` is of compressed-tensors, and rounds only weights."""
-    groups = quantization.get("config_groups")
-    if not groups or quantization.get("kv_cache_scheme") or quantization.get("transform_config"):
-        return False
-    return not any(
-        group.get("input_activations") or group.get("output_activations")
-        for group in groups.values()
     )

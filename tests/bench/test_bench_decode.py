@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from generation_cases import pruned_model
 from typer.testing import CliRunner
 
-from sparsetrain import UserError
+from sparsetrain import UserError, compress
+from sparsetrain.bench.models import decode
 from sparsetrain.cli.main import app
 from sparsetrain.nn.packed_linear import PackedLinear
 
@@ -47,6 +49,34 @@ def test_a_quantized_shape_has_the_same_weights_on_both_sides(options, whole_lay
     assert result["rows"][1]["logit_error"] < 1e-5
     if "--activation-sparsity" in options:
         assert result["activation_sparsity"] == pytest.approx(0.4, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["silu", "relu", "thresholded"])
+def test_a_quantized_folder_runs_packed_beside_its_expanded_self(tmp_path, monkeypatch, kind):
+    model = pruned_model(sparsity=0)
+    model.config.hidden_act = "relu" if kind == "relu" else "silu"
+    model.save_pretrained(tmp_path / "model")
+    ids = torch.randint(model.config.vocab_size, (4, 16), generator=torch.manual_seed(0))
+    folder = tmp_path / "int4"
+    compress.quantize(tmp_path / "model", ids, folder, group_size=8, device="cpu")
+    if kind == "thresholded":
+        compress.calibrate_thresholds(folder, ids, tmp_path / kind, device="cpu")
+        folder = tmp_path / kind
+
+    layer_types = []
+
+    def recording_measure(model, *arguments, measure=decode._measure, **options):
+        layer_types.append({type(module).__name__ for module in model.modules()})
+        return measure(model, *arguments, **options)
+
+    monkeypatch.setattr(decode, "_measure", recording_measure)
+    result = json.loads(bench(folder, "--json"))
+    dense_types, sparse_types = layer_types
+    assert "FusedLinearPart" in dense_types and "PackedLinear" not in dense_types
+    assert "PackedLinear" in sparse_types
+    assert result["rows"][1]["logit_error"] < 1e-5
+    assert ("nonzeros" in result) == (kind == "relu")
+    assert ("activation_sparsity" in result) == (kind == "thresholded")
 
 
 def test_a_relu_shape_fires_as_asked():

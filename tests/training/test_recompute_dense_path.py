@@ -101,7 +101,7 @@ def test_the_key_may_change_on_resume_and_go_with_activation_checkpointing(tmp_p
     expected = smoke(tmp_path / "plain", *common, "train.steps=3")
     smoke(tmp_path / "run", *common, "train.steps=1", KEY)
     smoke(tmp_path / "run", *common, "train.steps=2")
-    both = [KEY, "train.activation_checkpointing=true"]
+    both = [KEY, "train.activation_checkpointing=true", "train.slice_sparse_path=false"]
     metrics = smoke(tmp_path / "run", *common, "train.steps=3", *both)
     assert column(metrics, "train/loss") == column(expected, "train/loss")
     assert_same_weights(tmp_path / "run", tmp_path / "plain")

@@ -28,11 +28,14 @@ from sparsetrain.inference.decoder import StaticCacheUnsupportedError, StaticDec
 from sparsetrain.inference.evaluate import context_length
 from sparsetrain.inference.packing.prepare import (
     describe_layers,
+    load_on_cpu,
     prepare_for_decode,
     require_something_to_skip,
 )
+from sparsetrain.inference.packing.quantized_layers import can_stay_packed
 from sparsetrain.inference.request import Sampling
 from sparsetrain.models.patching import find_relu_ffns
+from sparsetrain.models.quantized import dequantize
 from sparsetrain.models.thresholds import applicable_thresholds
 from sparsetrain.runs.opening import open_architecture, open_model
 
@@ -97,7 +100,17 @@ def _load_model(
 ) -> Any:
     if isinstance(source, RandomModel):
         return source.build(workload.length, device, dtype)
-    return open_model(source, "cpu", dtype)
+    model = open_model(source, "cpu", dtype)
+    return dequantize(model, source) if can_stay_packed(open_architecture(source)) else model
+
+
+def _pack_quantized_layers(model: Any, source: str | RandomModel) -> Any:
+    """Return the packed form of `model`, whose quantized weights are expanded."""
+    if isinstance(source, RandomModel):
+        assert source.bits
+        pack_rounded_layers(model, source.bits)
+        return model
+    return load_on_cpu(source, model.dtype)
 
 
 def _check_context(source: str, workload: DecodeWorkload) -> None:
@@ -282,16 +295,18 @@ def bench_decode(
 
     Only one side is in memory at a time. Both fuse q, k and v, and gate and up outside sparse FFNs.
     """
-    if not isinstance(source, RandomModel):
+    if isinstance(source, RandomModel):
+        is_quantized = bool(source.bits)
+    else:
         _check_context(source, workload)
-    bits = source.bits if isinstance(source, RandomModel) else None
+        is_quantized = can_stay_packed(open_architecture(source))
     gc.collect()
     baseline_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with progress("Measuring", 2) as bar:
         bar.update(0, "dense")
         model = _load_model(source, workload, device, dtype)
-        if not bits:
+        if not is_quantized:
             require_something_to_skip(model)
         prepare_for_decode(model, device, pack="never")
         dense = _measure(model, workload, thresholds={}, text=None, baseline_bytes=baseline_bytes)
@@ -314,9 +329,9 @@ def bench_decode(
         sparse_reference = dense_reference
         if thresholds:
             sparse_reference, _ = _reference_pass(model, text, workload, thresholds)
-        if bits:
-            pack_rounded_layers(model, bits)
-        prepare_for_decode(model, device, batch=workload.batch)
+        if is_quantized:
+            model = _pack_quantized_layers(model, source)
+        prepare_for_decode(model, device, strict=is_quantized, batch=workload.batch)
         gc.collect()
         sparse = _measure(
             model, workload, thresholds=thresholds, text=text, baseline_bytes=baseline_bytes

@@ -119,7 +119,7 @@ def load_packed(
         )
     device, dtype = resolve_device_and_dtype(device, dtype)
     _check_batch(batch)
-    model = _load_on_cpu(source, dtype)
+    model = load_on_cpu(source, dtype)
     report = prepare_for_decode(model, device, batch=batch, strict=True)
     log.info("%s", report)
     return model
@@ -135,7 +135,7 @@ def load_for_generate(
     thresholds: bool,
 ) -> PreTrainedModel:
     """Load and prepare a model for `generate`, and warn if it runs dense against expectation."""
-    model = _load_on_cpu(source, dtype, keep_packed=pack != "never")
+    model = load_on_cpu(source, dtype, keep_packed=pack != "never")
     if pack == "never":
         prepare_for_decode(model, device, pack=pack)
         return model
@@ -195,7 +195,7 @@ def _check_batch(batch: int | None) -> None:
         raise UserError(f"batch is the number of prompts to expect, 1 or more, not {batch!r}.")
 
 
-def _load_on_cpu(
+def load_on_cpu(
     source: str | Path, dtype: torch.dtype, keep_packed: bool = True
 ) -> PreTrainedModel:
     """Load the model on the CPU, from where its layers move to the device one at a time."""
