@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsetrain import FallbackWarning, ops
-from sparsetrain.bench.ops.common import make_matmul_error, random_operand
+from sparsetrain.bench.ops.common import make_matmul_error, random_left_operand, random_operand
 from sparsetrain.formats import TwELL
 
 pytest.importorskip("triton")
@@ -285,7 +285,7 @@ def test_the_kernel_estimates_the_error_as_the_reference_does(device, monkeypatc
 def test_a_large_bf16_gemm_is_accurate_in_its_worst_row_and_column(
     device, excesses, layout, path, levels
 ):
-    a = random_operand(8192, 8200, layout[0], torch.bfloat16, torch.device(device))
+    a = random_left_operand(8192, 8200, layout[0], torch.bfloat16, torch.device(device))
     b = random_operand(8200, 9000, layout[1], torch.bfloat16, torch.device(device))
     error = make_matmul_error(a, b)
     assert error(ops.matmul(a, b, path=path)) <= 4**levels * error(a @ b)

@@ -114,6 +114,15 @@ def random_operand(
     return stored.to(dtype) if layout == "n" else stored.to(dtype).T
 
 
+def random_left_operand(
+    rows: int, columns: int, layout: str, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Return the A of a GEMM. A transposed one is the Xᵀ of XᵀG, whose channels are its rows."""
+    if layout == "n":
+        return random_operand(rows, columns, "n", dtype, device)
+    return random_operand(columns, rows, "n", dtype, device).T
+
+
 def random_pruned_weight(
     outputs: int, inputs: int, sparsity: float, dtype: str, device: torch.device
 ) -> Tensor:

@@ -16,6 +16,7 @@ from sparsetrain.bench.ops.common import (
     check_problem,
     make_matmul_error,
     measure_paths,
+    random_left_operand,
     random_operand,
     skip_if_out_of_memory,
 )
@@ -69,7 +70,7 @@ def _measure_matmul(
     """Check and time `paths` of `ops.matmul` on random operands."""
     m, n, k = problem.shape
     torch.manual_seed(0)
-    a = random_operand(m, k, problem.layout[0], DTYPES[problem.dtype], device)
+    a = random_left_operand(m, k, problem.layout[0], DTYPES[problem.dtype], device)
     b = random_operand(k, n, problem.layout[1], DTYPES[problem.dtype], device)
     return measure_paths(
         problem,
