@@ -15,7 +15,8 @@ test: $(READY)
 # These releases also pin the lowest compressed-tensors that we allow, which is vLLM's too.
 test-adapters: $(ADAPTERS)/.installed
 	OMP_NUM_THREADS=1 $(ADAPTERS)/bin/python -m pytest $(ARGS) \
-		$(addprefix tests/compress/test_,adapters.py gptq.py whole_model.py) \
+		$(addprefix tests/compress/test_,adapters.py gptq.py quantize.py whole_model.py) \
+		tests/inference/test_quantized_decoding.py \
 		$(addprefix tests/bench/test_bench_,gptq_tools.py torchao.py)
 
 lint: $(READY)

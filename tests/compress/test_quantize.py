@@ -23,6 +23,7 @@ from sparsetrain import UserError, compress
 from sparsetrain.compress import pipeline
 from sparsetrain.compress.calibration.data import HeldOutSet
 from sparsetrain.compress.quantization import method as gptq_method
+from sparsetrain.models.quantized import transformers_loads_zero_points
 
 HELD_OUT = token_ids(4, seed=1)
 
@@ -44,6 +45,8 @@ def quantize(model, out, **keywords):
     ],
 )
 def test_stock_transformers_computes_what_was_reported(tmp_path, family, options, packed_count):
+    if not options.get("symmetric", True) and not transformers_loads_zero_points():
+        pytest.skip("Stock transformers needs compressed-tensors 0.21 for zero points.")
     model = save_tiny_model(tmp_path / "model", family)
     source_files = contents(tmp_path / "model")
     out = tmp_path / "out"

@@ -254,6 +254,7 @@ def test_our_own_checkpoints(tmp_path, family, activation, options):
     assert_computes(model, folder)
 
 
+@pytest.mark.skipif(not transformers_loads_zero_points(), reason="needs compressed-tensors 0.21")
 def test_a_checkpoint_of_compressed_tensors_with_mixed_schemes(tmp_path):
     groups = {
         "wide": group(["re:.*v_proj", "lm_head"], num_bits=8, strategy="channel", group_size=None),
