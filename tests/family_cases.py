@@ -11,9 +11,8 @@ granite cohere cohere2 glm4 smollm3 starcoder2 stablelm nemotron arcee apertus e
 ernie4_5 hunyuan_v1_dense gpt2 gpt_neox gptj gpt_bigcode opt bloom falcon mpt"""
 MIXTURES = """mixtral qwen2_moe qwen3_moe deepseek_v2 deepseek_v3 glm4_moe gpt_oss granitemoe olmoe
 phimoe minimax_m2 ernie4_5_moe hunyuan_v1_moe llama4_text"""
-HYBRIDS = (
-    "qwen3_next qwen3_5_text lfm2 jamba bamba falcon_h1 nemotron_h granitemoehybrid mamba mamba2"
-)
+HYBRIDS = """qwen3_next qwen3_5_text lfm2 jamba bamba falcon_h1 nemotron_h granitemoehybrid mamba
+mamba2 kimi_linear olmo_hybrid"""
 WRAPPERS = """gemma3 gemma4 qwen3_5 qwen3_5_moe llama4 mistral3 llava llava_next qwen2_vl
 qwen2_5_vl qwen3_vl qwen3_vl_moe glm4v idefics3 smolvlm internvl aya_vision qwen2_audio voxtral"""
 FAMILIES = " ".join([DENSE, MIXTURES, HYBRIDS, WRAPPERS]).split()

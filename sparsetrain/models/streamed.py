@@ -243,6 +243,14 @@ class StreamedModel:
             self._separate_experts_cache[name] = all(t.dim() == 2 for t in stored.values())
         return self._separate_experts_cache[name]
 
+    def converted_weights(self) -> list[str]:
+        """Return the tensors that loading merges, splits or reshapes from a stored `.weight`."""
+        return [
+            name
+            for name, (source, *_) in self._sources.items()
+            if source.pattern and source.key.endswith(".weight")
+        ]
+
     def stored_bytes(self, without: Container[str] = ()) -> int:
         """Return the stored size of the model's tensors, except for those named in `without`."""
         names = [name for name in self._sources if name not in without]

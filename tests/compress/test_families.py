@@ -18,6 +18,7 @@ from sparsetrain.models import load_model
 from sparsetrain.runs.export import export_model
 
 SAMPLE = ["qwen3", "deepseek_v3", "nemotron_h", "gemma3", "qwen3_5_moe", "llama4", "mistral3"]
+SAMPLE += ["olmo_hybrid"]  # Loading merges its convolutions.
 HELD_OUT = token_ids(2, seed=1)
 # Mamba does not call its dt_proj as a Linear.
 SKIP = {"mamba": ["dt_proj"], "jamba": ["dt_proj"]}

@@ -166,6 +166,10 @@ def _can_load_packed(model: StreamedModel, layers: Sequence[LinearLayer]) -> boo
     Some families are rebuilt when they load quantized. Others initialize a layer through its
     `weight`, which a packed layer lacks, so we try that on a copy of the model without weights.
     """
+    # In a packed model, loading takes every weight that it converts for a stack of experts.
+    experts = {layer.parameter for layer in find_all_layers(model) if layer.expert is not None}
+    if not experts.issuperset(model.converted_weights()):
+        return False
     trial = build_skeleton(model.config, model.dtype)
     if any(transformers_internals.is_rebuilt_when_quantized(module) for module in trial.modules()):
         return False
