@@ -19,7 +19,8 @@ from sparsetrain.compat import torch_internals
 
 def is_adapter(layer: object) -> bool:
     """Return whether `layer` is one of the wrappers that `peft` puts in a layer's place."""
-    return hasattr(type(layer), "adapter_layer_names")
+    # The compiler of torch 2.11 breaks its graph on the type of None, which a missing gate is.
+    return layer is not None and hasattr(type(layer), "adapter_layer_names")
 
 
 def base_layer(layer: Any) -> Any:

@@ -24,7 +24,7 @@ ON_GPU = [
     [
         ["train.precision=bf16", "train.micro_batch_size=4"],
         ["train.precision=fp16", "train.compile=false", "train.activation_checkpointing=true"],
-        ["train.precision=bf16", "train.compile=false", "model.gated=false"],
+        ["train.precision=bf16", "model.gated=false"],
         ["train.precision=bf16", "model.qk_norm=true", "data.mask_documents=true"],
     ],
     ids=" ".join,
