@@ -66,7 +66,7 @@ def _relative_errors(actual: GradientNorms, dense: GradientNorms) -> dict[str, f
 def check_gradients(
     report: BenchmarkReport,
     norms: Mapping[str, Iterable[GradientNorms]],
-    references: Mapping[str, GradientNorms],
+    references: Mapping[str, Iterable[GradientNorms]],
     key: str,
     tolerance: float,
 ) -> BenchmarkReport:
@@ -75,13 +75,14 @@ def check_gradients(
     Args:
         report: The benchmark's results so far.
         norms: The norms of each row, in each of its rounds.
-        references: The dense model's norms, for each row that is to be checked.
+        references: For each row that is to be checked, the dense model's norms in each round.
         key: The difference's name in the summary.
         tolerance: The most that a norm may differ, as a fraction of the reference.
     """
     error, name, row = max(
         (error, name, row)
-        for row, reference in references.items()
+        for row, dense_rounds in references.items()
+        for reference in dense_rounds
         for actual in norms[row]
         for name, error in _relative_errors(actual, reference).items()
     )

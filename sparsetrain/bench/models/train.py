@@ -201,8 +201,8 @@ def bench_train(
     measure = partial(_measure_training, model, tokens_per_step, norms)
     with hardware.process_group(), torch_internals.dynamo_options(recompile_limit=_MAX_GRAPHS):
         report = compare_sparse_with_dense(measure, hardware.device, setup, fp8_rows)
-        fp8_references = {row: _fp8_reference(model, row) for row in fp8_rows}
-    references = {"sparse": norms["relu"][0]}
+        fp8_references = {row: [_fp8_reference(model, row)] for row in fp8_rows}
+    references = {"sparse": norms["relu"]}
     report = check_gradients(report, norms, references, "gradient_norm_error", _GRADIENT_TOLERANCE)
     if not fp8_rows:
         return report
