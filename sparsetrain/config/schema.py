@@ -95,6 +95,11 @@ class TrainSettings:
     validate_every: int = 500
     validation_sequences: int = 256
 
+    @property
+    def _takes_slices(self) -> bool:
+        """Whether the sparse path runs on slices of a micro-batch. For the package's own use."""
+        return self.activation_checkpointing and self.slice_sparse_path
+
     @functools.cached_property
     def deepspeed_json(self) -> object:
         """The parsed file that `deepspeed` names, or None.

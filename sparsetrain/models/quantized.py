@@ -95,10 +95,10 @@ def packed_schemes(config: PreTrainedConfig) -> list[dict[str, Any]]:
     """
     quantization = config.to_dict().get("quantization_config") or {}
     groups = list((quantization.get("config_groups") or {}).values())
-    if any(quantization.get(key) for key in ("kv_cache_scheme", "transform_config")):
-        return []
     is_plain = all(_is_plain_group(group, quantization.get("format")) for group in groups)
-    return [group["weights"] for group in groups] if is_plain else []
+    return (
+        [group["weights"] for group in groups] if is_plain and _is_weight_only(quantization) else []
+    )
 
 
 def _is_plain_group(group: Any, default_format: str | None) -> bool:
@@ -106,7 +106,6 @@ def _is_plain_group(group: Any, default_format: str | None) -> bool:
     return (
         isinstance(weights, dict)
         and (group.get("format") or default_format) == "pack-quantized"
-        and not (group.get("input_activations") or group.get("output_activations"))
         and weights.get("type", "int") == "int"
         and bool(weights.get("num_bits"))
         and weights.get("strategy") in ("group", "channel")

@@ -41,6 +41,7 @@ class PathCosts:
         takes_slices = is_hopper or device.type == "cuda"  # The reference backend does not.
         slices = [ffn._slices if takes_slices else 1 for ffn in ffns]
         self._slices = torch.tensor(slices, device=device)
+        self._launch_factor = torch.where(self._slices > 1, _SLICED_LAUNCH_FACTOR, 1.0)
         corrections = [ffn_correction(device, self._model.path, *shape) for shape in shapes]
         self._correction = torch.tensor(corrections, device=device)
 
@@ -75,8 +76,7 @@ class PathCosts:
         problem = (self._neurons, self._hidden, tokens_per_slice, self._gated)
         device_cost = sparse_cost(rates, *problem, self._model) * self._correction
         # However fast its kernels are, the sparse path takes as long as their launches on the host.
-        launch_factor = torch.where(self._slices > 1, _SLICED_LAUNCH_FACTOR, 1.0)
-        return device_cost.maximum(launch_cost(*problem, self._model) * launch_factor)
+        return device_cost.maximum(launch_cost(*problem, self._model) * self._launch_factor)
 
     def _time_paths(self, tokens_per_call: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return the value of `_timed`, which is None if the sparse path has no kernels to time."""

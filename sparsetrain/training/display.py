@@ -42,9 +42,11 @@ def describe_model(config: Config, architecture: PreTrainedConfig, world_size: i
 
 def slicing_notes(config: Config) -> list[str]:
     """Return what a GPU's user should know if the sparse path will run in slices."""
-    if config.model.ffn != "sparse" or config.sparsity.path == "dense":
-        return []
-    if not (config.train.activation_checkpointing and config.train.slice_sparse_path):
+    if (
+        config.model.ffn != "sparse"
+        or config.sparsity.path == "dense"
+        or not config.train._takes_slices
+    ):
         return []
     return [
         "With activation checkpointing, the sparse path runs in slices to save memory, and beats "

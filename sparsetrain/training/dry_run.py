@@ -344,8 +344,7 @@ def _activation_bytes(
                 per_token += layers * hidden  # It also saves the gate's input in FP8.
     # Backward also holds the gradients of one layer's activations.
     per_token += layer_bytes
-    is_sliced = config.train.activation_checkpointing and config.train.slice_sparse_path
-    if config.model.ffn == "sparse" and not is_sliced:
+    if config.model.ffn == "sparse" and not config.train._takes_slices:
         # A sparse FFN saves less than a dense one, but takes scratch memory in backward. The
         # scratch of a slice of the tokens fits in the dense FFN's place.
         dense_ffn_bytes = (saved_layers + 1) * ffn_numel * compute_bytes

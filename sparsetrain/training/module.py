@@ -93,7 +93,7 @@ class LanguageModel(LightningModule):
         for ffn in find_sparse_ffns(layers):
             ffn._recomputes = config.train.recompute_dense_path
             # Checkpointing leaves no saved activations whose memory the scratch could take.
-            if config.train.activation_checkpointing and config.train.slice_sparse_path:
+            if config.train._takes_slices:
                 gated = ffn._projections()[0] is not None
                 ffn._slices = _GATED_FFN_SLICES if gated else _UNGATED_FFN_SLICES
         self._cached_weights: list[Tensor] = []

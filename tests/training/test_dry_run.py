@@ -9,6 +9,11 @@ from sparsetrain.config.load import load_config
 from sparsetrain.training.dry_run import describe_run
 
 
+def activations_gib(*overrides):
+    config = load_config("1.5b", ["data.tokenizer=null", *overrides])
+    return float(re.search(r"activations ([\d.]+)", describe_run(config))[1])
+
+
 def test_memory_is_estimated_for_another_cluster():
     def peak_gib(*overrides):
         cluster = ["train.accelerator=gpu", "train.devices=8", "train.nodes=8"]
@@ -83,12 +88,8 @@ def test_with_activation_checkpointing_a_sparse_run_needs_no_more_than_a_dense_o
 
 
 def test_without_slices_the_sparse_path_adds_its_scratch_to_a_checkpointed_run():
-    def activations_gib(*overrides):
-        keys = ["data.tokenizer=null", "train.activation_checkpointing=true", *overrides]
-        text = describe_run(load_config("1.5b", keys))
-        return float(re.search(r"activations ([\d.]+)", text)[1])
-
-    added = activations_gib("train.slice_sparse_path=false") - activations_gib()
+    key = "train.activation_checkpointing=true"
+    added = activations_gib(key, "train.slice_sparse_path=false") - activations_gib(key)
     assert added == pytest.approx(1.0, abs=0.2)
 
 
@@ -109,10 +110,6 @@ def test_a_run_in_slices_is_told_how_to_turn_them_off(override, is_sliced):
 
 
 def test_qk_norm_saves_the_queries_and_keys_once_more():
-    def activations_gib(*overrides):
-        config = load_config("1.5b", ["data.tokenizer=null", *overrides])
-        return float(re.search(r"activations ([\d.]+)", describe_run(config))[1])
-
     # Backward holds one more layer's worth, of 8 × 2048 tokens with 2048 bf16 features each.
     expected = (28 + 1) * 2 * 8 * 2048 * 2048 * 2 / 2**30
     assert activations_gib("model.qk_norm=true") - activations_gib() == pytest.approx(

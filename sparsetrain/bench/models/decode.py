@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from sparsetrain.bench.harness import BenchmarkReport
 from sparsetrain.bench.models.random_models import (
@@ -96,12 +97,16 @@ class _DecodeMeasurement(NamedTuple):
 
 
 def _load_model(
-    source: str | RandomModel, workload: DecodeWorkload, device: torch.device, dtype: torch.dtype
+    source: str | RandomModel,
+    is_quantized: bool,
+    workload: DecodeWorkload,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Any:
     if isinstance(source, RandomModel):
         return source.build(workload.length, device, dtype)
     model = open_model(source, "cpu", dtype)
-    return dequantize(model, source) if can_stay_packed(open_architecture(source)) else model
+    return dequantize(model, source) if is_quantized else model
 
 
 def _pack_quantized_layers(model: Any, source: str | RandomModel) -> Any:
@@ -113,8 +118,8 @@ def _pack_quantized_layers(model: Any, source: str | RandomModel) -> Any:
     return load_on_cpu(source, model.dtype)
 
 
-def _check_context(source: str, workload: DecodeWorkload) -> None:
-    context = context_length(open_architecture(source))
+def _check_context(architecture: PreTrainedConfig, workload: DecodeWorkload) -> None:
+    context = context_length(architecture)
     if context is not None and workload.length > context:
         raise UserError(
             f"--prompt-tokens and --new-tokens add up to {workload.length:,}, "
@@ -298,14 +303,15 @@ def bench_decode(
     if isinstance(source, RandomModel):
         is_quantized = bool(source.bits)
     else:
-        _check_context(source, workload)
-        is_quantized = can_stay_packed(open_architecture(source))
+        architecture = open_architecture(source)
+        _check_context(architecture, workload)
+        is_quantized = can_stay_packed(architecture)
     gc.collect()
     baseline_bytes = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
     with progress("Measuring", 2) as bar:
         bar.update(0, "dense")
-        model = _load_model(source, workload, device, dtype)
+        model = _load_model(source, is_quantized, workload, device, dtype)
         if not is_quantized:
             require_something_to_skip(model)
         prepare_for_decode(model, device, pack="never")
@@ -324,7 +330,7 @@ def bench_decode(
         gc.collect()
 
         bar.update(1, "sparse")
-        model = _load_model(source, workload, device, dtype).to(device)
+        model = _load_model(source, is_quantized, workload, device, dtype).to(device)
         dense_reference, nonzeros = _reference_pass(model, text, workload, {})
         sparse_reference = dense_reference
         if thresholds:

@@ -148,7 +148,10 @@ def bench_gptq_tools(
             timed = _time_tool(tool, python, Path(folder), device, original_logits)
             rows[tool] = {"tool": tool, "version": version} | timed
             # A tool takes minutes, and the next one may fail.
-            log.info("%s took %.1f s, with a logit error of %.3f.", tool, *timed.values())
+            log.info(
+                "%(tool)s took %(seconds).1f s, with a logit error of %(logit_error).3f.",
+                rows[tool],
+            )
 
     fastest_other = min(rows[tool]["seconds"] for tool in others)
     summary = {
