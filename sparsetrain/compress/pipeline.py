@@ -6,7 +6,7 @@ of one transformer block in memory at a time, it
 
 1. collects the statistics of the block's inputs on the calibration samples,
 2. lets the method compress the block,
-3. writes the block's shard, and
+3. writes the block's shard in another thread, and meanwhile
 4. advances the activations through the block as it was written.
 
 Last, it writes the config and has the method build its report. Under several ranks, all take every
@@ -16,10 +16,12 @@ step on their part of the samples, and only rank 0 writes.
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -29,7 +31,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import choose_device, choose_dtype, explain_out_of_memory
+from sparsetrain.common.devices import (
+    choose_device,
+    choose_dtype,
+    explain_out_of_memory,
+    on_side_stream,
+)
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import nearest_existing, require_writable, user_path
 from sparsetrain.common.ranks import Ranks, launched_ranks
@@ -308,11 +315,33 @@ def _process_block(
     on_progress: OnProgress,
 ) -> list[dict[str, Any]]:
     """Take one block through all four steps, and return the reports of its layers."""
-    model = method.job.model
-    compressed = _compress_and_write(
+    compressed, needs_writing = _compress_or_read(
         method, data, shards, block, progress_within(on_progress, 0.0, 0.4)
     )
+    ranks = method.job.ranks
+    # The shard is written while the samples pass the block. An interrupt waits for it too.
+    with ThreadPoolExecutor(max_workers=1) as writer:
+        writing = None
+        if needs_writing and ranks.is_rank_zero:
+            write = functools.partial(shards.write, block, *compressed)
+            writing = writer.submit(on_side_stream(write, method.job.model.device))
+        _pass_compressed_block(method, data, compressed, block, on_progress)
+        with ranks.fail_together():
+            if writing is not None:
+                writing.result()
+    on_progress(1.0)
+    return compressed.layer_reports
 
+
+def _pass_compressed_block(
+    method: CompressionMethod[Any],
+    data: CalibrationData,
+    compressed: CompressedBlock,
+    block: int,
+    on_progress: OnProgress,
+) -> None:
+    """Fit the block's thresholds, and move the calibration and held-out samples past it."""
+    model = method.job.model
     # Later blocks are calibrated and evaluated on the outputs of this one as it was written.
     tensors = model.from_checkpoint(method.decompress_block(compressed.tensors))
     model.set_tensors(tensors)
@@ -331,18 +360,19 @@ def _process_block(
     with threshold_hooks(model.module, thresholds, held_out_counts):
         data.held_out.after.run_next_block()
     model.release(tensors)
-    on_progress(1.0)
-    return compressed.layer_reports
 
 
-def _compress_and_write(
+def _compress_or_read(
     method: CompressionMethod[Any],
     data: CalibrationData,
     shards: ShardWriter,
     block: int,
     on_progress: OnProgress,
-) -> CompressedBlock:
-    """Compress a block and write its shard, or read the shard that an interrupted job left."""
+) -> tuple[CompressedBlock, bool]:
+    """Compress a block, or read the shard that an interrupted job left.
+
+    Also return whether the block's shard has yet to be written.
+    """
     model = method.job.model
     ranks = method.job.ranks
     tensors = model.read(block)
@@ -355,12 +385,10 @@ def _compress_and_write(
             data.held_out.before.check_block_order()
 
     if all(ranks.gather(shards.has_block(block))):
-        compressed_tensors, layer_reports = shards.read(block)
+        stored_tensors, layer_reports = shards.read(block)
         # The first release wrote the text model of a multimodal one under keys of its own.
-        moved = model.with_stored_prefixes(compressed_tensors)
-        with ranks.fail_together():
-            if ranks.is_rank_zero and moved.keys() != compressed_tensors.keys():
-                shards.write(block, moved, layer_reports)
+        compressed_tensors = model.with_stored_prefixes(stored_tensors)
+        needs_writing = compressed_tensors.keys() != stored_tensors.keys()
         if data.calibrator is not None:
             data.calibrator.skip_block()
     else:
@@ -368,12 +396,11 @@ def _compress_and_write(
         hessians = method.collect_statistics(data, layers, on_progress)
         with ranks.fail_together():
             compressed_tensors, layer_reports = method.compress_block(layers, tensors, hessians)
-            if ranks.is_rank_zero:
-                shards.write(block, compressed_tensors, layer_reports)
+        needs_writing = True
 
     model.release(tensors)
     on_device = {name: tensor.to(model.device) for name, tensor in compressed_tensors.items()}
-    return CompressedBlock(on_device, layer_reports)
+    return CompressedBlock(on_device, layer_reports), needs_writing
 
 
 @contextlib.contextmanager
