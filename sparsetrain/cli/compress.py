@@ -32,6 +32,7 @@ from sparsetrain.cli.options import (
 from sparsetrain.common.console import announce_loading, print_table, silence_console
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import user_path
+from sparsetrain.common.garbage import pause_garbage_collection
 from sparsetrain.common.run_files import is_trained_model
 from sparsetrain.compress.keywords import flags_in_errors
 
@@ -355,8 +356,9 @@ def _open_inputs(
     """
     announce_loading()
     with contextlib.redirect_stdout(sys.stderr), flags_in_errors():
-        from sparsetrain.common.ranks import launched_ranks
-        from sparsetrain.data.corpus import TextStream
+        with pause_garbage_collection():
+            from sparsetrain.common.ranks import launched_ranks
+            from sparsetrain.data.corpus import TextStream
 
         text = None if data is None else TextStream(data, text_field, keep_special_tokens)
         eval_text = (

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+
+from sparsetrain.common.garbage import pause_garbage_collection
 
 Inputs = dict[str, Tensor]
 """The tensors that a captured function takes, by name."""
@@ -28,18 +29,6 @@ def forbid_host_sync() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(previous_mode)
-
-
-@contextlib.contextmanager
-def _pause_garbage_collection() -> Iterator[None]:
-    """Keep the collector from destroying an old graph, which would spoil a capture in progress."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @functools.cache
@@ -75,7 +64,7 @@ def capture_graph(
     with (
         torch.cuda.device(device),
         restore_stream,
-        _pause_garbage_collection(),
+        pause_garbage_collection(),  # Destroying an old graph would spoil this capture.
         torch.cuda.graph(graph, stream=_capture_stream(device)),
     ):
         static_output = function(static_inputs)
