@@ -7,9 +7,11 @@ environment without this package. It reads WORK/tokens.safetensors, and writes t
 WORK/TOOL. WORK/TOOL.safetensors gets the time at which that was done, and the result's logits.
 """
 
+import contextlib
+import gc
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,14 @@ BITS = 4
 GROUP_SIZE = 128
 _DAMPING = 0.01
 _BATCH_TOKENS = 16384
+
+
+@contextlib.contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Pause the garbage collector for another tool's imports, as our package does for its own."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def _batch_size(samples: Tensor) -> int:
@@ -53,8 +63,9 @@ def _run_ours_matching(model: str, samples: Tensor, out: str, device: str) -> No
 
 def _run_llm_compressor(model: str, samples: Tensor, out: str, device: str) -> None:
     """It takes no device, and works on the first GPU that it sees."""
-    from llmcompressor import oneshot
-    from llmcompressor.modifiers.gptq import GPTQModifier
+    with _quick_imports():
+        from llmcompressor import oneshot
+        from llmcompressor.modifiers.gptq import GPTQModifier
 
     weights = {"num_bits": BITS, "strategy": "group", "group_size": GROUP_SIZE, "symmetric": True}
     recipe = GPTQModifier(
@@ -69,7 +80,8 @@ def _run_llm_compressor(model: str, samples: Tensor, out: str, device: str) -> N
 
 def _run_gptqmodel(model: str, samples: Tensor, out: str, device: str) -> None:
     """It keeps its own activation order, which like ours needs no `g_idx`."""
-    from gptqmodel import GPTQModel, QuantizeConfig
+    with _quick_imports():
+        from gptqmodel import GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(
         bits=BITS, group_size=GROUP_SIZE, sym=True, damp_percent=_DAMPING, device=device

@@ -6,6 +6,7 @@ Each saved model is then loaded, and its logits are compared with the original's
 
 import gc
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -82,6 +83,10 @@ def _write_inputs(config: Any, sample_count: int, work: Path, device: torch.devi
 
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    # A deep random model turns any rounding into unrelated logits, unless its embeddings are about
+    # as large as what all its FFNs add. Each of an FFN's three matrices scales its input by `gain`.
+    gain = config.initializer_range * math.sqrt(config.hidden_size)
+    model.get_input_embeddings().weight.normal_(std=gain**3 * math.sqrt(config.num_hidden_layers))
     model.save_pretrained(work / "model")
     tokenizer = numbered_tokenizer(config.vocab_size)
     tokenizer.pad_token = "0"  # The other tools ask for one, though no sample is padded.
@@ -112,6 +117,7 @@ def _run_script(tool: str, python: str, work: Path, device: torch.device) -> Non
 def _time_tool(
     tool: str, python: str, work: Path, device: torch.device, original_logits: Tensor
 ) -> dict[str, Any]:
+    os.sync()  # Otherwise this tool would wait for the disk to take the files written before it.
     started_at = time.time()
     _run_script(tool, python, work, device)
     result = load_file(work / f"{tool}.safetensors")
