@@ -246,7 +246,8 @@ def _measure(
         "ms_per_step": step_seconds * 1e3,
         "tokens_per_s": workload.batch / step_seconds,
         "loop": str(decoder),
-        "prefill_ms": statistics.median(timed.prefill_seconds for timed in rounds) * 1e3,
+        # The host bounds a short prefill, and whatever else runs on it can only add time.
+        "prefill_ms": min(timed.prefill_seconds for timed in rounds) * 1e3,
     }
     activation_sparsity = decoder.activation_sparsity()
     if device.type == "cuda":  # A CPU process has only one peak, which cannot be reset.
