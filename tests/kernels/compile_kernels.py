@@ -170,12 +170,13 @@ def launch_layer():
 
 
 def launch_quantized():
-    for bits, group_size, dtype in ((4, 128, torch.bfloat16), (8, 24, torch.float16)):
+    schemes = (4, 128, torch.bfloat16), (8, 24, torch.float16), (8, 128, torch.bfloat16)
+    for bits, group_size, dtype in schemes:
         codes = torch.empty(100, 1152, dtype=torch.uint8)
         scales = torch.empty(100, 1152 // group_size, dtype=dtype)
         zero_points = None if bits == 4 else scales.byte()
         weight = QuantizedMatrix.from_codes(codes, bits, scales, zero_points)
-        for tokens in (1, 40):
+        for tokens in (1, 128):
             quantized.quantized_linear(scales.new_empty(tokens, 1152), weight, scales[:, 0])
         quantized.expand(weight)
         quantized.quantized_hidden(scales.new_empty(1, 1152), weight, scales[:, 0], bits == 8)

@@ -51,8 +51,8 @@ def device(kernel_device, monkeypatch):
     return kernel_device
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("tokens", [1, 5, 40, 65])
+@pytest.mark.parametrize("scheme", [*SCHEMES, (8, 256, 512, False)])
+@pytest.mark.parametrize("tokens", [1, 5, 40, 70, 130])
 def test_the_kernels_match_the_expanded_weight(device, scheme, tokens):
     weight, exact = make_weight(*scheme, torch.float16, device)
     assert_as_accurate_as_dense(weight, exact, torch.randn(tokens, scheme[2]).to(device).half())
@@ -68,6 +68,14 @@ def test_a_layers_prefill_needs_no_operator(device):
 def test_expanding_rounds_each_weight_once(device, scheme):
     weight, exact = make_weight(*scheme, torch.float16, device)
     assert torch.equal(expand_weight(weight), exact.half())
+
+
+@pytest.mark.parametrize("scheme", [(8, 32, 96, True), (8, 128, 128, False)])
+def test_a_gemm_on_bytes_rounds_each_weight_once(device, scheme):
+    dtype = torch.bfloat16 if torch.device(device).type == "cuda" else torch.float16
+    weight, exact = make_weight(*scheme, dtype, device)
+    identity = torch.eye(scheme[2], dtype=dtype, device=device)
+    assert torch.equal(quantized_linear(identity, weight, path="sparse").T, exact.to(dtype))
 
 
 def test_the_doctors_case_passes_on_the_kernels(kernel_device):
@@ -142,14 +150,16 @@ def test_the_kernels_compile_and_the_gemv_keeps_its_weights_in_registers():
         subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     )
     names = [f"quantized_{name}_kernel" for name in ("gemv", "gemm", "expand", "hidden")]
-    assert [kernel["name"] for kernel in kernels] == names * 2
+    assert [kernel["name"] for kernel in kernels] == names * 3
     assert all(kernel["stack_bytes"] == 0 for kernel in kernels)
     assert all(gemv["shared_bytes"] <= 256 for gemv in kernels[::4] + kernels[3::4])
     assert all(gemm["mma"] and gemm["shared_bytes"] <= 99 * 1024 for gemm in kernels[1::4])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", [(4, 128, 13824, False), (8, 5120, 5120, True)])
+@pytest.mark.parametrize(
+    "scheme", [(4, 128, 13824, False), (8, 5120, 5120, True), (8, 128, 5120, False)]
+)
 @pytest.mark.parametrize("tokens", [1, 16, 128])
 def test_a_real_layer_in_bf16(device, scheme, tokens):
     weight, exact = make_weight(*scheme, torch.bfloat16, device, outputs=1024)

@@ -11,6 +11,7 @@ All work on tiles of BLOCK_N rows and BLOCK_K inputs. In the GEMVs and the GEMM,
 all inputs of its rows, so nothing is atomic and results repeat bit for bit.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,6 @@ from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.kernels.tiling import supports_pdl
 
 _MIN_BLOCK_M = 16  # The tensor cores' smallest tile.
-_MAX_BLOCK_M = 32
 
 
 class _QuantizedConfig(NamedTuple):
@@ -36,10 +36,15 @@ class _QuantizedConfig(NamedTuple):
     """The number of inputs in a tile."""
     num_warps: int
     num_stages: int
+    max_block_m: int = 32
+    """The most tokens in a tile of a GEMM."""
 
 
 _GEMV = _QuantizedConfig(block_n=8, block_k=1024, num_warps=4, num_stages=1)
 _GEMM = _QuantizedConfig(block_n=32, block_k=256, num_warps=4, num_stages=3)
+# These two were timed on an H100 with a 13B's layers. The first is for up to 16 tokens.
+_NARROW_BYTE_GEMM = _QuantizedConfig(block_n=32, block_k=128, num_warps=2, num_stages=6)
+_BYTE_GEMM = _QuantizedConfig(block_n=64, block_k=128, num_warps=4, num_stages=4, max_block_m=64)
 _EXPAND = _QuantizedConfig(block_n=4, block_k=1024, num_warps=4, num_stages=1)
 
 
@@ -107,6 +112,33 @@ def _load_tile(
         odd = tl.join(odd, tl.join(_code(words, zero, 3, BITS), _code(words, zero, 7, BITS)))
     tile = tl.join(even, odd).reshape(rows.shape[0], SPANS, SPAN) * scales
     return tile.to(scales_ptr.dtype.element_ty).reshape(rows.shape[0], BLOCK_K)
+
+
+@triton.jit
+def _load_byte_tile(
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zero_points_ptr: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Like `_load_tile` for 8 bits and a tile within one group.
+
+    Nothing is reshaped, so Triton pipelines the bytes and unpacks them in the MMA's registers. A
+    code less its zero point is exact in 16 bits, so each weight is still rounded only once.
+    """
+    dtype: tl.constexpr = scales_ptr.dtype.element_ty
+    row = rows.to(tl.int64)[:, None]
+    bytes_ptr = words_ptr.to(tl.pointer_type(tl.int8))
+    codes = tl.load(bytes_ptr + row * INPUTS + start + tl.arange(0, BLOCK_K)[None, :])
+    steps = (codes ^ -128).to(dtype)  # Flipping the top bit subtracts the middle code.
+    group = row * (INPUTS // GROUP) + start // GROUP
+    if zero_points_ptr is not None:
+        steps -= (tl.load(zero_points_ptr + group).to(tl.int32) - 128).to(dtype)
+    return steps * tl.load(scales_ptr + group)
 
 
 @triton.jit
@@ -254,9 +286,14 @@ def quantized_gemm_kernel(
     k = tl.arange(0, BLOCK_K)[:, None]
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, INPUTS, BLOCK_K):
-        tile = _load_tile(
-            words_ptr, scales_ptr, zero_points_ptr, rows, start, INPUTS, GROUP, BITS, BLOCK_K
-        )
+        if BITS == 8 and GROUP % BLOCK_K == 0:
+            tile = _load_byte_tile(
+                words_ptr, scales_ptr, zero_points_ptr, rows, start, INPUTS, GROUP, BLOCK_K
+            )
+        else:
+            tile = _load_tile(
+                words_ptr, scales_ptr, zero_points_ptr, rows, start, INPUTS, GROUP, BITS, BLOCK_K
+            )
         exists = (token < tokens) & (start + k < INPUTS)
         x = tl.load(x_ptr + token * INPUTS + start + k, exists, other=0)
         acc = tl.dot(tile, x, acc)
@@ -308,6 +345,13 @@ def _weight_arguments(weight: QuantizedMatrix, config: _QuantizedConfig) -> dict
     }
 
 
+def _gemm_config(weight: QuantizedMatrix, tokens: int) -> _QuantizedConfig:
+    if not weight.has_byte_tiles:
+        return _GEMM
+    config = _NARROW_BYTE_GEMM if tokens <= _MIN_BLOCK_M else _BYTE_GEMM
+    return config._replace(block_k=math.gcd(weight.group_size, config.block_k))
+
+
 def _in_fours(x: Tensor) -> Tensor:
     """Return one token with four inputs in each int64."""
     return (x.clone() if x.storage_offset() % 4 else x).flatten().view(torch.int64)
@@ -326,14 +370,15 @@ def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) ->
             **_weight_arguments(weight, _GEMV),
         )
         return y
-    block_m = _MIN_BLOCK_M if tokens <= _MIN_BLOCK_M else _MAX_BLOCK_M
-    quantized_gemm_kernel[(ceil_div(outputs, _GEMM.block_n), ceil_div(tokens, block_m))](
+    config = _gemm_config(weight, tokens)
+    block_m = min(max(1 << (tokens - 1).bit_length(), _MIN_BLOCK_M), config.max_block_m)
+    quantized_gemm_kernel[(ceil_div(outputs, config.block_n), ceil_div(tokens, block_m))](
         x_ptr=x,
         bias_ptr=bias,
         y_ptr=y,
         tokens=tokens,
         BLOCK_M=block_m,
-        **_weight_arguments(weight, _GEMM),
+        **_weight_arguments(weight, config),
     )
     return y
 
