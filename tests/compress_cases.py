@@ -2,14 +2,17 @@
 
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from models.tiny import VOCAB_SIZE, tiny_model, tiny_tokenizer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from sparsetrain import compress
+from sparsetrain import UserError, compress
+from sparsetrain.compress.shards import ShardWriter
 from sparsetrain.models.thresholds import read_thresholds
 
 TEXT = Path(__file__).with_name("stored") / "squares.txt"
@@ -138,6 +141,16 @@ def hessians_on_ranks(*arguments, ranks):
 
 def quantize_on_ranks(*arguments, ranks, **keywords):
     return compress.quantize(*arguments, device="cpu", **keywords)
+
+
+def quantize_onto_a_full_disk(*arguments, ranks, **keywords):
+    """Return the message with which `quantize` fails on this rank."""
+    with (
+        mock.patch.object(ShardWriter, "write", side_effect=UserError("No space left")),
+        pytest.raises(UserError) as failure,
+    ):
+        compress.quantize(*arguments, device="cpu", **keywords)
+    return str(failure.value)
 
 
 def prune_on_ranks(*arguments, ranks, **keywords):

@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -105,23 +105,6 @@ def device_guard(device: torch.device) -> contextlib.AbstractContextManager[obje
 def _without_autocast(device_type: str, on_device: torch.cuda.device) -> Iterator[None]:
     with on_device, torch.autocast(device_type, enabled=False):
         yield
-
-
-def on_side_stream(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Wrap `work` for another thread, so that its copies hold up no later kernel of this thread.
-
-    They do wait for the kernels that have been launched by now.
-    """
-    if device.type != "cuda":
-        return work
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-
-    def work_on_stream() -> None:
-        with torch.cuda.stream(stream):
-            work()
-
-    return work_on_stream
 
 
 # Running out of memory

@@ -16,12 +16,10 @@ step on their part of the samples, and only rank 0 writes.
 import contextlib
 import copy
 import dataclasses
-import functools
 import logging
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -30,13 +28,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
+from sparsetrain.common.background import in_background
 from sparsetrain.common.console import progress
-from sparsetrain.common.devices import (
-    choose_device,
-    choose_dtype,
-    explain_out_of_memory,
-    on_side_stream,
-)
+from sparsetrain.common.devices import choose_device, choose_dtype, explain_out_of_memory
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.files import nearest_existing, require_writable, user_path
 from sparsetrain.common.ranks import Ranks, launched_ranks
@@ -319,16 +313,15 @@ def _process_block(
         method, data, shards, block, progress_within(on_progress, 0.0, 0.4)
     )
     ranks = method.job.ranks
-    # The shard is written while the samples pass the block. An interrupt waits for it too.
-    with ThreadPoolExecutor(max_workers=1) as writer:
-        writing = None
+
+    def write_shard() -> None:
         if needs_writing and ranks.is_rank_zero:
-            write = functools.partial(shards.write, block, *compressed)
-            writing = writer.submit(on_side_stream(write, method.job.model.device))
+            shards.write(block, compressed.tensors, compressed.layer_reports)
+
+    with in_background(write_shard, method.job.model.device) as writing:
         _pass_compressed_block(method, data, compressed, block, on_progress)
         with ranks.fail_together():
-            if writing is not None:
-                writing.result()
+            writing.result()
     on_progress(1.0)
     return compressed.layer_reports
 

@@ -331,8 +331,12 @@ def _quantized_to_device(weight: QuantizedMatrix, inputs: CaseInputs) -> Quantiz
 
 
 def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
-    """Check the GEMV, the GEMM and expanding, for 4 bits with zero points and 8 bits without."""
-    for bits, group_size in ((4, 32), (8, 24)):
+    """Check the GEMV, the GEMM and expanding, for 4 bits with zero points and 8 bits without.
+
+    With 8 bits in groups of 32, the GEMM takes tiles of bytes, and larger ones for 20 tokens.
+    """
+    for bits, group_size, token_counts in ((4, 32, (1, 5)), (8, 24, (1, 5)), (8, 32, (5, 20))):
+        scheme = f"{bits} bits and groups of {group_size}"
         codes = inputs.codes(bits, 45, 1056)
         scales = inputs.normal(45, 1056 // group_size, std=2.0**-bits)
         zero_points = inputs.codes(bits, *scales.shape) if bits == 4 else None
@@ -340,13 +344,13 @@ def quantized(inputs: CaseInputs) -> Iterator[Comparison]:
         dense = weight.to_dense()
         weight = _quantized_to_device(weight, inputs)
         rounded = dense.to(inputs.dtype)
-        yield compare(f"the {bits}-bit weight", expand_weight(weight), rounded, 0)
+        yield compare(f"the weight in {scheme}", expand_weight(weight), rounded, 0)
 
         bias = inputs.normal(45)
-        for tokens in (1, 5):
+        for tokens in token_counts:
             x = inputs.normal(tokens, 1056)
             y = quantized_linear(inputs.to_device(x), weight, inputs.to_device(bias))
-            name = f"y of {tokens} token(s) in {bits} bits"
+            name = f"y of {tokens} token(s) in {scheme}"
             yield compare(name, y, F.linear(x, dense, bias), inputs.epsilon)
 
 

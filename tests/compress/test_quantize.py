@@ -1,6 +1,9 @@
 """Whole models through `quantize`, and back through stock transformers."""
 
 import json
+import signal
+import threading
+import time
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from compress_cases import (
     load_with_transformers,
     perplexity,
     quantize_on_ranks,
+    quantize_onto_a_full_disk,
     read_tensors,
     reference_hessians,
     relative_distance,
@@ -23,6 +27,7 @@ from sparsetrain import UserError, compress
 from sparsetrain.compress import pipeline
 from sparsetrain.compress.calibration.data import HeldOutSet
 from sparsetrain.compress.quantization import method as gptq_method
+from sparsetrain.compress.shards import ShardWriter
 from sparsetrain.models.quantized import transformers_loads_zero_points
 
 HELD_OUT = token_ids(4, seed=1)
@@ -226,6 +231,32 @@ def test_an_interrupted_job_keeps_its_finished_blocks(tmp_path, llama, monkeypat
     assert calls == 5  # The deleted block and the interrupted one were quantized again.
     assert have_same_tensors(out, tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
+
+
+def test_repeated_interrupts_wait_for_the_shard_that_is_being_written(tmp_path, llama, monkeypatch):
+    write = ShardWriter.write
+
+    def interrupt_twice_and_write(*arguments):
+        for _ in range(2):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+        write(*arguments)
+
+    # A shell's background job starts with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ShardWriter, "write", interrupt_twice_and_write)
+        quantize(llama.folder, tmp_path / "out")
+    signal.signal(signal.SIGINT, handler)
+    kept = sorted(path.name for path in (tmp_path / ".out.unfinished").iterdir())
+    assert kept == ["model-00001-of-00004.safetensors", "purpose.json"]
+    assert quantize(llama.folder, tmp_path / "out") == quantize(llama.folder, tmp_path / "whole")
+
+
+def test_a_shard_that_cannot_be_written_fails_every_rank(tmp_path, llama, pair):
+    arguments = (quantize_onto_a_full_disk, llama.folder, token_ids(), tmp_path / "out")
+    assert pair.each(*arguments, group_size=8) == ["No space left", "No space left"]
+    assert not any(tmp_path.iterdir())
 
 
 def test_an_expert_without_tokens_is_rounded_only_when_allowed(tmp_path):

@@ -81,7 +81,7 @@ def test_a_gemm_on_bytes_rounds_each_weight_once(device, scheme):
 def test_the_doctors_case_passes_on_the_kernels(kernel_device):
     inputs = cases.CaseInputs(torch.device(kernel_device), torch.float16)
     comparisons = [*cases.quantized(inputs), *cases.quantized_ffn(inputs)]
-    assert len(comparisons) == 7
+    assert len(comparisons) == 10
     assert max(each.error_over_limit for each in comparisons) <= 1
 
 
