@@ -24,6 +24,7 @@ from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import UserError
 from sparsetrain.common.versions import check_format, format_header
 from sparsetrain.models.files import as_user_error
+from sparsetrain.models.skeleton import build_skeleton
 
 QUANTIZED_KEY = "sparsetrain_quantized"
 """The key of the mark in config.json."""
@@ -65,10 +66,8 @@ def dequantize(model: PreTrainedModel, source: str) -> PreTrainedModel:
             f"{source} is quantized in a way that no plain model computes. Use its folder as it is."
         )
     del config.quantization_config
-    with torch.device("meta"):
-        names = type(model)(config).state_dict().keys()
     stored = model.state_dict()
-    weights = {name: stored[name] for name in names}
+    weights = {name: stored[name] for name in build_skeleton(config, model.dtype).state_dict()}
     with as_user_error(f"Cannot unpack {source}"):
         plain = type(model).from_pretrained(
             None, config=config, state_dict=weights, dtype=model.dtype

@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from sparsetrain.common.errors import UserError
 from sparsetrain.compat import transformers_internals
 from sparsetrain.models.activation import check_activation_not_blended
-from sparsetrain.models.classes import auto_class_for, saved_class
+from sparsetrain.models.classes import saved_class
 from sparsetrain.models.files import as_user_error
 from sparsetrain.models.load import (
     ModelSource,
@@ -33,33 +32,10 @@ from sparsetrain.models.load import (
     warn_of_unused_tensors,
 )
 from sparsetrain.models.quantized import UnpackedTensors, is_quantized, packed_keys, packed_scheme
+from sparsetrain.models.skeleton import build_skeleton
 
 # Old checkpoints hold attention masks and rotary tables, which `transformers` now computes.
 _OBSOLETE_KEY = re.compile(r"(\.(attn|attention)\.(masked_)?bias|\.inv_freq|\.position_ids)$")
-
-
-def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
-    """Return a causal language model in eval mode, with its parameters on the meta device.
-
-    Its buffers are real tensors, because no checkpoint holds the rotary tables.
-    """
-    auto_class = auto_class_for(config) or AutoModelForCausalLM
-    with register_module_parameter_registration_hook(_move_to_meta):  # type: ignore[arg-type]
-        model = auto_class.from_config(
-            copy.deepcopy(config),
-            dtype=dtype,
-            experts_implementation="eager",
-            trust_remote_code=False,
-        )
-    return model.eval()
-
-
-def _move_to_meta(
-    module: nn.Module, name: str, parameter: nn.Parameter | None
-) -> nn.Parameter | None:
-    if parameter is None or parameter.is_meta:
-        return parameter
-    return nn.Parameter(parameter.data.to("meta"), requires_grad=False)
 
 
 def find_transformer_blocks(model: Any) -> tuple[str, nn.ModuleList]:

@@ -31,7 +31,7 @@ from sparsetrain.common.errors import UserError, first_line
 from sparsetrain.common.files import atomic
 from sparsetrain.common.ranks import Ranks
 from sparsetrain.common.versions import check_format, format_header
-from sparsetrain.models.streamed import build_skeleton
+from sparsetrain.models.skeleton import build_skeleton
 from sparsetrain.optim.registry import saved_optimizer_name
 
 RUN_ID_KEY = "run_id"

@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 from sparsetrain import FallbackWarning, UserError
 from sparsetrain.cli.main import app
-from sparsetrain.models.streamed import build_skeleton
+from sparsetrain.models.skeleton import build_skeleton
 from sparsetrain.nn import SparseFFN
 from sparsetrain.nn.packed_linear import PackedLinear
 

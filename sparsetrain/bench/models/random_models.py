@@ -12,7 +12,7 @@ from transformers import LlamaConfig
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.formats.quantized import QUANTIZED_BITS, QuantizedMatrix
 from sparsetrain.inference.packing.quantized_layers import fuse_quantized_siblings
-from sparsetrain.models.streamed import build_skeleton
+from sparsetrain.models.skeleton import build_skeleton
 from sparsetrain.models.thresholds import store_thresholds
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops.thresholds import apply_threshold

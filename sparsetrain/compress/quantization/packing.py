@@ -19,7 +19,8 @@ from sparsetrain.compress.layers import LinearLayer, find_all_layers
 from sparsetrain.compress.quantization.grid import QuantizationGrid, QuantizationScheme
 from sparsetrain.models.classes import saved_class
 from sparsetrain.models.quantized import transformers_loads_zero_points
-from sparsetrain.models.streamed import StreamedModel, build_skeleton
+from sparsetrain.models.skeleton import build_skeleton
+from sparsetrain.models.streamed import StreamedModel
 
 # vLLM joins each of these sets of sibling layers into one layer.
 _FUSED_IN_VLLM = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})

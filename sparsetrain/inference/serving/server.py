@@ -27,7 +27,7 @@ from sparsetrain.inference.packing.prepare import (
 from sparsetrain.inference.request import GenerationRequest, Sampling
 from sparsetrain.inference.serving.engine import BatchingEngine, EngineError
 from sparsetrain.inference.serving.gpu_settings import choose_cuda_graphs, default_cache_tokens
-from sparsetrain.models.streamed import build_skeleton
+from sparsetrain.models.skeleton import build_skeleton
 from sparsetrain.models.thresholds import read_thresholds
 from sparsetrain.runs.opening import open_architecture, open_tokenizer
 

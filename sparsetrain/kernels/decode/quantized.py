@@ -371,7 +371,7 @@ def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) ->
         )
         return y
     config = _gemm_config(weight, tokens)
-    block_m = min(max(1 << (tokens - 1).bit_length(), _MIN_BLOCK_M), config.max_block_m)
+    block_m = min(max(triton.next_power_of_2(tokens), _MIN_BLOCK_M), config.max_block_m)
     quantized_gemm_kernel[(ceil_div(outputs, config.block_n), ceil_div(tokens, block_m))](
         x_ptr=x,
         bias_ptr=bias,
