@@ -1,4 +1,4 @@
-// SpMM for decoding: y = x weightᵀ + bias for up to 64 tokens, with the weight in the three-layer
+// SpMM for decoding: y = x weightᵀ + bias for a few tokens, with the weight in the three-layer
 // format (see three_layer.cuh). Each 64 × 64 tile is decoded into two 2:4 matrices, Sparse-TC and
 // surplus, and the sparse tensor cores multiply both.
 //
@@ -23,10 +23,13 @@
 // `add_slots` then adds up a strip's slots in a fixed order, so the result is deterministic. Both
 // kernels use PDL.
 //
+// One *pass* over the weight multiplies up to 64 tokens. Each pass has blocks of its own, and all
+// run at once, so that a tile which one of them has read is in L2 for the others.
+//
 // Defines:
 //   WARPS_M, WARPS_K   The warps of a block along M and along K.
 //   STAGES             The steps that shared memory holds.
-//   TOKEN_OCTETS       The tokens / 8, rounded up to a power of two.
+//   TOKEN_OCTETS       The tokens of a pass / 8, rounded up to a power of two.
 #include "slot_sums.cuh"
 #include "three_layer.cuh"
 
@@ -179,7 +182,7 @@ INLINE void store_partial_sums(Accumulators& acc, float4* slot, int tokens, int 
     }
 }
 
-// The grid must have no more blocks than there are steps.
+// The grid has `blocks` for each pass.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) spmm_hopper(
     const u16* x,         // [tokens, columns]
     const uint4* values,  // this and the next four are the fields of a `ThreeLayerWeight`
@@ -190,12 +193,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) spmm_hopper(
     float4* partial_sums,  // out: [slots, tokens, STRIP]
     int tokens,
     int rows,
-    int columns) {  // a multiple of 8
+    int columns,   // a multiple of 8
+    int blocks) {  // no more than there are steps
     const ThreeLayerWeight weight = {values, positions, distances, residual, starts};
     const StreamKSchedule schedule(rows, columns);
+    const int block = blockIdx.x % blocks;
+    const int first_token = blockIdx.x / blocks * PADDED_TOKENS;
+    const int pass_tokens = min(tokens - first_token, PADDED_TOKENS);
+    x += i64(first_token) * columns;
     // Below, `step` counts from this block's first step.
-    const int first_step = schedule.first_step(blockIdx.x, gridDim.x);
-    const int steps = schedule.first_step(blockIdx.x + 1, gridDim.x) - first_step;
+    const int first_step = schedule.first_step(block, blocks);
+    const int steps = schedule.first_step(block + 1, blocks) - first_step;
     const int warp = uniform_warp_id();
     u8* const surplus = surplus_matrix(warp);
     StepCursor loading(schedule, first_step, warp);
@@ -218,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) spmm_hopper(
             }
             const int tile_index = loading.tile_index(schedule);
             if (tile_index >= 0) load_sparse_tc(weight_tile(stage(step), warp), weight, tile_index);
-            load_x(x_tile(stage(step), warp), x, tokens, columns, loading.k_tile());
+            load_x(x_tile(stage(step), warp), x, pass_tokens, columns, loading.k_tile());
             if (tile_index >= 0) {
                 load_surplus_records(weight_tile(stage(step), warp), weight,
                                      read_lane(start, step % 32), read_lane(end, step % 32));
@@ -264,8 +272,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) spmm_hopper(
 
         // 5. At the end of a strip, or of the block's share, write the partial sums.
         if (computing.step_in_strip + 1 == schedule.steps_per_strip || step + 1 == steps) {
-            const i64 slot = blockIdx.x + computing.strip;
-            store_partial_sums(acc, partial_sums + slot * tokens * (STRIP / 4), tokens, warp);
+            const i64 slot = block + computing.strip;
+            store_partial_sums(acc, partial_sums + (slot * tokens + first_token) * (STRIP / 4),
+                               pass_tokens, warp);
         }
     }
 }
@@ -281,9 +290,9 @@ extern "C" __global__ void __launch_bounds__(ADD_THREADS) add_slots_hopper(
     int tokens,
     int rows,
     int columns,
-    int blocks) {  // the grid of the first kernel
+    int blocks) {  // of one pass of the first kernel
     const StreamKSchedule schedule(rows, columns);
-    const u32 index = blockIdx.x * ADD_THREADS + threadIdx.x;
+    const u64 index = u64(blockIdx.x) * ADD_THREADS + threadIdx.x;
     const u32 threads_per_token = (rows + 3) / 4;
     const int token = index / threads_per_token;
     const int row = index % threads_per_token * 4;

@@ -38,7 +38,7 @@ def check_layer(weight, weight_format, path):
 
     bias = weight[:, 0].clone()
     input_counts = torch.zeros(2, dtype=torch.long, device=weight.device)
-    for tokens in (2, 20) if weight_format == "three-layer" else (2,):
+    for tokens in (2, 20, 70) if weight_format == "three-layer" else (2,):
         x = torch.randn(tokens, weight.shape[1]).to(weight)
         masked = x * (x.abs() > 0.5)
         if weight_format == "three-layer":

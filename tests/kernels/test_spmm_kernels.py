@@ -86,6 +86,13 @@ def test_any_number_of_tokens_with_any_shared_memory(device, tokens, shared_byte
     check_kernels(pruned_matrix(270, 200, device=device), tokens, with_bias=True)
 
 
+@pytest.mark.parametrize("blocks", [1, 7])
+def test_passes_share_the_thread_blocks(device, blocks, monkeypatch):
+    """Each of the three passes gets a block, even if there are fewer SMs."""
+    monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
+    check_kernels(pruned_matrix(270, 136, device=device), tokens=131, with_bias=True)
+
+
 @pytest.mark.parametrize("blocks", [1, 2, 9])
 def test_any_number_of_thread_blocks(device, blocks, monkeypatch):
     """The weight takes 35 steps, which is more than the 32 whose starts a warp reads at once.

@@ -81,53 +81,6 @@ def _weight_arguments(weight: ThreeLayer) -> dict[str, Tensor]:
     }
 
 
-def _launch_spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None, y: Tensor) -> None:
-    """Write the result for at most `MAX_TOKENS` tokens into y, in one pass over the weight."""
-    tokens, columns = x.shape
-    rows = weight.shape[0]
-    shape = choose_block_shape(tokens, cuda.shared_limit(x.device))
-    defines = shape.defines()
-    strips = ceil_div(tile_count(rows), shape.warps_m)
-    steps = strips * ceil_div(tile_count(columns), shape.warps_k)
-    blocks = min(sm_count(x.device), steps)
-
-    # A block writes its partial sums for a strip into the slot block + strip.
-    slots = blocks + strips - 1
-    partial_sums = x.new_empty(slots, tokens, shape.warps_m * TILE_SIZE, dtype=torch.float32)
-    cuda.launch(
-        "spmm",
-        x,
-        grid=blocks,
-        shared_bytes=shape.shared_bytes,
-        defines=defines,
-        pdl=True,
-        arguments={
-            "x": x,
-            **_weight_arguments(weight),
-            "partial_sums": partial_sums,
-            "tokens": tokens,
-            "rows": rows,
-            "columns": columns,
-        },
-    )
-    cuda.launch(
-        "spmm.add_slots",
-        x,
-        grid=ceil_div(y.numel(), _OUTPUTS_PER_ADD_BLOCK),
-        defines=defines,
-        pdl=True,
-        arguments={
-            "partial_sums": partial_sums,
-            "bias": bias,
-            "y": y,
-            "tokens": tokens,
-            "rows": rows,
-            "columns": columns,
-            "blocks": blocks,
-        },
-    )
-
-
 def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None) -> Tensor:
     """Return x weightᵀ + bias as [tokens, rows]. All are bf16 or all fp16, and none is empty.
 
@@ -143,11 +96,43 @@ def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None) -> Tensor:
         x = F.pad(x, (0, -columns % 8)).contiguous()
     if bias is not None:
         bias = bias.contiguous()
-    y = x.new_empty(len(x), round_up(rows, 4))  # The kernel writes four outputs at a time.
-    for start in range(0, len(x), MAX_TOKENS):
-        batch = slice(start, start + MAX_TOKENS)
-        _launch_spmm(x[batch], weight, bias, y[batch])
-    return y[:, :rows].contiguous()
+    tokens, columns = x.shape
+    passes = ceil_div(tokens, MAX_TOKENS)
+    shape = choose_block_shape(min(tokens, MAX_TOKENS), cuda.shared_limit(x.device))
+    defines = shape.defines()
+    strips = ceil_div(tile_count(rows), shape.warps_m)
+    steps = strips * ceil_div(tile_count(columns), shape.warps_k)
+    blocks = min(max(sm_count(x.device) // passes, 1), steps)  # of one pass
+
+    # A block writes its partial sums for a strip into the slot block + strip.
+    slots = blocks + strips - 1
+    partial_sums = x.new_empty(slots, tokens, shape.warps_m * TILE_SIZE, dtype=torch.float32)
+    y = x.new_empty(tokens, round_up(rows, 4))  # The kernel writes four outputs at a time.
+    shared_arguments = {
+        "partial_sums": partial_sums,
+        "tokens": tokens,
+        "rows": rows,
+        "columns": columns,
+        "blocks": blocks,
+    }
+    cuda.launch(
+        "spmm",
+        x,
+        grid=passes * blocks,
+        shared_bytes=shape.shared_bytes,
+        defines=defines,
+        pdl=True,
+        arguments={"x": x, **_weight_arguments(weight), **shared_arguments},
+    )
+    cuda.launch(
+        "spmm.add_slots",
+        x,
+        grid=ceil_div(y.numel(), _OUTPUTS_PER_ADD_BLOCK),
+        defines=defines,
+        pdl=True,
+        arguments={"bias": bias, "y": y, **shared_arguments},
+    )
+    return y if rows % 4 == 0 else y[:, :rows].contiguous()
 
 
 def expand(weight: ThreeLayer) -> Tensor:
@@ -169,4 +154,4 @@ def expand(weight: ThreeLayer) -> Tensor:
             "k_tiles": tile_count(columns),
         },
     )
-    return dense[:rows, :columns]
+    return dense.as_strided((rows, columns), dense.stride())
