@@ -4,11 +4,11 @@ A kernel is compiled by `nvrtc` at its first launch. Everything that a launch ne
 decoding launches kernels for every token. The driver's bindings come with torch's CUDA builds.
 """
 
-import ctypes
 import functools
 import warnings
+from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from sparsetrain.kernels import nvrtc
 from sparsetrain.kernels.nvrtc import HOPPER_TARGET, Defines, check_status
 from sparsetrain.kernels.nvrtc import compiler_unsupported_reason as compiler_unsupported_reason
 from sparsetrain.kernels.nvrtc import compiler_version as compiler_version
-from sparsetrain.kernels.signatures import in_signature_order, split_kernel_name
+from sparsetrain.kernels.signatures import in_signature_order, signature, split_kernel_name
 
 GEMM_SHARED_BYTES = (4 * 48 + 1) * 1024
 """The dynamic shared memory of tiles.cuh: four pipeline stages of 48 KiB, and room to align."""
@@ -149,10 +149,23 @@ def _load_module(source: str, defines: Defines, device: int) -> Any:
     return check_status(driver.cuModuleLoadData(cubin))
 
 
+class _LoadedKernel(NamedTuple):
+    """What stays the same from one launch of a kernel to the next."""
+
+    function: Any
+    threads: int
+    """The number of threads in its launch bounds."""
+    context: Any
+    supports_pdl: bool
+    tensor_maps: list[int]
+    """The positions of its parameters that are TMA descriptors."""
+
+
 @functools.cache
-def _load_function(kernel: str, defines: Defines, device: int) -> tuple[Any, int]:
-    """Return the kernel's handle, and the number of threads in its launch bounds."""
+def _load_kernel(kernel: str, defines: Defines, device: int) -> _LoadedKernel:
     driver = _driver()
+    context = _primary_context(device)
+    check_status(driver.cuCtxSetCurrent(context))
     attribute = driver.CUfunction_attribute
     source, c_name = split_kernel_name(kernel)
     module = _load_module(source, defines, device)
@@ -172,7 +185,10 @@ def _load_function(kernel: str, defines: Defines, device: int) -> tuple[Any, int
     threads = check_status(
         driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
     )
-    return function, threads
+    types = [parameter.c_type for parameter in signature(kernel)]
+    tensor_maps = [index for index, c_type in enumerate(types) if c_type == "TensorMap"]
+    supports_pdl = _compile_target(device) == HOPPER_TARGET
+    return _LoadedKernel(function, threads, context, supports_pdl, tensor_maps)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -222,27 +238,25 @@ def launch(
     device = like.device.index
     macros = (("BF16", int(like.dtype == torch.bfloat16)), *(defines or {}).items())
     ordered = in_signature_order(kernel, macros, arguments)
+    function, threads, context, supports_pdl, tensor_maps = _load_kernel(kernel, macros, device)
 
     # The driver takes a pointer to each argument, and reads as many bytes there as the kernel
-    # declares. So every integer and address fits in an int64, and None is left as zero.
-    values = (ctypes.c_int64 * len(ordered))()
-    pointers = (ctypes.c_void_p * len(ordered))()
-    first_value = ctypes.addressof(values)
-    for index, argument in enumerate(ordered):
-        pointers[index] = first_value + 8 * index
-        if type(argument) is int:
-            values[index] = argument
-        elif isinstance(argument, Tensor):
-            values[index] = argument.data_ptr()
-        elif argument is not None:
-            pointers[index] = argument.getPtr()  # A tensor map is passed by value.
-    parameters = ctypes.addressof(pointers)
+    # declares. So every integer and address fits in an int64.
+    for index in tensor_maps:
+        ordered[index] = ordered[index].getPtr()
+    values = array(
+        "q", [0 if v is None else v if type(v) is int else v.data_ptr() for v in ordered]
+    )
+    first_value, count = values.buffer_info()
+    pointers = array("q", range(first_value, first_value + 8 * count, 8))
+    for index in tensor_maps:  # A tensor map is passed by value.
+        pointers[index] = values[index]
+    parameters, _ = pointers.buffer_info()
 
     driver = _driver()
-    check_status(driver.cuCtxSetCurrent(_primary_context(device)))
-    function, threads = _load_function(kernel, macros, device)
+    check_status(driver.cuCtxSetCurrent(context))
     stream = torch_internals.current_raw_stream(device)
-    if pdl and _compile_target(device) == HOPPER_TARGET:
+    if pdl and supports_pdl:
         config = _pdl_config(grid, threads, shared_bytes, stream)
         status = driver.cuLaunchKernelEx(config, function, parameters, 0)
     else:

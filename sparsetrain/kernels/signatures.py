@@ -28,7 +28,8 @@ _POINTEE_DTYPES = {
 }
 _INTEGER_TYPES = ("int", "u32", "i64", "u64")
 
-_checked_kernels: set[tuple[str, Defines]] = set()
+# The names of the parameters, for each kernel whose arguments have been checked.
+_checked_kernels: dict[tuple[str, Defines], list[str]] = {}
 
 
 class KernelParameter(NamedTuple):
@@ -99,7 +100,9 @@ def in_signature_order(kernel: str, defines: Defines, arguments: Mapping[str, An
 
     To keep launches cheap, they are checked only at the kernel's first launch with these `defines`.
     """
-    if (kernel, defines) not in _checked_kernels:
+    names = _checked_kernels.get((kernel, defines))
+    if names is None:
         check_arguments(kernel, arguments)
-        _checked_kernels.add((kernel, defines))
-    return [arguments[parameter.name] for parameter in signature(kernel)]
+        names = [parameter.name for parameter in signature(kernel)]
+        _checked_kernels[kernel, defines] = names
+    return [arguments[name] for name in names]

@@ -4,6 +4,7 @@ ops/weight_formats.py has the table of all formats, and says how to add one.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -112,14 +113,18 @@ class WeightFormat:
         The host bounds a short prefill, and the operator would take it longer than the launches.
         No tracing, autograd, transform or autocast may be active.
         """
-        path = self.choose_path(weight, x.shape[:-1].numel())
-        rows, bias = prepare_operands(self.name, x, weight, bias, "auto")
-        if path == "expand":
-            return F.linear(x, self.expand(weight), bias)
-        if path != "sparse" or self.gemm_kernel is None or 0 in weight.shape:
-            return self.linear(x, weight, bias)
-        with devices.device_guard(x.device):
-            return self.gemm_kernel(rows, weight, bias).view(*x.shape[:-1], -1)
+        _check_operands(x, weight, bias)
+        *batch, inputs = x.shape
+        tokens = math.prod(batch)
+        path = self.choose_path(weight, tokens)
+        if 0 not in weight.shape:
+            with torch.cuda.device(x.get_device()):
+                if path == "expand" and self.expand_kernel:
+                    return F.linear(x, self.expand_kernel(weight), bias)
+                if path == "sparse" and self.gemm_kernel:
+                    y = self.gemm_kernel(x.reshape(tokens, inputs), weight, bias)
+                    return y.view(*batch, -1)
+        return self.linear(x, weight, bias)
 
     def expand(self, weight: PackedWeight) -> Tensor:
         """Return `weight.to_dense()`, by a kernel if one can run. It may not be contiguous."""
@@ -141,6 +146,11 @@ def prepare_operands(
         bias = None if bias is None else bias.to(weight.dtype)
     if path != "auto" and path not in PACKED_PATHS:
         raise UserError(f"{op_name} has no path {path!r}. {suggest(path, ('auto', *PACKED_PATHS))}")
+    _check_operands(x, weight, bias)
+    return x.flatten(0, -2) if x.dim() > 1 else x[None], bias
+
+
+def _check_operands(x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None) -> None:
     outputs, inputs = weight.shape
     if not x.dim() or x.shape[-1] != inputs:
         raise UserError(f"The weight takes {inputs} inputs, but x has shape {tuple(x.shape)}.")
@@ -154,4 +164,3 @@ def prepare_operands(
                 f"The weight is {weight.dtype} on {weight.device}, "
                 f"but {name} is {tensor.dtype} on {tensor.device}."
             )
-    return x.flatten(0, -2) if x.dim() > 1 else x[None], bias

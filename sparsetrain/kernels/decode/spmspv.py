@@ -192,4 +192,4 @@ def expand(weight: RlcCsc) -> Tensor:
             "columns": columns,
         },
     )
-    return dense[:, :rows].T
+    return dense.as_strided((rows, columns), (1, column_units * UNIT_ENTRIES))
