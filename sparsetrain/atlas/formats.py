@@ -26,7 +26,7 @@ MAX_RLC_CSC_TOKENS = 4
 MAX_QUANTIZED_TOKENS = 64
 # With tiles of bytes, an H100 beat expanding at 128 tokens, and no longer at 256.
 MAX_BYTE_TILE_TOKENS = 128
-# The CUDA kernel for 4 bits unpacks its weight once for each 64 tokens. This is an estimate too.
+# The CUDA kernel for 4 bits unpacks its weight once for each 64 tokens. At 256, it ties.
 MAX_INT4_TOKENS = 256
 
 _DENSE_WEIGHTS_PER_US = 1.5e6

@@ -168,7 +168,8 @@ def test_a_real_layer_in_bf16(device, scheme, tokens):
 
 @pytest.mark.gpu
 def test_a_real_relu_ffn_in_bf16(device):
-    check_hidden((4, 128, 2048, False), torch.bfloat16, device, 0.1, False, neurons=5632)
+    for neurons in (5632, 8200):  # The larger FFN gets larger tiles.
+        check_hidden((4, 128, 2048, False), torch.bfloat16, device, 0.1, False, neurons)
 
 
 @pytest.mark.gpu

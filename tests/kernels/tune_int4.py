@@ -21,12 +21,12 @@ from sparsetrain.ops.thresholds import apply_threshold, host_threshold
 
 SIZES = ["5120x13824", "13824x5120", "5120x5120", "27648x5120", "2048x2048"]
 SKIP_40_PERCENT = 0.524  # of a standard normal's values
-GEMV_CHANGES = {"warps": [4, 10, 12], "stages": [2, 3, 6, 8], "min_range": [16, 64]}
-GEMM_CHANGES = {"warps_k": [1, 4], "stages": [3, 4, 7], "prefetch_steps": [0, 1, 4]}
+GEMV_CHANGES = {"warps": [4, 10, 12], "stages": [2, 4, 6], "prefetch_columns": [0, 16, 64, 128]}
+GEMM_CHANGES = {"narrow_warps_k": [2, 4], "stages": [3, 4, 7], "prefetch_steps": [0, 1, 4]}
 # Each is the settings' name, the tokens, the threshold, and the values to try.
 SWEEPS = [
-    ("GEMV", 1, None, GEMV_CHANGES | {"prefetch_columns": [0, 16, 64, 128]}),
-    ("GEMV", 1, SKIP_40_PERCENT, GEMV_CHANGES | {"prefetch_columns_if_skipping": [16, 32, 64]}),
+    ("GEMV", 1, None, GEMV_CHANGES),
+    ("GEMV", 1, SKIP_40_PERCENT, GEMV_CHANGES),
     ("GEMM", 16, None, GEMM_CHANGES),
     ("GEMM", 128, None, {"warps_k": [1], "stages": [3], "max_token_octets": [4]}),
 ]

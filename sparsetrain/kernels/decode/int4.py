@@ -3,8 +3,8 @@
 csrc/int4_gemv.cu multiplies one token and skips its small inputs. csrc/int4_gemm.cu multiplies more
 tokens, or expands the weight. Their headers describe the kernels.
 
-`GEMV` and `GEMM` hold all that can be tuned, and are read at each launch. Their values are
-estimates from the kernels for pruned weights. tests/kernels/tune_int4.py times others.
+`GEMV` and `GEMM` hold all that can be tuned, and are read at each launch. Their values were
+the fastest on an H100 for a 13B's layers. tests/kernels/tune_int4.py times others.
 """
 
 from typing import NamedTuple
@@ -30,14 +30,15 @@ class Int4GemvConfig(NamedTuple):
     """How int4_gemv.cu is compiled and launched."""
 
     warps: int = 8
-    stages: int = 4
+    stages: int = 3
     """The slices of 2 KiB that each warp has in flight, if shared memory has room."""
     min_range: int = 32
     """The fewest columns that are worth a warp, which is 16 or more."""
     prefetch_columns: int = 32
-    """The columns that each warp prefetches into L2 while the previous kernel still runs."""
-    prefetch_columns_if_skipping: int = 0
-    """The same with a threshold, where that would also fetch columns that are then skipped."""
+    """The columns that each warp prefetches into L2 before it has seen x.
+
+    More gain 3% where one GEMV follows another, but lose as much inside a model.
+    """
 
 
 class Int4GemmConfig(NamedTuple):
@@ -45,6 +46,8 @@ class Int4GemmConfig(NamedTuple):
 
     warps_k: int = 2
     """The warps along K: 1, 2 or 4. A block has four times as many."""
+    narrow_warps_k: int = 1
+    """The same for up to 16 tokens."""
     stages: int = 5
     """The steps of 16 KiB in shared memory, if it has room."""
     max_token_octets: int = 8
@@ -101,7 +104,7 @@ def gemv(
         weight: [rows, columns].
         bias: [rows], or None.
         threshold_bits: The bits of the largest |x| that counts as zero. None is like 0, but says
-            that few inputs will be zero, so that the first columns are worth prefetching.
+            that few inputs will be zero. With 0 most are expected to be, and nothing is prefetched.
         input_counts: [2], int64, or None. The kernel adds the number of inputs that pass to the
             first element, and the number of all inputs to the second.
     """
@@ -117,9 +120,7 @@ def gemv(
     warps_per_strip = min(sm_count(x.device) * config.warps // strips, columns // config.min_range)
     warps_per_strip = max(warps_per_strip, ceil_div(columns, _MAX_RANGE))
     blocks = ceil_div(strips * warps_per_strip, config.warps)
-    prefetch_columns = config.prefetch_columns
-    if threshold_bits is not None:
-        prefetch_columns = config.prefetch_columns_if_skipping
+    prefetch_columns = 0 if threshold_bits == 0 else config.prefetch_columns
 
     # A block writes its partial sums for a strip into the slot block + strip.
     partial_sums = x.new_empty(blocks + strips - 1, STRIP_ROWS, dtype=torch.float32)
@@ -166,10 +167,11 @@ def _gemm_defines(weight: Int4Columns, tokens: int) -> tuple[dict[str, int], int
     span = next(span for span in (128, 64, 32) if weight.group_size % span == 0)
     stage_bytes = _STEP * (_LINE_BYTES + 2 * 8 * token_octets)
     stage_bytes += _STEP // span * _group_bytes(weight)
-    scratch_bytes = (config.warps_k - 1) * 8 * STRIP_ROWS * 4
+    warps_k = config.narrow_warps_k if tokens <= 16 else config.warps_k
+    scratch_bytes = (warps_k - 1) * 8 * STRIP_ROWS * 4
     stages, shared_bytes = _fit_stages(config.stages, stage_bytes, scratch_bytes, weight.device)
     defines = {
-        "WARPS_K": config.warps_k,
+        "WARPS_K": warps_k,
         "STAGES": stages,
         "TOKEN_OCTETS": token_octets,
         "PREFETCH_STEPS": config.prefetch_steps,
@@ -237,4 +239,4 @@ def expand(weight: Int4Columns) -> Tensor:
         defines=_gemm_defines(weight, tokens=1)[0],
         arguments={**_weight_arguments(weight), "dense": dense, "strips": strips},
     )
-    return dense[:, :rows].T
+    return dense.as_strided((rows, columns), (1, strips * STRIP_ROWS))

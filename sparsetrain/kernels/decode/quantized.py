@@ -40,11 +40,16 @@ class _QuantizedConfig(NamedTuple):
     """The most tokens in a tile of a GEMM."""
 
 
+# The GEMVs and the GEMMs were timed on an H100 with a 13B's layers.
 _GEMV = _QuantizedConfig(block_n=8, block_k=1024, num_warps=4, num_stages=1)
-_GEMM = _QuantizedConfig(block_n=32, block_k=256, num_warps=4, num_stages=3)
-# These two were timed on an H100 with a 13B's layers. The first is for up to 16 tokens.
+_BYTE_GEMV = _GEMV._replace(block_n=4)
+_GEMM = _QuantizedConfig(block_n=64, block_k=128, num_warps=4, num_stages=3)
+# The first is for up to 16 tokens.
 _NARROW_BYTE_GEMM = _QuantizedConfig(block_n=32, block_k=128, num_warps=2, num_stages=6)
 _BYTE_GEMM = _QuantizedConfig(block_n=64, block_k=128, num_warps=4, num_stages=4, max_block_m=64)
+# A small FFN has too few tiles of `_GEMV` to fill the GPU. This was timed on the 1.5B.
+_SMALL_HIDDEN = _GEMV._replace(block_n=2)
+_MAX_SMALL_NEURONS = 8192
 _EXPAND = _QuantizedConfig(block_n=4, block_k=1024, num_warps=4, num_stages=1)
 
 
@@ -363,11 +368,12 @@ def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) ->
     outputs = weight.shape[0]
     y = x.new_empty(tokens, outputs)
     if tokens == 1:
-        quantized_gemv_kernel[(ceil_div(outputs, _GEMV.block_n),)](
+        config = _BYTE_GEMV if weight.bits == 8 else _GEMV
+        quantized_gemv_kernel[(ceil_div(outputs, config.block_n),)](
             x_ptr=_in_fours(x),
             bias_ptr=bias,
             y_ptr=y,
-            **_weight_arguments(weight, _GEMV),
+            **_weight_arguments(weight, config),
         )
         return y
     config = _gemm_config(weight, tokens)
@@ -390,14 +396,15 @@ def quantized_hidden(
     neurons = gate_and_up.shape[0] // 2
     h = x.new_empty(1, neurons)
     use_pdl = supports_pdl(x.device)
-    quantized_hidden_kernel[(ceil_div(neurons, _GEMV.block_n),)](
+    config = _SMALL_HIDDEN if neurons <= _MAX_SMALL_NEURONS else _GEMV
+    quantized_hidden_kernel[(ceil_div(neurons, config.block_n),)](
         x_ptr=_in_fours(x),
         bias_ptr=bias,
         h_ptr=h,
         SQUARED=squared,
         USE_PDL=use_pdl,
         launch_pdl=use_pdl,
-        **_weight_arguments(gate_and_up, _GEMV),
+        **_weight_arguments(gate_and_up, config),
     )
     return h
 
