@@ -22,10 +22,8 @@ PACKED_PATHS = ("sparse", "expand")
 # even if the weight has to be expanded for it.
 MAX_COLUMN_MAJOR_TOKENS = 1
 MAX_RLC_CSC_TOKENS = 4
-# The quantized GEMM unpacks its weight once for each 32 tokens. This limit is an estimate.
-MAX_QUANTIZED_TOKENS = 64
-# With tiles of bytes, an H100 beat expanding at 128 tokens, and no longer at 256.
-MAX_BYTE_TILE_TOKENS = 128
+# The quantized GEMM unpacks its weight once for each 64 tokens. At 256, expanding is faster.
+MAX_QUANTIZED_TOKENS = 128
 # The CUDA kernel for 4 bits unpacks its weight once for each 64 tokens. At 256, it ties.
 MAX_INT4_TOKENS = 256
 

@@ -109,11 +109,6 @@ class QuantizedMatrix(CodedWeight):
         return 32 * self.words.shape[1] // self.shape[1]
 
     @property
-    def has_byte_tiles(self) -> bool:
-        """Whether the codes are bytes, in groups that hold a GEMM's tile of 32 inputs or more."""
-        return self.bits == 8 and self.group_size % 32 == 0
-
-    @property
     def row_layout(self) -> tuple[object, ...]:
         """All that describes a row's storage."""
         return self.shape[1], self.bits, self.group_size, self.is_symmetric, self.dtype

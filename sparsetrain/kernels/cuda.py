@@ -149,7 +149,7 @@ def _load_module(source: str, defines: Defines, device: int) -> Any:
     return check_status(driver.cuModuleLoadData(cubin))
 
 
-class _LoadedKernel(NamedTuple):
+class _LoadedFunction(NamedTuple):
     """What stays the same from one launch of a kernel to the next."""
 
     function: Any
@@ -162,7 +162,7 @@ class _LoadedKernel(NamedTuple):
 
 
 @functools.cache
-def _load_kernel(kernel: str, defines: Defines, device: int) -> _LoadedKernel:
+def _load_function(kernel: str, defines: Defines, device: int) -> _LoadedFunction:
     driver = _driver()
     context = _primary_context(device)
     check_status(driver.cuCtxSetCurrent(context))
@@ -188,7 +188,7 @@ def _load_kernel(kernel: str, defines: Defines, device: int) -> _LoadedKernel:
     types = [parameter.c_type for parameter in signature(kernel)]
     tensor_maps = [index for index, c_type in enumerate(types) if c_type == "TensorMap"]
     supports_pdl = _compile_target(device) == HOPPER_TARGET
-    return _LoadedKernel(function, threads, context, supports_pdl, tensor_maps)
+    return _LoadedFunction(function, threads, context, supports_pdl, tensor_maps)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -238,7 +238,7 @@ def launch(
     device = like.device.index
     macros = (("BF16", int(like.dtype == torch.bfloat16)), *(defines or {}).items())
     ordered = in_signature_order(kernel, macros, arguments)
-    function, threads, context, supports_pdl, tensor_maps = _load_kernel(kernel, macros, device)
+    function, threads, context, supports_pdl, tensor_maps = _load_function(kernel, macros, device)
 
     # The driver takes a pointer to each argument, and reads as many bytes there as the kernel
     # declares. So every integer and address fits in an int64.

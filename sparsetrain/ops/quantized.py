@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.atlas.formats import MAX_BYTE_TILE_TOKENS, MAX_QUANTIZED_TOKENS
+from sparsetrain.atlas.formats import MAX_QUANTIZED_TOKENS
 from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.formats.quantized import CodedWeight, QuantizedMatrix
@@ -73,16 +73,12 @@ def _expand_kernel(weight: QuantizedMatrix) -> Tensor:
     return kernels.expand(weight)
 
 
-def _max_sparse_tokens(weight: QuantizedMatrix) -> int:
-    return MAX_BYTE_TILE_TOKENS if weight.has_byte_tiles else MAX_QUANTIZED_TOKENS
-
-
 QUANTIZED = packed.WeightFormat(
     name="quantized",
     kernel_description="quantized weights, read packed (Triton)",
     pack=QuantizedMatrix.from_dense,
     linear=quantized_linear,
-    max_sparse_tokens=_max_sparse_tokens,
+    max_sparse_tokens=lambda weight: MAX_QUANTIZED_TOKENS,
     gemm_kernel=_gemm_kernel,
     expand_kernel=_expand_kernel,
     estimate_us=lambda workload: math.inf,  # It never competes with another format.

@@ -56,8 +56,8 @@ class QuantizedReluFFN(nn.Module):
 
     def skips_rows(self, tokens: int) -> bool:
         """Return whether so many tokens read only the fired rows of up."""
-        layer: Any = fused_gate_and_up(self)
-        return tokens == 1 and layer is not None and can_skip_rows(layer.packed)
+        layer: Any = fused_gate_and_up(self) if tokens == 1 else None
+        return layer is not None and can_skip_rows(layer.packed)
 
     def forward(self, x: Tensor) -> Tensor:
         needs_gradient = torch.is_grad_enabled() and x.requires_grad

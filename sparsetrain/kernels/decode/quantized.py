@@ -25,6 +25,7 @@ from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.kernels.tiling import supports_pdl
 
 _MIN_BLOCK_M = 16  # The tensor cores' smallest tile.
+_MAX_BLOCK_M = 64
 
 
 class _QuantizedConfig(NamedTuple):
@@ -36,8 +37,6 @@ class _QuantizedConfig(NamedTuple):
     """The number of inputs in a tile."""
     num_warps: int
     num_stages: int
-    max_block_m: int = 32
-    """The most tokens in a tile of a GEMM."""
 
 
 # The GEMVs and the GEMMs were timed on an H100 with a 13B's layers.
@@ -46,7 +45,7 @@ _BYTE_GEMV = _GEMV._replace(block_n=4)
 _GEMM = _QuantizedConfig(block_n=64, block_k=128, num_warps=4, num_stages=3)
 # The first is for up to 16 tokens.
 _NARROW_BYTE_GEMM = _QuantizedConfig(block_n=32, block_k=128, num_warps=2, num_stages=6)
-_BYTE_GEMM = _QuantizedConfig(block_n=64, block_k=128, num_warps=4, num_stages=4, max_block_m=64)
+_BYTE_GEMM = _QuantizedConfig(block_n=64, block_k=128, num_warps=4, num_stages=4)
 # A small FFN has too few tiles of `_GEMV` to fill the GPU. This was timed on the 1.5B.
 _SMALL_HIDDEN = _GEMV._replace(block_n=2)
 _MAX_SMALL_NEURONS = 8192
@@ -351,7 +350,7 @@ def _weight_arguments(weight: QuantizedMatrix, config: _QuantizedConfig) -> dict
 
 
 def _gemm_config(weight: QuantizedMatrix, tokens: int) -> _QuantizedConfig:
-    if not weight.has_byte_tiles:
+    if weight.bits != 8 or weight.group_size % 32:  # A tile of bytes lies within one group.
         return _GEMM
     config = _NARROW_BYTE_GEMM if tokens <= _MIN_BLOCK_M else _BYTE_GEMM
     return config._replace(block_k=math.gcd(weight.group_size, config.block_k))
@@ -377,7 +376,7 @@ def quantized_linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) ->
         )
         return y
     config = _gemm_config(weight, tokens)
-    block_m = min(max(triton.next_power_of_2(tokens), _MIN_BLOCK_M), config.max_block_m)
+    block_m = min(max(triton.next_power_of_2(tokens), _MIN_BLOCK_M), _MAX_BLOCK_M)
     quantized_gemm_kernel[(ceil_div(outputs, config.block_n), ceil_div(tokens, block_m))](
         x_ptr=x,
         bias_ptr=bias,
