@@ -186,7 +186,8 @@ def _auto_levels(a: Tensor, b: Tensor) -> _Levels | None:
     key = None if is_compiling else _decision_key(a, b)
     if key is not None and key in stock_matmul_cases:
         return None
-    if not _operands_match(a, b) or torch_internals.in_functorch_transform():
+    is_transformed = torch_internals.in_functorch_transform() or torch_internals.in_forward_ad()
+    if is_transformed or not _operands_match(a, b):
         return None
     m = math.prod(a.shape[:-1])
     k, n = b.shape

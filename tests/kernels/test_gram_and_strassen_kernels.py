@@ -322,12 +322,34 @@ def test_a_gpu_runs_strassen_unless_its_scratch_is_too_large(monkeypatch):
     gpu = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
 
-    def reason(side):
+    def plan(side):
         a = torch.empty(side, side, dtype=torch.bfloat16, device="meta")
-        return function._unsupported_reason(a, a, levels=1, is_gram=False)
+        rows = function._part_rows(a, a, levels=1)
+        return rows, function._unsupported_reason(a[:rows], a, levels=1, is_gram=False)
 
-    assert reason(32768) is None
-    assert "GiB of scratch" in reason(65536)
+    assert plan(32768) == (32768, None)
+    assert plan(65536) == (16384, None)
+    assert "GiB of scratch" in plan(262144)[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_many_rows_are_taken_in_parts(device, monkeypatch, dtype, transposed):
+    part_rows = []
+    multiply = strassen_backend.multiply
+
+    def record_part(a, *args):
+        part_rows.append(len(a))
+        multiply(a, *args)
+
+    monkeypatch.setattr(strassen_backend, "multiply", record_part)
+    monkeypatch.setattr(function, "_MIN_PART_ROWS", 128)
+    monkeypatch.setattr(function, "_unsupported_reason", lambda a, *_, **__: len(a) > 256 or None)
+    a = randn_with_outliers(301, 200, dtype, device)
+    b = randn_with_outliers(200, 130, dtype, device)
+    a = a.T.contiguous().T if transposed else a
+    assert error_ratio_with_outliers(ops.matmul(a, b, path="strassen"), a @ b, a, b) <= 4
+    assert part_rows == [151, 150]
 
 
 @on_gpu

@@ -8,6 +8,7 @@ from gemm_cases import error_ratio, make_atlas_record, randn_with_outliers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 
 from sparsetrain import FallbackWarning, UserError, ops
 from sparsetrain.atlas import zones
@@ -216,6 +217,12 @@ def test_transforms_and_frozen_weights_in_a_zone(in_zone):
     y = ops.matmul(hidden, in_zone)
     hidden.add_(1)  # with a frozen weight, backward must not have saved this
     torch.testing.assert_close(torch.autograd.grad(y.sum(), leaf)[0], expected)
+
+
+def test_forward_mode_ad_in_a_zone(in_zone):
+    with forward_ad.dual_level():
+        result = ops.matmul(forward_ad.make_dual(in_zone, 2 * in_zone), in_zone)
+        torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, 2 * in_zone @ in_zone)
 
 
 def test_sizes_that_vary_compile_to_the_stock_gemm(in_zone):

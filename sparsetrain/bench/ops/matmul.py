@@ -26,8 +26,10 @@ from sparsetrain.common.timing import now
 _BF16_SIZES = [
     ("tn", (16384, 16384, 16384)),
     ("nt", (32768, 32768, 32768)),
+    ("nn", (32768, 32768, 32768)),
     ("tn", (32768, 32768, 32768)),
     ("tn", (16384, 53248, 131072)),
+    ("tn", (53248, 16384, 131072)),
 ]
 _COLUMNS = {
     "dtype": ("dtype", "{}"),
@@ -47,7 +49,7 @@ _COLUMNS = {
 def default_problems(device: torch.device, dtype: str | None) -> list[OpProblem]:
     """Return the problems that are measured without `--size`, in `dtype` if that is given.
 
-    A GPU gets a square GEMM in every dtype, and larger forward passes and weight gradients in bf16.
+    A GPU gets a square GEMM in every dtype, and the larger GEMMs of a Linear layer in bf16.
     """
     if device.type != "cuda":
         return [OpProblem("matmul", dtype or "fp32", "nt", (1024, 1024, 1024))]

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from sparsetrain.common import devices
+from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.strassen.algorithm import GramBlock
 from sparsetrain.ops.strassen.backends import reference
 from sparsetrain.ops.strassen.in_place import UnsuitedError
 
 _MAX_MEMORY_SHARE = 0.25
+# Each part of A forms the sums of B again, which would cost a shorter part its gain.
+_MIN_PART_ROWS = 16384
 
 
 def _unsupported_reason(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> str | None:
@@ -29,6 +32,14 @@ def _unsupported_reason(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> str
             f"over {_MAX_MEMORY_SHARE:.0%} of the GPU's memory"
         )
     return None
+
+
+def _part_rows(a: Tensor, b: Tensor, levels: int) -> int:
+    """Return how many rows of A to take at a time, so that the products fit in the scratch."""
+    rows = len(a)
+    while rows >= 2 * _MIN_PART_ROWS and _unsupported_reason(a[:rows], b, levels, is_gram=False):
+        rows = ceil_div(rows, 2)
+    return rows
 
 
 def _run_backend(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
@@ -55,11 +66,13 @@ def strassen(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
         Whether it ran. If not, this warns, and the caller must run an ordinary GEMM. The blocks of
         a Gram matrix are then untouched.
     """
-    reason = _unsupported_reason(a, b, levels, gram is not None)
+    rows = len(a) if gram else _part_rows(a, b, levels)
+    reason = _unsupported_reason(a[:rows], b, levels, gram is not None)
     if reason is None:
         try:
             with devices.device_guard(a.device):
-                _run_backend(a, b, out, levels, gram)
+                for a_part, out_part in zip(a.split(rows), out.split(rows), strict=True):
+                    _run_backend(a_part, b, out_part, levels, gram)
             return True
         except UnsuitedError as error:
             reason = str(error)
