@@ -86,6 +86,7 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     train(args.text, args.out, args.steps, device)
+    dist.barrier()  # Otherwise Gloo may still be freeing a tensor at the exit, which aborts.
     dist.destroy_process_group()
 
 

@@ -4,13 +4,13 @@ import contextlib
 import io
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from models.tiny import tiny_model, tiny_tokenizer
-from scaling.fsdp_cases import run_training_function
 
 from sparsetrain.models import load_model
 
@@ -47,12 +47,15 @@ def test_the_plain_loop_learns_and_counts_what_fires():
     assert steps[1][1] == pytest.approx(4 * 32 / 2, rel=0.1)  # Half of the neurons fire at first.
 
 
-def test_fsdp2_saves_on_two_ranks_and_resumes_on_one(pair, tmp_path, monkeypatch):
+def test_fsdp2_saves_on_two_ranks_and_resumes_on_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     if not torch.cuda.is_available():  # With a GPU, `fully_shard` would put both ranks on it.
-        pair(run_training_function, EXAMPLES / "fsdp2.py", tmp_path, steps=10)
+        torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+        program = [EXAMPLES / "fsdp2.py", "--out", tmp_path, "--steps", "10"]
+        subprocess.run([sys.executable, *torchrun.split(), *program], check=True, timeout=300)
     # This is what torchrun sets for a single rank. Port 0 is any free one.
     launch = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_PORT": 0}
-    for name, value in (launch | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}).items():
+    for name, value in (launch | {"MASTER_ADDR": "127.0.0.1"}).items():
         monkeypatch.setenv(name, str(value))
     if torch.cuda.is_available():
         run_example("fsdp2.py", "--out", tmp_path, "--steps", 10)

@@ -1,9 +1,6 @@
 """A user's own training loop, which runs in one process or under FSDP2 in a `RankGroup`."""
 
-import argparse
 import functools
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -217,10 +214,6 @@ def train_patched_module(name, ranks=SINGLE_PROCESS):
         optimizer.zero_grad()
         controller.step(optimizer)
     return [whole(parameter) for parameter in model.parameters()]
-
-
-def run_training_function(example, out, steps, ranks):
-    runpy.run_path(str(example))["train"](Path(argparse.__file__), out, steps, "cpu")
 
 
 def misuse(case, ranks):
