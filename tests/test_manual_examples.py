@@ -93,7 +93,7 @@ def test_the_examples_of_the_ops_run(capsys):
 
 def test_the_decoding_examples_run(workspace, capsys):
     for part in (pruned_model(), tiny_tokenizer()):
-        part.save_pretrained("models/pruned")
+        part.save_pretrained("models/half")
     run_examples("docs/guides/run-a-model.md")
     assert capsys.readouterr().out.startswith("[")
 

@@ -112,7 +112,8 @@ def atlas(
         savings = display.describe_savings(records, problems, passes=total_tokens / tokens)
         notes = [f"Over {total_tokens:.3g} tokens:", *savings]
     if not records:
-        command = "sparsetrain probe --model" if model else "sparsetrain probe"
+        option = " --model" if model else f" --{op} SIZE" if op else ""
+        command = f"sparsetrain probe{option}"
         notes = [f"The atlas has no matching measurements. `{command}` measures it."]
     # This filter comes after the savings, whose total time includes the sizes that do not win.
     if wins:
@@ -125,7 +126,7 @@ def atlas(
     if other_versions:
         notes.append(
             f"Measured with {' or '.join(other_versions)}, and you have {library_versions()}. "
-            "Run `sparsetrain probe` anew."
+            "`sparsetrain probe` measures this machine."
         )
     if plot:
         display.plot_records(records, plot)

@@ -14,7 +14,7 @@ def export(
         str,
         typer.Argument(
             metavar="RUN",
-            help="A run, one of its checkpoints, a quantized model or one of the TwELL authors'.",
+            help="A run, one of its checkpoints, a quantized model or a TwELL paper's model.",
             callback=not_empty,
         ),
     ],

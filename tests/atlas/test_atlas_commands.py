@@ -89,6 +89,10 @@ def test_the_gpu_hours_that_wins_would_save_a_model(tmp_path):
     assert output.count("strassen") == 1
 
 
+def test_an_op_without_records_suggests_its_own_probe():
+    assert "`sparsetrain probe --ffn SIZE`" in run_command("atlas --op ffn")
+
+
 def test_other_library_versions_suggest_a_probe():
     zones.add_measurements([make_atlas_record((256, 256, 256), 1.2, libraries="torch 1.0")])
     output = run_command("atlas")

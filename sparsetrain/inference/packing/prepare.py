@@ -143,7 +143,7 @@ def load_for_generate(
     if is_quantized and device.type == "cpu" and pack == "if_faster":
         log.warning(
             "The quantized weights stay packed, which saves memory but is slow on a CPU. For "
-            "speed, add --no-pack, or in Python pass generate the result of models.load_model."
+            "speed, add --no-pack. In Python, load the model with models.load_model first."
         )
     report = prepare_for_decode(
         model, device, pack=pack, strict=pack == "always", batch=batch, thresholds=thresholds

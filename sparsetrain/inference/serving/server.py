@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedConfig
 
 from sparsetrain.common.devices import explain_out_of_memory
@@ -38,7 +37,7 @@ try:
     from sparsetrain.inference.serving.app import ServedModel, build_app
 except ImportError as error:
     raise UserError(
-        f"serve needs further packages, or another transformers than {transformers.__version__}. "
+        "serve needs further packages, and its own version of transformers. "
         f"Install them with: pip install 'sparsetrain[serve]' ({error})"
     ) from error
 
