@@ -135,11 +135,6 @@ def launch_gram_gptq_and_strassen(dtype):
     strassen_backend.multiply(x[:256], x[:256], x.new_empty(256, 256), levels=1, gram=None)
     block = algorithm.GramBlock(mirror=square[:256, 256:], add=True)
     strassen_backend.multiply(x.T[256:], x.T[:256], square[256:, :256], levels=1, gram=block)
-    ones = torch.ones(512)
-    scales = [algorithm.OperandScales(ones, ones, ones)] * 2
-    strassen_backend._multiply_between_passes(
-        x[:512], x[:512].T, x.new_empty(512, 512), 1, None, scales, has_raw=True
-    )
 
 
 def launch_gemms():

@@ -25,7 +25,7 @@ pytest.importorskip("triton")
 
 from sparsetrain.kernels import tiling
 from sparsetrain.kernels.gram import gram_triangle, gram_twell, jobs, norms, strassen_passes
-from sparsetrain.ops.strassen import algorithm, function, in_place
+from sparsetrain.ops.strassen import algorithm, function
 from sparsetrain.ops.strassen.backends import reference
 from sparsetrain.ops.strassen.backends import triton as strassen_backend
 
@@ -231,80 +231,27 @@ def test_bf16_in_parts_with_every_kind_of_scale(device, monkeypatch, layout, sha
     assert errors.norm() <= 4**levels * rounding.norm()
 
 
-@pytest.fixture
-def excesses(monkeypatch):
-    """A list that receives the row and column excesses of each GEMM with blocks read in place."""
-    calls = []
-    repair = in_place.repair
-
-    def record(*args):
-        calls.append(args[-1])
-        repair(*args)
-
-    monkeypatch.setattr(in_place, "repair", record)
-    return calls
-
-
-@pytest.mark.parametrize(("layout", "shape"), [("nt", (256, 256, 512)), ("tn", (250, 131, 600))])
-def test_blocks_read_in_place_get_every_kind_of_scale(device, monkeypatch, excesses, layout, shape):
-    """The scales reach them through their partner and the product. No repair may hide a mistake."""
-    monkeypatch.setattr(in_place, "_MIN_SIZE", 0)
-    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 0)
-    torch.manual_seed(0)
-    m, n, k = shape
-    m_scale, n_scale, k_scale = (8 ** torch.rand(size, device=device) for size in shape)
-    a = (torch.randn(m, k, device=device) * m_scale[:, None] * k_scale).bfloat16()
-    b = (torch.randn(k, n, device=device) * n_scale / k_scale[:, None]).bfloat16()
-    a = a if layout[0] == "n" else a.T.contiguous().T
-    b = b if layout[1] == "n" else b.T.contiguous().T
-    actual = ops.matmul(a, b, path="strassen")
-    assert [(excess < 0).all() for excess in excesses[0]] == [True, True]
-    stock = (a.float() @ b.float()).bfloat16()
-    assert max(error_ratio(actual, stock, a, b, dim) for dim in (0, 1)) <= 4
-
-
-def test_the_kernel_estimates_the_error_as_the_reference_does(device, monkeypatch, excesses):
-    monkeypatch.setattr(in_place, "_MIN_SIZE", 0)
-    torch.manual_seed(0)
-    a = torch.randn(256, 256, device=device).bfloat16()
-    b = torch.randn(512, 256, device=device).bfloat16()
-    a[:, :128] = a[:, 128:] * 2 ** torch.rand(256, 1, device=device)
-    a[5, :128] = a[5, 128:]
-    b[:, :128] = -b[:, 128:]  # The terms of row 5 cancel.
-    actual = ops.matmul(a, b.T, path="strassen")
-    assert actual[5].abs().max() < 1e-3
-    reference._multiply_in_place(a, b, torch.empty_like(actual))
-    for by_kernel, by_reference in zip(*excesses, strict=True):
-        tolerance = 0.02 * by_reference.abs().max().item()
-        torch.testing.assert_close(by_kernel, by_reference, rtol=0, atol=tolerance)
-
-
 @on_gpu
 @pytest.mark.parametrize("layout", ["nt", "tn", "nn"])
 @pytest.mark.parametrize(("path", "levels"), [("strassen", 1), ("strassen2", 2)])
-def test_a_large_bf16_gemm_is_accurate_in_its_worst_row_and_column(
-    device, excesses, layout, path, levels
-):
+def test_a_large_bf16_gemm_is_accurate_in_its_worst_row_and_column(device, layout, path, levels):
     a = random_left_operand(8192, 8200, layout[0], torch.bfloat16, torch.device(device))
     b = random_operand(8200, 9000, layout[1], torch.bfloat16, torch.device(device))
     error = make_matmul_error(a, b)
     assert error(ops.matmul(a, b, path=path)) <= 4**levels * error(a @ b)
-    assert len(excesses) == (levels == 1)
 
 
 @on_gpu
-@pytest.mark.parametrize("is_large", [False, True])
-def test_a_cuda_graph_runs_no_variant_that_needs_a_host_sync(device, monkeypatch, is_large):
+@pytest.mark.parametrize("path", ["strassen", "strassen2"])
+def test_strassen_runs_in_a_cuda_graph(device, path):
     x = torch.randn(1024, 1024, device=device).bfloat16()
-    expected = ops.matmul(x, x, path="stock" if is_large else "strassen")
-    if is_large:
-        monkeypatch.setattr(in_place, "_MIN_SIZE", 0)
+    ops.matmul(x, x, path=path)  # Kernels must be compiled before they are captured.
     graph = torch.cuda.CUDAGraph()
-    with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.graph(graph):
-        replayed = ops.matmul(x, x, path="strassen")
+    with warnings.catch_warnings(action="error", category=FallbackWarning), torch.cuda.graph(graph):
+        replayed = ops.matmul(x, x, path=path)
+    x.normal_()
     graph.replay()
-    assert any(each.category is FallbackWarning for each in caught) == is_large
-    assert torch.equal(replayed, expected)
+    assert torch.equal(replayed, ops.matmul(x, x, path=path))
 
 
 @pytest.mark.parametrize("is_gram", [False, True])
@@ -321,6 +268,7 @@ def test_a_gpu_runs_strassen_unless_its_scratch_is_too_large(monkeypatch):
     monkeypatch.setattr(function.devices, "triton_unsupported_reason", lambda _: None)
     gpu = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 8 * 2**30)
 
     def plan(side):
         a = torch.empty(side, side, dtype=torch.bfloat16, device="meta")

@@ -80,7 +80,7 @@ def operand_sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which two sums of blocks are stored and multiplied.
 
     fp16 has three more bits than bf16, so it rounds a sum of bf16 or fp8 numbers very little.
-    Sums in bf16 save copies, but need the check and the repairs of in_place.py.
+    Sums in bf16 would save copies, but pass the error limit next to a model's massive activations.
     """
     if dtype == torch.int8:
         return torch.float64  # the only one whose GEMM is exact for integers of nine or ten bits
@@ -129,11 +129,9 @@ class OperandScales(NamedTuple):
     """[rows]: undoes `row_scale`. It is 0 for a row of zeros, whose results are then exactly 0."""
     excluded_k: Tensor | None = None
     """For a Gram matrix: the indices along K where `k_scale` is zero. See `excluded_product`."""
-    is_blank: Tensor | None = None
-    """[rows], if the scales come from a sample alone: whether that held only zeros of the row."""
 
 
-def to_scale(values: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
+def _to_scale(values: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
     """Return fp64 `values` as scales, in which those not positive and finite become 1.
 
     With `power_of_two` they are rounded down to one, so that scaling changes no digit.
@@ -149,7 +147,7 @@ def to_scale(values: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
 
 def _scale_rows(norms: Tensor, k_scale: Tensor) -> OperandScales:
     """Return the scales that bring rows with these `norms` to about the same norm."""
-    row_scale = to_scale(_MAX_ROW_NORM / norms, k_scale.dtype, power_of_two=True)
+    row_scale = _to_scale(_MAX_ROW_NORM / norms, k_scale.dtype, power_of_two=True)
     row_unscale = torch.where(norms == 0, 0.0, 1 / row_scale)
     return OperandScales(row_scale=row_scale, k_scale=k_scale, row_unscale=row_unscale)
 
@@ -159,7 +157,9 @@ def _scale_k(
 ) -> tuple[Tensor, Tensor]:
     """Return scales that give A's columns the norms of B's, and that cancel in the GEMM."""
     # The factor 2 makes the rounding go to the nearest power of two.
-    k_scale = to_scale(((2 if power_of_two else 1) * b_norms / a_norms).sqrt(), dtype, power_of_two)
+    k_scale = _to_scale(
+        ((2 if power_of_two else 1) * b_norms / a_norms).sqrt(), dtype, power_of_two
+    )
     # Where one side's column is all zeros, the other's only adds noise, so it is zeroed too.
     # Infinity times zero still gives NaN, as it should.
     return torch.where(b_norms == 0, 0.0, k_scale), torch.where(a_norms == 0, 0.0, 1 / k_scale)
@@ -174,16 +174,11 @@ def _balance_in_two_passes(a: Tensor, b: Tensor, norms: Norms) -> list[OperandSc
     ]
 
 
-def sample_size(size: int) -> int:
-    """Return how many of so many rows or columns make a sample."""
-    return min(max(size // _SAMPLE_SHARE, _MIN_SAMPLE), size)
-
-
-def look_at_sample(x: Tensor, norms: Norms) -> tuple[Tensor, Tensor]:
+def _look_at_sample(x: Tensor, norms: Norms) -> tuple[Tensor, Tensor]:
     """Return weights that damp x's outlier rows, and a guess at its columns' norms under them."""
-    rows, columns = map(sample_size, x.shape)
+    rows, columns = (min(max(size // _SAMPLE_SHARE, _MIN_SAMPLE), size) for size in x.shape)
     row_norms = norms.row_norms(x[:, :columns])
-    weights = to_scale(row_norms.mean() / row_norms, torch.float32, False).clamp(max=1)
+    weights = _to_scale(row_norms.mean() / row_norms, torch.float32, False).clamp(max=1)
     return weights, norms.row_norms(x[:rows].T, weights[:rows]) * (len(x) / rows) ** 0.5
 
 
@@ -194,8 +189,8 @@ def _balance_in_one_pass(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScal
     along K are guessed from a sample, and one pass takes both kinds of norm. It shows whether the
     guess was close, and only otherwise does the device read the operand again.
     """
-    a_weights, a_sample = look_at_sample(a, norms)
-    b_weights, b_sample = look_at_sample(b, norms)
+    a_weights, a_sample = _look_at_sample(a, norms)
+    b_weights, b_sample = _look_at_sample(b, norms)
     a_guess, b_guess = _scale_k(a_sample, b_sample, torch.float32, power_of_two=False)
     a_rows, a_columns = norms.row_and_column_norms(a, a_weights, a_guess)
     b_rows, b_columns = norms.row_and_column_norms(b, b_weights, b_guess)

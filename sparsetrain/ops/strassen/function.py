@@ -10,7 +10,6 @@ from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.strassen.algorithm import GramBlock
 from sparsetrain.ops.strassen.backends import reference
-from sparsetrain.ops.strassen.in_place import UnsuitedError
 
 _MAX_MEMORY_SHARE = 0.25
 # Each part of A forms the sums of B again, which would cost a shorter part its gain.
@@ -74,8 +73,6 @@ def strassen(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
                 for a_part, out_part in zip(a.split(rows), out.split(rows), strict=True):
                     _run_backend(a_part, b, out_part, levels, gram)
             return True
-        except UnsuitedError as error:
-            reason = str(error)
         except torch.OutOfMemoryError:
             # For a Gram matrix, a backend allocates all that it needs before it writes.
             reason = "its scratch does not fit in the free memory"

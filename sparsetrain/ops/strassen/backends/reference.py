@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsetrain.ops.strassen import in_place
 from sparsetrain.ops.strassen.algorithm import (
     GramBlock,
     OperandScales,
@@ -53,45 +52,10 @@ def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype) -> Te
     return total.to(sum_dtype).to(blocks.dtype)
 
 
-def _multiply_in_place(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """Compute A Bᵀ with the roundings, the check and the repairs of in_place.py."""
-    sampled = in_place.balance_by_samples(a, b, _TorchNorms())
-    a_scales, b_scales = sampled.scales
-    a_blocks = _scaled_blocks(a, a_scales, 2, torch.float32)
-    b_blocks = _scaled_blocks(b, b_scales, 2, torch.float32)
-
-    c = a_blocks.new_zeros(2, a_blocks.shape[2], 2, b_blocks.shape[2])
-    noise = torch.zeros_like(c)
-    for sub_gemm in sub_gemms(1):
-        has_raw = in_place.has_raw_block(sub_gemm)
-        sum_dtype = torch.bfloat16 if has_raw else torch.float16
-        # A raw block is not rounded, since its scales go to the other operand and to the product.
-        a_sum, b_sum = (
-            _sum_blocks(blocks, terms, sum_dtype if len(terms) > 1 else torch.float32)
-            for blocks, terms in ((a_blocks, sub_gemm.a), (b_blocks, sub_gemm.b))
-        )
-        product = a_sum @ b_sum.T
-        noise += in_place.SHARED_NOISE * product.square()[:, None]
-        for row, column, sign in sub_gemm.c:
-            c[row, :, column].add_(product, alpha=sign)
-            if has_raw:
-                noise[row, :, column] += product.square()
-
-    c, noise = (x.flatten(0, 1).flatten(1)[: len(a), : len(b)] for x in (c, noise))
-    assert a_scales.row_unscale is not None and b_scales.row_unscale is not None
-    out.copy_(c * a_scales.row_unscale[:, None] * b_scales.row_unscale)
-    excess = noise - in_place.MAX_NOISE * c.square()
-    row_weights, column_weights = map(in_place.excess_weights, sampled.scales)
-    in_place.repair(a, b, out, sampled, [excess @ column_weights, row_weights @ excess])
-
-
 def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
     """Compute A Bᵀ, as `strassen` describes."""
-    is_gram = gram is not None
-    if not is_gram and in_place.applies_to(a, b, levels):
-        _multiply_in_place(a, b, out)
-        return
     side = 2**levels
+    is_gram = gram is not None
     # fp64 keeps int8's integer sums exact.
     acc_dtype = torch.float64 if a.dtype in (torch.float64, torch.int8) else torch.float32
     a_scales, b_scales = balance(a, b, _TorchNorms(), is_gram)

@@ -6,10 +6,8 @@ moves more bytes and needs less scratch.
 """
 
 import functools
-from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sparsetrain.common.arithmetic import ceil_div, round_up
@@ -25,10 +23,9 @@ from sparsetrain.kernels.gram.strassen import (
     add_product,
     form_operand_sum,
 )
-from sparsetrain.kernels.gram.strassen_passes import NOT_RAW, ErrorCheck, form_operands, form_result
+from sparsetrain.kernels.gram.strassen_passes import form_operands, form_result
 from sparsetrain.kernels.tiling import TILE
 from sparsetrain.ops.dtypes import accumulator_dtype, mm_in_accumulator_dtype
-from sparsetrain.ops.strassen import in_place
 from sparsetrain.ops.strassen.algorithm import (
     GramBlock,
     OperandScales,
@@ -80,35 +77,9 @@ def _signs(terms: list[Term], levels: int) -> tuple[int, ...]:
     return tuple(signs.get(block, 0) for block in range(4**levels))
 
 
-class _OperandPlan:
-    """What each sub-GEMM takes from A, or from B: a raw block, or a sum that must be formed.
-
-    Attributes:
-        raw_rows, raw_columns: For each sub-GEMM, where its raw block lies, or NOT_RAW.
-        summed: The sub-GEMMs that take a sum.
-        signs: For each of those, the signs of the blocks.
-    """
-
-    def __init__(self, all_terms: list[list[Term]], levels: int, has_raw: bool) -> None:
-        not_raw = (NOT_RAW.value, NOT_RAW.value)
-        raw = [terms[0][:2] if has_raw and len(terms) == 1 else not_raw for terms in all_terms]
-        self.raw_rows = tuple(row for row, _ in raw)
-        self.raw_columns = tuple(column for _, column in raw)
-        self.summed = [index for index, block in enumerate(raw) if block == not_raw]
-        self.signs = tuple(_signs(all_terms[index], levels) for index in self.summed)
-
-    def sum_rows(self, x: Tensor, levels: int) -> int:
-        """Return the rows of all the sums of x together."""
-        return len(self.summed) * _block_size(len(x), levels)
-
-
-@functools.cache
-def _plans(levels: int, has_raw: bool) -> tuple[_OperandPlan, _OperandPlan]:
-    """Return the plans of A and of B. No sub-GEMM has a raw block of both."""
-    return (
-        _OperandPlan([gemm.a for gemm in sub_gemms(levels)], levels, has_raw),
-        _OperandPlan([gemm.b for gemm in sub_gemms(levels)], levels, has_raw),
-    )
+def _sum_rows(x: Tensor, levels: int) -> int:
+    """Return the rows of all the sums of x together."""
+    return len(sub_gemms(levels)) * _block_size(len(x), levels)
 
 
 def _max_sum_bytes(device: torch.device) -> float:
@@ -118,104 +89,46 @@ def _max_sum_bytes(device: torch.device) -> float:
     return _SUMS_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
-def _part_block_k(a: Tensor, b: Tensor, levels: int, has_raw: bool) -> int:
+def _part_block_k(a: Tensor, b: Tensor, levels: int) -> int:
     """Return the width of a block in the fewest equal parts of K whose sums fit their scratch."""
-    a_plan, b_plan = _plans(levels, has_raw)
-    sum_rows = a_plan.sum_rows(a, levels) + b_plan.sum_rows(b, levels)
+    sum_rows = _sum_rows(a, levels) + _sum_rows(b, levels)
     tile_bytes = sum_rows * SUM_TILE.value * operand_sum_dtype(a.dtype).itemsize
     tiles = _block_size(a.shape[1], levels) // SUM_TILE.value
     max_tiles = max(int(min(_max_sum_bytes(a.device) / tile_bytes, tiles)), 1)
     return ceil_div(tiles, ceil_div(tiles, max_tiles)) * SUM_TILE.value
 
 
-def _raw_block(operand: StrassenOperand, row: int, column: int) -> Tensor:
-    """Return a view of one block, or a padded copy if the block passes the matrix's edge."""
-    height = operand.block_rows
-    width = operand.block_k_size
-    block = operand.matrix[row * height :, column * width :][:height, :width]
-    if block.shape == (height, width):
-        return block
-    return F.pad(block, (0, width - block.shape[1], 0, height - len(block)))
-
-
-def _sub_gemm_operands(
-    operand: StrassenOperand,
-    plan: _OperandPlan,
-    other: StrassenOperand,
-    other_plan: _OperandPlan,
-    scratch: Tensor,
-) -> Iterator[Tensor]:
-    """Form the sums of `operand` in `scratch`, and yield what each sub-GEMM takes from it."""
-    met_columns = tuple(other_plan.raw_columns[index] for index in plan.summed)
-    sums = iter(form_operands(operand, other.k_scale, plan.signs, met_columns, scratch))
-    for row, column in zip(plan.raw_rows, plan.raw_columns, strict=True):
-        yield next(sums) if row == NOT_RAW.value else _raw_block(operand, row, column)
-
-
-def _row_scales(scales: OperandScales) -> tuple[Tensor, Tensor] | None:
-    """Return `row_scale` and `row_unscale`, or None for integers."""
-    if scales.row_scale is None or scales.row_unscale is None:
-        return None
-    return scales.row_scale, scales.row_unscale
-
-
-def _error_check(scales: list[OperandScales]) -> ErrorCheck:
-    """Return what the result's pass needs to estimate the error that raw blocks bring."""
-    gemms = sub_gemms(1)
-    noisy = (_signs(gemm.c if in_place.has_raw_block(gemm) else [], 1) for gemm in gemms)
-    return ErrorCheck(
-        row_weights=in_place.excess_weights(scales[0]),
-        column_weights=in_place.excess_weights(scales[1]),
-        noisy=tuple(tuple(map(abs, signs)) for signs in zip(*noisy, strict=True)),
-        shared_noise=in_place.SHARED_NOISE,
-        max_noise=in_place.MAX_NOISE,
-    )
-
-
 def _multiply_between_passes(
-    a: Tensor,
-    b: Tensor,
-    out: Tensor,
-    levels: int,
-    gram: GramBlock | None,
-    scales: list[OperandScales],
-    has_raw: bool,
-) -> list[Tensor]:
-    """Form all sums, run all sub-GEMMs, and add up their products. K may be taken in parts.
-
-    With `has_raw`, this returns the excesses of the rows and of the columns. See in_place.py.
-    """
-    a_scales, b_scales = scales
-    a_plan, b_plan = _plans(levels, has_raw)
-    block_k = _part_block_k(a, b, levels, has_raw)
+    a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None
+) -> None:
+    """Form all sums, run all sub-GEMMs, and add up their products. K may be taken in parts."""
+    a_scales, b_scales = balance(a, b, norms, is_gram=gram is not None)
+    a_signs = tuple(_signs(gemm.a, levels) for gemm in sub_gemms(levels))
+    b_signs = tuple(_signs(gemm.b, levels) for gemm in sub_gemms(levels))
+    block_k = _part_block_k(a, b, levels)
     sum_dtype = operand_sum_dtype(a.dtype)
-    a_scratch = a.new_empty(a_plan.sum_rows(a, levels) * block_k, dtype=sum_dtype)
-    b_scratch = b.new_empty(b_plan.sum_rows(b, levels) * block_k, dtype=sum_dtype)
+    a_scratch = a.new_empty(_sum_rows(a, levels) * block_k, dtype=sum_dtype)
+    b_scratch = b.new_empty(_sum_rows(b, levels) * block_k, dtype=sum_dtype)
 
     # From the second part of K on, cuBLAS adds to the products in its epilogue.
     products: dict[int, Tensor] = {}
     part_size = block_k * 2**levels
     for start in range(0, a.shape[1], part_size):
         part = slice(start, start + part_size)
-        a_part = _describe_operand(a, a_scales, levels, part)
-        b_part = _describe_operand(b, b_scales, levels, part)
-        lefts = _sub_gemm_operands(a_part, a_plan, b_part, b_plan, a_scratch)
-        rights = _sub_gemm_operands(b_part, b_plan, a_part, a_plan, b_scratch)
+        lefts = form_operands(_describe_operand(a, a_scales, levels, part), a_signs, a_scratch)
+        rights = form_operands(_describe_operand(b, b_scales, levels, part), b_signs, b_scratch)
         for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
             products[index] = mm_in_accumulator_dtype(left, right.T, products.get(index))
 
-    return form_result(
+    form_result(
         products=list(products.values()),
         signs=tuple(zip(*(_signs(gemm.c, levels) for gemm in sub_gemms(levels)), strict=True)),
-        raw_a_rows=a_plan.raw_rows,
-        raw_b_rows=b_plan.raw_rows,
-        a_scales=_row_scales(a_scales),
-        b_scales=_row_scales(b_scales),
+        row_unscale=a_scales.row_unscale,
+        column_unscale=b_scales.row_unscale,
         addend=excluded_product(a, b, a_scales),
         out=out,
         mirror=gram.mirror if gram else None,
         add=gram.add if gram else False,
-        check=_error_check(scales) if has_raw else None,
     )
 
 
@@ -288,11 +201,9 @@ def scratch_bytes(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> int:
     if a.dtype.itemsize > 2:
         # These are the operands and the product of one sub-GEMM, and C's partial sums.
         return ((a.numel() + b.numel() + result_size) // 4**levels + result_size) * a.itemsize
-    has_raw = not is_gram and in_place.applies_to(a, b, levels)
-    a_plan, b_plan = _plans(levels, has_raw)
     sum_dtype = operand_sum_dtype(a.dtype)
-    sum_rows = a_plan.sum_rows(a, levels) + b_plan.sum_rows(b, levels)
-    sum_bytes = sum_rows * _part_block_k(a, b, levels, has_raw) * sum_dtype.itemsize
+    sum_rows = _sum_rows(a, levels) + _sum_rows(b, levels)
+    sum_bytes = sum_rows * _part_block_k(a, b, levels) * sum_dtype.itemsize
     # A Gram matrix also has the product of its excluded tokens.
     product_size = result_size * 7**levels // 4**levels + (result_size if is_gram else 0)
     return sum_bytes + product_size * accumulator_dtype(sum_dtype).itemsize
@@ -302,10 +213,5 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
     """Compute A Bᵀ, as `strassen` describes."""
     if a.dtype.itemsize > 2:
         _multiply_one_at_a_time(a, b, out, levels)
-    elif gram is None and in_place.applies_to(a, b, levels):
-        sampled = in_place.balance_by_samples(a, b, norms)
-        excesses = _multiply_between_passes(a, b, out, levels, None, sampled.scales, has_raw=True)
-        in_place.repair(a, b, out, sampled, excesses)
     else:
-        scales = balance(a, b, norms, is_gram=gram is not None)
-        _multiply_between_passes(a, b, out, levels, gram, scales, has_raw=False)
+        _multiply_between_passes(a, b, out, levels, gram)
