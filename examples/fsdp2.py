@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -37,11 +38,15 @@ def train(text: Path, out: Path, steps: int, device: str) -> None:
     )
     model = LlamaForCausalLM(config)
 
+    # PyTorch's caches keep a mesh's group until the exit, where a Gloo thread that has just worked
+    # can abort the process. So the mesh does not get the default group, which saves the checkpoint.
+    mesh = DeviceMesh.from_group(dist.new_group(), device)
+
     # Patch, then shard whole layers, and then make the optimizer and the controller.
     patch(model)
     policy = MixedPrecisionPolicy(torch.bfloat16 if device == "cuda" else None, torch.float32)
     for module in (*model.model.layers, model):
-        fully_shard(module, mp_policy=policy)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = Muon(model, lr=3e-3)
     controller = SparsityController(model, SparsitySettings(target=16, revive=True))
 
@@ -86,7 +91,6 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     train(args.text, args.out, args.steps, device)
-    dist.barrier()  # Otherwise Gloo may still be freeing a tensor at the exit, which aborts.
     dist.destroy_process_group()
 
 
