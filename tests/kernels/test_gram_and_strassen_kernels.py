@@ -264,7 +264,7 @@ def test_the_scratch_does_not_grow_with_the_tokens(monkeypatch, is_gram):
         assert 2**29 < sum_bytes <= 2**30
 
 
-def test_a_gpu_runs_strassen_unless_its_scratch_is_too_large(monkeypatch):
+def test_a_gpu_runs_strassen_unless_its_scratch_or_a_setting_forbids_it(monkeypatch):
     monkeypatch.setattr(function.devices, "triton_unsupported_reason", lambda _: None)
     gpu = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
@@ -278,6 +278,10 @@ def test_a_gpu_runs_strassen_unless_its_scratch_is_too_large(monkeypatch):
     assert plan(32768) == (32768, None)
     assert plan(65536) == (16384, None)
     assert "GiB of scratch" in plan(262144)[1]
+    monkeypatch.setattr(
+        torch.backends.cuda, "matmul", SimpleNamespace(allow_fp16_accumulation=True)
+    )
+    assert "allow_fp16_accumulation" in plan(32768)[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
