@@ -14,9 +14,14 @@ from sparsetrain.common.errors import FallbackWarning, UserError
 from sparsetrain.compat import torch_internals
 
 
+def in_transform() -> bool:
+    """Return whether forward-mode AD or a `torch.func` transform is active."""
+    return torch_internals.in_forward_ad() or torch_internals.in_functorch_transform()
+
+
 def transform_needs_plain_ops(op_name: str) -> bool:
-    """Return whether forward-mode AD or a `torch.func` transform is active, and warn if so."""
-    if not (torch_internals.in_forward_ad() or torch_internals.in_functorch_transform()):
+    """Return `in_transform()`, and warn if it is true."""
+    if not in_transform():
         return False
     _warn(op_name, "under forward-mode AD and torch.func transforms")
     return True

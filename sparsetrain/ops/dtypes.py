@@ -27,6 +27,11 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def fp32_product_is_refused(dtype: torch.dtype) -> bool:
+    """Return whether PyTorch is set to sum a GEMM of `dtype` in fp16, and so will not give fp32."""
+    return dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
 def mm_in_accumulator_dtype(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """Return `left @ right` in the accumulator dtype, added in place to `add_to` if given."""
     dtype = accumulator_dtype(left.dtype)

@@ -19,7 +19,12 @@ from sparsetrain.common import devices
 from sparsetrain.common.arithmetic import round_up
 from sparsetrain.common.errors import FallbackWarning, UserError, suggest
 from sparsetrain.formats import TwELL
-from sparsetrain.ops.dtypes import accumulator_dtype, dtype_name, is_plain_tensor
+from sparsetrain.ops.dtypes import (
+    accumulator_dtype,
+    dtype_name,
+    fp32_product_is_refused,
+    is_plain_tensor,
+)
 from sparsetrain.ops.strassen.algorithm import GramBlock
 from sparsetrain.ops.strassen.function import strassen
 from sparsetrain.ops.symmetric_gemm import ELEMENTS_PER_COPY, split_tokens, symmetric_gemm
@@ -130,18 +135,13 @@ def _strassen_gram(x: Tensor, out: Tensor, add: bool) -> None:
             _triangle_gram(chunk[None], result[None], block.add, split if has_run else 0)
 
 
-def _stock_is_refused(x: Tensor) -> bool:
-    """Return whether PyTorch is set to sum x in fp16, and so refuses to return fp32."""
-    return x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-
-
 def _dense_gram(x: Tensor, out: Tensor, add: bool, path: str) -> None:
     """Compute xᵀx on the given path, or for "auto" on the one that the atlas chooses."""
     if path == "auto":
         matrices, tokens, features = x.shape
         layout = "tn" if x.stride(2) == 1 else "nt"
         path = choose_path("gram", x.device, dtype_name(x), layout, (features, tokens), matrices)
-        if path == "stock" and _stock_is_refused(x):
+        if path == "stock" and fp32_product_is_refused(x.dtype):
             path = "triangle"
     if path == "stock":
         symmetric_gemm(x, out, add)

@@ -20,6 +20,7 @@ from sparsetrain.atlas.zones import (
 )
 from sparsetrain.common.errors import UserError, suggest
 from sparsetrain.compat import torch_internals
+from sparsetrain.ops.derivatives import in_transform
 from sparsetrain.ops.dtypes import DTYPE_NAMES, compute_dtype, dtype_name, is_plain_tensor
 from sparsetrain.ops.strassen.function import strassen
 
@@ -186,8 +187,7 @@ def _auto_levels(a: Tensor, b: Tensor) -> _Levels | None:
     key = None if is_compiling else _decision_key(a, b)
     if key is not None and key in stock_matmul_cases:
         return None
-    is_transformed = torch_internals.in_functorch_transform() or torch_internals.in_forward_ad()
-    if is_transformed or not _operands_match(a, b):
+    if not _operands_match(a, b) or in_transform():
         return None
     m = math.prod(a.shape[:-1])
     k, n = b.shape

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsetrain.common import devices
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import FallbackWarning
+from sparsetrain.ops.dtypes import fp32_product_is_refused
 from sparsetrain.ops.strassen.algorithm import GramBlock, operand_sum_dtype
 from sparsetrain.ops.strassen.backends import reference
 
@@ -22,8 +23,7 @@ def _unsupported_reason(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> str
         return None
     if reason := devices.triton_unsupported_reason(a.device):
         return reason
-    has_fp16_sums = operand_sum_dtype(a.dtype) == torch.float16
-    if has_fp16_sums and torch.backends.cuda.matmul.allow_fp16_accumulation:
+    if fp32_product_is_refused(operand_sum_dtype(a.dtype)):
         return "with allow_fp16_accumulation, PyTorch gives no fp32 product of fp16 sums"
     from sparsetrain.ops.strassen.backends import triton  # Triton is installed only on Linux
 

@@ -23,7 +23,7 @@ from sparsetrain.kernels.gram.strassen import (
     add_product,
     form_operand_sum,
 )
-from sparsetrain.kernels.gram.strassen_passes import form_operands, form_result
+from sparsetrain.kernels.gram.strassen_passes import Signs, form_operands, form_result
 from sparsetrain.kernels.tiling import TILE
 from sparsetrain.ops.dtypes import accumulator_dtype, mm_in_accumulator_dtype
 from sparsetrain.ops.strassen.algorithm import (
@@ -77,6 +77,17 @@ def _signs(terms: list[Term], levels: int) -> tuple[int, ...]:
     return tuple(signs.get(block, 0) for block in range(4**levels))
 
 
+@functools.cache
+def _pass_signs(levels: int) -> tuple[Signs, Signs, Signs]:
+    """Return the signs of the passes that form A's sums, B's sums, and the blocks of C."""
+    gemms = sub_gemms(levels)
+    return (
+        tuple(_signs(gemm.a, levels) for gemm in gemms),
+        tuple(_signs(gemm.b, levels) for gemm in gemms),
+        tuple(zip(*(_signs(gemm.c, levels) for gemm in gemms), strict=True)),
+    )
+
+
 def _sum_rows(x: Tensor, levels: int) -> int:
     """Return the rows of all the sums of x together."""
     return len(sub_gemms(levels)) * _block_size(len(x), levels)
@@ -103,8 +114,7 @@ def _multiply_between_passes(
 ) -> None:
     """Form all sums, run all sub-GEMMs, and add up their products. K may be taken in parts."""
     a_scales, b_scales = balance(a, b, norms, is_gram=gram is not None)
-    a_signs = tuple(_signs(gemm.a, levels) for gemm in sub_gemms(levels))
-    b_signs = tuple(_signs(gemm.b, levels) for gemm in sub_gemms(levels))
+    a_signs, b_signs, c_signs = _pass_signs(levels)
     block_k = _part_block_k(a, b, levels)
     sum_dtype = operand_sum_dtype(a.dtype)
     a_scratch = a.new_empty(_sum_rows(a, levels) * block_k, dtype=sum_dtype)
@@ -122,7 +132,7 @@ def _multiply_between_passes(
 
     form_result(
         products=list(products.values()),
-        signs=tuple(zip(*(_signs(gemm.c, levels) for gemm in sub_gemms(levels)), strict=True)),
+        signs=c_signs,
         row_unscale=a_scales.row_unscale,
         column_unscale=b_scales.row_unscale,
         addend=excluded_product(a, b, a_scales),
