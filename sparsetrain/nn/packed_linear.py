@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparsetrain.compat import torch_internals
 from sparsetrain.formats.packed import PackedWeight
+from sparsetrain.ops.derivatives import in_transform
 from sparsetrain.ops.dtypes import accumulator_dtype, is_plain_tensor
 from sparsetrain.ops.packed import WeightFormat
 from sparsetrain.ops.spmspv import COLUMN_MAJOR
@@ -29,7 +30,7 @@ def _is_plain_inference() -> bool:
         or torch.is_grad_enabled()
         or torch.jit.is_tracing()
         or torch_internals.in_dispatch_mode()
-        or torch_internals.in_functorch_transform()
+        or in_transform()
         or torch_internals.is_any_autocast_enabled()
     )
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from pruned_cases import PATTERNS, assert_matches_linear, eager_prefill, pruned_matrix
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from sparsetrain import UserError
+from sparsetrain import FallbackWarning, UserError
 from sparsetrain.formats import ThreeLayer
 from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops import spmm
@@ -46,6 +47,17 @@ def test_a_layers_prefill_needs_no_operator(device):
     weight = pruned_matrix(70, 40, device=device)
     x, bias = torch.randn(2, 5, 40).to(weight), torch.randn(70).to(weight)
     assert_matches_linear(eager_prefill(ThreeLayer.from_dense(weight), x, bias), x, weight, bias)
+
+
+def test_a_layers_prefill_keeps_a_forward_mode_tangent(csrc_device, monkeypatch):
+    monkeypatch.setattr("sparsetrain.ops.packed.kernel_unsupported_reason", lambda *_: None)
+    monkeypatch.setattr(cuda, "launch", lambda *_, **__: pytest.fail("a kernel has no tangent"))
+    weight = pruned_matrix(70, 40, device=csrc_device)
+    x, direction = torch.randn(2, 5, 40).to(weight)
+    layer = PackedLinear(ThreeLayer.from_dense(weight), None)
+    with forward_ad.dual_level(), torch.no_grad(), pytest.warns(FallbackWarning, match="forward"):
+        tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, direction))).tangent
+    assert_matches_linear(tangent, direction, weight)
 
 
 @pytest.mark.parametrize("tokens", [4, 300], ids=["sparse", "expanded"])
@@ -91,6 +103,21 @@ def test_passes_share_the_thread_blocks(device, blocks, monkeypatch):
     """Each of the three passes gets a block, even if there are fewer SMs."""
     monkeypatch.setattr(kernels, "sm_count", lambda _: blocks)
     check_kernels(pruned_matrix(270, 136, device=device), tokens=131, with_bias=True)
+
+
+def test_the_scratch_does_not_grow_with_the_tokens(device, monkeypatch):
+    scratch_tokens = []
+    launch = cuda.launch
+
+    def record_scratch(name, *args, **kwargs):
+        if name == "spmm":
+            scratch_tokens.append(kwargs["arguments"]["partial_sums"].shape[1])
+        launch(name, *args, **kwargs)
+
+    monkeypatch.setattr(cuda, "launch", record_scratch)
+    monkeypatch.setattr(kernels, "_TOKENS_PER_LAUNCH", 64)
+    check_kernels(pruned_matrix(70, 40, device=device), tokens=131, with_bias=True)
+    assert scratch_tokens == [64, 64, 3]
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 9])

@@ -19,6 +19,7 @@ from sparsetrain.kernels.tiling import sm_count
 
 MAX_TOKENS = 64
 """The most tokens that one pass over the weight multiplies."""
+_TOKENS_PER_LAUNCH = 64 * MAX_TOKENS  # This bounds the fp32 scratch of the partial sums.
 
 # These must agree with the CUDA sources.
 _TILE_BYTES = 5632  # TILE_BYTES of three_layer.cuh
@@ -89,6 +90,8 @@ def spmm(x: Tensor, weight: ThreeLayer, bias: Tensor | None) -> Tensor:
         weight: [rows, columns].
         bias: [rows], or None.
     """
+    if len(x) > _TOKENS_PER_LAUNCH:
+        return torch.cat([spmm(part, weight, bias) for part in x.split(_TOKENS_PER_LAUNCH)])
     rows, columns = weight.shape
     # The kernel copies x 16 bytes at a time. Padding always makes a new, aligned tensor, even if it
     # adds no column.
