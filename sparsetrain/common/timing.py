@@ -18,6 +18,8 @@ _SUSTAINED_ROUNDS = 4
 # Calls shorter than this cannot keep a GPU busy when they are launched back to back.
 _MIN_SUSTAINED_MS = 3.0
 _SHORT_CALL_REPEATS = 15
+# One early call may load kernels or tune itself, and must not pass for the usual time.
+_ESTIMATE_REPEATS = 3
 # The side of the square GEMM that `median_ms` queues ahead of each timed call.
 _FILLER_SIZE = 12288
 
@@ -121,7 +123,7 @@ def sustained_ms(
         device: The device that they run on.
         seconds: How long each call is repeated in each round.
     """
-    estimates_ms = median_ms(calls, device, 1)
+    estimates_ms = median_ms(calls, device, _ESTIMATE_REPEATS)
     if device.type == "cuda" and max(estimates_ms) < _MIN_SUSTAINED_MS:
         rounds = [median_ms(calls, device, _SHORT_CALL_REPEATS) for _ in range(_SUSTAINED_ROUNDS)]
         return [list(times) for times in zip(*rounds, strict=True)]
