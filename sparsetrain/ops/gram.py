@@ -26,7 +26,7 @@ from sparsetrain.ops.dtypes import (
     is_plain_tensor,
 )
 from sparsetrain.ops.strassen.algorithm import GramBlock
-from sparsetrain.ops.strassen.function import strassen
+from sparsetrain.ops.strassen.function import gram_levels, strassen
 from sparsetrain.ops.symmetric_gemm import ELEMENTS_PER_COPY, split_tokens, symmetric_gemm
 
 PATHS = ("auto", "stock", "triangle", "strassen")
@@ -82,10 +82,11 @@ def _panel_gram(x: Tensor, out: Tensor, add: bool) -> None:
             out[:, :start, start:end] += panel[:, :, :start].mT
 
 
-def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0) -> None:
+def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0, below: bool = False) -> None:
     """Compute xᵀx from its lower triangle, with the kernel if there is one.
 
     With `split`, only the two blocks on the diagonal are computed, which meet at that feature.
+    With `below` too, which needs the kernel, only the other two are.
     """
     if not _has_kernels(x):
         for block in [slice(split), slice(split, None)] if split else [slice(None)]:
@@ -94,13 +95,13 @@ def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0) -> None:
     from sparsetrain.kernels.gram.gram_triangle import gram_triangle, is_tma_readable
 
     if is_tma_readable(x):
-        gram_triangle(x, out, add, split=split)
+        gram_triangle(x, out, add, split=split, below=below)
         return
     # TMA needs rows that start on 16 bytes, so copy x into such rows.
     for index, chunk in enumerate(split_tokens(x)):
         matrices, tokens, features = chunk.shape
         aligned = chunk.new_empty(matrices, tokens, round_up(features, 8))[:, :, :features]
-        gram_triangle(aligned.copy_(chunk), out, add or index > 0, split=split)
+        gram_triangle(aligned.copy_(chunk), out, add or index > 0, split=split, below=below)
 
 
 def rounded_gram(x: Tensor, beta: float = 0.0) -> Tensor:
@@ -121,18 +122,34 @@ def rounded_gram(x: Tensor, beta: float = 0.0) -> Tensor:
     return (product.add_(x, alpha=beta) if beta else product).to(x.dtype)
 
 
+def _diagonal_blocks(x: Tensor, out: Tensor, add: bool, split: int) -> Tensor:
+    """Compute one matrix's two blocks on the diagonal, and return the norms of x's features."""
+    diagonal = out[0].diagonal()
+    before = diagonal.clone() if add else 0
+    diagonal.zero_()
+    try:
+        _triangle_gram(x, out, add, split)
+        return diagonal.double().sqrt()
+    finally:
+        diagonal += before
+
+
 def _strassen_gram(x: Tensor, out: Tensor, add: bool) -> None:
-    """Compute the block below the diagonal by one level of Strassen, and the rest as triangles."""
+    """Compute two triangles, and the block below them by Strassen's method."""
     features = x.shape[2]
-    if features <= _SPLIT_ALIGNMENT:
-        _triangle_gram(x, out, add)  # One tile has no block below its diagonal.
+    # One tile has no block below its diagonal.
+    if features <= _SPLIT_ALIGNMENT or not (x.is_cpu or _has_kernels(x)):
+        _triangle_gram(x, out, add)
         return
     split = round_up(features // 2, _SPLIT_ALIGNMENT)
     for matrix, result in zip(x, out, strict=True):
         for index, chunk in enumerate(matrix.split(_STRASSEN_TOKENS)):
-            block = GramBlock(mirror=result[:split, split:], add=add or index > 0)
-            has_run = strassen(chunk.T[split:], chunk.T[:split], result[split:, :split], 1, block)
-            _triangle_gram(chunk[None], result[None], block.add, split if has_run else 0)
+            add_chunk = add or index > 0
+            norms = _diagonal_blocks(chunk[None], result[None], add_chunk, split)
+            block = GramBlock(result[:split, split:], add_chunk, (norms[split:], norms[:split]))
+            a, b = chunk.T[split:], chunk.T[:split]
+            if not strassen(a, b, result[split:, :split], gram_levels(a, b), block):
+                _triangle_gram(chunk[None], result[None], add_chunk, split, below=True)
 
 
 def _dense_gram(x: Tensor, out: Tensor, add: bool, path: str) -> None:

@@ -47,8 +47,9 @@ def device(kernel_device, monkeypatch):
         monkeypatch.setattr(norms, "_K_PER_SPLIT", 512)
         monkeypatch.setattr(norms, "_ROWS_PER_STEP", 256)
         # Its time also goes by the number of programs.
-        monkeypatch.setattr(strassen_passes, "_OPERAND_TILE_ELEMENTS", {2: 8192, 4: 8192})
-        monkeypatch.setattr(strassen_passes, "_RESULT_TILE_ELEMENTS", {2: 4096, 4: 4096})
+        tile = strassen_passes._Tile(across=64, along=128, warps=8, group=2)
+        for name in ("_OPERAND_TILES", "_RESULT_TILES", "_MIRRORED_TILES"):
+            monkeypatch.setattr(strassen_passes, name, {2: tile, 4: tile})
     return kernel_device
 
 
@@ -183,8 +184,10 @@ def test_from_twell_with_many_pairs_to_a_token(device, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", LOW_PRECISION)
-def test_gram_by_strassen(device, small_limits, dtype):
-    x = randn_with_outliers(250, 501, dtype, device)
+@pytest.mark.parametrize("levels", [1, 2])
+def test_gram_by_strassen(device, small_limits, monkeypatch, dtype, levels):
+    monkeypatch.setattr(gram_module, "gram_levels", lambda *_: levels)
+    x = randn_with_outliers(250 * levels, 501, dtype, device)
     actual = ops.gram(x, path="strassen")
     assert_is_gram(actual, x, 5e-4)
     before = torch.randn_like(actual)
@@ -195,21 +198,29 @@ def test_gram_by_strassen(device, small_limits, dtype):
 @on_gpu
 @pytest.mark.parametrize("shape", [(2, 3000, 1001), (70000, 2304)])
 @pytest.mark.parametrize("row_major", [True, False])
-def test_gram_by_strassen_in_parts(device, each_kernel_backend, monkeypatch, shape, row_major):
+@pytest.mark.parametrize("levels", [1, 2])
+def test_gram_by_strassen_in_parts(
+    device, each_kernel_backend, monkeypatch, shape, row_major, levels
+):
+    monkeypatch.setattr(gram_module, "gram_levels", lambda *_: levels)
     monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**22)
     x = torch.randn(shape, device=device).bfloat16()
     x = x if row_major else x.mT.contiguous().mT
     assert_is_gram(ops.gram(x, path="strassen"), x, 5e-4)
 
 
-def test_gram_takes_the_whole_triangle_if_strassen_has_no_room(device, monkeypatch):
+def test_gram_takes_the_whole_triangle_if_strassen_has_no_room(
+    device, each_kernel_backend, monkeypatch
+):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(strassen_backend, "form_operands", out_of_memory)
     x = torch.randn(32, 264, device=device).half()
     with pytest.warns(FallbackWarning, match="scratch"):
-        assert_is_gram(ops.gram(x, path="strassen"), x, 2e-6)
+        actual = ops.gram(x, path="strassen")
+        assert_is_gram(actual, x, 2e-6)
+        assert torch.equal(ops.gram(x, actual.clone(), path="strassen"), 2 * actual)
 
 
 @pytest.mark.parametrize(
@@ -264,12 +275,42 @@ def test_the_scratch_does_not_grow_with_the_tokens(monkeypatch, is_gram):
         assert 2**29 < sum_bytes <= 2**30
 
 
-def test_a_gpu_runs_strassen_unless_its_scratch_or_a_setting_forbids_it(monkeypatch):
+@pytest.fixture
+def gpu_of_80_gib(monkeypatch):
+    """Make Strassen plan for meta tensors as it does on an H100."""
     monkeypatch.setattr(function.devices, "triton_unsupported_reason", lambda _: None)
     gpu = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 8 * 2**30)
 
+
+def test_products_overwrite_used_sums_so_that_k_is_one_part(gpu_of_80_gib):
+    a = torch.empty(32768, 32768, dtype=torch.bfloat16, device="meta")
+    plan = strassen_backend._plan_scratch(a, a, levels=2)
+    assert (plan.block_k, plan.size) == (8192, 14 * 2**30)
+
+
+@pytest.mark.parametrize("shape", [(130, 140, 2100), (1100, 600, 40)], ids=["long", "short"])
+@pytest.mark.parametrize("levels", [1, 2])
+def test_no_product_overwrites_a_sum_before_it_is_used(device, shape, levels):
+    m, n, k = shape
+    a = torch.randint(-128, 128, (m, k), dtype=torch.int8, device=device)
+    b = torch.randint(-128, 128, (n, k), dtype=torch.int8, device=device)
+    out = torch.empty(m, n, dtype=torch.int32, device=device)
+    strassen_backend.multiply(a, b, out, levels, None)
+    assert torch.equal(out.double(), a.double() @ b.double().T)
+
+
+@pytest.mark.parametrize(
+    ("features", "tokens", "levels"),
+    [(53248, 32768, 2), (53248, 16384, 1), (14336, 32768, 1), (81920, 32768, 1)],
+)
+def test_gram_takes_two_levels_if_it_is_large_and_they_fit(gpu_of_80_gib, features, tokens, levels):
+    half = torch.empty(features // 2, tokens, dtype=torch.bfloat16, device="meta")
+    assert function.gram_levels(half, half) == levels
+
+
+def test_a_gpu_runs_strassen_unless_its_scratch_or_a_setting_forbids_it(gpu_of_80_gib, monkeypatch):
     def plan(side):
         a = torch.empty(side, side, dtype=torch.bfloat16, device="meta")
         rows = function._part_rows(a, a, levels=1)

@@ -240,7 +240,7 @@ def _carry_steps(dtype: torch.dtype, block_k: int) -> int:
 
 
 def _schedule(
-    x: Tensor, height: int, width: int, workers: int, split_k: bool, split: int
+    x: Tensor, height: int, width: int, workers: int, split_k: bool, split: int, below: bool
 ) -> TriangleSchedule:
     """Return the jobs for xᵀx, in tiles of height × width."""
     matrices, tokens, features = x.shape
@@ -248,7 +248,9 @@ def _schedule(
     if split_k:
         # Rounding to a power of two lets many lengths of K share one cached schedule.
         min_shares = triton.next_power_of_2(max(K_SHARES * _MIN_SPLIT_TOKENS // tokens, 16))
-    return triangle_jobs(matrices, features, height, width, workers, min_shares, x.device, split)
+    return triangle_jobs(
+        matrices, features, height, width, workers, min_shares, x.device, split, below
+    )
 
 
 def _reduce_split_tiles(
@@ -270,11 +272,15 @@ def _reduce_split_tiles(
     )
 
 
-def _launch_hopper(x: Tensor, out: Tensor, accumulate: bool, split: int, beta: float) -> None:
+def _launch_hopper(
+    x: Tensor, out: Tensor, accumulate: bool, split: int, below: bool, beta: float
+) -> None:
     _, tokens, features = x.shape
     row_major = x.stride(2) == 1
     clusters = tiling.sm_count(x.device) // 2
-    schedule = _schedule(x, _HOPPER_TILE, _HOPPER_TILE, clusters, split_k=True, split=split)
+    schedule = _schedule(
+        x, _HOPPER_TILE, _HOPPER_TILE, clusters, split_k=True, split=split, below=below
+    )
     x_map = cuda.tensor_map(x if row_major else x.mT, _HOPPER_BOX)
     partial_sums = out.new_empty(
         max(schedule.slots, 1), _HOPPER_TILE, _HOPPER_TILE, dtype=torch.float32
@@ -320,6 +326,7 @@ def _launch_triton(
     rows: Tensor | None,
     lower: Tensor | None,
     split: int,
+    below: bool,
     beta: float,
 ) -> None:
     _, tokens, features = x.shape
@@ -339,7 +346,9 @@ def _launch_triton(
 
     # If only the device knows the length of K, then K is not split, and is taken to be short.
     workers = tiling.sm_count(x.device)
-    schedule = _schedule(x, block_m, block_n, workers, split_k=rows is None, split=split)
+    schedule = _schedule(
+        x, block_m, block_n, workers, split_k=rows is None, split=split, below=below
+    )
     partial_sums = out.new_empty(max(schedule.slots, 1), block_m, block_n, dtype=torch.float32)
     whole_tiles = len(schedule.table) - schedule.slots
     for job_slice in launch_slices(whole_tiles, tokens if rows is None else 0, workers):
@@ -376,6 +385,7 @@ def gram_triangle(
     rows: Tensor | None = None,
     lower: Tensor | None = None,
     split: int = 0,
+    below: bool = False,
     beta: float = 0.0,
 ) -> None:
     """Write xᵀx to `out`, or add it.
@@ -390,11 +400,12 @@ def gram_triangle(
             added to the result. It may be given only together with `rows`.
         split: A multiple of 256. The entries that pair a feature before it with one from it on are
             left untouched.
+        below: Whether to compute just those entries instead.
         beta: The multiple of x itself that is added to the result. Unless it is zero, x must be
             symmetric and contiguous, and `out` must have x's dtype.
     """
     assert not beta or (x.is_contiguous() and (x.shape, x.dtype) == (out.shape, out.dtype))
     if rows is None and cuda.is_hopper(x.device):
-        _launch_hopper(x, out, add, split, beta)
+        _launch_hopper(x, out, add, split, below, beta)
     else:
-        _launch_triton(x, out, add, rows, lower, split, beta)
+        _launch_triton(x, out, add, rows, lower, split, below, beta)

@@ -119,6 +119,7 @@ def triangle_jobs(
     min_shares: int,
     device: torch.device,
     split: int = 0,
+    below: bool = False,
 ) -> TriangleSchedule:
     """Schedule the lower triangles: whole tiles in the full waves, and split-K in the last one.
 
@@ -131,9 +132,10 @@ def triangle_jobs(
         min_shares: The shortest part of K that is worth a job. `K_SHARES` turns split-K off.
         device: Where the kernels will read the tables.
         split: The tiles that lie below this row and left of this column are left out.
+        below: Whether to take just those tiles instead.
     """
     corners = tile_order(size, size, height, width, lower=True)
-    corners = corners[(corners[:, 0] < split) | (corners[:, 1] >= split)]
+    corners = corners[((corners[:, 0] >= split) & (corners[:, 1] < split)) == below]
     matrix = torch.arange(matrices, device="cpu").repeat_interleave(len(corners))
     tiles = torch.column_stack([matrix, corners.repeat(matrices, 1)])  # [tiles, 3]
 

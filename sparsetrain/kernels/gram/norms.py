@@ -1,6 +1,6 @@
 """The norms of a matrix's rows and columns, by which Strassen's operands are balanced.
 
-The norms are taken in fp64, but in one pass and without an fp64 copy of the matrix.
+Squares are summed in fp64, but in one pass and without an fp64 copy of the matrix.
 """
 
 import torch
@@ -14,7 +14,7 @@ _K_PER_SPLIT = 2048  # the length of one split along K
 # A program of `both_squares_kernel` owns so many rows and columns, and reads so many rows at once.
 _PANEL_ROWS = 512
 _PANEL_COLUMNS = 256
-_ROWS_PER_STEP = 16
+_ROWS_PER_STEP = 4
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def row_squares_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Sum the squares in each row of x ⊙ weights, or with MAX_NORM find the largest square.
+    """Sum the squares in each row of x ⊙ weights, or with MAX_NORM find the largest magnitude.
 
     This is a split-K reduction, which the caller finishes. The grid is (row blocks, splits), and a
     program owns K_PER_SPLIT columns of BLOCK_M rows, which it reads in [BLOCK_M, BLOCK_K] tiles.
@@ -43,7 +43,7 @@ def row_squares_kernel(
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     split_start = tl.program_id(1).to(tl.int64) * K_PER_SPLIT
     # In fp32, the squares of small gradients would underflow.
-    acc = tl.zeros((BLOCK_M, BLOCK_K), tl.float64)
+    acc = tl.zeros((BLOCK_M, BLOCK_K), tl.float32 if MAX_NORM else tl.float64)
     for start in range(0, K_PER_SPLIT, BLOCK_K):
         k = split_start + start + tl.arange(0, BLOCK_K)
         mask = (row < rows)[:, None] & (k < k_size)[None, :]
@@ -52,8 +52,10 @@ def row_squares_kernel(
             x = x.to(tl.float32)
         if weights_ptr is not None:
             x *= tl.load(weights_ptr + k, k < k_size, other=0)[None, :]
-        square = x.to(tl.float64) * x.to(tl.float64)
-        acc = tl.maximum(acc, square) if MAX_NORM else acc + square
+        if MAX_NORM:
+            acc = tl.maximum(acc, tl.abs(x))
+        else:
+            acc += x.to(tl.float64) * x.to(tl.float64)
     out_ptrs = squares_ptr + tl.program_id(1).to(tl.int64) * rows + row
     tl.store(out_ptrs, tl.max(acc, 1) if MAX_NORM else tl.sum(acc, 1), row < rows)
 
@@ -121,7 +123,7 @@ def row_and_column_norms(
         PANEL_ROWS=_PANEL_ROWS,
         BLOCK_M=_ROWS_PER_STEP,
         BLOCK_N=_PANEL_COLUMNS,
-        num_warps=4,
+        num_warps=1,  # A row's sum then needs no shared memory.
     )
     return row_squares.sum(0).sqrt(), column_squares.sum(0).sqrt()
 
@@ -133,12 +135,13 @@ def row_norms(
     max_norm: bool = False,
     only_if: Tensor | None = None,
 ) -> Tensor:
-    """Return the fp64 norms of the rows of x ⊙ weights.
+    """Return the norms of the rows of x ⊙ weights, in fp64.
 
     Args:
         x: [rows, K], with any strides.
         weights: [K].
         max_norm: Whether to return each row's largest magnitude instead of its Euclidean norm.
+            x must then not be fp64.
         only_if: A bool on the device. If it is false, x is not read, and the result is undefined.
     """
     rows, k_size = x.shape
@@ -161,4 +164,4 @@ def row_norms(
         BLOCK_K=block_k,
         num_warps=8,
     )
-    return (squares.amax(0) if max_norm else squares.sum(0)).sqrt()
+    return squares.amax(0) if max_norm else squares.sum(0).sqrt()

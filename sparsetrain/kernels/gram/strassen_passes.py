@@ -9,23 +9,36 @@ Both passes are bound by memory, so each reads and writes every element once: a 
 same tile of every input, and stores that tile of every output.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sparsetrain.kernels.gram.gram_triangle import store_or_add
-from sparsetrain.kernels.gram.strassen import SUM_TILE, StrassenOperand
+from sparsetrain.kernels.gram.strassen import StrassenOperand
 
 Signs = tuple[tuple[int, ...], ...]
 """For each output of a pass, the factor of each input: 1, -1 or 0."""
 
-# The elements of a tile, for each SIDE. The tiles of all inputs must fit in the registers.
-_OPERAND_TILE_ELEMENTS = {2: 4096, 4: 1024}
-_RESULT_TILE_ELEMENTS = {2: 2048, 4: 512}
-_MIRRORED_TILE_COLUMNS = 32  # A mirrored tile is stored along both of its dimensions.
-_WARPS = 8
+
+class _Tile(NamedTuple):
+    """What one program owns of each block."""
+
+    across: int
+    """Its length across the rows in memory."""
+    along: int
+    """Its length along them."""
+    warps: int
+    group: int = 1
+    """So many consecutive programs lie below each other, and fill a mirror's cache lines."""
+
+
+# The tiles for each SIDE. Those of all blocks must fit in the registers together. `along`, and
+# `across` times `group`, must divide SUM_TILE.
+_OPERAND_TILES = {2: _Tile(32, 128, 8), 4: _Tile(8, 128, 8)}
+_RESULT_TILES = {2: _Tile(16, 128, 8), 4: _Tile(4, 128, 4)}
+_MIRRORED_TILES = {2: _Tile(32, 64, 8, group=4), 4: _Tile(8, 32, 2, group=16)}
 
 
 @triton.jit
@@ -50,6 +63,7 @@ def _signed_sum(tiles: tl.tuple, SIGNS: tl.constexpr, OUTPUT: tl.constexpr) -> t
 def strassen_operands_kernel(
     operand: StrassenOperand,
     sums_ptr: tl.tensor,  # [len(SIGNS), operand.block_rows, operand.block_k_size]
+    sum_stride: tl.tensor,
     sum_row_stride: tl.tensor,
     sum_k_stride: tl.tensor,
     SIGNS: tl.constexpr,
@@ -82,14 +96,14 @@ def strassen_operands_kernel(
         tiles += (values,)
 
     sum_offset = row_in_block[:, None] * sum_row_stride + k_in_block[None, :] * sum_k_stride
-    sum_size = tl.cast(operand.block_rows, tl.int64) * operand.block_k_size
     for index in tl.static_range(len(SIGNS)):
-        tl.store(sums_ptr + index * sum_size + sum_offset, _signed_sum(tiles, SIGNS, index))
+        sum_ptr = sums_ptr + index * tl.cast(sum_stride, tl.int64)
+        tl.store(sum_ptr + sum_offset, _signed_sum(tiles, SIGNS, index))
 
 
 @triton.jit
 def strassen_result_kernel(
-    product_ptrs: tl.tuple,  # each [block_rows, block_columns], contiguous
+    products_ptr: tl.tensor,  # [len(SIGNS[0]), block_rows, block_columns], contiguous
     row_unscale_ptr: tl.tensor,  # [rows], or None for integers
     column_unscale_ptr: tl.tensor,  # [columns]
     addend_ptr: tl.tensor,  # [rows, columns], contiguous, or None
@@ -105,29 +119,42 @@ def strassen_result_kernel(
     SIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """Add the products up to C's blocks, and unscale those. A program owns [BLOCK_M, BLOCK_N]."""
     tiles_n = block_columns // BLOCK_N
-    row_in_block = (tl.program_id(0) // tiles_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    column_in_block = (tl.program_id(0) % tiles_n).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    program = tl.program_id(0).to(tl.int64)
+    tile_row = program // (GROUP * tiles_n) * GROUP + program % GROUP
+    row_in_block = tile_row * BLOCK_M + tl.arange(0, BLOCK_M)
+    column_in_block = program // GROUP % tiles_n * BLOCK_N + tl.arange(0, BLOCK_N)
 
     product_offset = row_in_block[:, None] * block_columns + column_in_block[None, :]
-    tiles: tl.tuple = ()
-    for index in tl.static_range(len(product_ptrs)):
-        tiles += (tl.load(product_ptrs[index] + product_offset),)
+    product_size = tl.cast(block_rows, tl.int64) * block_columns
+    products: tl.tuple = ()
+    for index in tl.static_range(len(SIGNS[0])):
+        products += (tl.load(products_ptr + index * product_size + product_offset),)
 
+    # All loads come before the first store, past which the compiler could not move them.
+    totals: tl.tuple = ()
     for block in tl.static_range(SIDE * SIDE):
         row = row_in_block + block // SIDE * block_rows
         column = column_in_block + block % SIDE * block_columns
-        mask = (row < rows)[:, None] & (column < columns)[None, :]
-        total = _signed_sum(tiles, SIGNS, block)
+        total = _signed_sum(products, SIGNS, block)
         if row_unscale_ptr is None:
             total = total.to(tl.int64)  # Too large an integer then wraps, as in an int8 GEMM.
         else:
             total *= _load_scales(row_unscale_ptr, row, rows)[:, None]
             total *= _load_scales(column_unscale_ptr, column, columns)[None, :]
         if addend_ptr is not None:
+            mask = (row < rows)[:, None] & (column < columns)[None, :]
             total += tl.load(addend_ptr + row[:, None] * columns + column[None, :], mask, other=0)
+        totals += (total,)
+
+    for block in tl.static_range(SIDE * SIDE):
+        row = row_in_block + block // SIDE * block_rows
+        column = column_in_block + block % SIDE * block_columns
+        mask = (row < rows)[:, None] & (column < columns)[None, :]
+        total = totals[block]
         store_or_add(out_ptr + row[:, None] * out_stride + column[None, :], total, mask, ADD)
         if mirror_ptr is not None:
             store_or_add(mirror_ptr + column[None, :] * out_stride + row[:, None], total, mask, ADD)
@@ -139,35 +166,36 @@ def form_operands(operand: StrassenOperand, signs: Signs, scratch: Tensor) -> Te
     Args:
         operand: A or B. The sums are contiguous along the same dimension as it is.
         signs: Each block's sign in each sum.
-        scratch: A vector in the sums' dtype, of which they are views.
+        scratch: [sums, at least a block's size], in the sums' dtype. The sums are views of it.
     """
     side = round(len(signs[0]) ** 0.5)
     sum_size = operand.block_rows * operand.block_k_size
-    tile_elements = _OPERAND_TILE_ELEMENTS[side]
-    sums = scratch[: len(signs) * sum_size]
+    tile = _OPERAND_TILES[side]
+    sums = scratch[:, :sum_size]
     if operand.k_stride == 1:
         sums = sums.view(-1, operand.block_rows, operand.block_k_size)
-        block_k = SUM_TILE.value
+        block_m, block_k = tile.across, tile.along
     else:
         sums = sums.view(-1, operand.block_k_size, operand.block_rows).mT
-        block_k = tile_elements // SUM_TILE.value
-    strassen_operands_kernel[(sum_size // tile_elements,)](
+        block_m, block_k = tile.along, tile.across
+    strassen_operands_kernel[(sum_size // (block_m * block_k),)](
         operand=operand,
         sums_ptr=sums,
+        sum_stride=sums.stride(0),
         sum_row_stride=sums.stride(1),
         sum_k_stride=sums.stride(2),
         SIGNS=signs,
         SIDE=side,
-        BLOCK_M=tile_elements // block_k,
+        BLOCK_M=block_m,
         BLOCK_K=block_k,
-        num_warps=_WARPS,
+        num_warps=tile.warps,
     )
     return sums
 
 
 def form_result(
     *,
-    products: Sequence[Tensor],
+    products: Tensor,
     signs: Signs,
     row_unscale: Tensor | None,
     column_unscale: Tensor | None,
@@ -179,7 +207,7 @@ def form_result(
     """Write C to `out`, or add it.
 
     Args:
-        products: The sub-GEMMs' results, each contiguous and padded to multiples of SUM_TILE.
+        products: The sub-GEMMs' results, stacked, contiguous and padded to multiples of SUM_TILE.
         signs: Each product's sign in each block of C.
         row_unscale: [M]: the factors that undo A's scales, or None for integers.
         column_unscale: [N]: the same for B.
@@ -189,10 +217,9 @@ def form_result(
         add: Whether to add to `out` and `mirror`.
     """
     side = round(len(signs) ** 0.5)
-    tile_elements = _RESULT_TILE_ELEMENTS[side]
-    block_n = SUM_TILE.value if mirror is None else _MIRRORED_TILE_COLUMNS
-    strassen_result_kernel[(products[0].numel() // tile_elements,)](
-        product_ptrs=tuple(products),
+    tile = (_RESULT_TILES if mirror is None else _MIRRORED_TILES)[side]
+    strassen_result_kernel[(products[0].numel() // (tile.across * tile.along),)](
+        products_ptr=products,
         row_unscale_ptr=row_unscale,
         column_unscale_ptr=column_unscale,
         addend_ptr=addend,
@@ -206,7 +233,8 @@ def form_result(
         SIGNS=signs,
         ADD=add,
         SIDE=side,
-        BLOCK_M=tile_elements // block_n,
-        BLOCK_N=block_n,
-        num_warps=_WARPS,
+        BLOCK_M=tile.across,
+        BLOCK_N=tile.along,
+        GROUP=tile.group,
+        num_warps=tile.warps,
     )

@@ -94,10 +94,12 @@ class GramBlock(NamedTuple):
     """[N, M]: the block above the diagonal, which receives Cᵀ."""
     add: bool
     """Whether to add to both blocks."""
+    feature_norms: tuple[Tensor, Tensor]
+    """[M] and [N], fp64: the norms of the rows of A and of B."""
 
 
 class Norms(Protocol):
-    """A backend's functions for the norms of a matrix, which are all taken in fp64."""
+    """A backend's functions for the norms of a matrix. Squares are summed in fp64."""
 
     def row_norms(
         self,
@@ -209,13 +211,14 @@ def _balance_in_one_pass(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScal
     return [scale_rows(a, a_rows, a_guess, a_k_scale), scale_rows(b, b_rows, b_guess, b_k_scale)]
 
 
-def _balance_gram(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScales]:
+def _balance_gram(
+    a: Tensor, b: Tensor, norms: Norms, feature_norms: tuple[Tensor, Tensor]
+) -> list[OperandScales]:
     """Return the scales of two groups of features, each [features, tokens].
 
     The tokens that hold the largest share of some feature's norm are excluded, since their
     rounding errors would not average out.
     """
-    feature_norms = [norms.row_norms(x) for x in (a, b)]
     inverses = [(1 / norm).nan_to_num(0.0, 0.0).clamp(max=_MAX_SCALE) for norm in feature_norms]
     largest_shares = torch.maximum(
         norms.row_norms(a.T, inverses[0].float(), max_norm=True),
@@ -226,12 +229,12 @@ def _balance_gram(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScales]:
     return [_scale_rows(norm, k_scale)._replace(excluded_k=excluded) for norm in feature_norms]
 
 
-def balance(a: Tensor, b: Tensor, norms: Norms, is_gram: bool) -> list[OperandScales]:
+def balance(a: Tensor, b: Tensor, norms: Norms, gram: GramBlock | None) -> list[OperandScales]:
     """Return the scales of A [M, K] and of B [N, K], without synchronizing with the host."""
     if not a.is_floating_point():
         return [OperandScales(), OperandScales()]
-    if is_gram:
-        return _balance_gram(a, b, norms)
+    if gram:
+        return _balance_gram(a, b, norms, gram.feature_norms)
     if a.dtype.itemsize > 2:
         return _balance_in_two_passes(a, b, norms)
     return _balance_in_one_pass(a, b, norms)

@@ -15,6 +15,10 @@ from sparsetrain.ops.strassen.backends import reference
 _MAX_MEMORY_SHARE = 0.25
 # Each part of A forms the sums of B again, which would cost a shorter part its gain.
 _MIN_PART_ROWS = 16384
+# From so many tokens and features, two levels are the faster for a Gram matrix's block. With far
+# fewer tokens their error would also come near its limit.
+_TWO_LEVEL_TOKENS = 24576
+_TWO_LEVEL_BLOCK_FEATURES = 12288
 
 
 def _unsupported_reason(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> str | None:
@@ -42,6 +46,12 @@ def _part_rows(a: Tensor, b: Tensor, levels: int) -> int:
     while rows >= 2 * _MIN_PART_ROWS and _unsupported_reason(a[:rows], b, levels, is_gram=False):
         rows = ceil_div(rows, 2)
     return rows
+
+
+def gram_levels(a: Tensor, b: Tensor) -> int:
+    """Return the levels for the block of a Gram matrix whose features are the rows of A and B."""
+    is_large = len(a) >= _TWO_LEVEL_BLOCK_FEATURES and a.shape[1] >= _TWO_LEVEL_TOKENS
+    return 2 if is_large and not _unsupported_reason(a, b, levels=2, is_gram=True) else 1
 
 
 def _run_backend(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:

@@ -55,10 +55,9 @@ def _sum_blocks(blocks: Tensor, terms: list[Term], sum_dtype: torch.dtype) -> Te
 def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
     """Compute A Bᵀ, as `strassen` describes."""
     side = 2**levels
-    is_gram = gram is not None
     # fp64 keeps int8's integer sums exact.
     acc_dtype = torch.float64 if a.dtype in (torch.float64, torch.int8) else torch.float32
-    a_scales, b_scales = balance(a, b, _TorchNorms(), is_gram)
+    a_scales, b_scales = balance(a, b, _TorchNorms(), gram)
     a_blocks = _scaled_blocks(a, a_scales, side, acc_dtype)
     b_blocks = _scaled_blocks(b, b_scales, side, acc_dtype)
 

@@ -6,6 +6,7 @@ moves more bytes and needs less scratch.
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from sparsetrain.kernels.gram.strassen import (
 )
 from sparsetrain.kernels.gram.strassen_passes import Signs, form_operands, form_result
 from sparsetrain.kernels.tiling import TILE
-from sparsetrain.ops.dtypes import accumulator_dtype, mm_in_accumulator_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype
 from sparsetrain.ops.strassen.algorithm import (
     GramBlock,
     OperandScales,
@@ -42,6 +43,9 @@ _A, _B, _C = range(3)
 # K is cut into parts whose sums take at most this share of the GPU's memory. Each further part
 # reads and writes all products once more, so they should be few.
 _SUMS_MEMORY_SHARE = 0.1
+# For each number of levels, the sub-GEMMs in one batched GEMM. With these, cuBLAS chose its
+# fastest kernels on an H100.
+_BATCH_SIZES = {1: 1, 2: 7}
 
 
 def _block_size(size: int, levels: int) -> int:
@@ -88,11 +92,6 @@ def _pass_signs(levels: int) -> tuple[Signs, Signs, Signs]:
     )
 
 
-def _sum_rows(x: Tensor, levels: int) -> int:
-    """Return the rows of all the sums of x together."""
-    return len(sub_gemms(levels)) * _block_size(len(x), levels)
-
-
 def _max_sum_bytes(device: torch.device) -> float:
     """Return the scratch that the sums may take. Triton's interpreter has no limit."""
     if device.type != "cuda":
@@ -100,38 +99,80 @@ def _max_sum_bytes(device: torch.device) -> float:
     return _SUMS_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
 
 
-def _part_block_k(a: Tensor, b: Tensor, levels: int) -> int:
-    """Return the width of a block in the fewest equal parts of K whose sums fit their scratch."""
-    sum_rows = _sum_rows(a, levels) + _sum_rows(b, levels)
-    tile_bytes = sum_rows * SUM_TILE.value * operand_sum_dtype(a.dtype).itemsize
-    tiles = _block_size(a.shape[1], levels) // SUM_TILE.value
-    max_tiles = max(int(min(_max_sum_bytes(a.device) / tile_bytes, tiles)), 1)
-    return ceil_div(tiles, ceil_div(tiles, max_tiles)) * SUM_TILE.value
+class _ScratchPlan(NamedTuple):
+    """One buffer, with the products at its start, and each sub-GEMM's two sums from `sums_start`.
+
+    If K is one part, the two regions overlap, and the products overwrite sums that have been used.
+    """
+
+    block_k: int
+    """The width of a block in one part of K."""
+    sums_start: int
+    size: int
+
+
+def _plan_scratch(a: Tensor, b: Tensor, levels: int) -> _ScratchPlan:
+    """Return the layout in bytes for the fewest equal parts of K whose scratch fits."""
+    count, batch_size = len(sub_gemms(levels)), _BATCH_SIZES[levels]
+    a_rows, b_rows, block_k = (_block_size(size, levels) for size in (len(a), *b.shape))
+    sum_dtype = operand_sum_dtype(a.dtype)
+    product_bytes = a_rows * b_rows * accumulator_dtype(sum_dtype).itemsize
+    column_bytes = (a_rows + b_rows) * sum_dtype.itemsize
+    max_sum_bytes = _max_sum_bytes(a.device)
+
+    # Each batch's products must end before its own sums start.
+    sums_start = max(
+        (first + batch_size) * product_bytes - first * column_bytes * block_k
+        for first in range(0, count, batch_size)
+    )
+    size = sums_start + count * column_bytes * block_k
+    if size <= count * product_bytes + max_sum_bytes:
+        return _ScratchPlan(block_k, sums_start, size)
+
+    tiles = block_k // SUM_TILE.value
+    max_tiles = max(int(max_sum_bytes) // (count * column_bytes * SUM_TILE.value), 1)
+    block_k = ceil_div(tiles, ceil_div(tiles, max_tiles)) * SUM_TILE.value
+    sums_start = count * product_bytes
+    return _ScratchPlan(block_k, sums_start, sums_start + count * column_bytes * block_k)
+
+
+def _multiply_batch(lefts: Tensor, rights: Tensor, products: Tensor, add: bool) -> None:
+    """Write each left times its transposed right to `products`, or add it."""
+    dtype = products.dtype
+    if lefts.is_cuda and lefts.dtype != dtype:
+        torch.baddbmm(products, lefts, rights.mT, out_dtype=dtype, beta=int(add), out=products)
+    else:
+        products.baddbmm_(lefts.to(dtype), rights.mT.to(dtype), beta=int(add))
 
 
 def _multiply_between_passes(
     a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None
 ) -> None:
     """Form all sums, run all sub-GEMMs, and add up their products. K may be taken in parts."""
-    a_scales, b_scales = balance(a, b, norms, is_gram=gram is not None)
+    a_scales, b_scales = balance(a, b, norms, gram)
     a_signs, b_signs, c_signs = _pass_signs(levels)
-    block_k = _part_block_k(a, b, levels)
+    count, batch_size = len(a_signs), _BATCH_SIZES[levels]
+    a_rows, b_rows = _block_size(len(a), levels), _block_size(len(b), levels)
     sum_dtype = operand_sum_dtype(a.dtype)
-    a_scratch = a.new_empty(_sum_rows(a, levels) * block_k, dtype=sum_dtype)
-    b_scratch = b.new_empty(_sum_rows(b, levels) * block_k, dtype=sum_dtype)
+    plan = _plan_scratch(a, b, levels)
+    scratch = a.new_empty(plan.size, dtype=torch.uint8)
+    products = scratch.view(accumulator_dtype(sum_dtype))[: count * a_rows * b_rows]
+    products = products.view(count, a_rows, b_rows)
+    sums = scratch[plan.sums_start :].view(sum_dtype).view(count, -1)
+    a_scratch, b_scratch = sums.tensor_split([a_rows * plan.block_k], dim=1)
 
     # From the second part of K on, cuBLAS adds to the products in its epilogue.
-    products: dict[int, Tensor] = {}
-    part_size = block_k * 2**levels
+    part_size = plan.block_k * 2**levels
     for start in range(0, a.shape[1], part_size):
         part = slice(start, start + part_size)
         lefts = form_operands(_describe_operand(a, a_scales, levels, part), a_signs, a_scratch)
         rights = form_operands(_describe_operand(b, b_scales, levels, part), b_signs, b_scratch)
-        for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
-            products[index] = mm_in_accumulator_dtype(left, right.T, products.get(index))
+        for first in range(0, count, batch_size):
+            batch = slice(first, first + batch_size)
+            _multiply_batch(lefts[batch], rights[batch], products[batch], add=start > 0)
 
     form_result(
-        products=list(products.values()),
+        products=products,
         signs=c_signs,
         row_unscale=a_scales.row_unscale,
         column_unscale=b_scales.row_unscale,
@@ -179,7 +220,7 @@ def _tile_corners(rows: int, columns: int, device: torch.device) -> Tensor:
 
 def _multiply_one_at_a_time(a: Tensor, b: Tensor, out: Tensor, levels: int) -> None:
     """Form each sub-GEMM's two sums, run it, and add its product to C."""
-    a_scales, b_scales = balance(a, b, norms, is_gram=False)
+    a_scales, b_scales = balance(a, b, norms, gram=None)
     a_operand = _describe_operand(a, a_scales, levels)
     b_operand = _describe_operand(b, b_scales, levels)
     corners = _tile_corners(a_operand.block_rows, b_operand.block_rows, a.device)
@@ -211,12 +252,9 @@ def scratch_bytes(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> int:
     if a.dtype.itemsize > 2:
         # These are the operands and the product of one sub-GEMM, and C's partial sums.
         return ((a.numel() + b.numel() + result_size) // 4**levels + result_size) * a.itemsize
-    sum_dtype = operand_sum_dtype(a.dtype)
-    sum_rows = _sum_rows(a, levels) + _sum_rows(b, levels)
-    sum_bytes = sum_rows * _part_block_k(a, b, levels) * sum_dtype.itemsize
     # A Gram matrix also has the product of its excluded tokens.
-    product_size = result_size * 7**levels // 4**levels + (result_size if is_gram else 0)
-    return sum_bytes + product_size * accumulator_dtype(sum_dtype).itemsize
+    excluded_bytes = result_size * accumulator_dtype(a.dtype).itemsize if is_gram else 0
+    return _plan_scratch(a, b, levels).size + excluded_bytes
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
