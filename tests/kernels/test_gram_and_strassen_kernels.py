@@ -303,7 +303,7 @@ def test_no_product_overwrites_a_sum_before_it_is_used(device, shape, levels):
 
 @pytest.mark.parametrize(
     ("features", "tokens", "levels"),
-    [(53248, 32768, 2), (53248, 16384, 1), (14336, 32768, 1), (81920, 32768, 1)],
+    [(53248, 32768, 2), (53248, 16384, 1), (28672, 32768, 1), (81920, 32768, 1)],
 )
 def test_gram_takes_two_levels_if_it_is_large_and_they_fit(gpu_of_80_gib, features, tokens, levels):
     half = torch.empty(features // 2, tokens, dtype=torch.bfloat16, device="meta")

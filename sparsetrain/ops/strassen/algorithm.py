@@ -21,7 +21,7 @@ from sparsetrain.ops.dtypes import mm_in_accumulator_dtype
 _MAX_ROW_NORM = 2.0**13
 # fp32 scales stay between this and its reciprocal.
 _MAX_SCALE = 2.0**100
-_MAX_EXCLUDED_TOKENS = 512
+_MAX_EXCLUDED_TOKENS = 256
 # The scales along K are first guessed from one row in so many, though from no fewer than these.
 _SAMPLE_SHARE = 32
 _MIN_SAMPLE = 256

@@ -18,7 +18,7 @@ _MIN_PART_ROWS = 16384
 # From so many tokens and features, two levels are the faster for a Gram matrix's block. With far
 # fewer tokens their error would also come near its limit.
 _TWO_LEVEL_TOKENS = 24576
-_TWO_LEVEL_BLOCK_FEATURES = 12288
+_TWO_LEVEL_BLOCK_FEATURES = 20480
 
 
 def _unsupported_reason(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> str | None:
