@@ -203,7 +203,7 @@ def test_gram_by_strassen_in_parts(
     device, each_kernel_backend, monkeypatch, shape, row_major, levels
 ):
     monkeypatch.setattr(gram_module, "gram_levels", lambda *_: levels)
-    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**22)
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda *_: 2**22)
     x = torch.randn(shape, device=device).bfloat16()
     x = x if row_major else x.mT.contiguous().mT
     assert_is_gram(ops.gram(x, path="strassen"), x, 5e-4)
@@ -228,7 +228,7 @@ def test_gram_takes_the_whole_triangle_if_strassen_has_no_room(
     [("nt", (256, 256, 768), 1), ("tn", (250, 131, 600), 1), ("tt", (400, 512, 512), 2)],
 )
 def test_bf16_in_parts_with_every_kind_of_scale(device, monkeypatch, layout, shape, levels):
-    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 0)
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda *_: 0)
     m, n, k = shape
     m_scale, n_scale, k_scale = (100 ** torch.randn(size, device=device) for size in shape)
     a = (torch.randn(m, k, device=device) * m_scale[:, None] * k_scale).bfloat16()
@@ -267,7 +267,7 @@ def test_strassen_runs_in_a_cuda_graph(device, path):
 
 @pytest.mark.parametrize("is_gram", [False, True])
 def test_the_scratch_does_not_grow_with_the_tokens(monkeypatch, is_gram):
-    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**30)
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda *_: 2**30)
     product_bytes = 4 * 8192**2 * (7 / 4 + is_gram)
     for tokens in (2**17, 2**20 + 1):
         a = torch.empty(8192, tokens, dtype=torch.bfloat16, device="meta")
@@ -281,24 +281,53 @@ def gpu_of_80_gib(monkeypatch):
     monkeypatch.setattr(function.devices, "triton_unsupported_reason", lambda _: None)
     gpu = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 8 * 2**30)
+    max_sum_bytes = strassen_backend._max_sum_bytes
+    monkeypatch.setattr(
+        strassen_backend,
+        "_max_sum_bytes",
+        lambda _, other: max_sum_bytes(torch.device("cuda"), other),
+    )
+    return gpu
 
 
-def test_products_overwrite_used_sums_so_that_k_is_one_part(gpu_of_80_gib):
-    a = torch.empty(32768, 32768, dtype=torch.bfloat16, device="meta")
-    plan = strassen_backend._plan_scratch(a, a, levels=2)
-    assert (plan.block_k, plan.size) == (8192, 14 * 2**30)
+@pytest.mark.parametrize(
+    ("k", "gib", "block_ks"), [(32768, 14, [8192]), (65536, 19.3, [11648, 4736])]
+)
+def test_the_first_part_of_k_also_takes_the_room_of_the_products(gpu_of_80_gib, k, gib, block_ks):
+    a = torch.empty(32768, k, dtype=torch.bfloat16, device="meta")
+    size, widths = strassen_backend._plan_scratch(a, a, levels=2, is_gram=False)
+    assert (size / 2**30, widths) == (pytest.approx(gib, abs=0.2), block_ks)
 
 
-@pytest.mark.parametrize("shape", [(130, 140, 2100), (1100, 600, 40)], ids=["long", "short"])
+@pytest.mark.parametrize("shape", [(130, 140, 2100), (1100, 600, 1100)], ids=["long", "wide"])
+@pytest.mark.parametrize("max_sum_bytes", [0, 2**30], ids=["parts", "whole"])
 @pytest.mark.parametrize("levels", [1, 2])
-def test_no_product_overwrites_a_sum_before_it_is_used(device, shape, levels):
+def test_no_product_overwrites_a_sum_before_it_is_used(
+    device, monkeypatch, shape, max_sum_bytes, levels
+):
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda *_: max_sum_bytes)
     m, n, k = shape
     a = torch.randint(-128, 128, (m, k), dtype=torch.int8, device=device)
     b = torch.randint(-128, 128, (n, k), dtype=torch.int8, device=device)
     out = torch.empty(m, n, dtype=torch.int32, device=device)
     strassen_backend.multiply(a, b, out, levels, None)
     assert torch.equal(out.double(), a.double() @ b.double().T)
+
+
+@given(shape=st.tuples(*[st.integers(1, 50000)] * 3), levels=st.sampled_from([1, 2]))
+def test_a_plan_covers_k_and_keeps_each_batchs_products_off_its_sums(shape, levels):
+    m, n, k = shape
+    a, b = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+    size, block_ks = strassen_backend._plan_scratch(a, b, levels, is_gram=False)
+    assert sum(block_ks[:-1]) * 2**levels < k <= sum(block_ks) * 2**levels
+
+    a_rows, b_rows = (strassen_backend._block_size(rows, levels) for rows in (m, n))
+    count, batch_size = 7**levels, strassen_backend._BATCH_SIZES[levels]
+    for part, block_k in enumerate(block_ks):
+        for first in range(0, count, batch_size):
+            written = count if part else first + batch_size
+            unused_sum_bytes = (count - first) * (a_rows + b_rows) * block_k * 2
+            assert written * a_rows * b_rows * 4 + unused_sum_bytes <= size
 
 
 @pytest.mark.parametrize(
@@ -314,11 +343,12 @@ def test_a_gpu_runs_strassen_unless_its_scratch_or_a_setting_forbids_it(gpu_of_8
     def plan(side):
         a = torch.empty(side, side, dtype=torch.bfloat16, device="meta")
         rows = function._part_rows(a, a, levels=1)
-        return rows, function._unsupported_reason(a[:rows], a, levels=1, is_gram=False)
+        return rows, function._unsupported_reason(a[: rows[0]], a[: rows[1]], 1, is_gram=False)
 
-    assert plan(32768) == (32768, None)
-    assert plan(65536) == (16384, None)
-    assert "GiB of scratch" in plan(262144)[1]
+    assert plan(32768) == ((32768, 32768), None)
+    assert plan(262144) == ((32768, 32768), None)
+    gpu_of_80_gib.total_memory = 4 * 2**30
+    assert "GiB of scratch" in plan(32768)[1]
     monkeypatch.setattr(
         torch.backends.cuda, "matmul", SimpleNamespace(allow_fp16_accumulation=True)
     )
@@ -331,24 +361,26 @@ def test_many_rows_are_taken_in_parts(device, monkeypatch, dtype, transposed):
     part_rows = []
     multiply = strassen_backend.multiply
 
-    def record_part(a, *args):
-        part_rows.append(len(a))
-        multiply(a, *args)
+    def record_part(a, b, *args):
+        part_rows.append((len(a), len(b)))
+        multiply(a, b, *args)
 
     monkeypatch.setattr(strassen_backend, "multiply", record_part)
     monkeypatch.setattr(function, "_MIN_PART_ROWS", 128)
-    monkeypatch.setattr(function, "_unsupported_reason", lambda a, *_, **__: len(a) > 256 or None)
+    monkeypatch.setattr(
+        function, "_unsupported_reason", lambda a, b, *_, **__: max(len(a), len(b)) > 256 or None
+    )
     a = randn_with_outliers(301, 200, dtype, device)
-    b = randn_with_outliers(200, 130, dtype, device)
+    b = randn_with_outliers(200, 261, dtype, device)
     a = a.T.contiguous().T if transposed else a
     assert error_ratio_with_outliers(ops.matmul(a, b, path="strassen"), a @ b, a, b) <= 4
-    assert part_rows == [151, 150]
+    assert part_rows == [(151, 131), (151, 130), (150, 131), (150, 130)]
 
 
 @on_gpu
 @pytest.mark.parametrize("levels", [1, 2])
 def test_the_scratch_is_as_large_as_estimated(device, monkeypatch, levels):
-    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda _: 2**27)
+    monkeypatch.setattr(strassen_backend, "_max_sum_bytes", lambda *_: 2**27)
     a = torch.randn(8192, 32768, device=device, dtype=torch.bfloat16)
     out = a.new_empty(8192, 8192)
     strassen_backend.multiply(a, a, out, levels, None)  # cuBLAS allocates its workspace

@@ -58,7 +58,8 @@ class StrassenOutput(NamedTuple):
     """C, with the scratch in which its blocks are accumulated."""
 
     out: Tensor
-    """[rows, columns], contiguous."""
+    """[rows, columns], with contiguous rows."""
+    out_stride: int
     partial_sums: Tensor
     """[blocks, tiles, TILE, BLOCK_N]: the sums so far, still scaled."""
     row_unscale: Tensor | None
@@ -134,7 +135,7 @@ def _store_finished(
     row = row.to(tl.int64)[:, None]
     column = column.to(tl.int64)[None, :]
     mask &= (row < c.rows) & (column < c.columns)
-    tl.store(c.out + row * c.columns + column, total, mask)
+    tl.store(c.out + row * c.out_stride + column, total, mask)
 
 
 @triton.jit

@@ -17,6 +17,9 @@ from torch import Tensor
 
 from sparsetrain.ops.dtypes import mm_in_accumulator_dtype
 
+MAX_MEMORY_SHARE = 0.25
+"""The share of a GPU's memory that the scratch may take."""
+
 # The largest norm of a scaled row. A sum of four entries then still fits in fp16.
 _MAX_ROW_NORM = 2.0**13
 # fp32 scales stay between this and its reciprocal.

@@ -9,11 +9,10 @@ from sparsetrain.common import devices
 from sparsetrain.common.arithmetic import ceil_div
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.ops.dtypes import fp32_product_is_refused
-from sparsetrain.ops.strassen.algorithm import GramBlock, operand_sum_dtype
+from sparsetrain.ops.strassen.algorithm import MAX_MEMORY_SHARE, GramBlock, operand_sum_dtype
 from sparsetrain.ops.strassen.backends import reference
 
-_MAX_MEMORY_SHARE = 0.25
-# Each part of A forms the sums of B again, which would cost a shorter part its gain.
+# Each part of one operand forms the other's sums again, which would cost a shorter part its gain.
 _MIN_PART_ROWS = 16384
 # From so many tokens and features, two levels are the faster for a Gram matrix's block. With far
 # fewer tokens their error would also come near its limit.
@@ -32,20 +31,25 @@ def _unsupported_reason(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> str
     from sparsetrain.ops.strassen.backends import triton  # Triton is installed only on Linux
 
     scratch = triton.scratch_bytes(a, b, levels, is_gram)
-    if scratch > _MAX_MEMORY_SHARE * torch.cuda.get_device_properties(a.device).total_memory:
+    if scratch > MAX_MEMORY_SHARE * torch.cuda.get_device_properties(a.device).total_memory:
         return (
             f"it would need {scratch / 2**30:.1f} GiB of scratch, "
-            f"over {_MAX_MEMORY_SHARE:.0%} of the GPU's memory"
+            f"over {MAX_MEMORY_SHARE:.0%} of the GPU's memory"
         )
     return None
 
 
-def _part_rows(a: Tensor, b: Tensor, levels: int) -> int:
-    """Return how many rows of A to take at a time, so that the products fit in the scratch."""
-    rows = len(a)
-    while rows >= 2 * _MIN_PART_ROWS and _unsupported_reason(a[:rows], b, levels, is_gram=False):
-        rows = ceil_div(rows, 2)
-    return rows
+def _part_rows(a: Tensor, b: Tensor, levels: int) -> tuple[int, int]:
+    """Return how many rows of A and of B to take at a time, so that the scratch fits."""
+    a_rows, b_rows = len(a), len(b)
+    while max(a_rows, b_rows) >= 2 * _MIN_PART_ROWS:
+        if not _unsupported_reason(a[:a_rows], b[:b_rows], levels, is_gram=False):
+            break
+        if a_rows >= b_rows:
+            a_rows = ceil_div(a_rows, 2)
+        else:
+            b_rows = ceil_div(b_rows, 2)
+    return a_rows, b_rows
 
 
 def gram_levels(a: Tensor, b: Tensor) -> int:
@@ -78,13 +82,14 @@ def strassen(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | N
         Whether it ran. If not, this warns, and the caller must run an ordinary GEMM. The blocks of
         a Gram matrix are then untouched.
     """
-    rows = len(a) if gram else _part_rows(a, b, levels)
-    reason = _unsupported_reason(a[:rows], b, levels, gram is not None)
+    a_rows, b_rows = (len(a), len(b)) if gram else _part_rows(a, b, levels)
+    reason = _unsupported_reason(a[:a_rows], b[:b_rows], levels, gram is not None)
     if reason is None:
         try:
             with devices.device_guard(a.device):
-                for a_part, out_part in zip(a.split(rows), out.split(rows), strict=True):
-                    _run_backend(a_part, b, out_part, levels, gram)
+                for a_part, band in zip(a.split(a_rows), out.split(a_rows), strict=True):
+                    for b_part, block in zip(b.split(b_rows), band.split(b_rows, 1), strict=True):
+                        _run_backend(a_part, b_part, block, levels, gram)
             return True
         except torch.OutOfMemoryError:
             # For a Gram matrix, a backend allocates all that it needs before it writes.

@@ -28,6 +28,7 @@ from sparsetrain.kernels.gram.strassen_passes import Signs, form_operands, form_
 from sparsetrain.kernels.tiling import TILE
 from sparsetrain.ops.dtypes import accumulator_dtype
 from sparsetrain.ops.strassen.algorithm import (
+    MAX_MEMORY_SHARE,
     GramBlock,
     OperandScales,
     Term,
@@ -40,9 +41,10 @@ from sparsetrain.ops.strassen.algorithm import (
 _COMBINE_BLOCK_N = 64  # the width of the tiles in which one product at a time is added to C
 # The indices of the three matrices in a row of the table of terms.
 _A, _B, _C = range(3)
-# K is cut into parts whose sums take at most this share of the GPU's memory. Each further part
-# reads and writes all products once more, so they should be few.
-_SUMS_MEMORY_SHARE = 0.1
+# Each further part of K reads and writes all products once more, so the parts should be long. Their
+# sums get at least this share of the GPU's memory, but no room for blocks wider than this.
+_MIN_SUMS_MEMORY_SHARE = 0.08
+_MAX_BLOCK_K = 16384
 # For each number of levels, the sub-GEMMs in one batched GEMM. With these, cuBLAS chose its
 # fastest kernels on an H100.
 _BATCH_SIZES = {1: 1, 2: 7}
@@ -92,48 +94,58 @@ def _pass_signs(levels: int) -> tuple[Signs, Signs, Signs]:
     )
 
 
-def _max_sum_bytes(device: torch.device) -> float:
-    """Return the scratch that the sums may take. Triton's interpreter has no limit."""
+def _max_sum_bytes(device: torch.device, other_bytes: int) -> float:
+    """Return the room for sums beside the other scratch. Triton's interpreter has no limit."""
     if device.type != "cuda":
         return torch.inf
-    return _SUMS_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return max(MAX_MEMORY_SHARE * memory - other_bytes, _MIN_SUMS_MEMORY_SHARE * memory)
+
+
+def _excluded_product_bytes(a: Tensor, b: Tensor, is_gram: bool) -> int:
+    """Return the size of the product of a Gram matrix's excluded tokens."""
+    return len(a) * len(b) * torch.float32.itemsize if is_gram else 0
 
 
 class _ScratchPlan(NamedTuple):
-    """One buffer, with the products at its start, and each sub-GEMM's two sums from `sums_start`.
+    """One buffer, with the products at its start, and each sub-GEMM's two sums at its end.
 
-    If K is one part, the two regions overlap, and the products overwrite sums that have been used.
+    The first part of K is the longest, since its sums may reach into the room of the products.
+    Those overwrite only sums that have been used.
     """
 
-    block_k: int
-    """The width of a block in one part of K."""
-    sums_start: int
     size: int
+    """In bytes."""
+    block_ks: list[int]
+    """The width of a block in each part of K."""
 
 
-def _plan_scratch(a: Tensor, b: Tensor, levels: int) -> _ScratchPlan:
-    """Return the layout in bytes for the fewest equal parts of K whose scratch fits."""
+def _plan_scratch(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> _ScratchPlan:
+    """Return the smallest buffer with which K has the fewest parts. Widths here count tiles."""
     count, batch_size = len(sub_gemms(levels)), _BATCH_SIZES[levels]
+    batches = count // batch_size
     a_rows, b_rows, block_k = (_block_size(size, levels) for size in (len(a), *b.shape))
     sum_dtype = operand_sum_dtype(a.dtype)
-    product_bytes = a_rows * b_rows * accumulator_dtype(sum_dtype).itemsize
-    column_bytes = (a_rows + b_rows) * sum_dtype.itemsize
-    max_sum_bytes = _max_sum_bytes(a.device)
-
-    # Each batch's products must end before its own sums start.
-    sums_start = max(
-        (first + batch_size) * product_bytes - first * column_bytes * block_k
-        for first in range(0, count, batch_size)
-    )
-    size = sums_start + count * column_bytes * block_k
-    if size <= count * product_bytes + max_sum_bytes:
-        return _ScratchPlan(block_k, sums_start, size)
-
+    product_bytes = count * a_rows * b_rows * accumulator_dtype(sum_dtype).itemsize
+    tile_bytes = count * (a_rows + b_rows) * SUM_TILE.value * sum_dtype.itemsize
     tiles = block_k // SUM_TILE.value
-    max_tiles = max(int(max_sum_bytes) // (count * column_bytes * SUM_TILE.value), 1)
-    block_k = ceil_div(tiles, ceil_div(tiles, max_tiles)) * SUM_TILE.value
-    sums_start = count * product_bytes
-    return _ScratchPlan(block_k, sums_start, sums_start + count * column_bytes * block_k)
+    overlap = product_bytes * (batches - 1) // batches // tile_bytes
+
+    def first_width(room: int) -> int:
+        # A batch's products must end before its own sums start. If that holds for the first batch
+        # and for the last, it holds for all.
+        return min(room + overlap, room * batches, tiles)
+
+    def later_parts(room: int) -> int:
+        return ceil_div(tiles - first_width(room), room)
+
+    max_bytes = _max_sum_bytes(a.device, product_bytes + _excluded_product_bytes(a, b, is_gram))
+    max_room = int(min(max_bytes / tile_bytes, _MAX_BLOCK_K / SUM_TILE.value, tiles))
+    room = min(range(1, max(max_room, 1) + 1), key=later_parts)
+    widths = [first_width(room)] + [room] * later_parts(room)
+    return _ScratchPlan(
+        product_bytes + room * tile_bytes, [width * SUM_TILE.value for width in widths]
+    )
 
 
 def _multiply_batch(lefts: Tensor, rights: Tensor, products: Tensor, add: bool) -> None:
@@ -154,22 +166,22 @@ def _multiply_between_passes(
     count, batch_size = len(a_signs), _BATCH_SIZES[levels]
     a_rows, b_rows = _block_size(len(a), levels), _block_size(len(b), levels)
     sum_dtype = operand_sum_dtype(a.dtype)
-    plan = _plan_scratch(a, b, levels)
+    plan = _plan_scratch(a, b, levels, is_gram=gram is not None)
     scratch = a.new_empty(plan.size, dtype=torch.uint8)
     products = scratch.view(accumulator_dtype(sum_dtype))[: count * a_rows * b_rows]
     products = products.view(count, a_rows, b_rows)
-    sums = scratch[plan.sums_start :].view(sum_dtype).view(count, -1)
-    a_scratch, b_scratch = sums.tensor_split([a_rows * plan.block_k], dim=1)
 
     # From the second part of K on, cuBLAS adds to the products in its epilogue.
-    part_size = plan.block_k * 2**levels
-    for start in range(0, a.shape[1], part_size):
-        part = slice(start, start + part_size)
+    part = slice(0, 0)
+    for block_k in plan.block_ks:
+        part = slice(part.stop, part.stop + block_k * 2**levels)
+        sums = scratch.view(sum_dtype)[-count * (a_rows + b_rows) * block_k :].view(count, -1)
+        a_scratch, b_scratch = sums.tensor_split([a_rows * block_k], dim=1)
         lefts = form_operands(_describe_operand(a, a_scales, levels, part), a_signs, a_scratch)
         rights = form_operands(_describe_operand(b, b_scales, levels, part), b_signs, b_scratch)
         for first in range(0, count, batch_size):
             batch = slice(first, first + batch_size)
-            _multiply_batch(lefts[batch], rights[batch], products[batch], add=start > 0)
+            _multiply_batch(lefts[batch], rights[batch], products[batch], add=part.start > 0)
 
     form_result(
         products=products,
@@ -226,6 +238,7 @@ def _multiply_one_at_a_time(a: Tensor, b: Tensor, out: Tensor, levels: int) -> N
     corners = _tile_corners(a_operand.block_rows, b_operand.block_rows, a.device)
     c = StrassenOutput(
         out=out,
+        out_stride=out.stride(0),
         partial_sums=a.new_empty(4**levels, len(corners), TILE.value, _COMBINE_BLOCK_N),
         row_unscale=a_scales.row_unscale,
         column_unscale=b_scales.row_unscale,
@@ -252,9 +265,7 @@ def scratch_bytes(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> int:
     if a.dtype.itemsize > 2:
         # These are the operands and the product of one sub-GEMM, and C's partial sums.
         return ((a.numel() + b.numel() + result_size) // 4**levels + result_size) * a.itemsize
-    # A Gram matrix also has the product of its excluded tokens.
-    excluded_bytes = result_size * accumulator_dtype(a.dtype).itemsize if is_gram else 0
-    return _plan_scratch(a, b, levels).size + excluded_bytes
+    return _plan_scratch(a, b, levels, is_gram).size + _excluded_product_bytes(a, b, is_gram)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None) -> None:
