@@ -89,6 +89,7 @@ def _triangle_gram(x: Tensor, out: Tensor, add: bool, split: int = 0, below: boo
     With `below` too, which needs the kernel, only the other two are.
     """
     if not _has_kernels(x):
+        assert not below
         for block in [slice(split), slice(split, None)] if split else [slice(None)]:
             _panel_gram(x[:, :, block], out[:, block, block], add)
         return
@@ -137,7 +138,7 @@ def _diagonal_blocks(x: Tensor, out: Tensor, add: bool, split: int) -> Tensor:
 def _strassen_gram(x: Tensor, out: Tensor, add: bool) -> None:
     """Compute two triangles, and the block below them by Strassen's method."""
     features = x.shape[2]
-    # One tile has no block below its diagonal.
+    # One tile has no block below its diagonal, and a GPU without kernels has no Strassen backend.
     if features <= _SPLIT_ALIGNMENT or not (x.is_cpu or _has_kernels(x)):
         _triangle_gram(x, out, add)
         return

@@ -12,6 +12,7 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.formats.int4_columns import Int4Columns
 from sparsetrain.ops import packed
+from sparsetrain.ops.derivatives import transform_needs_plain_ops
 from sparsetrain.ops.operators import custom_operator
 from sparsetrain.ops.quantized import linear_in_chunks
 from sparsetrain.ops.thresholds import add_input_counts, apply_threshold, threshold_bits
@@ -39,7 +40,9 @@ def thresholded_int4_linear(
     """
     tokens, bias = packed.prepare_operands("int4_linear", x, weight, bias, path)
     outputs = weight.shape[0]
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if transform_needs_plain_ops("int4_linear"):
+        y = F.linear(_mask(tokens, threshold, None), weight.to_dense(), bias)
+    elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = F.linear(_mask(tokens, threshold, None), INT4_COLUMNS.expand(weight), bias)
     else:
         y = _int4_op(tokens, list(weight._tensors()), bias, threshold, counts, outputs, path)

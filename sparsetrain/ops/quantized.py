@@ -12,6 +12,7 @@ from sparsetrain.common import devices
 from sparsetrain.common.errors import FallbackWarning
 from sparsetrain.formats.quantized import CodedWeight, QuantizedMatrix
 from sparsetrain.ops import packed
+from sparsetrain.ops.derivatives import transform_needs_plain_ops
 from sparsetrain.ops.operators import custom_operator
 
 # A CPU unpacks this many weights at a time, and multiplies them while they are in its cache.
@@ -23,7 +24,9 @@ def quantized_linear(
 ) -> Tensor:
     """Return `F.linear(x, weight.to_dense(), bias)`. The arguments are as for `spmm`."""
     tokens, bias = packed.prepare_operands("quantized_linear", x, weight, bias, path)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if transform_needs_plain_ops("quantized_linear"):
+        y = F.linear(tokens, weight.to_dense(), bias)
+    elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         y = F.linear(tokens, QUANTIZED.expand(weight), bias)
     else:
         y = _quantized_op(tokens, list(weight._tensors()), bias, path)

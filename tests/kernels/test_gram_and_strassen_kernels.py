@@ -4,6 +4,7 @@ import importlib
 import itertools
 import warnings
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -187,8 +188,11 @@ def test_from_twell_with_many_pairs_to_a_token(device, monkeypatch):
 @pytest.mark.parametrize("levels", [1, 2])
 def test_gram_by_strassen(device, small_limits, monkeypatch, dtype, levels):
     monkeypatch.setattr(gram_module, "gram_levels", lambda *_: levels)
+    form_result = Mock(wraps=strassen_backend.form_result)
+    monkeypatch.setattr(strassen_backend, "form_result", form_result)
     x = randn_with_outliers(250 * levels, 501, dtype, device)
     actual = ops.gram(x, path="strassen")
+    assert len(form_result.call_args.kwargs["products"]) == 7**levels
     assert_is_gram(actual, x, 5e-4)
     before = torch.randn_like(actual)
     assert torch.equal(ops.gram(x, before.clone(), path="strassen"), before + actual)
@@ -209,7 +213,7 @@ def test_gram_by_strassen_in_parts(
     assert_is_gram(ops.gram(x, path="strassen"), x, 5e-4)
 
 
-def test_gram_takes_the_whole_triangle_if_strassen_has_no_room(
+def test_the_triangle_kernel_stands_in_if_strassen_has_no_room(
     device, each_kernel_backend, monkeypatch
 ):
     def out_of_memory(*_):

@@ -11,8 +11,11 @@ from torch.testing import assert_close
 
 from sparsetrain import FallbackWarning, UserError, ops
 from sparsetrain.formats import RlcCsc, ThreeLayer
+from sparsetrain.formats.int4_columns import Int4Columns
+from sparsetrain.formats.quantized import QuantizedMatrix
 from sparsetrain.models import patch
 from sparsetrain.nn import SparseFFN, SparsityController, SparsitySettings
+from sparsetrain.nn.packed_linear import PackedLinear
 from sparsetrain.ops import cast_cache
 from sparsetrain.ops.linear_cross_entropy import linear_cross_entropy
 
@@ -114,6 +117,18 @@ def test_an_ops_derivative_is_that_of_plain_pytorch(op, way):
 def test_the_dense_ops_are_announced(op, way):
     with pytest.warns(FallbackWarning, match="dense"):
         WAYS[way](OPS[op][0])
+
+
+@pytest.mark.parametrize("by_column", [False, True])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_quantized_layers_tangent_is_right(by_column, tokens):
+    codes = torch.randint(16, (24, 128), dtype=torch.uint8)
+    weight = QuantizedMatrix.from_codes(codes, 4, torch.full((24, 1), 0.01).half(), None)
+    layer = PackedLinear(Int4Columns.from_rows(weight) if by_column else weight, None)
+    x, direction = torch.randn(2, tokens, 128).half()
+    with torch.no_grad(), pytest.warns(FallbackWarning, match="dense"):
+        _, tangent = torch.func.jvp(layer, (x,), (direction,))
+    assert_close(tangent, F.linear(direction, weight.to_dense()))
 
 
 def test_strassens_path_has_a_second_derivative_and_refuses_forward_mode():

@@ -1,5 +1,6 @@
 """The PyTorch paths of `ops.gram`, and its checks of its arguments."""
 
+import importlib
 import sys
 
 import pytest
@@ -128,6 +129,31 @@ def test_strassen_with_tokens_that_hold_most_of_a_feature():
     x = torch.randn(2048, 512)
     x[torch.randint(64, (512,)) * 32, torch.arange(512)] *= 1000
     assert_is_gram(ops.gram(x.half(), path="strassen"), x.half(), 2e-4)
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+@pytest.mark.parametrize("repeated", ["first tokens", "padding"])
+def test_strassen_with_more_identical_tokens_than_it_excludes(monkeypatch, repeated, levels):
+    monkeypatch.setattr(
+        importlib.import_module("sparsetrain.ops.gram"), "gram_levels", lambda *_: levels
+    )
+    x = torch.randn(256, 64, 512)
+    if repeated == "padding":
+        x[:, 32:] = torch.randn(512)
+    else:
+        x[:, ::32] = torch.randn(512).index_fill(0, torch.arange(0, 512, 32), 1000)
+    x = x.flatten(0, 1).half()
+    assert_is_gram(ops.gram(x, path="strassen"), x, 3e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-24, 1e19])
+def test_strassen_with_a_feature_whose_squares_fp32_cannot_hold(scale):
+    x = torch.randn(1024, 512)
+    x[:, 300] = x[:, 5] * scale
+    x = x.bfloat16()
+    actual, exact = ops.gram(x, path="strassen").double(), x.double().T @ x.double()
+    actual[300, 300] = exact[300, 300]
+    assert_is_gram(actual, x, 5e-4)
 
 
 def test_from_twell_under_autocast_and_without_a_gradient():

@@ -13,6 +13,7 @@ from sparsetrain.inference.packing.plan import is_hooked
 from sparsetrain.models.ffn_probe import FfnRoles
 from sparsetrain.models.ffn_sites import FfnSite
 from sparsetrain.nn.packed_linear import PackedLinear
+from sparsetrain.ops.derivatives import in_transform
 from sparsetrain.ops.ffn.quantized import can_skip_rows, quantized_hidden
 
 _ROLES = FfnRoles("gate_proj", "up_proj", "down_proj")
@@ -60,7 +61,7 @@ class QuantizedReluFFN(nn.Module):
         return layer is not None and can_skip_rows(layer.packed)
 
     def forward(self, x: Tensor) -> Tensor:
-        needs_gradient = torch.is_grad_enabled() and x.requires_grad
+        needs_gradient = (torch.is_grad_enabled() and x.requires_grad) or in_transform()
         if self.skips_rows(x.shape[:-1].numel()) and not needs_gradient:
             layer = self.gate_proj.fused.linear
             return self.down_proj(quantized_hidden(x, layer.packed, layer.bias, self.squared))

@@ -21,7 +21,7 @@ _ROWS_PER_STEP = 4
 def row_squares_kernel(
     x_ptr: tl.tensor,  # [rows, k_size], with any strides
     weights_ptr: tl.tensor,  # [k_size], or None
-    squares_ptr: tl.tensor,  # [splits, rows], fp64
+    partials_ptr: tl.tensor,  # [splits, rows], fp64
     is_needed_ptr: tl.tensor,  # one bool, or None
     rows: tl.tensor,
     k_size: tl.tensor,
@@ -56,7 +56,7 @@ def row_squares_kernel(
             acc = tl.maximum(acc, tl.abs(x))
         else:
             acc += x.to(tl.float64) * x.to(tl.float64)
-    out_ptrs = squares_ptr + tl.program_id(1).to(tl.int64) * rows + row
+    out_ptrs = partials_ptr + tl.program_id(1).to(tl.int64) * rows + row
     tl.store(out_ptrs, tl.max(acc, 1) if MAX_NORM else tl.sum(acc, 1), row < rows)
 
 
@@ -148,11 +148,11 @@ def row_norms(
     # The tile is long in the direction in which x is contiguous.
     block_m, block_k = (16, 256) if x.stride(1) == 1 else (128, 32)
     splits = ceil_div(k_size, _K_PER_SPLIT)
-    squares = x.new_empty(splits, rows, dtype=torch.float64)
+    partials = x.new_empty(splits, rows, dtype=torch.float64)
     row_squares_kernel[ceil_div(rows, block_m), splits](
         x_ptr=x,
         weights_ptr=weights,
-        squares_ptr=squares,
+        partials_ptr=partials,
         is_needed_ptr=only_if,
         rows=rows,
         k_size=k_size,
@@ -164,4 +164,4 @@ def row_norms(
         BLOCK_K=block_k,
         num_warps=8,
     )
-    return squares.amax(0) if max_norm else squares.sum(0).sqrt()
+    return partials.amax(0) if max_norm else partials.sum(0).sqrt()

@@ -24,7 +24,12 @@ MAX_MEMORY_SHARE = 0.25
 _MAX_ROW_NORM = 2.0**13
 # fp32 scales stay between this and its reciprocal.
 _MAX_SCALE = 2.0**100
-_MAX_EXCLUDED_TOKENS = 256
+# A Gram matrix excludes so many tokens, or if that is more, one in so many.
+_EXCLUDED_TOKENS = 256
+_TOKENS_PER_EXCLUDED = 128
+# A norm below this may come from squares that underflowed in fp32.
+_MIN_TRUSTED_NORM = 2.0**-50
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 # The scales along K are first guessed from one row in so many, though from no fewer than these.
 _SAMPLE_SHARE = 32
 _MIN_SAMPLE = 256
@@ -98,7 +103,7 @@ class GramBlock(NamedTuple):
     add: bool
     """Whether to add to both blocks."""
     feature_norms: tuple[Tensor, Tensor]
-    """[M] and [N], fp64: the norms of the rows of A and of B."""
+    """[M] and [N]: the norms of the rows of A and of B, from squares that were summed in fp32."""
 
 
 class Norms(Protocol):
@@ -214,22 +219,37 @@ def _balance_in_one_pass(a: Tensor, b: Tensor, norms: Norms) -> list[OperandScal
     return [scale_rows(a, a_rows, a_guess, a_k_scale), scale_rows(b, b_rows, b_guess, b_k_scale)]
 
 
-def _balance_gram(
-    a: Tensor, b: Tensor, norms: Norms, feature_norms: tuple[Tensor, Tensor]
-) -> list[OperandScales]:
+def _in_fp64_range(fp32_norms: Tensor, x: Tensor, norms: Norms) -> Tensor:
+    """Return the norms of x's rows, which are taken again only if fp32 may have lost one."""
+    is_lost = ((fp32_norms < _MIN_TRUSTED_NORM) | fp32_norms.isinf()).any()
+    return torch.where(is_lost, norms.row_norms(x, only_if=is_lost), fp32_norms)
+
+
+def _balance_gram(a: Tensor, b: Tensor, norms: Norms, gram: GramBlock) -> list[OperandScales]:
     """Return the scales of two groups of features, each [features, tokens].
 
-    The tokens that hold the largest share of some feature's norm are excluded, since their
-    rounding errors would not average out.
+    The error is small because the tokens' rounding errors average out. So the tokens that hold the
+    largest share of some feature's norm are excluded. And since identical tokens would round
+    alike, each token has a slightly different scale, which cancels between A and B.
     """
-    inverses = [(1 / norm).nan_to_num(0.0, 0.0).clamp(max=_MAX_SCALE) for norm in feature_norms]
-    largest_shares = torch.maximum(
-        norms.row_norms(a.T, inverses[0].float(), max_norm=True),
-        norms.row_norms(b.T, inverses[1].float(), max_norm=True),
-    )
-    excluded = largest_shares.topk(min(_MAX_EXCLUDED_TOKENS, len(largest_shares) // 8)).indices
-    k_scale = torch.ones_like(largest_shares, dtype=torch.float32).index_fill_(0, excluded, 0)
-    return [_scale_rows(norm, k_scale)._replace(excluded_k=excluded) for norm in feature_norms]
+    a_norms = _in_fp64_range(gram.feature_norms[0], a, norms)
+    b_norms = _in_fp64_range(gram.feature_norms[1], b, norms)
+
+    def largest_shares(x: Tensor, feature_norms: Tensor) -> Tensor:
+        inverses = (1 / feature_norms).nan_to_num(0.0, 0.0).clamp(max=_MAX_SCALE)
+        return norms.row_norms(x.T, inverses.float(), max_norm=True)
+
+    shares = torch.maximum(largest_shares(a, a_norms), largest_shares(b, b_norms))
+    tokens = len(shares)
+    count = min(max(_EXCLUDED_TOKENS, tokens // _TOKENS_PER_EXCLUDED), tokens // 8)
+    excluded = shares.topk(count).indices
+    # The golden ratio's multiples are spread evenly, and so is every n-th of them.
+    multiples = torch.arange(tokens, dtype=torch.float64, device=a.device) * _GOLDEN_RATIO
+    dither = 1 + multiples.frac().float() / 8
+    return [
+        _scale_rows(row_norms, k_scale.index_fill(0, excluded, 0))._replace(excluded_k=excluded)
+        for row_norms, k_scale in ((a_norms, dither), (b_norms, 1 / dither))
+    ]
 
 
 def balance(a: Tensor, b: Tensor, norms: Norms, gram: GramBlock | None) -> list[OperandScales]:
@@ -237,7 +257,7 @@ def balance(a: Tensor, b: Tensor, norms: Norms, gram: GramBlock | None) -> list[
     if not a.is_floating_point():
         return [OperandScales(), OperandScales()]
     if gram:
-        return _balance_gram(a, b, norms, gram.feature_norms)
+        return _balance_gram(a, b, norms, gram)
     if a.dtype.itemsize > 2:
         return _balance_in_two_passes(a, b, norms)
     return _balance_in_one_pass(a, b, norms)
