@@ -182,6 +182,16 @@ def test_a_relu_ffn_honours_hooks_and_gradients_and_keeps_its_keys(relu_int4):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.filterwarnings("ignore::sparsetrain.FallbackWarning")
+def test_a_relu_ffns_tangent_agrees_with_its_gradient(relu_int4):
+    mlp = sparsetrain.load_packed(relu_int4, device="cpu").model.layers[0].mlp
+    x, direction = torch.linspace(-1, 1, 96), torch.randn(96)
+    with torch.no_grad():
+        _, tangent = torch.func.jvp(mlp, (x,), (direction,))
+    (gradient,) = torch.autograd.grad(mlp(x.requires_grad_()).sum(), x)
+    torch.testing.assert_close(tangent.sum(), gradient @ direction)
+
+
 @torch.no_grad()
 def test_four_bit_layers_go_to_the_cuda_kernels(relu_int4, cuda_kernels):
     device, gemv_thresholds = cuda_kernels

@@ -29,6 +29,7 @@ _EXCLUDED_TOKENS = 256
 _TOKENS_PER_EXCLUDED = 128
 # A norm below this may come from squares that underflowed in fp32.
 _MIN_TRUSTED_NORM = 2.0**-50
+# The fractions of its multiples by 0, 1, 4, 9 and so on serve as random numbers.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # The scales along K are first guessed from one row in so many, though from no fewer than these.
 _SAMPLE_SHARE = 32
@@ -230,7 +231,7 @@ def _balance_gram(a: Tensor, b: Tensor, norms: Norms, gram: GramBlock) -> list[O
 
     The error is small because the tokens' rounding errors average out. So the tokens that hold the
     largest share of some feature's norm are excluded. And since identical tokens would round
-    alike, each token has a slightly different scale, which cancels between A and B.
+    alike, each of them gets a slightly different scale, which cancels between A and B.
     """
     a_norms = _in_fp64_range(gram.feature_norms[0], a, norms)
     b_norms = _in_fp64_range(gram.feature_norms[1], b, norms)
@@ -240,12 +241,14 @@ def _balance_gram(a: Tensor, b: Tensor, norms: Norms, gram: GramBlock) -> list[O
         return norms.row_norms(x.T, inverses.float(), max_norm=True)
 
     shares = torch.maximum(largest_shares(a, a_norms), largest_shares(b, b_norms))
-    tokens = len(shares)
-    count = min(max(_EXCLUDED_TOKENS, tokens // _TOKENS_PER_EXCLUDED), tokens // 8)
-    excluded = shares.topk(count).indices
-    # The golden ratio's multiples are spread evenly, and so is every n-th of them.
-    multiples = torch.arange(tokens, dtype=torch.float64, device=a.device) * _GOLDEN_RATIO
-    dither = 1 + multiples.frac().float() / 8
+    shares, order = shares.float().sort(descending=True, stable=True)
+    tokens = len(order)
+    excluded = order[: min(max(_EXCLUDED_TOKENS, tokens // _TOKENS_PER_EXCLUDED), tokens // 8)]
+    # Identical tokens have the same share. Scaling the others too would fill the low bits of their
+    # sums, with which the tensor cores draw more power.
+    noise = torch.arange(tokens, dtype=torch.float64, device=a.device).square() * _GOLDEN_RATIO
+    scales = 1 + noise.frac().float() * (shares == shares.roll(1)) / 8
+    dither = torch.empty_like(scales).index_copy_(0, order, scales)
     return [
         _scale_rows(row_norms, k_scale.index_fill(0, excluded, 0))._replace(excluded_k=excluded)
         for row_norms, k_scale in ((a_norms, dither), (b_norms, 1 / dither))
