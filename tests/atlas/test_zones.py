@@ -282,7 +282,8 @@ def test_the_shipped_atlas_chooses_paths_for_an_h100(monkeypatch):
     assert best_path("matmul", "fp32", "nt", (16384, 16384, 16384)) == "strassen2"
     assert best_path("matmul", "bf16", "tn", (16384, 53248, 131072)) == "strassen2"
     assert best_path("matmul", "bf16", "tn", (53248, 16384, 131072)) == "strassen2"
-    assert best_path("matmul", "bf16", "nt", (32768, 32768, 32768)) == "strassen2"
+    for layout in ("nt", "nn", "tn"):
+        assert best_path("matmul", "bf16", layout, (32768, 32768, 32768)) == "strassen2"
     assert best_path("matmul", "bf16", "nt", (16384, 16384, 16384)) == "stock"
     assert best_path("gram", "bf16", "tn", (20000, 30000)) == "triangle"
     assert not any(record.is_outdated for record in records.load_records())
