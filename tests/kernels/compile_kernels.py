@@ -133,7 +133,7 @@ def launch_gram_gptq_and_strassen(dtype):
         high=7,
     )
     strassen_backend.multiply(x[:256], x[:256], x.new_empty(256, 256), levels=1, gram=None)
-    block = algorithm.GramBlock(mirror=square[:256, 256:], add=True)
+    block = algorithm.GramBlock(square[:256, 256:], True, torch.ones(512).double().chunk(2))
     strassen_backend.multiply(x.T[256:], x.T[:256], square[256:, :256], levels=1, gram=block)
 
 

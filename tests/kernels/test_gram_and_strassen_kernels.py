@@ -4,7 +4,7 @@ import importlib
 import itertools
 import warnings
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from gemm_cases import (
     gram_error,
     randn_with_outliers,
 )
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sparsetrain import FallbackWarning, ops
@@ -318,11 +318,17 @@ def test_no_product_overwrites_a_sum_before_it_is_used(
     assert torch.equal(out.double(), a.double() @ b.double().T)
 
 
-@given(shape=st.tuples(*[st.integers(1, 50000)] * 3), levels=st.sampled_from([1, 2]))
-def test_a_plan_covers_k_and_keeps_each_batchs_products_off_its_sums(shape, levels):
+@given(
+    shape=st.tuples(*[st.integers(1, 50000)] * 3),
+    levels=st.sampled_from([1, 2]),
+    max_sum_bytes=st.sampled_from([0, 2**26, 2**30, 2**40]),
+)
+@example(shape=(20000, 9000, 50000), levels=2, max_sum_bytes=2**30)
+def test_a_plan_covers_k_and_keeps_each_batchs_products_off_its_sums(shape, levels, max_sum_bytes):
     m, n, k = shape
     a, b = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
-    size, block_ks = strassen_backend._plan_scratch(a, b, levels, is_gram=False)
+    with patch.object(strassen_backend, "_max_sum_bytes", return_value=max_sum_bytes):
+        size, block_ks = strassen_backend._plan_scratch(a, b, levels, is_gram=False)
     assert sum(block_ks[:-1]) * 2**levels < k <= sum(block_ks) * 2**levels
 
     a_rows, b_rows = (strassen_backend._block_size(rows, levels) for rows in (m, n))

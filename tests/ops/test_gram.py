@@ -146,6 +146,13 @@ def test_strassen_with_more_identical_tokens_than_it_excludes(monkeypatch, repea
     assert_is_gram(ops.gram(x, path="strassen"), x, 3e-4)
 
 
+def test_strassen_excludes_the_first_token_of_each_of_512_sequences():
+    x = torch.randn(512, 128, 512)
+    x[:, 0] = 100 * torch.randn(512)
+    x = x.flatten(0, 1).half()
+    assert_is_gram(ops.gram(x, path="strassen"), x, 5e-5)
+
+
 @pytest.mark.parametrize("scale", [1e-24, 1e19])
 def test_strassen_with_a_feature_whose_squares_fp32_cannot_hold(scale):
     x = torch.randn(1024, 512)

@@ -24,8 +24,9 @@ MAX_MEMORY_SHARE = 0.25
 _MAX_ROW_NORM = 2.0**13
 # fp32 scales stay between this and its reciprocal.
 _MAX_SCALE = 2.0**100
-# A Gram matrix excludes so many tokens, or if that is more, one in so many.
+# The tokens that a Gram matrix leaves to a plain GEMM.
 _EXCLUDED_TOKENS = 256
+# A long input leaves more: enough for the first token of each sequence of this length.
 _TOKENS_PER_EXCLUDED = 128
 # A norm below this may come from squares that underflowed in fp32.
 _MIN_TRUSTED_NORM = 2.0**-50

@@ -41,9 +41,10 @@ from sparsetrain.ops.strassen.algorithm import (
 _COMBINE_BLOCK_N = 64  # the width of the tiles in which one product at a time is added to C
 # The indices of the three matrices in a row of the table of terms.
 _A, _B, _C = range(3)
-# Each further part of K reads and writes all products once more, so the parts should be long. Their
-# sums get at least this share of the GPU's memory, but no room for blocks wider than this.
+# Each further part of K reads and writes all products once more, so the parts must not be short.
+# Their sums therefore get at least this share of the GPU's memory.
 _MIN_SUMS_MEMORY_SHARE = 0.08
+# The sums get no room of their own for wider blocks, since longer parts gain next to nothing.
 _MAX_BLOCK_K = 16384
 # For each number of levels, the sub-GEMMs in one batched GEMM. With these, cuBLAS chose its
 # fastest kernels on an H100.
@@ -121,13 +122,14 @@ class _ScratchPlan(NamedTuple):
 
 
 def _plan_scratch(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> _ScratchPlan:
-    """Return the smallest buffer with which K has the fewest parts. Widths here count tiles."""
+    """Return the smallest buffer with which K has the fewest parts."""
     count, batch_size = len(sub_gemms(levels)), _BATCH_SIZES[levels]
     batches = count // batch_size
     a_rows, b_rows, block_k = (_block_size(size, levels) for size in (len(a), *b.shape))
     sum_dtype = operand_sum_dtype(a.dtype)
     product_bytes = count * a_rows * b_rows * accumulator_dtype(sum_dtype).itemsize
     tile_bytes = count * (a_rows + b_rows) * SUM_TILE.value * sum_dtype.itemsize
+    # From here on, widths along K are counted in tiles.
     tiles = block_k // SUM_TILE.value
     overlap = product_bytes * (batches - 1) // batches // tile_bytes
 
