@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import signal
+import time
 import weakref
 
 import own_module
@@ -19,6 +20,7 @@ from training_cases import smoke
 from sparsetrain.common.ranks import SINGLE_PROCESS, _cpu_group
 from sparsetrain.compat import deepspeed_internals
 from sparsetrain.nn import path_costs
+from sparsetrain.runs.folder import RunFolder
 from sparsetrain.training import module as training_module
 from sparsetrain.training.distributed.strategies import RunningRanksEnvironment
 from sparsetrain.training.module import LanguageModel
@@ -95,6 +97,17 @@ def mix_paths_across_ranks(monkeypatch, ranks, records):
             layer.mlp.path = ["dense", "sparse"][parity]
 
     before_each_batch(monkeypatch, set_paths)
+
+
+def check_the_folder_slowly_on_other_ranks(monkeypatch, ranks, records):
+    """Give rank 0 the time to write a new run's files before the other ranks look for them."""
+    original = RunFolder._check_no_foreign_files
+
+    def check_after_a_pause(self):
+        time.sleep(0 if ranks.is_rank_zero else 1)
+        original(self)
+
+    monkeypatch.setattr(RunFolder, "_check_no_foreign_files", check_after_a_pause)
 
 
 def record_sequences(monkeypatch, ranks, records):

@@ -1,9 +1,11 @@
 """Rank processes that stay up for many tests, since starting them takes longer than any test."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
 import traceback
+from multiprocessing.connection import wait
 
 import torch
 
@@ -26,12 +28,14 @@ def _serve(ranks, device, pipe):
             # that takes as long as a test.
             gc.collect()
             gc.freeze()
+            faulthandler.dump_traceback_later(TIMEOUT_SECONDS - 5)  # to show where a rank hangs
             try:
                 pipe.send(("returned", function(*args, ranks=ranks, **kwargs)))
             except (UserError, SystemExit) as error:
                 pipe.send(("raised", error))
             except BaseException:
                 pipe.send(("crashed", traceback.format_exc()))
+            faulthandler.cancel_dump_traceback_later()
 
 
 class RankGroup:
@@ -70,15 +74,19 @@ class RankGroup:
         for _, pipe in self._workers:
             pipe.send((function, args, kwargs))
 
-        statuses = []
-        results = []
-        for rank, (_, pipe) in enumerate(self._workers):
-            status, result = pipe.recv() if pipe.poll(TIMEOUT_SECONDS) else ("crashed", "no answer")
+        # Any rank may crash first, and leave the others waiting for it.
+        pipes = [pipe for _, pipe in self._workers]
+        answers = {}
+        while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in answers]:
+            ready = wait(waiting, TIMEOUT_SECONDS)
+            rank = pipes.index((ready or waiting)[0])
+            status, result = ready[0].recv() if ready else ("crashed", f"no answer after {answers}")
             if status == "crashed":
                 self.close()
                 raise AssertionError(f"rank {rank}: {result}")
-            statuses.append(status)
-            results.append(result)
+            answers[rank] = status, result
+        statuses = [answers[rank][0] for rank in range(self._size)]
+        results = [answers[rank][1] for rank in range(self._size)]
 
         assert len(set(statuses)) == 1, results
         if statuses[0] == "raised":

@@ -342,6 +342,7 @@ class RunFolder:
         `on_create` if the run is new. Then all ranks check that they see that same folder, and have
         the same config and tokens.
         """
+        ranks.gather(None)  # A rank that is still checking the folder must not see it half written.
         with contextlib.ExitStack() as stack:
             with ranks.fail_together():
                 if ranks.is_rank_zero:

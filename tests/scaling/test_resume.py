@@ -174,6 +174,12 @@ def test_a_signal_to_one_rank_stops_all_after_a_whole_step(tmp_path, pair, strat
     assert_same_weights(tmp_path / "resumed", tmp_path / "uninterrupted")
 
 
+def test_a_slow_rank_does_not_take_a_new_runs_files_for_foreign_ones(tmp_path, pair):
+    patches = [cases.check_the_folder_slowly_on_other_ranks]
+    metrics, _ = pair(train_patched, tmp_path / "run", "train.steps=1", patches=patches)
+    assert column(metrics, "step") == [1]
+
+
 @pytest.fixture(scope="module")
 def sharded_template(tmp_path_factory, pair):
     folder = tmp_path_factory.mktemp("sharded")
