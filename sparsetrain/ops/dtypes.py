@@ -45,6 +45,15 @@ def mm_in_accumulator_dtype(left: Tensor, right: Tensor, add_to: Tensor | None =
     return add_to.addmm_(left.to(dtype), right.to(dtype))
 
 
+def bmm_into(left: Tensor, right: Tensor, out: Tensor, add: bool) -> Tensor:
+    """Write the batched `left @ right` to `out`, or add it. `out` may have a wider dtype."""
+    if left.dtype == out.dtype:
+        return out.baddbmm_(left, right, beta=int(add))
+    if left.is_cuda:
+        return torch.baddbmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+    return out.baddbmm_(left.to(out.dtype), right.to(out.dtype), beta=int(add))
+
+
 def dtype_name(x: Tensor, dtype: torch.dtype | None = None) -> str:
     """Return the atlas's name for the precision in which x is multiplied, which may be "tf32".
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sparsetrain.atlas.zones import MAX_STOCK_GRAM_RESULT
-from sparsetrain.ops.dtypes import dtype_name
+from sparsetrain.ops.dtypes import bmm_into, dtype_name
 
 # A case is tried at this call, so that sizes which never repeat do not pay for a trial.
 _TRIAL_CALL = 3
@@ -50,10 +50,8 @@ def split_tokens(x: Tensor) -> tuple[Tensor, ...]:
 
 def _gemm(x: Tensor, out: Tensor, add: bool) -> Tensor:
     """Write xᵀx to `out`, or add it, with no regard for symmetry."""
-    if x.dtype == out.dtype:
-        return out.baddbmm_(x.mT, x, beta=int(add))
-    if x.is_cuda:
-        return torch.baddbmm(out, x.mT, x, out_dtype=out.dtype, beta=int(add), out=out)
+    if x.is_cuda or x.dtype == out.dtype:
+        return bmm_into(x.mT, x, out, add)
     for index, chunk in enumerate(split_tokens(x)):
         _gemm(chunk.to(out.dtype), out, add or index > 0)
     return out

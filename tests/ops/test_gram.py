@@ -1,6 +1,5 @@
 """The PyTorch paths of `ops.gram`, and its checks of its arguments."""
 
-import importlib
 import sys
 
 import pytest
@@ -134,9 +133,7 @@ def test_strassen_with_tokens_that_hold_most_of_a_feature():
 @pytest.mark.parametrize("levels", [1, 2])
 @pytest.mark.parametrize("repeated", ["first tokens", "padding"])
 def test_strassen_with_more_identical_tokens_than_it_excludes(monkeypatch, repeated, levels):
-    monkeypatch.setattr(
-        importlib.import_module("sparsetrain.ops.gram"), "gram_levels", lambda *_: levels
-    )
+    monkeypatch.setattr(sys.modules["sparsetrain.ops.gram"], "gram_levels", lambda *_: levels)
     x = torch.randn(256, 64, 512)
     if repeated == "padding":
         x[:, 32:] = torch.randn(512)

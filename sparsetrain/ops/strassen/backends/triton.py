@@ -26,7 +26,7 @@ from sparsetrain.kernels.gram.strassen import (
 )
 from sparsetrain.kernels.gram.strassen_passes import Signs, form_operands, form_result
 from sparsetrain.kernels.tiling import TILE
-from sparsetrain.ops.dtypes import accumulator_dtype
+from sparsetrain.ops.dtypes import accumulator_dtype, bmm_into
 from sparsetrain.ops.strassen.algorithm import (
     MAX_MEMORY_SHARE,
     GramBlock,
@@ -150,15 +150,6 @@ def _plan_scratch(a: Tensor, b: Tensor, levels: int, is_gram: bool) -> _ScratchP
     )
 
 
-def _multiply_batch(lefts: Tensor, rights: Tensor, products: Tensor, add: bool) -> None:
-    """Write each left times its transposed right to `products`, or add it."""
-    dtype = products.dtype
-    if lefts.is_cuda and lefts.dtype != dtype:
-        torch.baddbmm(products, lefts, rights.mT, out_dtype=dtype, beta=int(add), out=products)
-    else:
-        products.baddbmm_(lefts.to(dtype), rights.mT.to(dtype), beta=int(add))
-
-
 def _multiply_between_passes(
     a: Tensor, b: Tensor, out: Tensor, levels: int, gram: GramBlock | None
 ) -> None:
@@ -183,7 +174,7 @@ def _multiply_between_passes(
         rights = form_operands(_describe_operand(b, b_scales, levels, part), b_signs, b_scratch)
         for first in range(0, count, batch_size):
             batch = slice(first, first + batch_size)
-            _multiply_batch(lefts[batch], rights[batch], products[batch], add=part.start > 0)
+            bmm_into(lefts[batch], rights[batch].mT, products[batch], add=part.start > 0)
 
     form_result(
         products=products,
